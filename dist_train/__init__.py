@@ -1,0 +1,54 @@
+"""Distributed training for TensorFlow and Keras 3.
+
+Names load on first use, so importing this package does not import TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dist_train import runtime
+from dist_train.config import Config, defaults
+from dist_train.errors import DivergedError, Interrupted, StorageError, UsageError
+from dist_train.hooks import EarlyStopping, Event
+from dist_train.task import Objective, Task
+
+if TYPE_CHECKING:
+    from dist_train import data
+    from dist_train.runner import Runner
+    from dist_train.sweeps.driver import sweep
+    from dist_train.sweeps.plan import Range
+
+__version__ = "0.1.0"
+__all__ = [
+    "Config",
+    "DivergedError",
+    "EarlyStopping",
+    "Event",
+    "Interrupted",
+    "Objective",
+    "Range",
+    "Runner",
+    "StorageError",
+    "Task",
+    "UsageError",
+    "data",
+    "defaults",
+    "sweep",
+]
+
+_HOMES = {
+    "Range": "dist_train.sweeps.plan",
+    "Runner": "dist_train.runner",
+    "sweep": "dist_train.sweeps.driver",
+}
+
+# TensorFlow reads these when it is imported, which may be the program's next line.
+runtime.set_default_environment()
+
+
+def __getattr__(name: str) -> Any:
+    if name == "data":
+        return importlib.import_module("dist_train.data")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'dist_train' has no attribute {name!r}")

@@ -1,0 +1,48 @@
+"""The ways a run can end early, and the exit code of each."""
+
+import difflib
+from collections.abc import Iterable
+
+DONE = 0
+CRASHED = 1
+BAD_INPUT = 2
+DIVERGED = 3
+STOPPED = 75
+
+
+class Error(Exception):
+    """A failure whose message says all there is to say, so it needs no traceback."""
+
+    exit_code = CRASHED
+
+
+class UsageError(Error, ValueError):
+    """Bad usage or input. The message names the cause and the fix."""
+
+    exit_code = BAD_INPUT
+
+
+class DivergedError(Error, ArithmeticError):
+    """Several updates in a row were not finite."""
+
+    exit_code = DIVERGED
+
+
+class StorageError(Error, OSError):
+    """The workdir could not be written. Earlier checkpoints are whole."""
+
+
+class Interrupted(SystemExit):
+    """The run was asked to stop and has saved its state. Uncaught, it exits with 75."""
+
+    def __init__(self) -> None:
+        super().__init__(STOPPED)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Returns the sentence that follows "unknown name": a near match, or the choices."""
+    choices = sorted(known)
+    close = difflib.get_close_matches(name, choices, n=1)
+    if close:
+        return f"Did you mean {close[0]!r}?"
+    return f"Choose from: {', '.join(choices)}." if choices else "There are none to choose from."

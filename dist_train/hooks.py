@@ -1,0 +1,124 @@
+"""Hooks: plain callables that see a run between updates."""
+
+import dataclasses
+import json
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from dist_train.errors import UsageError, suggest
+
+_HIGH_IS_GOOD = re.compile(
+    r"acc|auc|precision|recall|f1|f_?beta|iou|io_u|r2|similarity|correlation|sensitivity"
+    r"|specificity|true_(pos|neg)"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    """What has just happened.
+
+    Events come at the same steps on every worker and in every rerun.
+
+    Attributes:
+        kind: `train` after a training record, `eval` after an evaluation, or `epoch` when
+            an epoch has ended, after its records.
+        step: Updates so far.
+        epoch: Finished epochs so far.
+        metrics: The record's loss and metrics. Empty for `epoch`.
+    """
+
+    kind: str
+    step: int
+    epoch: int
+    metrics: Mapping[str, float]
+
+
+# A hook runs eagerly, and may call `runner.stop()` or `runner.rebuild()`. One that has
+# `get_state()` and `set_state(state)` has its state, which must be JSON, checkpointed.
+Hook = Callable[[Any, Event], object]
+
+
+def sign(monitor: str, mode: str) -> int:
+    """Returns the factor that turns a score into a cost: 1, or -1 where high is good."""
+    if mode not in ("auto", "min", "max"):
+        raise UsageError(f"mode={mode!r} is not valid. It takes: auto, min, max.")
+    if mode == "auto":
+        return -1 if _HIGH_IS_GOOD.search(monitor.lower()) and "loss" not in monitor else 1
+    return -1 if mode == "max" else 1
+
+
+def read_score(metrics: Mapping[str, Any], monitor: str) -> float:
+    if monitor not in metrics:
+        raise UsageError(f"No score is named {monitor!r}. {suggest(monitor, metrics)}")
+    return float(metrics[monitor])
+
+
+class EarlyStopping:
+    """Stops a run after `patience` evaluations in a row that gain no more than `min_delta`."""
+
+    def __init__(
+        self, monitor: str = "loss", patience: int = 3, min_delta: float = 0.0, mode: str = "auto"
+    ) -> None:
+        self.monitor = monitor
+        self.patience = patience
+        self.min_delta = min_delta
+        self._sign = sign(monitor, mode)
+        self._lowest: float | None = None
+        self._waited = 0
+
+    def __call__(self, runner: Any, event: Event) -> None:
+        if event.kind != "eval":
+            return
+        cost = self._sign * read_score(event.metrics, self.monitor)
+        if math.isfinite(cost) and (self._lowest is None or cost < self._lowest - self.min_delta):
+            self._lowest, self._waited = cost, 0
+            return
+        self._waited += 1
+        if self._waited >= self.patience:
+            runner.stop()
+
+    def get_state(self) -> dict[str, Any]:
+        return {"lowest": self._lowest, "waited": self._waited}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self._lowest, self._waited = state["lowest"], state["waited"]
+
+
+class HookList:
+    """A run's hooks: the task's, which a rebuild replaces, and then the runner's own."""
+
+    def __init__(self, own: Sequence[Hook]) -> None:
+        self._own = list(own)
+        self.hooks = list(own)
+
+    def use(self, of_task: Sequence[Hook], states: Mapping[str, Any]) -> None:
+        self.hooks = [*of_task, *self._own]
+        for name, hook in self._stateful().items():
+            if name in states:
+                hook.set_state(states[name])
+
+    def fire(self, runner: Any, event: Event) -> None:
+        index = 0
+        while index < len(self.hooks):  # Looked up afresh, since a hook may rebuild.
+            self.hooks[index](runner, event)
+            index += 1
+
+    def states(self) -> dict[str, Any]:
+        states = {name: hook.get_state() for name, hook in self._stateful().items()}
+        try:
+            return dict(json.loads(json.dumps(states)))
+        except TypeError as error:
+            raise UsageError(
+                f"A hook's get_state() must return plain JSON values: {error}."
+            ) from None
+
+    def _stateful(self) -> dict[str, Any]:
+        """Hooks that keep state, by class and rank, so that adding another disturbs none."""
+        kinds = [type(hook).__name__ for hook in self.hooks]
+        return {
+            f"{kinds[index]}.{kinds[:index].count(kinds[index])}": hook
+            for index, hook in enumerate(self.hooks)
+            if hasattr(hook, "get_state")
+        }

@@ -1,0 +1,89 @@
+"""Process-wide settings that TensorFlow's speed depends on. The user's own always win."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Iterator
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
+_M_ARENA_MAX = -8
+
+
+def set_default_environment() -> None:
+    """Sets the variables that TensorFlow reads on import, where they are unset."""
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    if platform.machine() == "x86_64":
+        # TensorFlow leaves oneDNN off on AMD processors, where it is also the faster choice.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+
+
+@functools.cache
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+@functools.cache
+def tune_allocator() -> None:
+    """Makes glibc reuse large blocks.
+
+    By default it maps each large tensor afresh, and every update pays a page fault for
+    every page of every gradient.
+    """
+    libc = _glibc()
+    chosen = any(name.startswith("MALLOC_") for name in os.environ)
+    if libc is None or chosen or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
+        return
+    libc.mallopt(_M_MMAP_MAX, 0)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    # Only the main arena can hold blocks over 64 MB, and one arena fragments least.
+    libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def release_memory() -> None:
+    """Hands free pages back to the system, as between one model and the next."""
+    if libc := _glibc():
+        libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def quiet_start() -> Iterator[None]:
+    """Holds back what native code prints while it loads, and shows it only on failure.
+
+    These lines come before TensorFlow's logging is set up, so no log level hides them.
+    """
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL") in ("0", "1"):
+        yield
+        return
+    sys.stderr.flush()
+    saved = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        except Exception:
+            held.seek(0)
+            os.write(saved, held.read())
+            raise
+        finally:
+            sys.stderr.flush()
+            os.dup2(saved, 2)
+            os.close(saved)
+
+
+def prepare_for_tpu(tpu: str) -> None:
+    """Points TensorFlow at libtpu. It has to happen before TensorFlow is imported."""
+    if tpu != "local":
+        # A pod's chips belong to the servers on its hosts, not to the process that drives them.
+        os.environ.setdefault("TPU_LOAD_LIBRARY", "0")
+        return
+    try:
+        import libtpu
+    except ImportError:
+        return  # Making the strategy reports the missing TPU.
+    os.environ.setdefault("NEXT_PLUGGABLE_DEVICE_USE_C_API", "true")
+    os.environ.setdefault("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", libtpu.get_library_path())

@@ -1,0 +1,64 @@
+"""How a training process hears that it should stop, and shows that it is alive."""
+
+import contextlib
+import itertools
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+HEARTBEAT_VARIABLE = "DIST_TRAIN_HEARTBEAT"
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+stop_requested = threading.Event()
+_progress = 0
+
+
+def _on_signal(number: int, _: Any) -> None:
+    # Schedulers repeat SIGTERM, but a second Ctrl-C means that the user will not wait.
+    if number == signal.SIGINT and stop_requested.is_set():
+        raise KeyboardInterrupt
+    stop_requested.set()
+
+
+def defer() -> dict[int, Any]:
+    """Turns SIGTERM and Ctrl-C into `stop_requested`, and returns the handlers replaced."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    return {number: signal.signal(number, _on_signal) for number in _SIGNALS}
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[None]:
+    before = defer()
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def note_progress() -> None:
+    global _progress
+    _progress += 1
+
+
+def start_heartbeat() -> None:
+    """Keeps a supervisor's heartbeat file changing, if there is one.
+
+    The file holds two counts. The first moves as long as the process is scheduled, through
+    a long compilation too. The second moves only when training does.
+    """
+    path = os.environ.pop(HEARTBEAT_VARIABLE, None)
+
+    def beat(path: str) -> None:
+        with open(path, "r+b", buffering=0) as file:
+            for count in itertools.count(1):
+                with contextlib.suppress(OSError):
+                    os.pwrite(file.fileno(), f"{count:20} {_progress:20}".encode(), 0)
+                time.sleep(0.5)
+
+    if path:
+        threading.Thread(target=beat, args=(path,), daemon=True).start()

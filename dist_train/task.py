@@ -1,0 +1,76 @@
+"""What to train: the objects that a task function returns."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from dist_train.errors import UsageError
+from dist_train.hooks import Hook
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Objective:
+    """A loss over some variables, and the optimizer that lowers it.
+
+    Attributes:
+        variables: A layer or module (built or not), variables, or a list of these.
+        optimizer: A Keras optimizer that no other objective uses.
+        loss: A function of one micro-batch, which also gets `training` if it takes it. It
+            returns a value per example or token, a scalar mean, a pair `(values, weights)`,
+            or a dict of these, whose means are added. Values without weights of their own
+            take the batch's third member and their Keras mask.
+        name: Names the loss in reports and the optimizer in checkpoints.
+        metrics: Keras metrics that `loss` updates.
+    """
+
+    variables: Any
+    optimizer: Any
+    loss: Callable[..., Any]
+    name: str | None = None
+    metrics: Sequence[Any] = ()
+
+    def __post_init__(self) -> None:
+        if not callable(self.loss):
+            raise UsageError(f"An Objective's loss is a function of the batch, not {self.loss!r}.")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Task:
+    """A model, how to improve it, and its data.
+
+    Give either `optimizer` and `loss`, or `objectives`.
+
+    Attributes:
+        model: A Keras model or layer, or a `tf.Module`. With `objectives`, it may also be a
+            dict or list of these.
+        optimizer: Any Keras optimizer.
+        loss: A Keras loss, its name, or a function `(y_true, y_pred)`. For several outputs,
+            one for all or a dict or list that matches them.
+        loss_weights: A factor for each output's loss, as a dict or list.
+        metrics: Keras metrics or their names. For several outputs, a dict of such lists.
+        objectives: `Objective`s, applied in order to each batch.
+        train_data: A source from `dist_train.data`, a tuple of arrays or a `tf.data.Dataset`.
+        eval_data: The same, and finite.
+        hooks: Callables `(runner, event)`.
+    """
+
+    model: Any
+    train_data: Any
+    optimizer: Any = None
+    loss: Any = None
+    loss_weights: Any = None
+    metrics: Any = ()
+    objectives: Sequence[Objective] = ()
+    eval_data: Any = None
+    hooks: Sequence[Hook] = ()
+
+    def __post_init__(self) -> None:
+        short_form = (self.optimizer is not None, self.loss is not None)
+        if any(short_form) if self.objectives else not all(short_form):
+            raise UsageError("A Task takes either an optimizer and a loss, or objectives.")
+        if not isinstance(self.objectives, Sequence) or not all(
+            isinstance(objective, Objective) for objective in self.objectives
+        ):
+            raise UsageError("A Task's objectives are a list of dist_train.Objective.")
+        if not isinstance(self.hooks, Sequence) or not all(map(callable, self.hooks)):
+            raise UsageError("A Task's hooks are a list of callables that take (runner, event).")
