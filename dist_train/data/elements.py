@@ -1,0 +1,113 @@
+"""The form of a source's elements: their leaves, whether they are batched, and their padding."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dist_train import internals
+from dist_train.data.sources import DatasetSource, Order, Source
+from dist_train.errors import UsageError
+
+Leaves = tuple[tf.Tensor, ...]
+
+
+class Form:
+    """Flattens elements for the pipeline, and puts micro-batches back together for the task.
+
+    Examples whose lengths vary get one more leaf for each varying one, which is true where
+    the example is real. After padding it becomes that tensor's Keras mask.
+    """
+
+    def __init__(self, spec: Any, batched: bool, keep_float64: bool) -> None:
+        self.spec = spec
+        self.batched = batched
+        self._keep_float64 = keep_float64
+        specs = tf.nest.flatten(spec)
+        for leaf in specs:
+            if not isinstance(leaf, tf.TensorSpec):
+                raise UsageError(
+                    f"The data holds a {type(leaf).__name__}. Give dense tensors: unbatched "
+                    "examples whose lengths vary are padded and masked for you."
+                )
+        self._count = len(specs)
+        self.shapes = [leaf.shape[1:] if batched else leaf.shape for leaf in specs]
+        self.varying = [n for n, shape in enumerate(self.shapes) if not shape.is_fully_defined()]
+        self._masked = [] if batched else self.varying
+        self._inputs = len(tf.nest.flatten(spec[0])) if isinstance(spec, tuple) else self._count
+
+    def narrow(self, leaf: tf.Tensor) -> tf.Tensor:
+        """NumPy's default is float64, which models seldom want and TPUs lack."""
+        if leaf.dtype == tf.float64 and not self._keep_float64:
+            return tf.cast(leaf, tf.float32)
+        return leaf
+
+    def flatten(self, element: Any) -> Leaves:
+        leaves = [
+            self.narrow(tf.ensure_shape(leaf, spec.shape))
+            for leaf, spec in zip(tf.nest.flatten(element), tf.nest.flatten(self.spec), strict=True)
+        ]
+        for index in self._masked:
+            sizes = self.shapes[index].as_list()
+            axes = 1 + max(axis for axis, size in enumerate(sizes) if size is None)
+            real = tf.ones(tf.shape(leaves[index])[:axes], tf.bool)
+            leaves.append(tf.ensure_shape(real, sizes[:axes]))
+        return tuple(leaves)
+
+    def assemble(self, leaves: Sequence[tf.Tensor]) -> Any:
+        """The micro-batch as the task sees it."""
+        tensors = list(leaves[: self._count])
+        for index, mask in zip(self._masked, leaves[self._count :], strict=True):
+            # Layers understand one kind of mask on an input: over the steps of [batch, step, n].
+            if index >= self._inputs or (tensors[index].shape.rank, mask.shape.rank) == (3, 2):
+                tensors[index] = tf.identity(tensors[index])
+                internals.set_mask(tensors[index], mask)
+        return tf.nest.pack_sequence_as(self.spec, tensors)
+
+
+def peek(source: Source, count: int, name: str) -> tuple[Any, list[Any]]:
+    """Returns the spec of a source's elements and up to `count` of the first."""
+    zero = tf.constant(0, tf.int64)
+    if source.size == 0:
+        raise UsageError(f"{name} is empty. Check its split, paths and filters.")
+    elements = source.elements(Order(0, zero, shuffle=False), zero)
+    first = list(elements.take(count))
+    spec = elements.element_spec
+    if any(leaf.shape.rank is None for leaf in tf.nest.flatten(spec)) and first:
+        # Python functions lose shapes. Take the rank from the data, and let every size vary.
+        spec = tf.nest.map_structure(
+            lambda leaf, value: (
+                tf.TensorSpec([None] * value.shape.rank, leaf.dtype)
+                if leaf.shape.rank is None
+                else leaf
+            ),
+            spec,
+            first[0],
+        )
+    return spec, first
+
+
+def looks_batched(source: Source, spec: Any, element: Any, input_rank: int | None) -> bool | None:
+    """Whether elements are batches, or `None` if nothing tells.
+
+    Args:
+        source: The opened source.
+        spec: The spec of its elements.
+        element: One of them, or `None`.
+        input_rank: The rank of the model's first input, if the model declares it.
+    """
+    if source.batched is not None:
+        return source.batched
+    leaves = tf.nest.flatten(spec if element is None else element)
+    if any(leaf.shape.rank == 0 for leaf in leaves):
+        return False
+    if len({leaf.shape[0] for leaf in leaves} - {None}) > 1:
+        return False
+    made_by_batching = isinstance(source, DatasetSource) and internals.ends_in_batch(source.dataset)
+    if input_rank is not None:
+        if leaves[0].shape.rank >= input_rank:
+            return True
+        # Keras lets a last axis of size 1 be left out, so one axis fewer settles less.
+        if leaves[0].shape.rank == input_rank - 1:
+            return None if made_by_batching else False
+    return True if made_by_batching else None

@@ -1,0 +1,217 @@
+"""Cuts a source into updates, and each update into one share per replica."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from dist_train.data.elements import Form, Leaves
+from dist_train.data.sources import DatasetSource, IndexedSource, Order, Source
+
+_plain = tf.autograph.experimental.do_not_convert
+
+
+class Share(NamedTuple):
+    """One replica's part of one update.
+
+    Attributes:
+        leaves: The data, stacked as [micro-batch, row, ...] and filled up to one shape.
+        rows: The real rows of each micro-batch. The model never sees the others.
+        extents: For batched data whose lengths vary, each micro-batch's own sizes after the
+            row axis, per varying leaf.
+        more: 1 if this worker has more data in this epoch, else 0.
+    """
+
+    leaves: Leaves
+    rows: tf.Tensor
+    extents: Leaves
+    more: tf.Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How an update is divided. Without a `batch_size`, each element is a micro-batch."""
+
+    batch_size: int | None
+    micro_batches: int
+    replicas: int
+
+    @property
+    def stride(self) -> int:
+        """The elements that one update takes from the source."""
+        return self.batch_size or self.micro_batches
+
+    @property
+    def rows(self) -> int:
+        """The most examples that a replica takes at once, for unbatched data."""
+        return _ceil(_ceil(self.stride, self.micro_batches), self.replicas)
+
+
+def epoch_shares(
+    source: Source, form: Form, layout: Layout, own: range, order: Order, start: tf.Tensor
+) -> tf.data.Dataset:
+    """The shares of the replicas in `own`, stacked, for each update from position `start` on.
+
+    An update is cut into micro-batches first and those are cut among the replicas, so that
+    a synchronised batch norm sees the same examples on any number of replicas. An epoch with
+    no data gives one update with no rows.
+    """
+    if form.batched:
+        blocks = _look_ahead(_stacked_batches(source, form, layout, order, start))
+        return blocks.map(_plain(lambda *block: _deal_batches(layout, own, *block)))
+
+    # With fixed shapes, keys are dealt out first and each worker loads only its own. Lengths
+    # that vary are padded to the longest of the whole update, which needs every example.
+    deferred = not form.varying and not isinstance(source, DatasetSource)
+    if deferred and isinstance(source, IndexedSource):
+        blocks = _index_blocks(source, layout.stride, order, start)
+    elif deferred:
+        blocks = _look_ahead(_counted(source.keys(order, start).batch(layout.stride)))
+    else:
+        examples = source.elements(order, start).map(_spread(form.flatten, form.spec))
+        batch = examples.padded_batch if form.varying else examples.batch
+        blocks = _look_ahead(_counted(batch(layout.stride)))
+
+    def deal(index: tf.Tensor, block: Any) -> Share:
+        keys, count, more = block
+        places, rows = _plan_update(layout, own, count)
+        if not deferred:
+            leaves = tuple(tf.gather(leaf, places) for leaf in keys)
+        elif source.transforms:
+            wanted, slots = tf.unique(tf.reshape(places, [-1]))
+            seeds = order.key(1, start + index * layout.stride + tf.cast(wanted, tf.int64))
+            made = _transform_each(source, form, source.load(tf.gather(keys[0], wanted)), seeds)
+            leaves = tuple(tf.gather(leaf, tf.reshape(slots, places.shape)) for leaf in made)
+        else:
+            loaded = source.load(tf.gather(keys[0], places))
+            leaves = tuple(map(form.narrow, tf.nest.flatten(loaded)))
+        return Share(leaves, rows, (), tf.fill([len(own)], more))
+
+    threads = tf.data.AUTOTUNE if deferred and source.transforms else None
+    return blocks.enumerate().map(_plain(deal), num_parallel_calls=threads)
+
+
+def empty_like(spec: Any) -> Any:
+    """Zeros in place of a nest of specs, with 1 for each unknown size."""
+    return tf.nest.map_structure(
+        lambda leaf: tf.zeros([1 if size is None else size for size in leaf.shape], leaf.dtype),
+        spec,
+    )
+
+
+def _ceil(count: Any, parts: Any) -> Any:
+    return (count + parts - 1) // parts
+
+
+def _spread(function: Callable[[Any], Any], spec: Any) -> Callable[..., Any]:
+    """Undoes the way `Dataset.map` spreads a tuple over its function's arguments."""
+    return _plain(lambda *parts: function(parts if type(spec) is tuple else parts[0]))
+
+
+def _split(count: Any, parts: Any, index: Any) -> tuple[Any, Any]:
+    """The start and size of part `index` when `count` is cut as evenly as can be."""
+    each, extra = count // parts, count % parts
+    return index * each + tf.minimum(index, extra), each + tf.cast(index < extra, tf.int32)
+
+
+def _plan(starts: Any, sizes: Any, replicas: int, own: range, width: Any) -> tuple[Any, Any]:
+    """Each own replica's places in the block, [replica, micro-batch, row], and its row counts."""
+    offsets, rows = _split(sizes[None, :], replicas, tf.constant(list(own))[:, None])
+    places = (starts + offsets)[..., None] + tf.range(width)
+    filler = tf.where(rows[0, 0] > 0, places[0, 0, 0], 0)
+    return tf.where(tf.range(width) < rows[..., None], places, filler), rows
+
+
+def _plan_update(layout: Layout, own: range, count: tf.Tensor) -> tuple[Any, Any]:
+    def plan(count: Any) -> tuple[Any, Any]:
+        # A short update uses fewer micro-batches, not smaller ones.
+        wide = _ceil(tf.cast(count, tf.int64) * layout.micro_batches, layout.stride)
+        used = tf.maximum(tf.cast(wide, tf.int32), 1)
+        index = tf.range(layout.micro_batches)
+        starts, sizes = _split(count, used, index)
+        places, rows = _plan(
+            starts, tf.where(index < used, sizes, 0), layout.replicas, own, layout.rows
+        )
+        shape = [len(own), layout.micro_batches, layout.rows]
+        return tf.ensure_shape(places, shape), tf.ensure_shape(rows, shape[:2])
+
+    with tf.init_scope():
+        full = [value.numpy() for value in plan(tf.constant(layout.stride))]
+    return tf.cond(
+        count == layout.stride, lambda: tuple(map(tf.constant, full)), lambda: plan(count)
+    )
+
+
+def _index_blocks(source: IndexedSource, size: int, order: Order, start: Any) -> tf.data.Dataset:
+    permutation = order.permutation(source.size)
+
+    def block(first: tf.Tensor) -> Any:
+        keys = permutation[first : first + size]
+        return (keys,), tf.size(keys), tf.cast(first + size < source.size, tf.float32)
+
+    return tf.data.Dataset.range(start, source.size, size).map(_plain(block))
+
+
+def _counted(batches: tf.data.Dataset) -> tf.data.Dataset:
+    return batches.map(_plain(lambda *leaves: (leaves, tf.shape(leaves[0])[0])))
+
+
+def _look_ahead(blocks: tf.data.Dataset) -> tf.data.Dataset:
+    """Adds to each `(payload, count)` whether another follows, by holding it back one step."""
+    end = empty_like(blocks.element_spec)
+
+    def hold(held: Any, block: Any) -> Any:
+        return block, (*held, tf.cast(block[1] > 0, tf.float32))
+
+    delayed = blocks.concatenate(tf.data.Dataset.from_tensors(end)).scan(end, _plain(hold))
+    return delayed.filter(_plain(lambda _, count, more: (count > 0) | (more == 0)))
+
+
+def _transform_each(source: Source, form: Form, loaded: Any, seeds: tf.Tensor) -> Leaves:
+    def transform(pair: Any) -> Leaves:
+        return form.flatten(source.transform(*pair))
+
+    specs = [
+        tf.TensorSpec(leaf.shape, form.narrow(tf.zeros([], leaf.dtype)).dtype)
+        for leaf in tf.nest.flatten(form.spec)
+    ]
+    return tuple(tf.map_fn(_plain(transform), (loaded, seeds), fn_output_signature=tuple(specs)))
+
+
+def _stacked_batches(
+    source: Source, form: Form, layout: Layout, order: Order, start: tf.Tensor
+) -> tf.data.Dataset:
+    def measure(element: Any) -> Any:
+        leaves = form.flatten(element)
+        extents = tuple(tf.shape(leaves[index])[1:] for index in form.varying)
+        return leaves, tf.shape(leaves[0])[0], extents
+
+    batches = source.elements(order, start).map(_spread(measure, form.spec))
+    fixed = all(leaf.shape.is_fully_defined() for leaf in tf.nest.flatten(form.spec))
+    stacks = (batches.batch if fixed else batches.padded_batch)(layout.micro_batches)
+    return stacks.map(_plain(lambda *stack: (stack, tf.size(stack[1]))))
+
+
+def _deal_batches(layout: Layout, own: range, stack: Any, count: Any, more: Any) -> Share:
+    leaves, sizes, extents = stack
+    height = leaves[0].shape[1] or tf.shape(leaves[0])[1]
+    index = tf.range(layout.micro_batches)
+    present = tf.minimum(index, tf.size(sizes) - 1)
+    sizes = tf.where(index < count, tf.gather(sizes, present), 0)
+    width = _ceil(height, layout.replicas)
+    places, rows = _plan(present * height, sizes, layout.replicas, own, width)
+    lead = [len(own), layout.micro_batches]
+
+    def deal(leaf: tf.Tensor) -> tf.Tensor:
+        shape = tf.shape(leaf)
+        flat = tf.reshape(leaf, tf.concat([[shape[0] * shape[1]], shape[2:]], 0))
+        static = [*lead, width if isinstance(width, int) else None, *leaf.shape[2:]]
+        return tf.ensure_shape(tf.gather(flat, places), static)
+
+    return Share(
+        tuple(map(deal, leaves)),
+        tf.ensure_shape(rows, lead),
+        tuple(tf.stack([tf.gather(extent, present)] * len(own)) for extent in extents),
+        tf.fill([len(own)], more),
+    )

@@ -1,0 +1,229 @@
+"""Sources: data whose order is a function of the seed, the epoch and the position."""
+
+import copy
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train import internals
+from dist_train.errors import UsageError
+
+SHUFFLE_BUFFER = 10_000
+
+
+class Order(NamedTuple):
+    """The order of one epoch."""
+
+    seed: int
+    epoch: tf.Tensor
+    shuffle: bool
+
+    def key(self, purpose: int, index: Any) -> tf.Tensor:
+        """A stateless seed that is different for every purpose, index, epoch and run seed."""
+        first = self.seed * 2**30 + self.epoch * 4 + purpose
+        return tf.stack([first + tf.zeros_like(index, tf.int64), tf.cast(index, tf.int64)], -1)
+
+    def permutation(self, size: Any, index: Any = 0) -> tf.Tensor:
+        if not self.shuffle:
+            return tf.range(tf.cast(size, tf.int32))
+        draws = tf.random.stateless_uniform([size], self.key(0, index), dtype=tf.float64)
+        return tf.argsort(draws, stable=True)
+
+
+class Source:
+    """Data to train or evaluate on.
+
+    A source yields *keys*, which are cheap to skip and to deal out: row numbers, undecoded
+    records, or at worst the elements themselves. `load` and `transform` make examples of
+    them, so each worker pays only for its own.
+    """
+
+    size: int | None = None  # Elements per epoch, where that is known.
+    infinite = False
+    batched: bool | None = False  # None: it has to be inferred.
+    seekable = True  # Whether starting in mid-epoch avoids replaying it.
+    shards = 1  # More than 1: each worker has data of its own.
+    _maps: tuple[Callable[..., Any], ...] = ()
+
+    def map(self, function: Callable[..., Any]) -> Self:
+        """Returns this source with `function` applied to each element, as in `tf.data`.
+
+        If `function` has a parameter named `seed`, it gets a seed for `tf.random.stateless_*`
+        that depends only on the run's seed, the epoch and the element's position in it.
+        """
+        mapped = copy.copy(self)
+        mapped._maps = (*self._maps, function)
+        return mapped
+
+    @property
+    def transforms(self) -> bool:
+        return bool(self._maps)
+
+    def open(self, worker: int, workers: int) -> "Source":
+        """Returns the source ready to read, for one worker of a group."""
+        return self
+
+    def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
+        """The epoch's keys, from position `start` on."""
+        raise NotImplementedError
+
+    def load(self, key: Any) -> Any:
+        """The element that a key stands for."""
+        return key
+
+    def transform(self, element: Any, seed: tf.Tensor) -> Any:
+        for index, function in enumerate(self._maps):
+            arguments = element if type(element) is tuple else (element,)
+            seeded = {"seed": tf.add(seed, [0, index << 48])} if _takes_seed(function) else {}
+            element = internals.with_autograph(function)(*arguments, **seeded)
+            element = tuple(element) if isinstance(element, list) else element
+            element = tf.nest.map_structure(_as_tensor, element)
+        return element
+
+    def elements(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
+        """The epoch's finished elements, from position `start` on."""
+
+        def finish(position: tf.Tensor, key: Any) -> Any:
+            return self.transform(self.load(key), order.key(1, position))
+
+        finish = tf.autograph.experimental.do_not_convert(finish)
+        threads = tf.data.AUTOTUNE if self.transforms else None
+        return self.keys(order, start).enumerate(start).map(finish, num_parallel_calls=threads)
+
+
+class IndexedSource(Source):
+    """A source with random access, whose keys are row numbers. `load` takes many at once."""
+
+    size: int
+
+    def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
+        return tf.data.Dataset.from_tensor_slices(order.permutation(self.size)[start:])
+
+
+class ArraySource(IndexedSource):
+    """Arrays in memory."""
+
+    def __init__(self, columns: Any) -> None:
+        self._columns = columns
+
+    def open(self, worker: int, workers: int) -> Source:
+        opened = copy.copy(self)
+        with tf.device("/CPU:0"):
+            opened._columns = _to_columns(self._columns)
+        lengths = [c.shape[0] if c.shape.rank else None for c in tf.nest.flatten(opened._columns)]
+        if len(set(lengths)) != 1 or lengths[0] is None:
+            raise UsageError(
+                f"The arrays must have one row per example, but their lengths are {lengths}."
+            )
+        opened.size = lengths[0]
+        return opened
+
+    def load(self, key: Any) -> Any:
+        return tf.nest.map_structure(lambda column: tf.gather(column, key), self._columns)
+
+
+class DatasetSource(Source):
+    """A user's own pipeline, which can only be read from its start."""
+
+    seekable = False
+
+    def __init__(
+        self,
+        make: Callable[[int, int], tf.data.Dataset],
+        batched: bool | None,
+        shuffle_buffer: int,
+        sharded: bool = False,
+    ) -> None:
+        self._make = make
+        self._shuffle_buffer = shuffle_buffer
+        self._sharded = sharded
+        self.batched = batched
+
+    def open(self, worker: int, workers: int) -> Source:
+        opened = copy.copy(self)
+        opened.dataset = self._make(worker, workers)
+        if not isinstance(opened.dataset, tf.data.Dataset):
+            raise UsageError(f"Expected a tf.data.Dataset, not {type(opened.dataset).__name__}.")
+        count = int(opened.dataset.cardinality())
+        opened.shards = workers if self._sharded else 1
+        opened.infinite = count == tf.data.INFINITE_CARDINALITY
+        opened.size = count if count >= 0 and opened.shards == 1 else None
+        return opened
+
+    def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
+        elements = self.dataset
+        if order.shuffle:
+            seed = tf.random.stateless_uniform([], order.key(2, 0), 1, 2**31, tf.int64)
+            elements = elements.shuffle(self._shuffle_buffer, seed, reshuffle_each_iteration=False)
+        return elements.skip(start)
+
+    dataset: tf.data.Dataset
+
+
+def arrays(*columns: Any) -> Source:
+    """Examples from arrays in memory: `x, y` or `x, y, weight`, each of which may be nested."""
+    return ArraySource(columns if len(columns) != 1 else columns[0])
+
+
+def dataset(
+    elements: tf.data.Dataset, *, batched: bool | None = None, shuffle_buffer: int = SHUFFLE_BUFFER
+) -> Source:
+    """Wraps a `tf.data.Dataset`, to `map` it with seeds or to say whether it is batched."""
+    return DatasetSource(lambda worker, workers: elements, batched, shuffle_buffer)
+
+
+def per_worker(
+    make: Callable[[int, int], tf.data.Dataset],
+    *,
+    batched: bool | None = None,
+    shuffle_buffer: int = SHUFFLE_BUFFER,
+) -> Source:
+    """Data that the user shards: `make(worker, workers)` returns that worker's own part.
+
+    Parts may differ in size or be empty. Which examples meet in an update then depends on
+    the number of workers.
+    """
+    return DatasetSource(make, batched, shuffle_buffer, sharded=True)
+
+
+def as_source(data: Any) -> Source:
+    if isinstance(data, Source):
+        return data
+    if isinstance(data, tf.data.Dataset):
+        return dataset(data)
+    if isinstance(data, tuple | list):
+        return arrays(*data) if len(data) != 1 else ArraySource(tuple(data))
+    if isinstance(data, dict | np.ndarray | tf.Tensor):
+        return arrays(data)
+    raise UsageError(
+        f"Data cannot be a {type(data).__name__}. Give dist_train.data.tfds(...), a tuple of "
+        "arrays, or a tf.data.Dataset (tf.data.Dataset.from_generator wraps a generator)."
+    )
+
+
+def _takes_seed(function: Callable[..., Any]) -> bool:
+    return "seed" in inspect.signature(function).parameters
+
+
+def _as_tensor(value: Any) -> Any:
+    return value if tf.is_tensor(value) else tf.convert_to_tensor(value)
+
+
+def _to_columns(value: Any) -> Any:
+    """Converts a nest of arrays. A list of arrays is a nest; a list of numbers is an array."""
+    if isinstance(value, dict):
+        return {name: _to_columns(member) for name, member in value.items()}
+    if isinstance(value, tuple) or (
+        isinstance(value, list) and value and all(getattr(v, "ndim", 0) for v in value)
+    ):
+        return tuple(map(_to_columns, value))
+    try:
+        return tf.convert_to_tensor(value if tf.is_tensor(value) else np.asarray(value))
+    except (ValueError, TypeError) as error:
+        raise UsageError(
+            f"The data holds something that is not a rectangular array ({error}). For examples "
+            "whose lengths vary, use a tf.data.Dataset."
+        ) from None

@@ -1,0 +1,232 @@
+"""TensorFlow Datasets as a source."""
+
+import copy
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import filelock
+import numpy as np
+import tensorflow as tf
+
+from dist_train import files, hardware, internals
+from dist_train.data.sources import SHUFFLE_BUFFER, ArraySource, IndexedSource, Order, Source
+from dist_train.errors import UsageError, suggest
+
+_CACHE_BYTES = 512 * 2**20
+_FILES_AT_ONCE = 16
+_ARRAY_RECORD = "array_record"
+
+
+def tfds(
+    name: Any,
+    split: str = "train",
+    *,
+    features: Any = None,
+    data_dir: str | os.PathLike[str] | None = None,
+    cache: bool | None = None,
+) -> Source:
+    """Examples from TensorFlow Datasets, downloaded and prepared if they are not yet.
+
+    Args:
+        name: A dataset's name, the directory of a prepared one, or a `DatasetBuilder`.
+        split: A split, with TFDS's slices and sums: `train[:90%]`, `train+validation`.
+        features: The element, as a nest of feature names: `("image", "label")` or
+            `({"a": "image", "b": "objects/area"}, "label")`. By default the dataset's
+            supervised keys, or else a dict of everything. Only these are decoded.
+        data_dir: Where TFDS keeps prepared data.
+        cache: Whether to decode once into memory. By default, if that takes under 512 MB.
+    """
+    builder = _prepared(name, os.fspath(data_dir) if data_dir else None)
+    info = builder.info
+    try:
+        instructions = list(info.splits[split].file_instructions)
+    except (KeyError, ValueError, AssertionError) as error:
+        raise UsageError(
+            f"{info.name} has no split {split!r} ({error}). It has {', '.join(info.splits)}, "
+            "and takes slices such as train[:90%]."
+        ) from None
+    decode = _decoder(info, features or info.supervised_keys)
+    if getattr(info.file_format, "value", None) == _ARRAY_RECORD:
+        return _ArrayRecords(instructions).map(decode)
+    if getattr(info.file_format, "value", "tfrecord") != "tfrecord":
+        raise UsageError(f"{info.name} is stored as {info.file_format}. Prepare it as tfrecord.")
+    return _Records(instructions, decode, cache)
+
+
+def _prepared(name: Any, data_dir: str | None) -> Any:
+    library = internals.offline_tfds()
+    if isinstance(name, library.core.DatasetBuilder):
+        builder = name
+    elif files.exists(files.join(os.fspath(name), "dataset_info.json")):
+        return library.builder_from_directory(os.fspath(name))
+    else:
+        builder = _named_builder(library, os.fspath(name), data_dir)
+    if builder.is_prepared():
+        return builder
+    root = os.fspath(builder.data_dir_root)
+    if not files.is_remote(root):
+        os.makedirs(root, exist_ok=True)
+        with filelock.FileLock(os.path.join(root, f".{builder.name}.lock")):
+            _download(builder)
+    elif hardware.worker_index() == 0:
+        _download(builder)
+    else:  # Object stores have no locks, so the other workers wait for the first.
+        while not builder.is_prepared():
+            time.sleep(5)
+    return library.builder_from_directory(builder.data_dir)
+
+
+def _named_builder(library: Any, name: str, data_dir: str | None) -> Any:
+    if os.path.isabs(name) or name.startswith(".") or files.is_remote(name) or os.path.isdir(name):
+        raise UsageError(
+            f"{name} is not a prepared TFDS dataset. Name the directory that holds "
+            "dataset_info.json, such as ~/tensorflow_datasets/mnist/3.0.1."
+        )
+    core, stem = library.core, name.split("/")[0].split(":")[0]
+    # TFDS's own message for an unknown name lists community datasets, over the network.
+    known = set(library.list_builders(with_community_datasets=False))
+    for root in core.utils.file_utils.list_data_dirs(data_dir):
+        known.update(files.listdir(os.fspath(root)))
+    if stem not in known:
+        raise UsageError(f"TFDS has no dataset {stem!r}. {suggest(stem, known)[:300]}")
+    try:
+        return library.builder(name, data_dir=data_dir)
+    except (ValueError, AssertionError, core.DatasetNotFoundError) as error:
+        raise UsageError(f"TFDS cannot open {name!r}: {str(error)[:500]}") from None
+
+
+def _download(builder: Any) -> None:
+    import requests
+
+    try:
+        if not builder.is_prepared():  # Another process may have done it while we waited.
+            builder.download_and_prepare()
+    except requests.RequestException as error:
+        raise UsageError(
+            f"TFDS could not download {builder.name} ({error}). Prepare it on a machine with a "
+            "network, and give its directory."
+        ) from None
+
+
+def _decoder(info: Any, chosen: Any) -> Callable[[tf.Tensor], Any]:
+    """Returns a function from a record to the nest of features that `chosen` names."""
+    library = internals.offline_tfds()
+    if chosen is None:
+        return lambda record: info.features.deserialize_example(record)
+    chosen = tuple(chosen) if isinstance(chosen, list) else chosen
+    for path in tf.nest.flatten(chosen):
+        feature = info.features
+        for part in path.split("/"):
+            names = list(feature.keys()) if hasattr(feature, "keys") else []
+            if part not in names:
+                raise UsageError(f"{info.name} has no feature {path!r}. {suggest(part, names)}")
+            feature = feature[part]
+    roots = {path.split("/")[0] for path in tf.nest.flatten(chosen)}
+    wanted = library.features.FeaturesDict({root: info.features[root] for root in roots})
+
+    @tf.autograph.experimental.do_not_convert
+    def decode(record: tf.Tensor) -> Any:
+        example = wanted.deserialize_example(record)
+        return tf.nest.map_structure(
+            lambda path: functools.reduce(lambda at, part: at[part], path.split("/"), example),
+            chosen,
+        )
+
+    return decode
+
+
+class _Records(Source):
+    """TFRecord files, shuffled in two stages that both allow seeking.
+
+    Each epoch permutes the files and interleaves them in groups. The stream is then cut
+    into windows, and each window is permuted. To start in mid-epoch, whole groups are
+    skipped unread, and the rest of the way is skipped without decoding.
+    """
+
+    size: int
+
+    def __init__(
+        self, instructions: Sequence[Any], decode: Callable[..., Any], cache: bool | None
+    ) -> None:
+        self._files = [(os.fspath(i.filename), i.skip, i.take) for i in instructions]
+        self._decode = decode
+        self._cache = cache
+        self._maps = (decode,)
+        self.size = sum(count for _, _, count in self._files)
+
+    def open(self, worker: int, workers: int) -> Source:
+        if self._cache is False or not self.size:
+            return self
+        in_order = Order(0, tf.constant(0, tf.int64), shuffle=False)
+        records = self.keys(in_order, tf.constant(0, tf.int64))
+        examples = records.map(self._decode, num_parallel_calls=tf.data.AUTOTUNE)
+        specs = tf.nest.flatten(examples.element_spec)
+        if not all(isinstance(s, tf.TensorSpec) and s.shape.is_fully_defined() for s in specs):
+            if self._cache:
+                raise UsageError("cache=True needs features of a fixed shape. Leave it unset.")
+            return self
+        example_bytes = sum(
+            s.shape.num_elements() * (np.inf if s.dtype == tf.string else s.dtype.size)
+            for s in specs
+        )
+        if not self._cache and self.size * example_bytes > _CACHE_BYTES:
+            return self
+        cached = ArraySource(examples.batch(self.size).get_single_element())
+        cached._maps = self._maps[1:]
+        return cached.open(worker, workers)
+
+    def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
+        at_once = _FILES_AT_ONCE if order.shuffle else 1
+        sequence = order.permutation(len(self._files))
+        names, skips, counts = (
+            tf.gather(tf.constant([file[column] for file in self._files], dtype), sequence)
+            for column, dtype in enumerate((tf.string, tf.int64, tf.int64))
+        )
+        window = start // SHUFFLE_BUFFER
+        offset = window * SHUFFLE_BUFFER
+        group_starts = tf.cumsum(counts, exclusive=True)[::at_once]
+        group = tf.searchsorted(group_starts, [offset], side="right")[0] - 1
+
+        def read_file(name: tf.Tensor, skip: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:
+            return tf.data.TFRecordDataset(name, buffer_size=2**20).skip(skip).take(count)
+
+        def read_group(*files: tf.Tensor) -> tf.data.Dataset:
+            listed = tf.data.Dataset.from_tensor_slices(files)
+            return listed.interleave(read_file, cycle_length=at_once, block_length=16)
+
+        def permute(index: tf.Tensor, records: tf.Tensor) -> tf.Tensor:
+            return tf.gather(records, order.permutation(tf.size(records), index + 1))
+
+        groups = tf.data.Dataset.from_tensor_slices((names, skips, counts)).batch(at_once)
+        records = groups.skip(tf.cast(group, tf.int64)).flat_map(read_group)
+        records = records.skip(offset - group_starts[group])
+        if order.shuffle:
+            records = records.batch(SHUFFLE_BUFFER).enumerate(window).map(permute).unbatch()
+        return records.skip(start - offset)
+
+
+class _ArrayRecords(IndexedSource):
+    """ArrayRecord files, which have random access through a Python reader."""
+
+    def __init__(self, instructions: Sequence[Any]) -> None:
+        self._instructions = instructions
+        self.size = sum(instruction.take for instruction in instructions)
+
+    def open(self, worker: int, workers: int) -> Source:
+        from array_record.python.array_record_data_source import ArrayRecordDataSource
+
+        opened = copy.copy(self)
+        opened._reader = ArrayRecordDataSource(self._instructions)
+        return opened
+
+    def load(self, key: Any) -> Any:
+        def read(rows: np.ndarray) -> np.ndarray:
+            records = self._reader.__getitems__(np.ravel(rows).tolist())
+            return np.array(records, dtype=object).reshape(np.shape(rows))
+
+        return tf.ensure_shape(tf.numpy_function(read, [key], tf.string), key.shape)
+
+    _reader: Any
