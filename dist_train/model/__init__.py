@@ -1,0 +1,1 @@
+"""From a task function to a program: its variables, their names, and its losses."""

@@ -1,0 +1,126 @@
+"""Traces a goal once, without running it, to learn what the compiled loop must provide."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dist_train import internals
+from dist_train.data.feed import Feed
+from dist_train.group import Group
+from dist_train.model.goal import Goal
+from dist_train.model.solo import Solo
+from dist_train.model.workshop import Workshop, is_per_replica
+
+# Below this many values, a dense accumulator costs less than keeping a table's rows apart.
+_SPARSE_FROM = 2**20
+_STATEFUL_RANDOM = {
+    "Multinomial",
+    "ParameterizedTruncatedNormal",
+    "RandomGamma",
+    "RandomPoissonV2",
+    "RandomShuffle",
+    "RandomStandardNormal",
+    "RandomUniform",
+    "RandomUniformInt",
+    "TruncatedNormal",
+}
+
+
+def nodes(graph: Any) -> Iterator[Any]:
+    """Every node of a graph, and of the functions that it calls."""
+    definition = graph.as_graph_def()
+    yield from definition.node
+    for function in definition.library.function:
+        yield from function.node_def
+
+
+def xla_objection(
+    function: Callable[..., Any], arguments: Sequence[Any], device: str
+) -> str | None:
+    """Why XLA cannot compile a traced function, or `None` if it can."""
+    compiled = tf.function(lambda *values: function(*values), jit_compile=True, autograph=False)
+    try:
+        with tf.device(device):
+            compiled.experimental_get_compiler_ir(*arguments)(stage="hlo", device_name=None)
+    except (ValueError, tf.errors.OpError) as error:
+        return str(error).strip().splitlines()[0][:400]
+    return None
+
+
+class Probe:
+    """What a goal does to one micro-batch.
+
+    Attributes:
+        terms: The names of the loss's terms.
+        groups: The terms that share a divisor, as positions in `terms`.
+        dense: Each `(group, variable)` whose gradient is summed in place.
+        sparse: Each `(group, variable)` whose gradient is kept as rows.
+        captured: The variables that the pass reads or writes.
+        state: Those that it writes, such as moving statistics, and all replicas must share.
+        tallies: Those that it writes and each replica keeps, which are metrics.
+        seeds: The random generators that it draws from.
+        syncs: Whether it talks to other replicas, as a synchronised batch norm does.
+        operations: The kinds of op in its graph.
+        largest: The most values in one of its tensors, as far as shapes are known.
+    """
+
+    def __init__(
+        self, goal: Goal, feed: Feed, training: bool, workshop: Workshop, group: Group
+    ) -> None:
+        self.goal = goal
+        self.training = training
+        self.variables = goal.variables if training else []
+        self._feed = feed
+        self._device = group.devices[0]
+        self.dense: list[tuple[int, Any]] = []
+        self.sparse: list[tuple[int, Any]] = []
+        solo = Solo(group.strategy, group.first_replica)
+
+        def run(*leaves: tf.Tensor) -> list[Any]:
+            with solo:
+                result = goal.run(feed.form.assemble(leaves), training, self.variables)
+            self.terms = list(result.terms)
+            self.groups = [[self.terms.index(name) for name in names] for names in result.groups]
+            # A TPU cannot hold a number of rows that is only known at run time.
+            rows_allowed = group.device_type != "TPU" and not solo.asked_to_sync
+            outputs = [term.total for term in result.terms.values()]
+            for index, gradients in enumerate(result.gradients):
+                for variable, gradient in zip(self.variables, gradients, strict=True):
+                    if gradient is not None:
+                        as_rows = rows_allowed and isinstance(gradient, tf.IndexedSlices)
+                        as_rows &= variable.shape.num_elements() >= _SPARSE_FROM
+                        (self.sparse if as_rows else self.dense).append((index, variable))
+                        outputs.append(
+                            gradient.values if as_rows else tf.convert_to_tensor(gradient)
+                        )
+            return outputs
+
+        with group.strategy.scope(), tf.device(self._device), workshop.closed():
+            self.function = tf.function(run, autograph=False).get_concrete_function(*feed.specs())
+        self.syncs = solo.asked_to_sync and group.replicas > 1
+        self.operations = {node.op for node in nodes(self.function.graph)}
+        self.largest = max(
+            tensor.shape.num_elements() or 0
+            for operation in self.function.graph.get_operations()
+            for tensor in operation.outputs
+        )
+
+        def among(handles: Sequence[tf.Tensor]) -> Callable[[tf.Variable], bool]:
+            ids = {id(handle) for handle in handles}
+            return lambda variable: any(id(part.handle) in ids for part in group.parts(variable))
+
+        is_captured = among(self.function.captured_inputs)
+        self.captured = list(filter(is_captured, workshop.made))
+        written = list(filter(among(internals.written_handles(self.function)), self.captured))
+        self.state = [variable for variable in written if not is_per_replica(variable)]
+        self.tallies = [variable for variable in written if is_per_replica(variable)]
+        self.seeds = [seed for seed in workshop.seeds if is_captured(seed[0])]
+
+    @property
+    def draws_statefully(self) -> bool:
+        """Whether it uses `tf.random`'s ops, whose state lives where no checkpoint reaches."""
+        return bool(self.operations & _STATEFUL_RANDOM)
+
+    def xla_objection(self) -> str | None:
+        return xla_objection(self.function, self._feed.specs(concrete=True), self._device)

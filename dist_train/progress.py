@@ -1,0 +1,84 @@
+"""Where a run stands: everything besides tensors that it needs to go on. All of it is JSON."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+@dataclasses.dataclass
+class Cursor:
+    """The place in the data. `position` counts the source's elements within the epoch."""
+
+    step: int = 0
+    epoch: int = 0
+    position: int = 0
+
+    def move(self, updates: int, stride: int, ended: bool) -> None:
+        self.step += updates
+        self.epoch += ended
+        self.position = 0 if ended else self.position + updates * stride
+
+
+@dataclasses.dataclass
+class Window:
+    """The sums behind the next record's losses: `[total, weight]` by objective and term.
+
+    A term whose name is in brackets is a penalty, which is not reported on its own.
+    """
+
+    sums: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
+    updates: int = 0
+    skipped: int = 0
+
+    def add(self, objective: str, terms: Mapping[str, tuple[float, float]]) -> None:
+        for name, (total, weight) in terms.items():
+            sums = self.sums.setdefault(objective, {}).setdefault(name, [0.0, 0.0])
+            sums[0] += float(total)
+            sums[1] += float(weight)
+
+    def losses(self) -> dict[str, float]:
+        """`loss`, and its parts where there are several."""
+        parts, whole = {}, 0.0
+        for objective, terms in self.sums.items():
+            means = {
+                name: total / weight if weight else 0.0 for name, (total, weight) in terms.items()
+            }
+            whole += sum(means.values())
+            prefix = f"{objective}_" if len(self.sums) > 1 else ""
+            if prefix:
+                parts[f"{prefix}loss"] = sum(means.values())
+            parts |= {
+                f"{prefix}{name}_loss": v for name, v in means.items() if name and name[0] != "("
+            }
+        if self.skipped and self.skipped == self.updates:
+            whole = float("nan")
+        # The sums came from float32, and further digits would only show how calls were cut.
+        return {name: float(np.float32(value)) for name, value in ({"loss": whole} | parts).items()}
+
+
+@dataclasses.dataclass
+class Progress:
+    """A run's place, and what it still owes at that place.
+
+    Attributes:
+        pending: The events that are due at this step and have not happened yet.
+        evaluated_at: The step of the last evaluation.
+        best: The best evaluation so far: its `step`, `monitor` and `score`.
+        stopped_under: The `[steps, epochs]` in force when a hook stopped the run.
+        records: The lines of metrics.jsonl that belong to this point.
+    """
+
+    cursor: Cursor = dataclasses.field(default_factory=Cursor)
+    window: Window = dataclasses.field(default_factory=Window)
+    pending: list[str] = dataclasses.field(default_factory=list)
+    evaluated_at: int | None = None
+    best: dict[str, Any] | None = None
+    stopped_under: list[int | None] | None = None
+    records: int = 0
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Progress":
+        nested = {"cursor": Cursor(**stored["cursor"]), "window": Window(**stored["window"])}
+        return cls(**{**stored, **nested})
