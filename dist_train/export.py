@@ -1,0 +1,93 @@
+"""Writes a trained model in forms that load without dist_train."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dist_train import files
+from dist_train.errors import UsageError, suggest
+from dist_train.model import places
+from dist_train.model.supervised import takes_training
+from dist_train.runner import Runner
+from dist_train.workdir import storage_errors
+
+
+def export(runner: Runner, to: str, *, ema: bool = False, part: str | None = None) -> None:
+    """Writes a `.keras` file, or a SavedModel folder for any other name.
+
+    With `ema`, the runner's weights are first replaced by their moving averages.
+    """
+    model = _choose(runner.task.model, part)
+    if ema:
+        state = runner.engine.state
+        if not state.averages:
+            raise UsageError(
+                "The run kept no EMA weights. Train with the optimizer's use_ema=True."
+            )
+        for slot, weight in state.averages.items():
+            state.write(weight, state.read(slot))
+    to = files.absolute(to)
+    with storage_errors(to):
+        files.makedirs(to.rpartition("/")[0] or "/")
+    if not to.endswith(".keras"):
+        _saved_model(model, _input_spec(runner, model), to)
+        return
+    if not isinstance(model, keras.Model):
+        raise UsageError(
+            f"A {type(model).__name__} is not a keras.Model, so it has no .keras form. Leave "
+            "that ending off --to, for a SavedModel."
+        )
+    with tempfile.TemporaryDirectory() as folder, storage_errors(to):
+        model.save(os.path.join(folder, "model.keras"))
+        files.write(to, files.read(os.path.join(folder, "model.keras")))
+
+
+def _choose(model: Any, part: str | None) -> Any:
+    parts = {p: v for p, v in places.walk(model) if p and callable(v) and not places.is_variable(v)}
+    if part is not None:
+        if part not in parts:
+            raise UsageError(f"The model has no part {part!r}. {suggest(part, parts)}")
+        return parts[part]
+    if isinstance(model, Mapping) or not callable(model):
+        raise UsageError(
+            f"Say which part of the model to export: --part={'|'.join(p for p in parts if '/' not in p)}."
+        )
+    return model
+
+
+def _input_spec(runner: Runner, model: Any) -> Any:
+    """The form of `x` in the data, or the declared input of a model that objectives call."""
+    form = runner.engine.feed.form
+    if runner.task.objectives or model is not runner.task.model:
+        declared = getattr(model, "inputs", None)
+        if declared:
+            inputs = declared[0] if len(declared) == 1 else model.input
+            return tf.nest.map_structure(lambda i: tf.TensorSpec(i.shape, i.dtype), inputs)
+    batch = tf.nest.pack_sequence_as(
+        form.spec, runner.engine.feed.specs()[: len(tf.nest.flatten(form.spec))]
+    )
+    inputs = batch[0] if isinstance(batch, tuple) else batch
+    return tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), inputs)
+
+
+def _saved_model(model: Any, spec: Any, to: str) -> None:
+    if files.listdir(to) and not files.exists(files.join(to, "saved_model.pb")):
+        raise UsageError(f"{to} holds other files. Name a new folder, or a .keras file.")
+    options = {"training": False} if takes_training(model) else {}
+    archive = tf.Module()
+    archive.serve = tf.function(lambda inputs: model(inputs, **options), input_signature=[spec])
+    archive.__call__ = archive.serve
+    traced = archive.serve.get_concrete_function()
+    archive.held = list(traced.variables)
+    # Lookup tables are resources that no variable list holds.
+    archive.tables = [
+        value
+        for layer in places.layers(model).values()
+        for value in vars(layer).values()
+        if isinstance(value, tf.saved_model.experimental.TrackableResource)
+    ]
+    tf.saved_model.save(archive, to, signatures=traced)

@@ -1,0 +1,229 @@
+"""The runner: what a program holds in its hand."""
+
+import dataclasses
+import gc
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import tensorflow as tf
+
+from dist_train import checkpoint, console, loading, runtime
+from dist_train import params as parameters
+from dist_train import strategy as strategies
+from dist_train.config import HARDWARE, Config, merge
+from dist_train.engine import Engine
+from dist_train.errors import UsageError
+from dist_train.group import group_of
+from dist_train.hooks import Hook
+from dist_train.outer_loop import OuterLoop
+from dist_train.run import Run
+from dist_train.schedule import Schedule
+from dist_train.storage import Storage
+from dist_train.task import Task
+from dist_train.workdir import Workdir
+
+_abandoned: list[None] = []  # An entry for each engine let go of since the last collection.
+
+
+def _collect() -> None:
+    """Frees dead engines. Graphs hold cycles, and Python cannot see how much they weigh."""
+    if _abandoned:
+        _abandoned.clear()
+        gc.collect()
+        runtime.release_memory()
+
+
+class Runner:
+    """Trains one task. With a workdir that holds a run, it goes on from the last checkpoint.
+
+    Args:
+        task: A function that returns a `Task`, or its name as `--task` takes it.
+        config: How to train.
+        params: Keyword arguments for the task function.
+        strategy: A ready strategy, in place of the one that `config` describes.
+        hooks: Callables `(runner, event)`, which run after the task's own.
+    """
+
+    def __init__(
+        self,
+        task: str | loading.TaskFunction,
+        config: Config | None = None,
+        params: Mapping[str, Any] | None = None,
+        *,
+        strategy: tf.distribute.Strategy | None = None,
+        hooks: Sequence[Hook] = (),
+    ) -> None:
+        self._set_up(config or Config(), strategy)
+        config, storage = self.config, self._storage
+        with storage.locked():
+            stored = storage.load()
+            self._run = run = Run(
+                task, params or {}, config, self._group, hooks, stored, storage.choices(stored)
+            )
+            if config.epochs is not None:
+                Schedule(config).check(run.engine.feed)
+            if stored:
+                self._announce_resume()
+            if run.changes:  # Until this is saved, the checkpoints describe the old run.
+                storage.save(run)
+                storage.finish_saving()
+            storage.describe(run.name, parameters.encode(run.first_params))
+
+    @classmethod
+    def open(
+        cls,
+        workdir: str,
+        which: str | int = "latest",
+        *,
+        task: str | loading.TaskFunction | None = None,
+        params: Mapping[str, Any] | None = None,
+        **settings: Any,
+    ) -> Self:
+        """Loads a run's checkpoint to score, export or inspect it. Nothing is written there.
+
+        Args:
+            workdir: The run, which may be live.
+            which: `latest`, `best` or a step.
+            task: The task, if the workdir's record of it cannot be imported.
+            params: Parameters to change, such as the path of the data.
+            **settings: `Config` fields to change. The run's devices are not inherited.
+        """
+        folder = Workdir(str(workdir))
+        described = folder.required_description()
+        stored = checkpoint.choose(folder, str(which))
+        inherited = {
+            n: v for n, v in described["config"].items() if n not in (*HARDWARE, "collective")
+        }
+        own = {"workdir": None, "profile_steps": None, "allow_changes": True}
+        runner = cls.__new__(cls)
+        runner._set_up(Config(**merge(inherited, settings) | own), None)
+        runner._run = Run(
+            task or described["task"], params or {}, runner.config, runner._group, (), stored
+        )
+        runner._run.check_weights(stored, "Give the task and parameters that it was trained with.")
+        return runner
+
+    @property
+    def task(self) -> Task:
+        return self.engine.program.task
+
+    @property
+    def engine(self) -> Engine:
+        """The compiled side of the run. Unlike the rest of this class, it may change."""
+        return self._run.engine
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The task function's arguments, with its defaults and any rebuild's changes."""
+        return dict(self._run.params)
+
+    @property
+    def step(self) -> int:
+        """Updates so far, skipped ones included."""
+        return self._run.progress.cursor.step
+
+    @property
+    def epoch(self) -> int:
+        """Finished epochs so far."""
+        return self._run.progress.cursor.epoch
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the run has reached its configured end, or a hook has ended it."""
+        return Schedule(self.config).is_complete(self._run.progress)
+
+    @property
+    def weights(self) -> dict[str, Any]:
+        """The model's variables by place, in the order that `rebuild` takes them."""
+        return dict(self.engine.program.weights)
+
+    def train(self, steps: int | None = None) -> list[dict[str, Any]]:
+        """Trains to the configured end, or makes `steps` more updates.
+
+        Returns:
+            The records that this call made, as in metrics.jsonl.
+
+        Raises:
+            Interrupted: After SIGTERM, Ctrl-C or `dist-train stop`, once the state is saved.
+            DivergedError: After several non-finite updates in a row.
+        """
+        if self._loop:
+            raise UsageError("A hook cannot call train(). It can call stop() or rebuild().")
+        until = None
+        if steps is not None:
+            until = self.step + (dataclasses.replace(self.config, steps=steps).steps or 0)
+            self._run.progress.stopped_under = None
+        self._loop = OuterLoop(self._run, Schedule(self.config, until), self._storage, self._group)
+        try:
+            return self._loop.train(self)
+        finally:
+            self._loop = None
+
+    def evaluate(self, data: Any = None) -> dict[str, Any]:
+        """Returns the loss and metrics on `data`, or on the task's `eval_data`."""
+        scores = self.engine.evaluate(data, should_stop=lambda: False)
+        assert scores is not None
+        return scores
+
+    def stop(self) -> None:
+        """From a hook: ends the run at this step. A larger `steps` or `epochs` reopens it."""
+        self._run.progress.stopped_under = [self.config.steps, self.config.epochs]
+
+    def rebuild(
+        self,
+        params: Mapping[str, Any] | None = None,
+        weights: Sequence[Any] | Mapping[str, Any] | None = None,
+    ) -> None:
+        """Calls the task function again and carries the run over. On failure nothing changes.
+
+        Args:
+            params: The parameters to change.
+            weights: New values, as a list in the model's order or a dict by place. Their
+                optimizer slots start fresh. Weights left out or `None` keep the part of
+                their old values and slots that still fits.
+        """
+        params = dict(params or {})
+        _collect()
+        if self._loop:
+            self._run.rebuild(params, weights)
+            self._loop.save_soon = True
+            self._storage.mark("rebuild", self.step, params=parameters.encode(params))
+        else:
+            with self._storage.running(self._run.progress.records):
+                self._run.rebuild(params, weights)
+                self._storage.mark("rebuild", self.step, params=parameters.encode(params))
+                self._storage.save(self._run)
+        _abandoned.append(None)
+
+    def _set_up(self, config: Config, strategy: tf.distribute.Strategy | None) -> None:
+        if not isinstance(config, Config):
+            raise UsageError(f"config must be a dist_train.Config, not a {type(config).__name__}.")
+        if config.profile_steps and not config.workdir:
+            raise UsageError("profile_steps writes its trace to the workdir. Set one.")
+        runtime.tune_allocator()
+        _collect()
+        weakref.finalize(self, _abandoned.append, None)
+        self.config = config
+        self.strategy = strategy or strategies.create(config)
+        self._group = group_of(self.strategy)
+        self._storage = Storage(config, self._group)
+        self._loop: OuterLoop | None = None
+        self._say(f"Using {strategies.describe(self.strategy)}.")
+
+    def _announce_resume(self) -> None:
+        progress = self._run.progress
+        if self.is_complete and not progress.pending:
+            self._say(f"The run ended at step {self.step}. A larger steps or epochs extends it.")
+            return
+        self._storage.mark("resume", self.step, devices=strategies.describe(self.strategy))
+        self._say(f"Resuming from step {self.step}.")
+        if progress.cursor.position and not self.engine.feed.source.seekable:
+            self._say(
+                f"Replaying this epoch's first {progress.cursor.position} elements, since a "
+                "tf.data.Dataset cannot seek."
+            )
+
+    def _say(self, message: str) -> None:
+        if self._group.is_chief and not self.config.quiet:
+            console.say(message)
