@@ -1,0 +1,113 @@
+"""Watches over one worker on its own machine.
+
+The agent reads the worker's description as one line of JSON, and then `ping` or `stop` lines.
+Arguments and secrets travel this way so that no shell and no process list sees them. When its
+input closes or falls silent, the supervisor is gone, and the agent takes the worker with it.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from dist_train import errors, hardware, signals
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _die_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _start(spec: Mapping[str, Any], heartbeat: str) -> "subprocess.Popen[bytes]":
+    environment = {**os.environ, signals.HEARTBEAT_VARIABLE: heartbeat, "PYTHONUNBUFFERED": "1"}
+    environment.pop("TF_CONFIG", None)
+    environment |= spec["environment"]
+    if "gpus" in spec:
+        rank, sharers, chosen = spec["gpus"]
+        if cards := hardware.divide_gpus(sharers, chosen)[rank]:
+            environment["CUDA_VISIBLE_DEVICES"] = cards
+    return subprocess.Popen(
+        [sys.executable, *spec["arguments"]],
+        env=environment,
+        cwd=spec.get("folder"),
+        stdin=subprocess.DEVNULL,
+        start_new_session=True,
+        preexec_fn=_die_with_parent,
+    )
+
+
+def _watch(
+    worker: "subprocess.Popen[bytes]", spec: Mapping[str, Any], heartbeat: int
+) -> str | None:
+    """Returns why the worker must be killed, or `None` once it has ended by itself."""
+    limits = {
+        "it has shown no sign of life": spec.get("hang_timeout"),
+        "it has made no update": spec.get("stall_timeout"),
+        "the supervisor has been silent": spec.get("lease"),
+    }
+    counts: list[Any] = [None] * 3
+    changed = [time.monotonic()] * 3
+    heard, told = 0, 0.0
+    while worker.poll() is None:
+        if select.select([0], [], [], 0.1)[0]:
+            message = os.read(0, 4096)
+            if not message:
+                return "the supervisor has gone"
+            heard += 1
+            if b"stop" in message:
+                signals.stop_requested.set()
+        now = time.monotonic()
+        if signals.stop_requested.is_set() and now - told > 1:  # A starting worker can miss one.
+            worker.send_signal(signal.SIGTERM)
+            told = now
+        beat = os.pread(heartbeat, 64, 0)
+        for index, (count, (reason, limit)) in enumerate(
+            zip((beat[:20], beat[20:], heard), limits.items(), strict=True)
+        ):
+            if count != counts[index]:
+                counts[index], changed[index] = count, now
+            elif limit and now - changed[index] > limit:
+                return f"{reason} for {limit:g} s"
+    return None
+
+
+def main() -> int:
+    signals.defer()
+    signal.signal(signal.SIGINT, lambda *_: signals.stop_requested.set())
+    with open(0, "rb", buffering=0, closefd=False) as lines:
+        spec = json.loads(lines.readline())
+    with tempfile.NamedTemporaryFile(prefix="dist-train-heartbeat-") as heartbeat:
+        try:
+            worker = _start(spec, heartbeat.name)
+        except errors.UsageError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return error.exit_code
+        try:
+            reason = _watch(worker, spec, heartbeat.fileno())
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(worker.pid, signal.SIGKILL)  # Whatever it has started goes too.
+            code = worker.wait()
+    if code == -signal.SIGTERM:  # It was told to stop before it had anything to save.
+        return errors.STOPPED
+    if code < 0:
+        with contextlib.suppress(OSError):
+            print(
+                f"The worker was killed: {reason or signal.Signals(-code).name}.", file=sys.stderr
+            )
+    # 255 is how ssh reports a lost connection.
+    return errors.CRASHED if code < 0 or code == 255 else code
+
+
+if __name__ == "__main__":
+    sys.exit(main())

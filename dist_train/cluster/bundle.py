@@ -1,0 +1,197 @@
+"""A bundle: the user's code, this dist_train and the pinned requirements, in one archive."""
+
+import fnmatch
+import gzip
+import hashlib
+import importlib.metadata
+import io
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tarfile
+from collections.abc import Iterator
+
+from dist_train import files
+from dist_train.cluster.launch import Launch
+from dist_train.cluster.process import PACKAGE
+from dist_train.errors import UsageError
+
+DEPENDENCIES = (
+    "absl-py",
+    "filelock",
+    "importlib_resources",
+    "keras",
+    "matplotlib",
+    "numpy",
+    "pillow",
+    "pyyaml",
+    "requests",
+    "tensorboard",
+    "tensorflow",
+    "tensorflow-datasets",
+    "tqdm",
+)
+_LEFT_OUT = (
+    ".*",
+    "__pycache__",
+    "*.pyc",
+    "*.egg-info",
+    "*.pem",
+    "*.key",
+    "*.p12",
+    "*.env",
+    "id_rsa*",
+)
+_LEFT_OUT += (
+    "id_ed25519*",
+    "id_ecdsa*",
+    "*credentials*.json",
+    "*service?account*.json",
+    "secrets.*",
+)
+_NOT_CODE = {"pyvenv.cfg", "run.json", "sweep.json", "launch.json"}  # They mark whole folders.
+_MOST_BYTES = 200 * 2**20
+
+
+class Bundle:
+    """The same files give the same bytes, so `digest` names the content."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+        self.digest = hashlib.sha256(content).hexdigest()[:16]
+        self.folder = f".cache/dist_train/bundles/{self.digest}"  # Under the home folder there.
+
+    @classmethod
+    def pack(cls, launch: Launch) -> "Bundle":
+        code = os.path.join(launch.folder, launch.settings.code)
+        if not os.path.isdir(code):
+            raise UsageError(f"--code={launch.settings.code} is not a folder.")
+        members = {f"code/{name}": os.path.join(code, name) for name in _code_files(code)}
+        if sum(map(os.path.getsize, members.values())) > _MOST_BYTES:
+            raise UsageError(
+                f"{os.path.normpath(code)} holds over 200 MB. Point --code at your code alone, "
+                "and keep data on storage that the workers share."
+            )
+        for argument in launch.arguments:
+            source = argument.removeprefix("--task=").rpartition(":")[0]
+            if (
+                argument.startswith("--task=")
+                and source.endswith(".py")
+                and f"code/{source}" not in members
+            ):
+                raise UsageError(
+                    f"The task's file {source} would not be sent. Put it under --code, where "
+                    "it is neither hidden nor ignored by git."
+                )
+        members |= {
+            f"lib/dist_train/{name}": os.path.join(PACKAGE, name) for name in _walk(PACKAGE)
+        }
+        members["bootstrap.py"] = os.path.join(PACKAGE, "cluster", "bootstrap.py")
+
+        archive = io.BytesIO()
+        with tarfile.open(fileobj=archive, mode="w") as tar:
+            folder = tarfile.TarInfo("code")
+            folder.type, folder.mode = tarfile.DIRTYPE, 0o755
+            tar.addfile(folder)
+            for name, path in sorted(members.items()):
+                _add(tar, name, files.read(path), os.access(path, os.X_OK))
+            if launch.settings.installs:
+                _add(tar, "requirements.txt", requirements(launch).encode(), False)
+        return cls(gzip.compress(archive.getvalue(), mtime=0))
+
+    @classmethod
+    def load(cls, launch: Launch) -> "Bundle":
+        return cls(files.read(launch / "bundle.tar.gz"))
+
+    def store(self, launch: Launch) -> None:
+        """Restarts then run the code as it was launched, whatever is edited meanwhile."""
+        files.write(launch / "bundle.tar.gz", self.content)
+
+    def install_command(self, python: str, archive: str = "-") -> str:
+        """A shell command that unpacks the bundle once, and sets up its environment."""
+        folder, bootstrap = self.folder, shlex.join([python, f"{self.folder}/bootstrap.py"])
+        unpack = f"tar -xzmf {archive} -C {folder}.$$ && {{ mv -T {folder}.$$ {folder} 2>/dev/null || rm -r {folder}.$$; }}"
+        return shlex.join(["sh", "-c", f"mkdir -p {folder}.$$ && {unpack} && exec {bootstrap}"])
+
+    def run_command(self, python: str, module: str) -> str:
+        return shlex.join([python, f"{self.folder}/bootstrap.py", module])
+
+
+def requirements(launch: Launch) -> str:
+    """dist_train's dependencies at the versions installed here, unless the user pins others."""
+    settings = launch.settings
+    path = os.path.join(
+        launch.folder, settings.requirements or os.path.join(settings.code, "requirements.txt")
+    )
+    if settings.requirements and not os.path.isfile(path):
+        raise UsageError(f"--requirements={settings.requirements} does not exist.")
+    theirs = files.read(path).decode("utf-8-sig").splitlines() if os.path.isfile(path) else []
+    if any(re.search(r"://(?!git@|\$\{)[^/\s]+@", line) for line in theirs):
+        raise UsageError(
+            f"{path} has a password in a URL. Write ${{TOKEN}} there, and set TOKEN on the workers."
+        )
+    if settings.on == "tpu":
+        ours = (
+            files.read(os.path.join(PACKAGE, "cluster", "requirements-tpu.txt"))
+            .decode()
+            .splitlines()
+        )
+        theirs = [line for line in theirs if _project(line) != "tensorflow"]
+    else:
+        ours = [_pinned(name) for name in DEPENDENCIES]
+    theirs = [line for line in theirs if _project(line) != "dist-train"]  # The bundle has it.
+    named = set(map(_project, theirs))
+    return "\n".join([line for line in ours if _project(line) not in named] + theirs) + "\n"
+
+
+def _project(line: str) -> str:
+    return re.sub(r"[_.]", "-", re.split(r"[^\w.-]", line.strip())[0].lower())
+
+
+def _pinned(name: str) -> str:
+    try:
+        return f"{name}=={importlib.metadata.version(name)}"
+    except importlib.metadata.PackageNotFoundError:
+        return name
+
+
+def _add(tar: tarfile.TarFile, name: str, content: bytes, executable: bool) -> None:
+    entry = tarfile.TarInfo(name)
+    entry.size, entry.mode = len(content), 0o755 if executable else 0o644
+    tar.addfile(entry, io.BytesIO(content))
+
+
+def _wanted(name: str) -> bool:
+    return not any(fnmatch.fnmatch(name, pattern) for pattern in _LEFT_OUT)
+
+
+def _walk(root: str) -> Iterator[str]:
+    for folder, subfolders, names in os.walk(root):
+        if folder != root and _NOT_CODE & set(names):
+            subfolders.clear()
+            continue
+        subfolders[:] = filter(_wanted, subfolders)
+        for name in filter(_wanted, names):
+            if os.path.isfile(os.path.join(folder, name)):
+                yield os.path.relpath(os.path.join(folder, name), root)
+
+
+def _code_files(root: str) -> list[str]:
+    """What is under `root`, without secrets, runs, environments and what git ignores."""
+    found = [
+        n
+        for n in _walk(root)
+        if not os.path.realpath(os.path.join(root, n)).startswith(PACKAGE + os.sep)
+    ]
+    if not shutil.which("git"):
+        return found
+    query = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "-z"]
+    listed = subprocess.run(query, cwd=root, capture_output=True, check=False)
+    known = set(map(os.fsdecode, listed.stdout.split(b"\0"))) - {""}
+    # A folder that git lists whole is a submodule or another repository.
+    whole = tuple(
+        name.rstrip("/") + "/" for name in known if os.path.isdir(os.path.join(root, name))
+    )
+    return [name for name in found if name in known or name.startswith(whole)] if known else found

@@ -1,0 +1,29 @@
+"""Says how a run stands, from its workdir alone."""
+
+import time
+
+from dist_train.workdir import Workdir
+
+
+def run_summary(workdir: Workdir) -> str:
+    """One line that starts with running, finished, stopped, diverged, failed, dead or new."""
+    status, live = workdir.last_status(), workdir.is_live()
+    state = status.get("state", "new")
+    if live and state != "running":
+        return "running (starting up)"
+    if state == "running" and not live:
+        state = "dead"
+    parts = [state]
+    if "step" in status:
+        parts.append(
+            f"at step {status['step']}"
+            + (f" of {status['last_step']}" if status.get("last_step") else "")
+        )
+    if status.get("loss") is not None:
+        parts.append(f"with loss {status['loss']:.4g}")
+    if state in ("running", "dead"):
+        age = time.time() - status["updated"]
+        parts.append(
+            f"(process {status['pid']} on {status['host']}, last heard from {age:.0f} s ago)"
+        )
+    return " ".join(parts)

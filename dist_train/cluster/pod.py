@@ -1,0 +1,71 @@
+"""What runs in each Kubernetes pod: a supervisor of that pod's one worker.
+
+A Job replaces single pods, but workers can only restart together. So the pods count attempts
+in the workdir: one that starts again opens the next attempt, and the others follow it there.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+
+from dist_train import errors, files
+from dist_train.cluster import process
+from dist_train.cluster.kubernetes import PORT
+from dist_train.cluster.launch import Launch
+from dist_train.cluster.supervisor import supervise
+from dist_train.cluster.target import Target
+
+
+class Pod(Target):
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self._index = int(os.environ["JOB_COMPLETION_INDEX"])
+        self._attempts = files.join(launch.workdir, "attempts", os.environ["DIST_TRAIN_JOB"])
+        self._attempt = -1
+        self._looked = 0.0
+
+    def start(self) -> list[process.Worker]:
+        files.makedirs(self._attempts)
+        self._attempt = self._latest()
+        if files.exists(self._mark(self._attempt)):
+            self._attempt += 1
+        files.write(self._mark(self._attempt), b"")
+        hosts = os.environ["DIST_TRAIN_HOSTS"].split(",")
+        addresses = [
+            host if ":" in host else f"{host}:{self.settings.port or PORT}" for host in hosts
+        ]
+        spec = self.specs(addresses)[self._index] | {"gpus": [0, 1, self.launch.gpus]}
+        if self._is_done():  # The others have left, and would never answer.
+            spec["arguments"] = ["-c", ""]
+        return [process.Worker.here(spec, self.log(0))]
+
+    def must_restart(self) -> bool:
+        if time.monotonic() - self._looked < 1:
+            return False
+        self._looked = time.monotonic()
+        return self._latest() > self._attempt
+
+    def was_preempted(self, codes: Sequence[int]) -> bool:
+        # The pod that opened the next attempt has paid for it.
+        return self._latest() > self._attempt or super().was_preempted(codes)
+
+    def finish(self, code: int) -> int:
+        if code == errors.DONE:
+            files.write(files.join(self._attempts, "done"), b"")
+        return code
+
+    def _is_done(self) -> bool:
+        return files.exists(files.join(self._attempts, "done"))
+
+    def _mark(self, attempt: int) -> str:
+        return files.join(self._attempts, f"{attempt}-{self._index}")
+
+    def _latest(self) -> int:
+        marks = (name.partition("-")[0] for name in files.listdir(self._attempts))
+        return max((int(mark) for mark in marks if mark.isdigit()), default=0)
+
+
+if __name__ == "__main__":
+    os.makedirs(os.path.join(sys.argv[1], "logs"), exist_ok=True)
+    sys.exit(supervise(Pod(Launch.load(sys.argv[1])), echo=True))
