@@ -1,0 +1,133 @@
+"""The commands that start, watch and stop a run from outside it."""
+
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from dist_train import console, errors, files, loading
+from dist_train.cli import options, training
+from dist_train.cluster import monitor
+from dist_train.cluster.launch import Launch, Settings
+from dist_train.cluster.supervisor import supervise
+from dist_train.cluster.target import Target
+from dist_train.cluster.targets import target_of
+from dist_train.config import FIELDS, Config, Kind
+from dist_train.errors import UsageError
+from dist_train.workdir import Workdir, storage_errors
+
+LAUNCH = options.of_fields(Settings)
+STATUS = STOP = {"workdir": options.text("The run")}
+LOGS = STATUS | {
+    "worker": options.Option("Only this worker's log", Kind(int, least=0)),
+    "follow": options.switch("Keep printing while the run goes on"),
+}
+
+
+def launch(given: dict[str, Any]) -> int:
+    command = given.pop("command")
+    if command[:1] != ["train"]:
+        raise UsageError("End the line with what to run: dist-train launch ... -- train --task=...")
+    settings = Settings(**given)
+    target = target_of(_describe(settings, options.parse(training.TRAIN, command[1:])))
+    target.check()
+    if settings.dry_run:
+        print(target.plan())
+        return errors.DONE
+    for name in set(settings.env) - os.environ.keys():
+        raise UsageError(f"--env={name} names a variable that is not set. Export it first.")
+    workdir = target.launch.workdir
+    earlier = Launch.find(workdir)
+    if (earlier and target_of(earlier).is_active()) or (
+        not files.is_remote(workdir) and Workdir(workdir).is_live()
+    ):
+        raise UsageError(
+            f"{workdir} is running already. End it with `dist-train stop`, or choose another."
+        )
+    with storage_errors(target.launch.home):
+        target.launch.store()
+    code = target.submit()
+    return supervise(target, echo=True) if code is None else code
+
+
+def status(given: dict[str, Any]) -> None:
+    workdir, target = _find(given)
+    # A launch's workdir may be out of this machine's sight, or take credentials that it lacks.
+    if not target or os.path.isdir(workdir.path):
+        print(f"run: {monitor.run_summary(workdir)}")
+    if target:
+        print(f"launch on {target.settings.on}: {target.status()}")
+
+
+def logs(given: dict[str, Any]) -> None:
+    workdir, target = _find(given)
+    if target:
+        target.logs(given.get("worker"), given.get("follow", False))
+        return
+    console.say("This run was not launched, so it has no logs. These are its records.")
+    shown = 0
+    while True:
+        going = given.get("follow") and workdir.is_live()
+        records = workdir.records()
+        for record in records[shown:]:
+            print(
+                "  ".join(f"{name} {value}" for name, value in record.items() if name != "time"),
+                flush=True,
+            )
+        shown = len(records)
+        if not going:
+            return
+        time.sleep(1)
+
+
+def stop(given: dict[str, Any]) -> None:
+    workdir, target = _find(given)
+    active = bool(target and target.is_active())
+    if target and (active or target.settings.on == "tpu"):
+        target.stop()
+    elif active := workdir.is_live():
+        while workdir.is_live():
+            workdir.request_stop()  # Again and again, since a run that is starting clears it.
+            time.sleep(0.5)
+    console.say("Stopped." if active else "Nothing was running.")
+
+
+def _find(given: Mapping[str, Any]) -> tuple[Workdir, Target | None]:
+    options.require(given, "workdir")
+    workdir, found = Workdir(given["workdir"]), Launch.find(given["workdir"])
+    if not found and not any(
+        files.exists(workdir / name) for name in ("run.json", "sweep.json", "lock")
+    ):
+        raise UsageError(f"{workdir.path} holds no run, and none was launched into it from here.")
+    return workdir, target_of(found) if found else None
+
+
+def _describe(settings: Settings, train: dict[str, Any]) -> Launch:
+    """Checks the train command as far as can be done here, and puts it in portable form."""
+    if not train.get("workdir"):
+        raise UsageError("A launch restarts from checkpoints, so train needs a --workdir.")
+    # The rest may come from the workdir or the task's defaults, so only pairs can be judged.
+    Config(**{"batch_size": 1} | {name: value for name, value in train.items() if name in FIELDS})
+    options.pairs("set", train.get("set", ()))
+    workdir = train["workdir"]
+    if settings.on in ("ssh", "kubernetes") and not (
+        os.path.isabs(workdir) or files.is_remote(workdir)
+    ):
+        raise UsageError(
+            f"--on={settings.on} needs the workdir's full path on the workers, not {workdir}."
+        )
+    train["workdir"] = files.absolute(workdir)
+    if settings.on == "slurm" and train.get("init_from"):
+        train["init_from"] = files.absolute(train["init_from"])
+    if "task" in train:
+        loading.check(train["task"])
+        source, _, name = train["task"].rpartition(":")
+        if source.endswith(".py") and settings.on != "local":
+            train["task"] = f"{os.path.relpath(source, settings.code)}:{name}"
+    gpus = train.pop("gpus", None)
+    arguments = ["train"]
+    for name, value in train.items():
+        arguments += [
+            f"--{name}={each}" for each in (value if isinstance(value, list) else [value])
+        ]
+    return Launch.new(settings, arguments, train["workdir"], gpus)

@@ -1,0 +1,104 @@
+"""The `dist-train` program: picks the command, and turns its outcome into an exit code."""
+
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from absl import app, flags, logging
+
+import dist_train
+from dist_train import errors
+from dist_train.cli import launching, options, training
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    summary: str
+    options: Mapping[str, options.Option]
+    run: Callable[[dict[str, Any]], int | None]
+
+
+COMMANDS = {
+    "train": Command(
+        "Train a task, or resume the run in a workdir", training.TRAIN, training.train
+    ),
+    "eval": Command("Score a run's checkpoint", training.EVAL, training.evaluate),
+    "export": Command(
+        "Write a run's model as .keras or SavedModel", training.EXPORT, training.export
+    ),
+    "sweep": Command(
+        "Train a task with many settings, and rank them", training.SWEEP, training.sweep
+    ),
+    "check": Command("Try a task here, or compile it for a TPU", training.CHECK, training.check),
+    "launch": Command(
+        "Run `-- train ...` under a supervisor, here or on a cluster",
+        launching.LAUNCH,
+        launching.launch,
+    ),
+    "status": Command("Say how a run stands", launching.STATUS, launching.status),
+    "logs": Command("Print a launched run's logs", launching.LOGS, launching.logs),
+    "stop": Command("Make a run save and stop", launching.STOP, launching.stop),
+    "report": Command(
+        "Write an HTML page about a run or a sweep", training.REPORT, training.report
+    ),
+}
+_HELP = {"--help", "-h", "-help", "--helpfull", "--helpshort", "help"}
+
+
+def usage(name: str | None = None) -> str:
+    if name is None:
+        listed = "\n".join(f"  {name:8} {command.summary}" for name, command in COMMANDS.items())
+        return (
+            f"usage: dist-train COMMAND [--flag=value ...]\n\n{listed}\n\n"
+            "`dist-train COMMAND --help` lists a command's flags."
+        )
+    own = {
+        **COMMANDS[name].options,
+        "flagfile": options.text("Read flags from a file, one per line"),
+    }
+    return f"dist-train {name}: {COMMANDS[name].summary}\n\n{options.describe(own)}"
+
+
+def dispatch(arguments: list[str]) -> int:
+    name, *rest = arguments or ["--help"]
+    if name == "--version":
+        print(dist_train.__version__)
+        return errors.DONE
+    if name in _HELP:
+        print(usage(rest[0] if rest and rest[0] in COMMANDS else None))
+        return errors.DONE if arguments else errors.BAD_INPUT
+    if name not in COMMANDS:
+        raise errors.UsageError(f"Unknown command {name!r}. {errors.suggest(name, COMMANDS)}")
+    divide = rest.index("--") if name == "launch" and "--" in rest else len(rest)
+    if (_HELP - {"help"}) & set(rest[:divide]):
+        print(usage(name))
+        return errors.DONE
+    given = options.parse(COMMANDS[name].options, rest[:divide])
+    if name == "launch":
+        given["command"] = rest[divide + 1 :]
+    return COMMANDS[name].run(given) or errors.DONE
+
+
+def main(argv: list[str]) -> int:
+    logging.set_verbosity(logging.WARNING)
+    try:
+        return dispatch(argv[1:])
+    except errors.Error as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As when piped into `head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return errors.DONE
+
+
+def _leave_flags_to_commands(argv: list[str]) -> list[str]:
+    flags.FLAGS(argv[:1])  # absl's and TensorFlow's own flags keep their defaults.
+    return argv
+
+
+def run() -> None:
+    app.run(main, flags_parser=_leave_flags_to_commands)

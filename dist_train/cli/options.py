@@ -1,0 +1,116 @@
+"""Turns dataclass fields into absl flags, and a command line into the values that it gives."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from absl import flags
+
+from dist_train.cli import flagfile
+from dist_train.config import Kind
+from dist_train.errors import UsageError, suggest
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """One flag. Without a `kind` it takes text, and may be repeated."""
+
+    help: str
+    kind: Kind | None = None
+    default: Any = None
+
+
+def text(help: str, default: str | None = None) -> Option:
+    return Option(help, Kind(str), default)
+
+
+def switch(help: str) -> Option:
+    return Option(help, Kind(bool), False)
+
+
+def of_fields(settings: Any, only: Iterable[str] | None = None) -> dict[str, Option]:
+    return {
+        field.name: Option(
+            field.metadata["help"], field.metadata.get("kind"), field.default or None
+        )
+        for field in dataclasses.fields(settings)
+        if only is None or field.name in only
+    }
+
+
+class _Parser(flags.ArgumentParser):
+    def __init__(self, name: str, kind: Kind) -> None:
+        self._name = name
+        self._kind = kind
+
+    def __new__(cls, name: str, kind: Kind) -> "_Parser":
+        return object.__new__(cls)
+
+    def parse(self, argument: Any) -> Any:
+        return self._kind.parse(self._name, argument) if isinstance(argument, str) else argument
+
+
+def define(options: Mapping[str, Option]) -> flags.FlagValues:
+    values = flags.FlagValues()
+    for name, option in options.items():
+        if option.kind is None:
+            flags.DEFINE_multi_string(
+                name, None, f"{option.help}. May be repeated", flag_values=values
+            )
+            continue
+        flag = flags.Flag(
+            _Parser(name, option.kind),
+            flags.ArgumentSerializer(),
+            name,
+            option.default,
+            option.help,
+            boolean=option.kind.holds is bool,
+        )
+        flags.DEFINE_flag(flag, flag_values=values)
+    return values
+
+
+def parse(options: Mapping[str, Option], arguments: Sequence[str]) -> dict[str, Any]:
+    """The flags that `arguments` gives, and no defaults."""
+    values = define(options)
+    try:
+        stray = values(["dist-train", *flagfile.expand(arguments)])[1:]
+    except flags.UnrecognizedFlagError as error:
+        raise UsageError(
+            f"Unknown flag --{error.flagname}. {suggest(error.flagname, options)}"
+        ) from None
+    except flags.Error as error:
+        raise UsageError(str(error.__cause__ or error.__context__ or error)) from None
+    if stray:
+        raise UsageError(f"Unexpected argument {stray[0]!r}. Flags are written --name=value.")
+    return {name: values[name].value for name in options if values[name].present}
+
+
+def describe(options: Mapping[str, Option]) -> str:
+    lines = []
+    for name, option in options.items():
+        kind = option.kind
+        notes = (
+            ["repeatable"] if kind is None else [" | ".join(kind.words)] if not kind.holds else []
+        )
+        notes += [f"default: {option.default}"] if option.default else []
+        about = option.help + (f" ({'; '.join(notes)})" if notes else "")
+        lines.append(flags.text_wrap(about, 100, " " * 24, f"  --{name}".ljust(23) + " "))
+    return "\n".join(lines)
+
+
+def pairs(flag: str, texts: Iterable[str]) -> dict[str, str]:
+    """Reads repeated `name=value` flags."""
+    found = {}
+    for given in texts:
+        name, has_value, value = given.partition("=")
+        if not has_value or not name.strip():
+            raise UsageError(f"--{flag}={given} needs a name and a value: --{flag}=name=value.")
+        found[name.strip()] = value
+    return found
+
+
+def require(given: Mapping[str, Any], *names: str) -> None:
+    for name in names:
+        if given.get(name) is None:
+            raise UsageError(f"This command needs --{name}.")

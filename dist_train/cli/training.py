@@ -1,0 +1,204 @@
+"""The commands that train a task or use what it learned."""
+
+import dataclasses
+import importlib
+import json
+import signal
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from dist_train import console, errors, hardware, loading, runtime, signals
+from dist_train import params as parameters
+from dist_train.cli import options
+from dist_train.config import FIELDS, HARDWARE, Config, merge
+from dist_train.errors import UsageError
+from dist_train.sweeps.plan import Search
+from dist_train.workdir import Workdir
+
+_TASK = {
+    "task": options.text("file.py:function, module:function or a recipe's name"),
+    "set": options.Option("An argument of the task function, as name=value"),
+}
+_STORED = {
+    "workdir": options.text("The run"),
+    "checkpoint": options.text("latest, best or a step", "latest"),
+    **_TASK,
+}
+_SCORING = (
+    *HARDWARE,
+    "batch_size",
+    "accumulation_steps",
+    "micro_batch_size",
+    "precision",
+    "jit_compile",
+)
+_ONE_TIME = ("allow_changes", "profile_steps", "quiet")
+
+TRAIN = _TASK | options.of_fields(Config)
+EVAL = _STORED | options.of_fields(Config, _SCORING)
+EXPORT = _STORED | {
+    "to": options.text("A .keras file, or a folder for a SavedModel"),
+    "ema": options.switch("Write the optimizer's moving averages of the weights"),
+    "part": options.text("Write this part of the model, such as generator"),
+}
+SWEEP = TRAIN | {
+    "grid": options.Option("A parameter or config field and its values, as name=1,2,3"),
+    "space": options.Option("A range to search, as name=LOW:HIGH or name=LOW:HIGH:log"),
+    **options.of_fields(Search),
+}
+CHECK = TRAIN | {
+    "target": options.text("Compile for this TPU, such as v5e-8, instead of running here"),
+    "install_compiler": options.switch("Set up the TPU compiler in an environment of its own"),
+}
+REPORT = {
+    "workdir": options.text("The run or sweep"),
+    "to": options.text("The page. Unset: report.html in the workdir"),
+}
+
+
+def train(given: dict[str, Any]) -> None:
+    signals.start_heartbeat()
+    if hardware.worker_count() > 1:
+        signals.defer()  # A worker that left now would leave the others waiting for it.
+    else:
+        for number in (signal.SIGTERM, signal.SIGINT):  # There is nothing to save yet.
+            signal.signal(number, lambda *_: sys.exit(errors.STOPPED))
+    task, params, config = _task_and_config(given, _earlier_run(given))
+    from dist_train.runner import Runner
+
+    runner = Runner(task, config, params)
+    signals.defer()
+    runner.train()
+
+
+def evaluate(given: dict[str, Any]) -> None:
+    runner = _open(given, {name: value for name, value in given.items() if name in _SCORING})
+    from dist_train.reporting import finite
+
+    scores = {"step": runner.step, **runner.evaluate()}
+    if hardware.worker_index() == 0:
+        print(json.dumps(finite(scores)))
+
+
+def export(given: dict[str, Any]) -> None:
+    options.require(given, "to")
+    runner = _open(given, {"cpu_devices": 1, "quiet": True})
+    from dist_train.export import export as write
+
+    write(runner, given["to"], ema=given.get("ema", False), part=given.get("part"))
+    console.say(f"Wrote step {runner.step} to {given['to']}.")
+
+
+def sweep(given: dict[str, Any]) -> int:
+    from dist_train.sweeps import driver, plan
+
+    options.require(given, "workdir")
+    earlier = plan.stored_sweep(given["workdir"])
+    task, params, config = _task_and_config(given, earlier)
+    function = loading.load(task)
+    space: dict[str, Any] = {}
+    for name, values in options.pairs("grid", given.get("grid", ())).items():
+        space[name] = [
+            plan.parse_value(function, name, value) for value in parameters.split(values)
+        ]
+    for name, span in options.pairs("space", given.get("space", ())).items():
+        space[name] = plan.Range.parse(function, name, span)
+    search = {f.name: given[f.name] for f in dataclasses.fields(Search) if f.name in given}
+    if earlier:
+        params = parameters.revive(earlier["params"]) | params
+        space, search = space or plan.decode_space(earlier["space"]), earlier["search"] | search
+    trials = driver.sweep(task, config, space, params=params, **search)
+    return errors.DONE if any(trial["state"] == "finished" for trial in trials) else errors.CRASHED
+
+
+def check(given: dict[str, Any]) -> int:
+    from dist_train.check import compiler
+
+    target = compiler.Target.parse(given["target"]) if "target" in given else None
+    if given.get("install_compiler"):
+        compiler.install()
+        if "task" not in given:
+            return errors.DONE
+    task, params, config = _task_and_config(given, _earlier_run(given))
+    from dist_train.check import local, tpu
+
+    config = dataclasses.replace(config, workdir=None, profile_steps=None, quiet=True)
+    findings = (
+        tpu.check(task, params, config, target) if target else local.check(task, params, config)
+    )
+    return errors.CRASHED if findings.faults else errors.DONE
+
+
+def report(given: dict[str, Any]) -> None:
+    from dist_train import report as reports
+
+    options.require(given, "workdir")
+    print(reports.write(given["workdir"], given.get("to")))
+
+
+def _earlier_run(given: Mapping[str, Any]) -> dict[str, Any] | None:
+    return Workdir(given["workdir"]).description() if given.get("workdir") else None
+
+
+def _start_tensorflow(settings: Mapping[str, Any]) -> None:
+    if settings.get("tpu") or settings.get("strategy", "auto") in ("auto", "tpu"):
+        runtime.prepare_for_tpu(settings.get("tpu") or "local")
+    with runtime.quiet_start():
+        importlib.import_module("tensorflow").config.list_physical_devices()
+
+
+def _task_and_config(
+    given: Mapping[str, Any], earlier: Mapping[str, Any] | None
+) -> tuple[str, dict[str, Any], Config]:
+    """Flags win over what the workdir remembers, and that over the task's own defaults."""
+    task = given.get("task") or (earlier and earlier["task"])
+    if not task:
+        where = (
+            f"{given['workdir']} holds no run to resume"
+            if given.get("workdir")
+            else "There is no task"
+        )
+        raise UsageError(f"{where}. Give --task=file.py:function, or try --task=digits.")
+    loading.check(task)
+    texts = options.pairs("set", given.get("set", ()))
+    flagged = {name: value for name, value in given.items() if name in FIELDS}
+    forgotten = _ONE_TIME + (HARDWARE if hardware.worker_count() > 1 else ())
+    remembered = {n: v for n, v in (earlier or {}).get("config", {}).items() if n not in forgotten}
+    settings = merge(remembered, flagged)
+    if flagged.get("workdir"):
+        Workdir(flagged["workdir"]).check_writable()
+
+    _start_tensorflow(settings)
+    if settings.get("cpu_devices") and not hardware.worker_count():
+        from dist_train import strategy
+
+        strategy.logical_cpus(settings["cpu_devices"])  # The task's file may make tensors.
+    function = loading.load(task)
+    if not earlier:
+        settings = merge(getattr(function, "config_defaults", {}), flagged)
+    params = {name: parameters.parse(function, name, value) for name, value in texts.items()}
+    if earlier and loading.identity(task) == loading.identity(earlier["task"]):
+        # Until there is a checkpoint, only run.json knows the parameters.
+        params = {
+            n: v
+            for n, v in parameters.revive(earlier["params"]).items()
+            if n in parameters.declared(function)
+        } | params
+    return task, params, Config(**settings)
+
+
+def _open(given: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    options.require(given, "workdir")
+    task = given.get("task") or Workdir(given["workdir"]).required_description()["task"]
+    loading.check(task)
+    texts = options.pairs("set", given.get("set", ()))
+    _start_tensorflow(settings)
+    from dist_train.runner import Runner
+
+    params = {
+        name: parameters.parse(loading.load(task), name, value) for name, value in texts.items()
+    }
+    return Runner.open(
+        given["workdir"], given.get("checkpoint", "latest"), task=task, params=params, **settings
+    )

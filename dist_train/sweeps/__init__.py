@@ -1,0 +1,1 @@
+"""Sweeps: many trials of one task, each with its own workdir."""

@@ -1,0 +1,279 @@
+"""Runs a sweep's trials, in this process or side by side."""
+
+import dataclasses
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dist_train import console, errors, files, hardware, hooks, loading, signals
+from dist_train import params as parameters
+from dist_train.cluster.process import Worker
+from dist_train.config import Config
+from dist_train.errors import Interrupted, UsageError
+from dist_train.sweeps import plan, results, search
+from dist_train.sweeps import trial as trials
+from dist_train.workdir import FORMAT, Workdir
+
+# A sweep may be resumed with other values of these. Any other change would mix two studies.
+_FREE_FIELDS = {
+    "workdir",
+    "strategy",
+    "tpu",
+    "cpu_devices",
+    "gpus",
+    "collective",
+    "quiet",
+    "allow_changes",
+}
+_FREE_FIELDS |= {"checkpoint_every", "checkpoint_seconds", "keep_checkpoints", "profile_steps"}
+
+
+def sweep(
+    task: str | loading.TaskFunction,
+    config: Config,
+    grid: Mapping[str, Any],
+    *,
+    params: Mapping[str, Any] | None = None,
+    **how: Any,
+) -> list[dict[str, Any]]:
+    """Trains a task once for each setting, or resumes the sweep in `config.workdir`.
+
+    Args:
+        task: The task function or its name.
+        config: What the trials share. `monitor` names the score that ranks them.
+        grid: For each task parameter or config field, a list of values. A random or Bayesian
+            search also takes a `dist_train.Range`.
+        params: Task parameters that the trials share.
+        **how: `search`, `trials`, `prune`, `parallel` and `retry_failed`, as in docs/sweeps.md.
+
+    Returns:
+        The trials, best first. Each has its `number`, `values`, `state` and `workdir`, and
+        either `score` and `scores` or an `error`.
+    """
+    return _Sweep(task, config, grid, params or {}, plan.Search(**how)).run()
+
+
+class _Sweep:
+    def __init__(
+        self,
+        task: Any,
+        config: Config,
+        space: Mapping[str, Any],
+        params: Mapping[str, Any],
+        how: plan.Search,
+    ) -> None:
+        if not config.workdir:
+            raise UsageError("A sweep needs a workdir, to hold its trials and results.")
+        if hardware.worker_count() > 1:
+            raise UsageError("A sweep runs on one host. Unset TF_CONFIG, and use parallel.")
+        self._task, self._function = task, loading.load(task)
+        self._config, self._params, self._how = config, params, how
+        self._folder = Workdir(config.workdir)
+        self._space = {name: self._checked(name, values) for name, values in space.items()}
+        if not self._space:
+            raise UsageError("There is nothing to sweep. Give --grid=name=1,2,3 or --space.")
+        self._stored_space = plan.encode_space(self._space)
+        if how.search != "grid" or how.prune:
+            search.optuna()
+        # Every value is tried against the config now, so that none fails hours from now.
+        ends = {
+            n: [v.low, v.high] if isinstance(v, plan.Range) else v for n, v in self._space.items()
+        }
+        first = {name: values[0] for name, values in ends.items()}
+        configs = [self._settings(first | {n: v})[1] for n, values in ends.items() for v in values]
+        self._most_cpus = max(config.cpu_devices or 0 for config in configs)
+        if how.parallel > 1:
+            loading.check(loading.reference(task))
+            if parameters.is_opaque(
+                parameters.encode([dict(params), self._stored_space])
+            ) or not loading.is_plain(task):
+                raise UsageError(
+                    "Parallel trials need an importable task function and plain parameters."
+                )
+
+    def run(self) -> list[dict[str, Any]]:
+        folder = self._folder
+        with signals.deferred(), folder.locked(), folder.running(signals.stop_requested.set):
+            self._describe()
+            if self._how.parallel > 1:
+                self._run_side_by_side()
+            else:
+                self._run_here()
+            ranked = results.write(folder)
+            folder.status = {"finished": True}
+        if not self._config.quiet:
+            print(results.table(ranked, self._config.monitor))
+            console.say(f"Wrote results.csv and results.png to {folder.path}.")
+        return [trial | {"values": self._values(trial)} for trial in ranked]
+
+    def _checked(self, name: str, values: Any) -> Any:
+        plan.config_field(self._function, name)
+        if isinstance(values, plan.Range):
+            if self._how.search == "grid":
+                raise UsageError(f"{name} is a range, which needs search=random or bayesian.")
+            return values
+        if (
+            isinstance(values, str | Mapping)
+            or not hasattr(values, "__iter__")
+            or not (listed := list(values))
+        ):
+            raise UsageError(f"The sweep needs a list of values for {name}, not {values!r}.")
+        stored = [json.dumps(parameters.encode(value)) for value in listed]
+        if len(set(stored)) < len(stored):
+            raise UsageError(
+                f"The values of {name} repeat, or cannot be told apart: {', '.join(stored)}."
+            )
+        return listed
+
+    def _values(self, trial: Mapping[str, Any]) -> dict[str, Any]:
+        """A stored trial's values as the caller gave them, objects included."""
+        return {
+            name: self._space[name][self._stored_space[name].index(value)]
+            if parameters.is_opaque(value) and value in self._stored_space[name]
+            else parameters.decode(value)
+            for name, value in trial["values"].items()
+        }
+
+    def _settings(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], Config]:
+        return plan.apply(self._function, values, self._params, self._config)
+
+    def _describe(self) -> None:
+        now = {
+            "format": FORMAT,
+            "task": loading.reference(self._task),
+            "params": parameters.encode(dict(self._params)),
+            "config": dataclasses.asdict(self._config),
+            "space": self._stored_space,
+            "search": dataclasses.asdict(self._how) | {"retry_failed": False},
+        }
+        if self._folder.description():
+            raise UsageError(
+                f"{self._folder.path} holds a single run. Give the sweep another workdir."
+            )
+        was = plan.stored_sweep(self._folder.path)
+        # Until a trial has trained, whatever was wrong with the settings may be put right.
+        started = [
+            plan.trial_workdir(self._folder, t["number"]) for t in plan.stored_trials(self._folder)
+        ]
+        if was and any(folder.description() for folder in started):
+            old, new = self._identity(was), self._identity(now)
+            changes = [
+                f"{n}: {old.get(n)!r} before, {new.get(n)!r} now"
+                for n in new
+                if old.get(n, new[n]) != new[n]
+            ]
+            if changes:
+                listed = "\n  ".join(changes)
+                raise UsageError(
+                    f"The sweep in {self._folder.path} was started differently:\n  {listed}\nUse another workdir."
+                )
+        else:
+            files.remove_tree(self._folder / "trials")
+        files.write_json(self._folder / "sweep.json", now)
+
+    def _identity(self, stored: Mapping[str, Any]) -> dict[str, Any]:
+        fixed = {n: v for n, v in stored["config"].items() if n not in _FREE_FIELDS}
+        # A grid may grow, since its trials do not depend on one another.
+        space = sorted(stored["space"]) if self._how.search == "grid" else stored["space"]
+        method = stored["search"]["search"]
+        return fixed | {
+            "task": loading.identity(stored["task"]),
+            "params": stored["params"],
+            "space": space,
+            "search": method,
+        }
+
+    def _to_run(self) -> Iterator[dict[str, Any]]:
+        """Unfinished trials, and then new ones, each recorded before it starts."""
+        how, known = self._how, plan.stored_trials(self._folder)
+        for trial in known:
+            if trial["state"] not in plan.OVER or (how.retry_failed and trial["state"] == "failed"):
+                plan.store_trial(self._folder, trial := trial | {"state": "running"})
+                yield trial
+        taken = {json.dumps(trial["values"], sort_keys=True) for trial in known}
+        fresh = (
+            [v for v in plan.grid(self._stored_space) if json.dumps(v, sort_keys=True) not in taken]
+            if not how.trials
+            else []
+        )
+        for number in range(len(known), how.trials or len(known) + len(fresh)):
+            if how.trials:
+                sign = hooks.sign(self._config.monitor, self._config.monitor_mode)
+                values = search.suggest(
+                    self._stored_space,
+                    how.search,
+                    self._config.seed,
+                    plan.stored_trials(self._folder),
+                    sign,
+                )
+            else:
+                values = fresh.pop(0)
+            plan.store_trial(
+                self._folder, trial := {"number": number, "values": values, "state": "running"}
+            )
+            yield trial
+
+    def _announce(self, trial: Mapping[str, Any]) -> None:
+        if not self._config.quiet:
+            console.say(f"trial {trial['number']}: {results.label(trial)}")
+
+    def _run_here(self) -> None:
+        from dist_train import strategy
+
+        if self._most_cpus:
+            strategy.logical_cpus(self._most_cpus)
+        for trial in self._to_run():
+            if signals.stop_requested.is_set():
+                signals.stop_requested.clear()
+                raise Interrupted
+            self._announce(trial)
+            trials.run(self._task, *self._settings(self._values(trial)), trial, self._how.prune)
+
+    def _run_side_by_side(self) -> None:
+        count, config = self._how.parallel, self._config
+        if config.tpu or config.strategy == "tpu":
+            raise UsageError("One process holds a whole TPU, so its trials cannot run in parallel.")
+        gpus = [None] * count if config.cpu_devices else hardware.divide_gpus(count, config.gpus)
+        waiting = self._to_run()
+        running: dict[int, tuple[dict[str, Any], Worker]] = {}
+        try:
+            while True:
+                stopping = signals.stop_requested.is_set()
+                for slot in range(count):
+                    if slot not in running and not stopping and (trial := next(waiting, None)):
+                        self._announce(trial)
+                        running[slot] = trial, self._start(trial, gpus[slot])
+                if not running:
+                    break
+                time.sleep(0.1)
+                for slot, (trial, worker) in list(running.items()):
+                    worker.tell("stop" if stopping else "ping")
+                    if (code := worker.poll()) is not None:
+                        del running[slot]
+                        worker.end()
+                        self._note_exit(trial, code)
+        finally:
+            for _, worker in running.values():
+                worker.end()
+        if signals.stop_requested.is_set():
+            signals.stop_requested.clear()
+            raise Interrupted
+
+    def _start(self, trial: Mapping[str, Any], gpus: str | None) -> Worker:
+        folder = plan.trial_workdir(self._folder, trial["number"])
+        spec = {
+            "arguments": ["-m", trials.__name__, self._folder.path, str(trial["number"])],
+            "environment": {} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus},
+        }
+        log = os.devnull if files.is_remote(folder.path) else folder / "log.txt"
+        return Worker.here(spec, log, paths=[path for path in sys.path if os.path.isdir(path)])
+
+    def _note_exit(self, trial: Mapping[str, Any], code: int) -> None:
+        if code == errors.STOPPED:
+            signals.stop_requested.set()
+        elif code != errors.DONE:
+            error = f"Its process ended with code {code}; see log.txt in its workdir."
+            plan.store_trial(self._folder, {**trial, "state": "failed", "error": error})

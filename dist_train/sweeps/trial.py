@@ -1,0 +1,100 @@
+"""Runs one trial and records how it ended. As a program, it is a parallel sweep's child."""
+
+import dataclasses
+import sys
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from dist_train import console, errors, files, hooks, loading, runtime, signals
+from dist_train import params as parameters
+from dist_train.config import Config
+from dist_train.sweeps import plan, search
+from dist_train.workdir import Workdir
+
+
+class Pruner:
+    """A hook that ends a trial which is behind the others."""
+
+    def __init__(self, sweep: Workdir, own: Workdir, config: Config) -> None:
+        self._sweep = sweep
+        self._own = own
+        self._monitor = config.monitor
+        self._sign = hooks.sign(config.monitor, config.monitor_mode)
+        self.pruned = False
+
+    def __call__(self, runner: Any, event: hooks.Event) -> None:
+        if event.kind != "eval" or runner.is_complete:
+            return
+        done = [t["number"] for t in plan.stored_trials(self._sweep) if t["state"] == "finished"]
+        others = [self._costs(plan.trial_workdir(self._sweep, number)) for number in done]
+        if search.should_prune(self._costs(self._own), others):
+            self.pruned = True
+            runner.stop()
+
+    def get_state(self) -> bool:
+        return self.pruned
+
+    def set_state(self, state: bool) -> None:
+        self.pruned = state
+
+    def _costs(self, folder: Workdir) -> dict[int, float]:
+        scored = [r for r in folder.records("eval") if r.get(self._monitor) is not None]
+        return {record["step"]: self._sign * record[self._monitor] for record in scored}
+
+
+def run(
+    task: Any,
+    params: Mapping[str, Any],
+    config: Config,
+    trial: Mapping[str, Any],
+    prune: bool,
+) -> None:
+    """Trains or resumes a trial. `config` is the trial's own, with the sweep's workdir."""
+    from dist_train.runner import Runner
+
+    assert config.workdir
+    sweep = Workdir(config.workdir)
+    folder = plan.trial_workdir(sweep, trial["number"])
+    pruner = Pruner(sweep, folder, config)
+    result: dict[str, Any]
+    try:
+        own = dataclasses.replace(config, workdir=folder.path, quiet=True)
+        runner = Runner(task, own, params, hooks=[pruner] if prune else [])
+        runner.train()
+        last = (folder.records("eval") or folder.records("train"))[-1]
+        scores = {
+            n: v
+            for n, v in last.items()
+            if n not in ("split", "time", "epoch") and not isinstance(v, list)
+        }
+        state = "pruned" if pruner.pruned else "finished"
+        result = {"state": state, "score": scores.get(config.monitor), "scores": scores}
+    except errors.StorageError:
+        raise  # The next trial would fare no better.
+    except Exception as error:
+        state = "diverged" if isinstance(error, errors.DivergedError) else "failed"
+        result = {"state": state, "error": f"{type(error).__name__}: {error}"}
+        files.write(folder / "error.txt", traceback.format_exc().encode())
+        console.warn(f"trial {trial['number']} {state}; {folder / 'error.txt'} has the traceback")
+    plan.store_trial(sweep, {"number": trial["number"], "values": trial["values"], **result})
+
+
+def main(workdir: str, number: str) -> None:
+    signals.start_heartbeat()
+    stored = plan.stored_sweep(workdir)
+    assert stored
+    (trial,) = (t for t in plan.stored_trials(Workdir(workdir)) if t["number"] == int(number))
+    with runtime.quiet_start():
+        import tensorflow  # noqa: F401
+    function = loading.load(stored["task"])
+    # The sweep has chosen this process's GPUs already.
+    base = Config(**stored["config"] | {"workdir": workdir, "gpus": None})
+    params, config = plan.apply(
+        function, parameters.decode(trial["values"]), parameters.revive(stored["params"]), base
+    )
+    run(stored["task"], params, config, trial, stored["search"]["prune"])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
