@@ -329,15 +329,14 @@ class Engine:
         console.warn(f"out of memory: going on with micro-batches of {self.feed.rows} examples")
 
     def _compiles(self, applier: Applier, packer: Packer, probe: Probe) -> bool:
-        def apply(*tables: tf.Tensor) -> tf.Tensor:
+        def apply() -> tf.Tensor:
+            tables = [tf.zeros(variable.shape, variable.dtype) for _, variable in probe.sparse]
             zeros = tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), packer.specs)
             with Solo(self.group.strategy, self.group.first_replica):
-                return applier.apply_update(packer.pack(zeros, tf.zeros([])), list(tables))
+                return applier.apply_update(packer.pack(zeros, tf.zeros([])), tables)
 
-        specs = [tf.TensorSpec(variable.shape) for _, variable in probe.sparse]
-        with self.group.strategy.scope(), tf.device(self.group.devices[0]):
-            traced = tf.function(apply, autograph=False).get_concrete_function(*specs)
-        return probing.xla_objection(traced, specs, self.group.devices[0]) is None
+        with self.group.strategy.scope():
+            return probing.xla_objection(apply, [], self.group.devices[0]) is None
 
     def _add_losses(
         self, window: Window, probes: Sequence[Probe], tallies: Sequence[Tally]

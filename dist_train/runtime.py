@@ -10,8 +10,8 @@ import tempfile
 from collections.abc import Iterator
 
 _M_TRIM_THRESHOLD = -1
+_M_TOP_PAD = -2
 _M_MMAP_MAX = -4
-_M_ARENA_MAX = -8
 
 
 def set_default_environment() -> None:
@@ -40,8 +40,8 @@ def tune_allocator() -> None:
         return
     libc.mallopt(_M_MMAP_MAX, 0)
     libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    # Only the main arena can hold blocks over 64 MB, and one arena fragments least.
-    libc.mallopt(_M_ARENA_MAX, 1)
+    # Threads' arenas give back a heap as soon as it is empty, unless it counts as padding.
+    libc.mallopt(_M_TOP_PAD, 64 * 2**20)
 
 
 def release_memory() -> None:

@@ -13,16 +13,19 @@ from dist_train.config import Config
 from dist_train.data import shares
 from dist_train.data.elements import Form, looks_batched, peek
 from dist_train.data.shares import Layout, Share
-from dist_train.data.sources import DatasetSource, Order, as_source
+from dist_train.data.sources import DatasetSource, IndexedSource, Order, as_source
 from dist_train.errors import UsageError
 from dist_train.group import Group
 
 _SAMPLE_SIZE = 2
 _DEFAULT_EVAL_BATCH = 32
 # An iterator's spec includes the identity of its options, so new ones would cause a trace.
-_PREFETCH = {
-    to: tf.distribute.InputOptions(experimental_fetch_to_device=to) for to in (True, False)
-}
+_TO_DEVICE = tf.distribute.InputOptions()
+_ON_HOST = tf.distribute.InputOptions(experimental_fetch_to_device=False)
+_ON_HOST_APART = tf.distribute.InputOptions(
+    experimental_fetch_to_device=False,
+    experimental_replication_mode=tf.distribute.InputReplicationMode.PER_REPLICA,
+)
 
 BATCHED_ALREADY = (
     "{name} is batched already, so batch_size would batch it twice. Leave batch_size unset, or "
@@ -112,15 +115,15 @@ class Feed:
         leaves = [column[0] if as_batches else tf.stack(column) for column in columns]
         return tuple(tf.gather(leaf, np.arange(rows) % leaf.shape[0]) for leaf in leaves)
 
-    def specs(self, concrete: bool = False) -> list[tf.TensorSpec]:
-        """The leaves of a full micro-batch. If `concrete`, the first element's lengths fill in."""
+    def specs(self) -> list[tf.TensorSpec]:
+        """The leaves of a full micro-batch."""
         example = tf.function(self.form.flatten, autograph=False).get_concrete_function(
             self.form.spec
         )
         shapes = [leaf.shape[1:] if self.form.batched else leaf.shape for leaf in example.outputs]
         return [
-            tf.TensorSpec([self.rows, *(leaf.shape[1:] if concrete else shape)], leaf.dtype)
-            for leaf, shape in zip(self.sample(1), shapes, strict=True)
+            tf.TensorSpec([self.rows, *shape], leaf.dtype)
+            for leaf, shape in zip(example.outputs, shapes, strict=True)
         ]
 
     def cut(self, share: Share, index: Any) -> list[tf.Tensor]:
@@ -141,12 +144,10 @@ class Feed:
 
     def iterator(self, epoch: int = 0, position: int = 0) -> Any:
         if self._distributed is None or self._start != (epoch, position):
-            # Staging a copy on the device only costs time when the device is the host.
-            on_host = all("CPU" in device for device in self._group.devices)
             self._start = (epoch, position)
             self._distributed = self._group.strategy.distribute_datasets_from_function(
                 lambda context: self.local_dataset(epoch, position, context),
-                _PREFETCH[not on_host and self._group.has_devices],
+                self._input_options(),
             )
         return iter(self._distributed)
 
@@ -180,6 +181,15 @@ class Feed:
         options.deterministic = True
         options.experimental_optimization.inject_prefetch = False
         return stream.with_options(options)
+
+    def _input_options(self) -> tf.distribute.InputOptions:
+        group = self._group
+        if group.device_type != "CPU" and group.has_devices:
+            return _TO_DEVICE
+        # Replicas that can each look up their own rows need no thread to deal them out.
+        indexed = isinstance(self.source, IndexedSource) and not self.form.varying
+        mirrored = isinstance(group.strategy, tf.distribute.MirroredStrategy)
+        return _ON_HOST_APART if indexed and mirrored else _ON_HOST
 
     def _trace_epoch(self, own: range) -> Any:
         source, form, layout = self.source, self.form, self._own_layout

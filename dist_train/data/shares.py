@@ -9,6 +9,7 @@ import tensorflow as tf
 from dist_train.data.elements import Form, Leaves
 from dist_train.data.sources import DatasetSource, IndexedSource, Order, Source
 
+_BULK_VALUES = 2**16
 _plain = tf.autograph.experimental.do_not_convert
 
 
@@ -64,8 +65,12 @@ def epoch_shares(
     # With fixed shapes, keys are dealt out first and each worker loads only its own. Lengths
     # that vary are padded to the longest of the whole update, which needs every example.
     deferred = not form.varying and not isinstance(source, DatasetSource)
+    bulk = None
     if deferred and isinstance(source, IndexedSource):
-        blocks = _index_blocks(source, layout.stride, order, start)
+        permutation = order.permutation(source.size)
+        if not source.transforms:
+            bulk, start = _in_bulk(source, form, layout, own, permutation, start)
+        blocks = _index_blocks(permutation, source.size, layout.stride, start)
     elif deferred:
         blocks = _look_ahead(_counted(source.keys(order, start).batch(layout.stride)))
     else:
@@ -89,7 +94,8 @@ def epoch_shares(
         return Share(leaves, rows, (), tf.fill([len(own)], more))
 
     threads = tf.data.AUTOTUNE if deferred and source.transforms else None
-    return blocks.enumerate().map(_plain(deal), num_parallel_calls=threads)
+    dealt = blocks.enumerate().map(_plain(deal), num_parallel_calls=threads)
+    return dealt if bulk is None else bulk.concatenate(dealt)
 
 
 def empty_like(spec: Any) -> Any:
@@ -123,34 +129,58 @@ def _plan(starts: Any, sizes: Any, replicas: int, own: range, width: Any) -> tup
     return tf.where(tf.range(width) < rows[..., None], places, filler), rows
 
 
-def _plan_update(layout: Layout, own: range, count: tf.Tensor) -> tuple[Any, Any]:
-    def plan(count: Any) -> tuple[Any, Any]:
-        # A short update uses fewer micro-batches, not smaller ones.
-        wide = _ceil(tf.cast(count, tf.int64) * layout.micro_batches, layout.stride)
-        used = tf.maximum(tf.cast(wide, tf.int32), 1)
-        index = tf.range(layout.micro_batches)
-        starts, sizes = _split(count, used, index)
-        places, rows = _plan(
-            starts, tf.where(index < used, sizes, 0), layout.replicas, own, layout.rows
-        )
-        shape = [len(own), layout.micro_batches, layout.rows]
-        return tf.ensure_shape(places, shape), tf.ensure_shape(rows, shape[:2])
+def _plan_rows(layout: Layout, own: range, count: Any) -> tuple[Any, Any]:
+    # A short update uses fewer micro-batches, not smaller ones.
+    used = _ceil(tf.cast(count, tf.int64) * layout.micro_batches, layout.stride)
+    used = tf.maximum(tf.cast(used, tf.int32), 1)
+    index = tf.range(layout.micro_batches)
+    starts, sizes = _split(count, used, index)
+    sizes = tf.where(index < used, sizes, 0)
+    places, rows = _plan(starts, sizes, layout.replicas, own, layout.rows)
+    shape = [len(own), layout.micro_batches, layout.rows]
+    return tf.ensure_shape(places, shape), tf.ensure_shape(rows, shape[:2])
 
+
+def _full_plan(layout: Layout, own: range) -> tuple[Any, Any]:
     with tf.init_scope():
-        full = [value.numpy() for value in plan(tf.constant(layout.stride))]
-    return tf.cond(
-        count == layout.stride, lambda: tuple(map(tf.constant, full)), lambda: plan(count)
-    )
+        places, rows = (part.numpy() for part in _plan_rows(layout, own, layout.stride))
+    return tf.constant(places), tf.constant(rows)
 
 
-def _index_blocks(source: IndexedSource, size: int, order: Order, start: Any) -> tf.data.Dataset:
-    permutation = order.permutation(source.size)
+def _plan_update(layout: Layout, own: range, count: tf.Tensor) -> tuple[Any, Any]:
+    full = count == layout.stride
+    return tf.cond(full, lambda: _full_plan(layout, own), lambda: _plan_rows(layout, own, count))
 
+
+def _in_bulk(
+    source: IndexedSource, form: Form, layout: Layout, own: range, permutation: Any, start: Any
+) -> tuple[tf.data.Dataset, tf.Tensor]:
+    """Deals every update but the last, many at a time. Also returns where the last begins.
+
+    For a small model, running a pipeline once per update would cost more than the update.
+    """
+    size = layout.stride
+    values = sum(leaf.shape.num_elements() for leaf in tf.nest.flatten(form.spec))
+    span = size * max(1, _BULK_VALUES // max(1, values * size))
+    last = start + tf.maximum(source.size - start - 1, 0) // size * size
+
+    def deal(first: tf.Tensor) -> Share:
+        places, rows = _full_plan(layout, own)
+        keys = tf.reshape(permutation[first : tf.minimum(first + span, last)], [-1, size])
+        placed = tf.reshape(tf.gather(keys, places, axis=1), [-1, *places.shape[1:]])
+        leaves = tuple(map(form.narrow, tf.nest.flatten(source.load(placed))))
+        count = tf.shape(keys)[0]
+        return Share(leaves, tf.tile(rows, [count, 1]), (), tf.ones([count * len(own)]))
+
+    return tf.data.Dataset.range(start, last, span).map(_plain(deal)), last
+
+
+def _index_blocks(permutation: Any, total: int, size: int, start: Any) -> tf.data.Dataset:
     def block(first: tf.Tensor) -> Any:
         keys = permutation[first : first + size]
-        return (keys,), tf.size(keys), tf.cast(first + size < source.size, tf.float32)
+        return (keys,), tf.size(keys), tf.cast(first + size < total, tf.float32)
 
-    return tf.data.Dataset.range(start, source.size, size).map(_plain(block))
+    return tf.data.Dataset.range(start, total, size).map(_plain(block))
 
 
 def _counted(batches: tf.data.Dataset) -> tf.data.Dataset:

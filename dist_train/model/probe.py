@@ -8,7 +8,7 @@ import tensorflow as tf
 from dist_train import internals
 from dist_train.data.feed import Feed
 from dist_train.group import Group
-from dist_train.model.goal import Goal
+from dist_train.model.goal import Goal, Pass
 from dist_train.model.solo import Solo
 from dist_train.model.workshop import Workshop, is_per_replica
 
@@ -36,15 +36,20 @@ def nodes(graph: Any) -> Iterator[Any]:
 
 
 def xla_objection(
-    function: Callable[..., Any], arguments: Sequence[Any], device: str
+    function: Callable[..., Any], arguments: Sequence[tf.Tensor], device: str
 ) -> str | None:
-    """Why XLA cannot compile a traced function, or `None` if it can."""
-    compiled = tf.function(lambda *values: function(*values), jit_compile=True, autograph=False)
+    """Why XLA cannot compile a function of tensors, or `None` if it can."""
+    compiled = tf.function(function, jit_compile=True, autograph=False)
     try:
         with tf.device(device):
-            compiled.experimental_get_compiler_ir(*arguments)(stage="hlo", device_name=None)
+            program = compiled.experimental_get_compiler_ir(*arguments)(stage="hlo")
+            captured = compiled.get_concrete_function(*arguments).captured_inputs
     except (ValueError, tf.errors.OpError) as error:
         return str(error).strip().splitlines()[0][:400]
+    # An input that some shape seems to depend on is compiled in, as after tf.vectorized_map.
+    inputs = len(arguments) + sum(handle.dtype == tf.resource for handle in captured)
+    if program[program.rindex("\nENTRY ") :].count(" parameter(") < inputs:
+        return "it would take the data for a constant, and compile again for every batch"
     return None
 
 
@@ -72,14 +77,14 @@ class Probe:
         self.training = training
         self.variables = goal.variables if training else []
         self._feed = feed
-        self._device = group.devices[0]
+        self._group = group
         self.dense: list[tuple[int, Any]] = []
         self.sparse: list[tuple[int, Any]] = []
         solo = Solo(group.strategy, group.first_replica)
 
         def run(*leaves: tf.Tensor) -> list[Any]:
             with solo:
-                result = goal.run(feed.form.assemble(leaves), training, self.variables)
+                result = self._pass(leaves)
             self.terms = list(result.terms)
             self.groups = [[self.terms.index(name) for name in names] for names in result.groups]
             # A TPU cannot hold a number of rows that is only known at run time.
@@ -96,7 +101,7 @@ class Probe:
                         )
             return outputs
 
-        with group.strategy.scope(), tf.device(self._device), workshop.closed():
+        with group.strategy.scope(), tf.device(group.devices[0]), workshop.closed():
             self.function = tf.function(run, autograph=False).get_concrete_function(*feed.specs())
         self.syncs = solo.asked_to_sync and group.replicas > 1
         self.operations = {node.op for node in nodes(self.function.graph)}
@@ -123,4 +128,18 @@ class Probe:
         return bool(self.operations & _STATEFUL_RANDOM)
 
     def xla_objection(self) -> str | None:
-        return xla_objection(self.function, self._feed.specs(concrete=True), self._device)
+        """Traces again, since some of TensorFlow builds other graphs for XLA."""
+
+        def run(*leaves: tf.Tensor) -> list[tf.Tensor]:
+            with Solo(self._group.strategy, self._group.first_replica):
+                result = self._pass(leaves)
+            gradients = [g for of_group in result.gradients for g in of_group if g is not None]
+            parts = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
+            return [*parts, *(term.total for term in result.terms.values())]
+
+        device = self._group.devices[0] if self._group.has_devices else "/CPU:0"
+        with self._group.strategy.scope():
+            return xla_objection(run, self._feed.sample(self._feed.rows), device)
+
+    def _pass(self, leaves: Sequence[tf.Tensor]) -> Pass:
+        return self.goal.run(self._feed.form.assemble(leaves), self.training, self.variables)

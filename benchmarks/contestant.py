@@ -1,0 +1,46 @@
+"""One contestant on one workload, in a process of its own.
+
+Usage: python contestant.py PEER WORKLOAD OPTIONS
+
+A peer's `build(workload, **options)` returns `train(updates)`, which makes that many updates
+and returns their mean loss. Each line of input names a number of updates, and is answered
+with a line of JSON.
+"""
+
+import dataclasses
+import importlib
+import json
+import os
+import resource
+import sys
+import time
+
+from workloads import WORKLOADS
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Whatever a framework prints stays out of the answers.
+    peer = importlib.import_module(f"peers.{sys.argv[1]}")
+    options = json.loads(sys.argv[3])
+    workload = dataclasses.replace(WORKLOADS[sys.argv[2]], **options.pop("workload", {}))
+    began = time.perf_counter()
+    train = peer.build(workload, **options)
+    for line in sys.stdin:
+        began = began or time.perf_counter()
+        loss = train(int(line))
+        seconds, began = time.perf_counter() - began, 0
+        memory = peak_bytes() * getattr(peer, "PROCESSES", 1)
+        print(
+            json.dumps({"seconds": seconds, "loss": float(loss), "bytes": memory}),
+            file=answers,
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

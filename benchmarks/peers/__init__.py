@@ -1,0 +1,1 @@
+"""The contestants. Each module has `build(workload, **options)`."""

@@ -1,0 +1,63 @@
+"""What the hand-written TensorFlow peers share: per-replica accumulators and one reduce."""
+
+import runtime_settings
+import tensorflow as tf
+import workloads
+
+
+class Accumulating:
+    def __init__(self, workload, jit):
+        runtime_settings.apply()
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        parts = [tf.config.LogicalDeviceConfiguration()] * workloads.REPLICAS
+        tf.config.set_logical_device_configuration(cpu, parts)
+        self.strategy = tf.distribute.MirroredStrategy([f"/CPU:{n}" for n in range(len(parts))])
+        self.workload = workload
+        self.jit = jit
+        self.loss = workloads.keras_loss(workload, reduction=None)
+        with self.strategy.scope():
+            self.model = workloads.keras_model(workload)
+            self.optimizer = workloads.keras_optimizer()
+            self.optimizer.build(self.model.trainable_variables)
+            local = {
+                "synchronization": tf.VariableSynchronization.ON_READ,
+                "aggregation": tf.VariableAggregation.SUM,
+            }
+            self.sums = [
+                tf.Variable(tf.zeros(v.shape), False, **local)
+                for v in self.model.trainable_variables
+            ]
+            self.total = tf.Variable(0.0, False, **local)
+        rows = workload.micro_batch // workloads.REPLICAS
+        shares = tf.data.Dataset.from_tensor_slices(workload.data()).batch(
+            rows, drop_remainder=True
+        )
+        self.dataset = self.strategy.distribute_datasets_from_function(
+            lambda _: shares.cache().repeat(),
+            tf.distribute.InputOptions(experimental_fetch_to_device=False),
+        )
+
+    def accumulate(self, x, y):
+        def add(x, y):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(self.loss(y, self.model(x, training=True)))
+                loss /= self.workload.micro_batches * workloads.REPLICAS
+            for total, gradient in zip(
+                self.sums, tape.gradient(loss, self.model.trainable_variables), strict=True
+            ):
+                total.assign_add(tf.convert_to_tensor(gradient))
+            self.total.assign_add(loss)
+
+        (tf.function(add, jit_compile=True) if self.jit else add)(x, y)
+
+    def apply(self):
+        self.optimizer.apply(
+            [total.read_value() for total in self.sums], self.model.trainable_variables
+        )
+        for total in self.sums:
+            total.assign(tf.zeros(total.shape))
+
+    def take_loss(self, updates):
+        mean = self.total.numpy() / updates
+        self.total.assign(0.0)
+        return mean

@@ -1,0 +1,40 @@
+"""Keras `fit` on the backend in KERAS_BACKEND, accumulating in the optimizer.
+
+On TensorFlow it has one device, since it raises under a strategy when it accumulates.
+"""
+
+import runtime_settings  # isort: skip  (It sets the environment.)
+import keras
+import workloads
+
+
+def build(workload, jit=True, steps_per_execution=1, devices=1):
+    runtime_settings.apply()
+    if devices > 1:
+        import jax
+
+        jax.config.update("jax_num_cpu_devices", devices)
+        keras.distribution.set_distribution(keras.distribution.DataParallel())
+    model = workloads.keras_model(workload)
+    model.compile(
+        workloads.keras_optimizer(gradient_accumulation_steps=workload.micro_batches),
+        workloads.keras_loss(workload),
+        jit_compile=jit,
+        steps_per_execution=steps_per_execution,
+    )
+    x, y = workload.data()
+    position = 0
+
+    def train(updates):
+        nonlocal position
+        rows = slice(position, position + updates * workload.batch_size)
+        position = rows.stop % len(x)
+        data = {"x": x[rows], "y": y[rows], "batch_size": workload.micro_batch}
+        if keras.backend.backend() == "tensorflow":
+            import tensorflow as tf
+
+            elements = tf.data.Dataset.from_tensor_slices((x[rows], y[rows]))
+            data = {"x": elements.batch(workload.micro_batch, drop_remainder=True).prefetch(8)}
+        return model.fit(**data, shuffle=False, verbose=0).history["loss"][0]
+
+    return train

@@ -1,0 +1,158 @@
+"""PyTorch DDP over gloo: a process and a core per replica, `no_sync`, and fused Adam."""
+
+import contextlib
+import multiprocessing
+import os
+import tempfile
+
+import torch
+import workloads
+from torch import distributed
+from torch.nn import functional
+
+PROCESSES = workloads.REPLICAS
+
+
+def _shapes(name):
+    """The weights in Keras's order and layout, so that both start from the same values."""
+
+    def dense(*sizes):
+        return [shape for pair in zip(sizes, sizes[1:], strict=False) for shape in (pair, pair[1:])]  # noqa: RUF007
+
+    width, heads, words = workloads.WIDTH, workloads.HEADS, workloads.VOCABULARY
+    norm, projection = [(width,)] * 2, (width, heads, width // heads)
+    block = [
+        *norm,
+        *[projection] * 3,
+        (heads, width // heads, width),
+        *norm,
+        *dense(width, 4 * width, width),
+    ]
+    return {
+        "tiny": dense(10, 32, 3, 32, 10),
+        "mlp": dense(784, 1280, 1280, 10),
+        "cnn": [(3, 3, 1, 32), (32,), (3, 3, 32, 64), (64,), *dense(1600, 128, 10)],
+        "transformer": [(words, width), *block, *block, *dense(width, words)],
+        "embedding": [
+            (workloads.ROWS, workloads.ROW_WIDTH),
+            *dense(workloads.LOOKUPS * workloads.ROW_WIDTH, 64, 10),
+        ],
+    }[name]
+
+
+class Network(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+        values = map(torch.from_numpy, workloads.first_weights(_shapes(name)))
+        self.weights = torch.nn.ParameterList(
+            v.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
+            if v.ndim == 4
+            else v
+            for v in values
+        )
+
+    def forward(self, x):
+        weights = list(self.weights)
+        if self.name == "cnn":
+            x = x.permute(0, 3, 1, 2)
+            for _ in range(2):
+                x = functional.max_pool2d(
+                    functional.conv2d(x, weights.pop(0), weights.pop(0)).relu(), 2
+                )
+            x = x.permute(0, 2, 3, 1).flatten(1)
+        elif self.name == "embedding":
+            x = functional.embedding(x, weights.pop(0)).flatten(1)
+        elif self.name == "transformer":
+            x = functional.embedding(x, weights.pop(0))
+            for _ in range(2):
+                x, weights = self._block(x, *weights[:12]), weights[12:]
+        while len(weights) > 2:
+            x = functional.linear(x, weights.pop(0).T, weights.pop(0)).relu()
+        return functional.linear(x, weights[0].T, weights[1])
+
+    def _block(
+        self, x, gain, shift, query, key, value, out, gain_2, shift_2, up, up_bias, down, down_bias
+    ):
+        normal = functional.layer_norm(x, x.shape[-1:], gain, shift, 1e-3)
+        heads = [
+            (normal @ w.flatten(1)).unflatten(-1, w.shape[1:]).transpose(1, 2)
+            for w in (query, key, value)
+        ]
+        mixed = functional.scaled_dot_product_attention(*heads, is_causal=True)
+        x = x + mixed.transpose(1, 2).flatten(2) @ out.flatten(0, 1)
+        normal = functional.layer_norm(x, x.shape[-1:], gain_2, shift_2, 1e-3)
+        return x + functional.linear(
+            functional.linear(normal, up.T, up_bias).relu(), down.T, down_bias
+        )
+
+
+def _replica(workload, rank, meeting):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(max(1, os.cpu_count() // PROCESSES))
+    distributed.init_process_group("gloo", f"file://{meeting}", world_size=PROCESSES, rank=rank)
+    model = torch.nn.parallel.DistributedDataParallel(
+        Network(workload.name), gradient_as_bucket_view=True
+    )
+    optimizer = torch.optim.Adam(
+        model.parameters(), workloads.LEARNING_RATE, eps=workloads.EPSILON, fused=True
+    )
+    x, y = map(torch.from_numpy, workload.data())
+    rows = workload.micro_batch // PROCESSES
+    shares = list(
+        zip(x.split(rows), (y.long() if workload.classifies else y).split(rows), strict=True)
+    )[rank::PROCESSES]
+    done = 0
+
+    def train(updates):
+        nonlocal done
+        total = torch.zeros([])
+        for _ in range(updates * workload.micro_batches):
+            x, y = shares[done % len(shares)]
+            done += 1
+            last = done % workload.micro_batches == 0
+            with contextlib.nullcontext() if last else model.no_sync():
+                out = model(x)
+                loss = (
+                    functional.cross_entropy(out.flatten(0, -2), y.flatten())
+                    if workload.classifies
+                    else functional.mse_loss(out, y)
+                )
+                (loss / workload.micro_batches).backward()
+            total += loss.detach()
+            if last:
+                optimizer.step()
+                optimizer.zero_grad()
+        distributed.all_reduce(total)
+        return total / (updates * workload.micro_batches * PROCESSES)
+
+    return train
+
+
+def _follow(workload, rank, meeting, orders):
+    train = _replica(workload, rank, meeting)
+    with contextlib.suppress(EOFError):
+        while True:
+            train(orders.recv())
+
+
+def build(workload):
+    import runtime_settings
+
+    runtime_settings.apply()  # Not required of a peer outside TensorFlow, but it helps this one.
+    meeting = os.path.join(tempfile.mkdtemp(), "meeting")
+    pipes = []
+    for rank in range(1, PROCESSES):
+        theirs, ours = multiprocessing.Pipe(duplex=False)
+        multiprocessing.get_context("fork").Process(
+            target=_follow, args=(workload, rank, meeting, theirs), daemon=True
+        ).start()
+        pipes.append(ours)
+    own = _replica(workload, 0, meeting)
+
+    def train(updates):
+        for pipe in pipes:
+            pipe.send(updates)
+        return own(updates)
+
+    return train
