@@ -89,30 +89,28 @@ def keras_model(workload: Workload):
     if workload.name == "transformer":
         model = _transformer(keras)
     else:
-        model = keras.Sequential(
-            {
-                "tiny": lambda: [
-                    keras.Input((10,)),
-                    *(layers.Dense(n, "relu") for n in (32, 3, 32)),
-                ],
-                "mlp": lambda: [
-                    keras.Input((784,)),
-                    *(layers.Dense(1280, "relu") for _ in range(2)),
-                ],
-                "cnn": lambda: [
-                    keras.Input((28, 28, 1)),
-                    *(layers.Conv2D(32, 3, activation="relu"), layers.MaxPooling2D()),
-                    *(layers.Conv2D(64, 3, activation="relu"), layers.MaxPooling2D()),
-                    *(layers.Flatten(), layers.Dense(128, "relu")),
-                ],
-                "embedding": lambda: [
-                    keras.Input((LOOKUPS,), dtype="int32"),
-                    layers.Embedding(ROWS, ROW_WIDTH, embeddings_initializer="zeros"),
-                    *(layers.Flatten(), layers.Dense(64, "relu")),
-                ],
-            }[workload.name]()
-            + [layers.Dense(10)]
-        )
+        body = {
+            "tiny": lambda: [
+                keras.Input((10,)),
+                *(layers.Dense(n, "relu") for n in (32, 3, 32)),
+            ],
+            "mlp": lambda: [
+                keras.Input((784,)),
+                *(layers.Dense(1280, "relu") for _ in range(2)),
+            ],
+            "cnn": lambda: [
+                keras.Input((28, 28, 1)),
+                *(layers.Conv2D(32, 3, activation="relu"), layers.MaxPooling2D()),
+                *(layers.Conv2D(64, 3, activation="relu"), layers.MaxPooling2D()),
+                *(layers.Flatten(), layers.Dense(128, "relu")),
+            ],
+            "embedding": lambda: [
+                keras.Input((LOOKUPS,), dtype="int32"),
+                layers.Embedding(ROWS, ROW_WIDTH, embeddings_initializer="zeros"),
+                *(layers.Flatten(), layers.Dense(64, "relu")),
+            ],
+        }[workload.name]()
+        model = keras.Sequential([*body, layers.Dense(10)])
     model.set_weights(first_weights([tuple(weight.shape) for weight in model.weights]))
     return model
 

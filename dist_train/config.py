@@ -46,8 +46,9 @@ class Kind:
                 return value
         elif self.holds in (int, float) and not isinstance(value, bool):
             family = numbers.Integral if self.holds is int else numbers.Real
-            if isinstance(value, family) and float(value) >= self.least:
-                return self.holds(value)
+            number: Any = value
+            if isinstance(value, family) and number >= self.least:
+                return self.holds(number)
         raise UsageError(f"{name}={value!r} is not valid. It takes: {self.describe()}.")
 
     def parse(self, name: str, text: str) -> Any:

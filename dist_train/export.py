@@ -54,7 +54,10 @@ def _choose(model: Any, part: str | None) -> Any:
         return parts[part]
     if isinstance(model, Mapping) or not callable(model):
         raise UsageError(
-            f"Say which part of the model to export: --part={'|'.join(p for p in parts if '/' not in p)}."
+
+                "Say which part of the model to export: "
+                f"--part={'|'.join(p for p in parts if '/' not in p)}."
+
         )
     return model
 

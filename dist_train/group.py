@@ -25,11 +25,8 @@ class Group:
         self.size = self.replicas // len(self.devices)
         self.index = hardware.worker_index() if self.size > 1 else 0
         self.first_replica = self.index * len(self.devices)
-        self._sum = tf.function(
-            lambda value: strategy.reduce("SUM", value, axis=None),
-            autograph=False,
-            reduce_retracing=True,
-        )
+        # A collective keeps the shape that it first saw, so each size has a function of its own.
+        self._sums: dict[int, Any] = {}
 
     @property
     def is_chief(self) -> bool:
@@ -57,7 +54,10 @@ class Group:
                 else np.zeros(rows.size)
             )
         )
-        return np.asarray(self._sum(spread)).reshape(rows.shape)
+        if rows.size not in self._sums:
+            add = tf.function(lambda v: self.strategy.reduce("SUM", v, None), autograph=False)
+            self._sums[rows.size] = add
+        return np.asarray(self._sums[rows.size](spread)).reshape(rows.shape)
 
 
 @functools.cache

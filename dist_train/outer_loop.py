@@ -61,7 +61,7 @@ class OuterLoop:
             # Workers differ only in their clocks and signals, and settle those here.
             stopped = progress.stopped_under is not None
             own = signals.stop_requested.is_set(), self._storage.save_is_overdue(), stopped
-            asked, overdue, any_stopped = self._group.gather(own).any(axis=0)
+            asked, overdue, any_stopped = self._group.gather(own).max(axis=0)
             if any_stopped and not stopped:
                 runner.stop()
             over = self._schedule.is_over(progress) and not progress.pending
@@ -189,7 +189,8 @@ class OuterLoop:
         count, choices = engine.feed.layout.micro_batches, engine.choices
         self._display.say(
             f"Each update is {count} micro-batch{'es' * (count > 1)} of up to {engine.feed.rows} "
-            f"examples per replica. jit_compile is {'on' if choices.jit else 'off'}: {choices.reason}."
+            f"examples per replica. jit_compile is {'on' if choices.jit else 'off'}: "
+            f"{choices.reason}."
         )
         stateful = any(probe.draws_statefully for probe in engine.program.probes)
         if stateful and self._config.workdir and self._group.is_chief:

@@ -66,7 +66,9 @@ def scores_against_parameters(
     figure, panels = _panels(len(points))
     for panel, (name, trials) in zip(panels, points.items(), strict=True):
         numeric = all(type(value) in (int, float) for value, _, _ in trials)
-        placed = [(value if numeric else _plain(value), y, state) for value, y, state in trials]
+        placed: list[tuple[Any, float, str]] = [
+            (value if numeric else _plain(value), y, state) for value, y, state in trials
+        ]
         for state, marker in (("finished", "o"), ("pruned", "x")):
             if own := [(x, y) for x, y, its in placed if its == state]:
                 panel.plot(*zip(*own, strict=True), marker, label=state)

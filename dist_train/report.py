@@ -16,13 +16,14 @@ from dist_train.workdir import Workdir, storage_errors
 _NOT_CURVES = ("step", "epoch", "time")
 _TRIALS_DRAWN = 10
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em; color: #1c1c1c }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }
 h1 { margin-bottom: 0; overflow-wrap: anywhere }
 h2 { margin-top: 1.6em; font-size: 1.15em }
 img { max-width: 100% }
 div { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { text-align: left; padding: .2em 1.5em .2em 0; border-bottom: 1px solid #e2e2e2; white-space: pre-wrap }
+th, td { text-align: left; padding: .2em 1.5em .2em 0; border-bottom: 1px solid #e2e2e2 }
+td { white-space: pre-wrap }
 """
 
 
@@ -46,7 +47,10 @@ def write(workdir: str, to: str | None = None) -> str:
     page = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; img-src data:; style-src 'unsafe-inline'\">",
+        (
+            '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
+            "img-src data:; style-src 'unsafe-inline'\">"
+        ),
         f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
         f"<p>{html.escape(folder.path)}<br>{html.escape(monitor.run_summary(folder))}</p>",
         *(f"<h2>{heading}</h2>{body}" for heading, body in sections.items()),

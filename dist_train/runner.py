@@ -45,6 +45,8 @@ class Runner:
         hooks: Callables `(runner, event)`, which run after the task's own.
     """
 
+    _loop: OuterLoop | None
+
     def __init__(
         self,
         task: str | loading.TaskFunction,
@@ -95,7 +97,7 @@ class Runner:
         inherited = {
             n: v for n, v in described["config"].items() if n not in (*HARDWARE, "collective")
         }
-        own = {"workdir": None, "profile_steps": None, "allow_changes": True}
+        own: dict[str, Any] = {"workdir": None, "profile_steps": None, "allow_changes": True}
         runner = cls.__new__(cls)
         runner._set_up(Config(**merge(inherited, settings) | own), None)
         runner._run = Run(
@@ -208,7 +210,7 @@ class Runner:
         self.strategy = strategy or strategies.create(config)
         self._group = group_of(self.strategy)
         self._storage = Storage(config, self._group)
-        self._loop: OuterLoop | None = None
+        self._loop = None
         self._say(f"Using {strategies.describe(self.strategy)}.")
 
     def _announce_resume(self) -> None:

@@ -165,7 +165,7 @@ class State:
         return values
 
     def metric_results(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        results = {}
+        results: dict[str, Any] = {}
         names = {id(variable): name for name, variable in self.variables.items()}
         for name, metric in self._program.metrics.items():
             result = metric.stateless_result([values[names[id(v.value)]] for v in metric.variables])
@@ -180,9 +180,9 @@ class State:
                 self.variables[f"{prefix}{place}"] = places.backing(variable)
 
     def _was_changed(self, name: str, values: Mapping[str, Any]) -> bool:
-        """A learning rate that a hook has set carries over, unless the task now asks for another."""
+        """A rate that a hook has set carries over, unless the task now asks for another."""
         key = name + _CHOSEN
-        return key in self._chosen and not np.array_equal(self._chosen[key], values.get(key))
+        return key in self._chosen and not np.array_equal(self._chosen[key], values.get(key, ()))
 
     def _pool(self, variable: tf.Variable, parts: Sequence[Any], fresh: np.ndarray) -> np.ndarray:
         local = np.stack([part.numpy() for part in parts])

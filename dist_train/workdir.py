@@ -74,7 +74,7 @@ class Workdir:
                 f"{self / 'run.json'} cannot be read ({error}). Delete it, and give the task "
                 "and its flags again to resume from the checkpoints."
             ) from None
-        return stored  # type: ignore[no-any-return]
+        return stored
 
     def required_description(self) -> dict[str, Any]:
         description = self.description()

@@ -38,7 +38,10 @@ def check(task: Any, params: Mapping[str, Any], config: Config) -> Findings:
     feed = engine.feed
     findings.ok(
         "devices",
-        f"{strategies.describe(group.strategy)}, {feed.layout.micro_batches} micro-batches of up to {feed.rows} examples",
+        (
+            f"{strategies.describe(group.strategy)}, {feed.layout.micro_batches} micro-batches "
+            f"of up to {feed.rows} examples"
+        ),
     )
 
     _compare(findings, engine, function, params)
@@ -49,7 +52,10 @@ def check(task: Any, params: Mapping[str, Any], config: Config) -> Findings:
         else:
             findings.ok(
                 "XLA",
-                f"compiles; it is {'on' if engine.choices.jit else 'off'} here: {engine.choices.reason}",
+                (
+                    f"compiles; it is {'on' if engine.choices.jit else 'off'} here: "
+                    f"{engine.choices.reason}"
+                ),
             )
     return findings.conclude()
 
@@ -76,7 +82,10 @@ def _run(findings: Findings, engine: Engine, cursor: Cursor) -> None:
     if skipped and (skipped == cursor.step or not engine.optimizers[0].scaler):
         findings.fault(
             "updates",
-            f"{skipped} of {cursor.step} were not finite. Look for NaNs in the data, or lower the learning rate",
+            (
+                f"{skipped} of {cursor.step} were not finite. Look for NaNs in the data, or "
+                "lower the learning rate"
+            ),
         )
     else:
         findings.ok(
@@ -100,12 +109,16 @@ def _run(findings: Findings, engine: Engine, cursor: Cursor) -> None:
         share = waited / seconds
         (findings.note if share > 0.3 else findings.ok)(
             "speed",
-            f"{examples / seconds:,.0f} examples/s; the bottleneck is {'input' if share > 0.3 else 'compute'} "
+            f"{examples / seconds:,.0f} examples/s; the bottleneck is "
+            f"{'input' if share > 0.3 else 'compute'} "
             f"({share:.0%} of the time goes to waiting for input)",
         )
     peak = f"{size(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)} peak in this process"
     if group.device_type != "CPU":
-        peak += f", {size(tf.config.experimental.get_memory_info(group.devices[0])['peak'])} on the first device"
+        peak += (
+            f", {size(tf.config.experimental.get_memory_info(group.devices[0])['peak'])} on the "
+            "first device"
+        )
     findings.ok("memory", peak)
 
 
@@ -136,7 +149,10 @@ def _compare(findings: Findings, engine: Engine, function: Any, params: Mapping[
     except tf.errors.ResourceExhaustedError:
         findings.note(
             "exactness",
-            "not compared, since the whole batch does not fit on one device. Try a smaller batch_size",
+            (
+                "not compared, since the whole batch does not fit on one device. Try a "
+                "smaller batch_size"
+            ),
         )
         return
 
@@ -158,7 +174,10 @@ def _compare(findings: Findings, engine: Engine, function: Any, params: Mapping[
         worst = ", ".join(sorted(gaps, key=gaps.__getitem__, reverse=True)[:3])
         findings.fault(
             "exactness",
-            f"{summary}, most of all in {worst}. Look for a layer or loss that mixes examples, or sums over them",
+            (
+                f"{summary}, most of all in {worst}. Look for a layer or loss that mixes "
+                "examples, or sums over them"
+            ),
         )
 
 
@@ -178,7 +197,8 @@ def _named(
 def _reduced_gradients(engine: Engine) -> dict[str, np.ndarray]:
     """What the optimizer would be given, by the very stages that train."""
     assert engine.train_loop
-    strategy, found = engine.group.strategy, {}
+    strategy = engine.group.strategy
+    found: dict[str, np.ndarray] = {}
     share = engine.feed.iterator().get_next()
     for stage, optimizer in zip(engine.train_loop.stages, engine.optimizers, strict=True):
         reading = dataclasses.replace(stage, finish=stage.finish.flat_gradients)  # type: ignore[attr-defined]
@@ -190,7 +210,8 @@ def _reduced_gradients(engine: Engine) -> dict[str, np.ndarray]:
 
 def _whole_batch_gradients(program: Program, engine: Engine) -> dict[str, np.ndarray]:
     """The same from a plain gradient tape: no accumulator, reduce or compiled loop."""
-    feed, found = program.train_feed, {}
+    feed = program.train_feed
+    found: dict[str, np.ndarray] = {}
     share = next(iter(feed.local_dataset(0, 0)))
     pieces = [feed.cut(share, index) for index in np.flatnonzero(share.rows)]
     if not feed.form.varying:

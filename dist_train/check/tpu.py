@@ -45,7 +45,10 @@ def check(
         feeds["evaluation"] = engine.eval_feed(engine.program.eval_feed)
     findings.ok(
         "target",
-        f"{target.name}: {target.replicas} replicas with {size(target.memory)} each, in {config.precision}",
+        (
+            f"{target.name}: {target.replicas} replicas with {size(target.memory)} each, in "
+            f"{config.precision}"
+        ),
     )
     for feed in feeds.values():
         _check_data(findings, feed, target)
@@ -81,23 +84,35 @@ def _check_data(findings: Findings, feed: Feed, target: compiler.Target) -> None
     if any(spec.dtype == tf.string for spec in specs):
         findings.fault(
             "strings",
-            f"{feed.name} holds strings, which a TPU cannot take. Turn them into numbers in its map step",
+            (
+                f"{feed.name} holds strings, which a TPU cannot take. Turn them into numbers in "
+                "its map step"
+            ),
         )
     if feed.form.varying:
         shapes = ", ".join(str(specs[index].shape) for index in feed.form.varying)
         findings.fault(
             "shapes",
-            f"{feed.name} has dynamic shapes: {shapes}. Pad them to a fixed length, and mask the padding",
+            (
+                f"{feed.name} has dynamic shapes: {shapes}. Pad them to a fixed length, and "
+                "mask the padding"
+            ),
         )
     elif feed.form.batched and specs[0].shape[0] is None:
         findings.fault(
             "shapes",
-            f"{feed.name} has a dynamic batch size. Batch it with drop_remainder=True, or leave it unbatched and set batch_size",
+            (
+                f"{feed.name} has a dynamic batch size. Batch it with drop_remainder=True, or "
+                "leave it unbatched and set batch_size"
+            ),
         )
     if target.is_pod and feed.calls_python():
         findings.fault(
             "callbacks",
-            f"{feed.name} calls Python, which the hosts of a pod slice cannot. Use TFDS's tfrecord format or pure tf.data ops",
+            (
+                f"{feed.name} calls Python, which the hosts of a pod slice cannot. Use TFDS's "
+                "tfrecord format or pure tf.data ops"
+            ),
         )
 
 
@@ -106,12 +121,18 @@ def _check_operations(findings: Findings, engine: Engine) -> None:
         if found := probe.operations & _CALLS_PYTHON:
             findings.fault(
                 "operations",
-                f"the model or loss calls Python ({', '.join(found)}), which a TPU cannot. Write it in TensorFlow ops",
+                (
+                    f"the model or loss calls Python ({', '.join(found)}), which a TPU cannot. "
+                    "Write it in TensorFlow ops"
+                ),
             )
         elif objection := probe.xla_objection():
             findings.fault(
                 "operations",
-                f"a TPU lacks an op that the model or loss uses. Move it into the data's map step, or replace it. {objection}",
+                (
+                    "a TPU lacks an op that the model or loss uses. Move it into the data's "
+                    f"map step, or replace it. {objection}"
+                ),
             )
         elif any(
             node.attr["T"].type == tf.float64
@@ -152,7 +173,10 @@ def _judge(
         amount = "more" if needed == float("inf") else f"at least {size(needed)}"
         findings.fault(
             name,
-            f"does not fit: micro-batches of {rows} need {amount} per chip, which has {size(target.memory)}",
+            (
+                f"does not fit: micro-batches of {rows} need {amount} per chip, which has "
+                f"{size(target.memory)}"
+            ),
         )
 
 

@@ -107,7 +107,8 @@ def _describe(settings: Settings, train: dict[str, Any]) -> Launch:
     if not train.get("workdir"):
         raise UsageError("A launch restarts from checkpoints, so train needs a --workdir.")
     # The rest may come from the workdir or the task's defaults, so only pairs can be judged.
-    Config(**{"batch_size": 1} | {name: value for name, value in train.items() if name in FIELDS})
+    given: dict[str, Any] = {"batch_size": 1} | train
+    Config(**{name: value for name, value in given.items() if name in FIELDS})
     options.pairs("set", train.get("set", ()))
     workdir = train["workdir"]
     if settings.on in ("ssh", "kubernetes") and not (

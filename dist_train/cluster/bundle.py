@@ -33,7 +33,7 @@ DEPENDENCIES = (
     "tensorflow-datasets",
     "tqdm",
 )
-_LEFT_OUT = (
+_LEFT_OUT: tuple[str, ...] = (
     ".*",
     "__pycache__",
     "*.pyc",
@@ -112,7 +112,10 @@ class Bundle:
     def install_command(self, python: str, archive: str = "-") -> str:
         """A shell command that unpacks the bundle once, and sets up its environment."""
         folder, bootstrap = self.folder, shlex.join([python, f"{self.folder}/bootstrap.py"])
-        unpack = f"tar -xzmf {archive} -C {folder}.$$ && {{ mv -T {folder}.$$ {folder} 2>/dev/null || rm -r {folder}.$$; }}"
+        unpack = (
+            f"tar -xzmf {archive} -C {folder}.$$ && "
+            f"{{ mv -T {folder}.$$ {folder} 2>/dev/null || rm -r {folder}.$$; }}"
+        )
         return shlex.join(["sh", "-c", f"mkdir -p {folder}.$$ && {unpack} && exec {bootstrap}"])
 
     def run_command(self, python: str, module: str) -> str:

@@ -147,7 +147,7 @@ class Kubernetes(Target):
             },
             "template": {"metadata": {"labels": dict(labels)}, "spec": self._pod()},
         }
-        objects = [
+        objects: list[tuple[str, str, dict[str, Any]]] = [
             ("v1", "ConfigMap", config_map),
             ("v1", "Service", {"spec": service}),
             ("batch/v1", "Job", {"spec": job}),

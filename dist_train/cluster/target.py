@@ -180,7 +180,10 @@ class Target:
             for n, v in spec["environment"].items()
         }
         variables = "".join(f"{name}={value} " for name, value in shown.items())
-        return f"{shlex.join(command)}\n  which runs: {variables}python {shlex.join(spec['arguments'])}"
+        return (
+            f"{shlex.join(command)}\n  which runs: {variables}python "
+            f"{shlex.join(spec['arguments'])}"
+        )
 
 
 class Tail:

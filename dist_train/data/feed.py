@@ -38,6 +38,9 @@ NOT_BATCHED = "{name} holds single examples, so it needs a batch size. Set batch
 class Feed:
     """Makes distributed iterators that start at any position and yield a `Share` per update."""
 
+    _distributed: Any
+    _start: tuple[int, int]
+
     def __init__(
         self,
         data: Any,
@@ -94,6 +97,12 @@ class Feed:
             return -(-self.element_rows // self._own_layout.replicas)
         return self._own_layout.rows
 
+    @property
+    def is_bounded(self) -> bool:
+        """Whether `rows` and the shapes of `specs` bound every micro-batch on every worker."""
+        known = all(leaf.shape.is_fully_defined() for leaf in tf.nest.flatten(self.form.spec))
+        return known and self.source.shards == 1
+
     def always_full(self, position: int) -> bool:
         """Whether every micro-batch of every replica, from `position` on, has the same shape."""
         layout, size = self.layout, self.source.size
@@ -105,14 +114,13 @@ class Feed:
             return height is not None and height % layout.replicas == 0
         return layout.stride % (layout.micro_batches * layout.replicas) == 0
 
-    def sample(self, rows: int, batched: bool | None = None) -> tuple[tf.Tensor, ...]:
+    def sample(self, rows: int) -> tuple[tf.Tensor, ...]:
         """The leaves of a micro-batch, made of the first elements, to build and probe with."""
         first = self._first or [shares.empty_like(self.form.spec)]
         if self.form.varying or self.form.batched:
             first = first[:1]
         columns = zip(*map(self.form.flatten, first), strict=True)
-        as_batches = self.form.batched if batched is None else batched
-        leaves = [column[0] if as_batches else tf.stack(column) for column in columns]
+        leaves = [column[0] if self.form.batched else tf.stack(column) for column in columns]
         return tuple(tf.gather(leaf, np.arange(rows) % leaf.shape[0]) for leaf in leaves)
 
     def specs(self) -> list[tf.TensorSpec]:
@@ -197,7 +205,7 @@ class Feed:
 
         def epoch(number: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
             # Dataset.shuffle mixes in the global seed, which another runner may have changed.
-            tf.compat.v1.get_default_graph().seed = seed
+            tf.compat.v1.get_default_graph().seed = seed % (2**31 - 2) + 1
             return shares.epoch_shares(
                 source, form, layout, own, Order(seed, number, shuffle), start
             )
@@ -208,7 +216,7 @@ class Feed:
     def _arrange(self, layout: Layout) -> None:
         self.layout = self._own_layout = layout
         self._epochs: dict[range, Any] = {}
-        self._distributed: Any = None
+        self._distributed = None
         self._start = (0, 0)
         workers = self.source.shards
         if workers > 1:

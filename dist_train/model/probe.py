@@ -61,6 +61,7 @@ class Probe:
         groups: The terms that share a divisor, as positions in `terms`.
         dense: Each `(group, variable)` whose gradient is summed in place.
         sparse: Each `(group, variable)` whose gradient is kept as rows.
+        lookups: For each of those, the rows per example, or 0 where only the data tells.
         captured: The variables that the pass reads or writes.
         state: Those that it writes, such as moving statistics, and all replicas must share.
         tallies: Those that it writes and each replica keeps, which are metrics.
@@ -80,6 +81,7 @@ class Probe:
         self._group = group
         self.dense: list[tuple[int, Any]] = []
         self.sparse: list[tuple[int, Any]] = []
+        self.lookups: list[int] = []
         solo = Solo(group.strategy, group.first_replica)
 
         def run(*leaves: tf.Tensor) -> list[Any]:
@@ -87,18 +89,18 @@ class Probe:
                 result = self._pass(leaves)
             self.terms = list(result.terms)
             self.groups = [[self.terms.index(name) for name in names] for names in result.groups]
-            # A TPU cannot hold a number of rows that is only known at run time.
-            rows_allowed = group.device_type != "TPU" and not solo.asked_to_sync
             outputs = [term.total for term in result.terms.values()]
             for index, gradients in enumerate(result.gradients):
                 for variable, gradient in zip(self.variables, gradients, strict=True):
-                    if gradient is not None:
-                        as_rows = rows_allowed and isinstance(gradient, tf.IndexedSlices)
-                        as_rows &= variable.shape.num_elements() >= _SPARSE_FROM
-                        (self.sparse if as_rows else self.dense).append((index, variable))
-                        outputs.append(
-                            gradient.values if as_rows else tf.convert_to_tensor(gradient)
-                        )
+                    if gradient is None:
+                        continue
+                    if not solo.asked_to_sync and self._stays_in_rows(variable, gradient):
+                        self.sparse.append((index, variable))
+                        self.lookups.append(-(-(gradient.values.shape[0] or 0) // feed.rows))
+                        outputs.append(gradient.values)
+                    else:
+                        self.dense.append((index, variable))
+                        outputs.append(tf.convert_to_tensor(gradient))
             return outputs
 
         with group.strategy.scope(), tf.device(group.devices[0]), workshop.closed():
@@ -140,6 +142,14 @@ class Probe:
         device = self._group.devices[0] if self._group.has_devices else "/CPU:0"
         with self._group.strategy.scope():
             return xla_objection(run, self._feed.sample(self._feed.rows), device)
+
+    def _stays_in_rows(self, variable: Any, gradient: Any) -> bool:
+        large = variable.shape.num_elements() >= _SPARSE_FROM
+        if not large or not isinstance(gradient, tf.IndexedSlices):
+            return False
+        # A collective keeps one shape, so between workers the rows are padded to a bound.
+        bounded = self._feed.is_bounded and gradient.values.shape[0] is not None
+        return self._group.device_type != "TPU" and (self._group.size == 1 or bounded)
 
     def _pass(self, leaves: Sequence[tf.Tensor]) -> Pass:
         return self.goal.run(self._feed.form.assemble(leaves), self.training, self.variables)

@@ -1,6 +1,6 @@
 """A program: one call of a task function, built and ready to be compiled."""
 
-import copy
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +18,9 @@ from dist_train.model.solo import Solo
 from dist_train.model.workshop import Workshop, claim
 from dist_train.task import Task
 
+_WRONG_RANK = re.compile(
+    r"expected (min_|max_)?ndim|is not a matrix|Shape must be (at least )?rank"
+)
 _RESERVED = ("step", "split", "epoch", "loss", "time", "examples_per_second", "learning_rate")
 
 
@@ -106,8 +109,12 @@ class Program:
         try:
             self._call(feed.form.assemble(feed.sample(rows)))
         except (ValueError, tf.errors.InvalidArgumentError) as error:
-            if not isinstance(error, UsageError) and feed.batching_is_assumed:
-                self._explain_batching(feed)
+            if feed.batching_is_assumed and _WRONG_RANK.search(str(error)):
+                guess = NOT_BATCHED if feed.form.batched else BATCHED_ALREADY
+                raise UsageError(
+                    f"The model rejects the number of axes in its input: {error}\n"
+                    f"Most likely {guess.format(name=feed.name)}"
+                ) from error
             raise
         for variable in workshop.made[existing:]:  # `build` may have assigned to one copy only.
             first, *others = self.group.parts(variable)
@@ -129,21 +136,6 @@ class Program:
         with self.workshop.open(), Solo(self.group.strategy, self.group.first_replica):
             for goal in self.goals:
                 goal.run(batch, training=True)
-
-    def _explain_batching(self, feed: Feed) -> None:
-        """Raises a plain message if the model accepts the data read the other way."""
-        if feed.form.varying and not feed.form.batched:
-            feed = copy.copy(feed)
-            feed.form = type(feed.form)(feed.form.spec, True, False)
-            as_batches, message = True, BATCHED_ALREADY
-        else:
-            as_batches = not feed.form.batched
-            message = BATCHED_ALREADY if as_batches else NOT_BATCHED
-        try:
-            self._call(feed.form.assemble(feed.sample(2, batched=as_batches)))
-        except (ValueError, tf.errors.InvalidArgumentError):
-            return
-        raise UsageError(message.format(name=feed.name)) from None
 
     def _find_metrics(self) -> dict[str, keras.Metric]:
         written = {id(variable) for probe in self.probes for variable in probe.tallies}

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import tensorflow_datasets as tfds
 
 from dist_train import internals
 from dist_train.errors import UsageError
 
-tfds = internals.offline_tfds()
+internals.offline_tfds()
 # TFDS warns about its own use of this name whenever it decodes raw bytes.
 logging.getLogger("absl").addFilter(lambda record: "FeatureConnector." not in str(record.msg))
 

@@ -21,8 +21,8 @@ def _network(inputs: int, width: int, outputs: int, activation: str | None) -> k
     )
 
 
-def _prepare(image: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    return tf.reshape(tf.cast(image, tf.float32) / 16, [64]), tf.one_hot(label, 10)
+def _prepare(images: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    return tf.reshape(tf.cast(images, tf.float32) / 16, [-1, 64]), tf.one_hot(labels, 10)
 
 
 @dt.defaults(batch_size=64, accumulation_steps=2, steps=4000, log_every=250, eval_every=1000)
@@ -39,13 +39,13 @@ def gan(noise: int = 16, width: int = 128, lr: float = 1e-3) -> dt.Task:
         return tf.cast(critic(tf.concat([images, labels], 1)), tf.float32)
 
     def critic_loss(batch: Any) -> tf.Tensor:
-        images, labels = batch
+        images, labels = _prepare(*batch)
         return tf.nn.softplus(-judge(images, labels)) + tf.nn.softplus(
             judge(imagine(labels), labels)
         )
 
     def generator_loss(batch: Any) -> tf.Tensor:
-        images, labels = batch
+        images, labels = _prepare(*batch)
         made = imagine(labels)
         pixel_error.update_state(images, made)
         return tf.nn.softplus(-judge(made, labels))
@@ -61,6 +61,6 @@ def gan(noise: int = 16, width: int = 128, lr: float = 1e-3) -> dt.Task:
                 generator, adam(), generator_loss, name="generator", metrics=[pixel_error]
             ),
         ],
-        train_data=dt.data.tfds(UciDigits(), "train[:80%]").map(_prepare),
-        eval_data=dt.data.tfds(UciDigits(), "train[80%:]").map(_prepare),
+        train_data=dt.data.tfds(UciDigits(), "train[:80%]"),
+        eval_data=dt.data.tfds(UciDigits(), "train[80%:]"),
     )

@@ -154,6 +154,11 @@ class Accumulator:
             lambda turn, *_: turn < count, body, (0, self.zeros(), kept), parallel_iterations=1
         )
         rows = tf.nest.map_structure(lambda array: array.concat(), kept)
+        if self._group.size > 1:
+            bounds = [each * self._feed.rows * self._count for each in self.probe.lookups]
+            rows = [
+                tuple(_padded(p, n) for p in pair) for pair, n in zip(rows, bounds, strict=True)
+            ]
         return self._packer.pack(sums, share.more), rows
 
     def _cut(self, share: Share, index: tf.Tensor) -> list[tf.Tensor]:
@@ -221,6 +226,11 @@ class Accumulator:
             )
             mixed = np.random.SeedSequence([*self._seed, int(replica or 0)]).generate_state(1)
             tf.compat.v1.get_default_graph().seed = int(mixed[0])
+
+
+def _padded(rows: tf.Tensor, count: int) -> tf.Tensor:
+    padding = [[0, count - tf.shape(rows)[0]]] + [[0, 0]] * (rows.shape.rank - 1)
+    return tf.ensure_shape(tf.pad(rows, padding), [count, *rows.shape[1:]])
 
 
 def _plus(total: tf.Tensor, part: Any) -> tf.Tensor:

@@ -112,7 +112,8 @@ class Applier:
         with tf.name_scope("apply_update"):
             # Rows vary in number, and XLA would compile again for each.
             tables = [
-                _table(*pair, v) for pair, (_, v) in zip(rows, self._probe.sparse, strict=True)
+                _table(pair[0], pair[1], v)
+                for pair, (_, v) in zip(rows, self._probe.sparse, strict=True)
             ]
             tally = self._compiled(self.apply_update)(buffers, tables)
             if shards:

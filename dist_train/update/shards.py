@@ -38,7 +38,8 @@ class Shards:
         if type(optimizer) not in [getattr(keras.optimizers, name) for name in _ELEMENTWISE]:
             raise UsageError(
                 f"{type(optimizer).__name__} cannot be sharded exactly, because its update may "
-                f"look at a whole variable. Unset shard_optimizer, or use {', '.join(_ELEMENTWISE)}."
+                "look at a whole variable. Unset shard_optimizer, or use "
+                f"{', '.join(_ELEMENTWISE)}."
             )
         if optimizer.built:
             raise UsageError("To shard the optimizer, leave optimizer.build() out of the task.")

@@ -97,7 +97,7 @@ class Packer:
         options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=self._limit)
 
         def across(strategy: tf.distribute.Strategy, values: list[Any]) -> list[Any]:
-            reduced = {}
+            reduced: dict[int, Any] = {}
             for dtype in dict.fromkeys(dtype for dtype, _ in self._buffers):  # NCCL takes one.
                 indices = [n for n, (own, _) in enumerate(self._buffers) if own == dtype]
                 pairs = [(values[index], values[index]) for index in indices]

@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := -m pytest -n auto --maxprocesses=4 --dist=worksteal
+
+.PHONY: install demo test test-oldest lint benchmark
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[test,lint]"
+	touch $@
+
+demo: install
+	$(BIN)/dist-train train --task=digits --cpu_devices=2
+
+test: install
+	$(BIN)/python $(PYTEST)
+
+# TensorFlow 2.20 is the oldest that we support, and the newest that TPUs get.
+$(VENV)-oldest/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -v -e '^tensorflow==' -e '^tensorboard==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt -e ".[test]" "tensorflow==2.20.*"
+	touch $@
+
+test-oldest: $(VENV)-oldest/installed
+	$(VENV)-oldest/bin/python $(PYTEST) -m core
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: install
+	$(BIN)/python benchmarks/speed.py

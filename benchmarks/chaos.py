@@ -1,0 +1,198 @@
+"""Kills supervised runs at seeded random moments, and checks that they end bit-identical.
+
+    python benchmarks/chaos.py [--kills=50] [--seed=0]
+
+Half of the kills go to a one-process run and half to a two-worker run. Every other one waits
+for a checkpoint to be half-written. `--freeze` instead times the recovery from one SIGSTOP.
+"""
+
+import argparse
+import concurrent.futures
+import contextlib
+import json
+import os
+import pathlib
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+
+import psutil
+
+STEPS_PER_KILL = 250
+
+
+def task():
+    """Has shuffling, augmentation, dropout, batch norm, a schedule, EMA and loss scaling."""
+    import keras
+    import numpy as np
+    import tensorflow as tf
+
+    import dist_train as dt
+
+    x = np.random.default_rng(0).standard_normal((1003, 16), "float32")
+    y = x[:, :4].argmax(1)
+    layers = keras.layers
+    hidden = [layers.Dense(64, "relu"), layers.BatchNormalization(), layers.Dropout(0.1)]
+    adam = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, 10**4), use_ema=True)
+    return dt.Task(
+        model=keras.Sequential([*hidden, layers.Dense(4)]),
+        optimizer=keras.optimizers.LossScaleOptimizer(adam, dynamic_growth_steps=100),
+        loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=["accuracy"],
+        train_data=dt.data.arrays(x, y).map(
+            lambda x, y, seed: (x + 0.1 * tf.random.stateless_normal([16], seed), y)
+        ),
+        eval_data=(x[:100], y[:100]),
+    )
+
+
+class Run:
+    def __init__(self, workdir, workers, steps):
+        self.workdir = workdir
+        layout = "--cpu_devices=2" if workers == 1 else "--cpu_devices=1"
+        command = [
+            *(
+                sys.executable,
+                "-m",
+                "dist_train",
+                "launch",
+                f"--workers={workers}",
+                "--max_restarts=1000",
+                "--backoff=0",
+            ),
+            *(
+                "--",
+                "train",
+                f"--task={__file__}:task",
+                f"--workdir={workdir}",
+                f"--steps={steps}",
+                layout,
+            ),
+            *(
+                "--batch_size=32",
+                "--accumulation_steps=2",
+                "--nojit_compile",
+                "--log_every=7",
+                "--eval_every=90",
+                "--checkpoint_every=11",
+            ),
+        ]
+        self.supervisor = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+
+    def wait_for(self, condition, pause=0.02):
+        while not (result := condition()):
+            if self.supervisor.poll() is not None:
+                raise SystemExit(
+
+                        "The run ended too "
+                        f"soon:\n{(self.workdir / 'launch/logs/worker-0.log').read_text()[-3000:]}"
+
+                )
+            time.sleep(pause)
+        return result
+
+    def wait_until_training(self):
+        """Returns once a record newer than this call has been written."""
+        since, path = time.time(), self.workdir / "metrics.jsonl"
+
+        def has_new_record():
+            with contextlib.suppress(OSError, ValueError, IndexError):
+                return json.loads(path.read_bytes().splitlines()[-1])["time"] > since
+
+        self.wait_for(has_new_record)
+
+    def is_saving(self):
+        return any(
+            not (folder / "manifest.json").exists()
+            for folder in sorted(self.workdir.glob("checkpoints/*"))[-1:]
+        )
+
+    def workers(self):
+        return [
+            worker
+            for agent in psutil.Process(self.supervisor.pid).children()
+            for worker in agent.children()
+        ]
+
+    def result(self):
+        from dist_train import checkpoint
+        from dist_train.workdir import Workdir
+
+        if self.supervisor.wait():
+            raise SystemExit(f"The run in {self.workdir} ended with {self.supervisor.returncode}.")
+        folder = Workdir(str(self.workdir))
+        tensors = {
+            name: value.tobytes()
+            for name, value in checkpoint.choose(folder, "latest").tensors.items()
+        }
+        return tensors, [
+            (r["step"], r["split"], r["loss"], r["accuracy"]) for r in folder.records()
+        ]
+
+
+def torment(folder, workers, kills, seed):
+    chance, steps = random.Random(seed * 2 + workers), STEPS_PER_KILL * kills
+    run, half_written = Run(folder / f"killed-{workers}", workers, steps), 0
+    try:
+        for kill in range(kills):
+            run.wait_until_training()
+            group = run.workers()
+            time.sleep(chance.uniform(0, 0.25))
+            in_a_save = kill % 2 == 0
+            if in_a_save:
+                run.wait_for(run.is_saving, pause=0)
+            # The first worker is the one that saves.
+            (group[0] if in_a_save else chance.choice(group)).kill()
+            psutil.wait_procs(group, 60)
+            half_written += run.is_saving()
+        killed = run.result()
+    finally:
+        run.supervisor.kill()
+    same = killed == Run(folder / f"unbroken-{workers}", workers, steps).result()
+    verdict = "bit-identical" if same else "DIFFERENT"
+    print(
+
+            f"{workers} worker(s), {steps} updates, {kills} kills, {half_written} of which left "
+            f"a checkpoint half-written: {verdict}"
+
+    )
+    return same
+
+
+def time_recovery(folder):
+    run = Run(folder / "frozen", 2, 10**7)
+    try:
+        for number in (signal.SIGKILL, signal.SIGSTOP):
+            run.wait_until_training()
+            group, began = run.workers(), time.monotonic()
+            os.kill(group[1].pid, number)
+            psutil.wait_procs(group, 600)
+            run.wait_until_training()
+            print(f"{number.name}: training again after {time.monotonic() - began:.0f} s")
+    finally:
+        run.supervisor.terminate()
+        run.supervisor.wait()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--freeze", action="store_true")
+    given = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name, concurrent.futures.ThreadPoolExecutor() as pool:
+        if given.freeze:
+            return time_recovery(pathlib.Path(name))
+        shares = {1: given.kills // 2, 2: given.kills - given.kills // 2}
+        runs = [
+            pool.submit(torment, pathlib.Path(name), workers, kills, given.seed)
+            for workers, kills in shares.items()
+        ]
+        return not all([run.result() for run in runs])  # noqa: C419
+
+
+if __name__ == "__main__":
+    sys.exit(main())

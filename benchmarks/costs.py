@@ -1,0 +1,258 @@
+"""What dist_train's features cost, each as a ratio within one run.
+
+python benchmarks/costs.py [CASE ...] [--fashion_mnist=FOLDER]
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import runtime_settings  # noqa: F401  # isort: skip  (It sets the environment.)
+import arena
+import numpy as np
+import psutil
+import tensorflow as tf
+from peers import ours
+from workloads import WORKLOADS
+
+import dist_train as dt
+from dist_train import checkpoint, files, strategy
+from dist_train.workdir import Workdir
+
+MLP = WORKLOADS["mlp"]
+MIB = 2**20
+
+
+def timed(function):
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
+
+
+def mlp():
+    return ours.task(MLP)
+
+
+def first_update(given, folder):
+    """Time to the first update, by the number of micro-batches."""
+    tiny, seconds = WORKLOADS["tiny"], {2: [], 512: []}
+    for _ in range(4):
+        for count, times in seconds.items():
+            own = dataclasses.replace(tiny, batch_size=16 * count, micro_batches=count, updates=4)
+            times.append(timed(lambda own=own: ours.build(own)(1)))
+    few, many = (statistics.median(times[1:]) for times in seconds.values())
+    return f"{few:.2f} s with 2 micro-batches, {many:.2f} s with 512: {many / few:.2f}×"
+
+
+def memory_by_micro_batches(given, folder):
+    """Peak memory of `cnn` at one micro-batch size, on the same data."""
+    peaks = []
+    for count in (4, 40):
+        own = {"batch_size": 32 * count, "micro_batches": count, "updates": 160 // count}
+        contestant = arena.Contestant("ours", "cnn", workload=own)
+        peaks.append(contestant.train(own["updates"])["bytes"] / MIB)
+        contestant.close()
+    return (
+        f"{peaks[0]:.0f} MiB with 4 micro-batches, {peaks[1]:.0f} MiB with 40: "
+        f"{peaks[1] / peaks[0]:.2f}×"
+    )
+
+
+def streamed(split: str = "", files: str = ""):
+    from dist_train.recipes.builders import FashionMnistFiles
+    from dist_train.recipes.fashion_mnist import fashion_mnist
+
+    data = dt.data.tfds(FashionMnistFiles(files) if files else "fashion_mnist", split, cache=False)
+    return dt.Task(**vars(fashion_mnist(files or None)) | {"train_data": data, "eval_data": None})
+
+
+def memory_by_dataset(given, folder):
+    """Peak memory over one streamed epoch of Fashion-MNIST."""
+    peaks = []
+    for split in ("train[:6000]", "train"):
+        flags = (
+            f"--task={__file__}:streamed",
+            f"--set=split={split}",
+            f"--set=files={given.fashion_mnist}",
+        )
+        child = subprocess.Popen(
+            [
+                sys.executable,
+                "-m",
+                "dist_train",
+                "train",
+                *flags,
+                "--batch_size=128",
+                "--cpu_devices=2",
+                "--quiet",
+            ],
+            stderr=subprocess.DEVNULL,
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        assert status == 0
+        peaks.append(usage.ru_maxrss / 1024)
+    return (
+        f"{peaks[0]:.0f} MiB for 6,000 examples, {peaks[1]:.0f} MiB for 60,000: "
+        f"{peaks[1] / peaks[0]:.2f}×"
+    )
+
+
+def tfds_overhead(given, folder):
+    """Fashion-MNIST through TFDS with records and checkpoints, against bare tensors."""
+    from dist_train.recipes.fashion_mnist import fashion_mnist
+
+    def task(cached):
+        made = fashion_mnist(given.fashion_mnist or None)
+        data = made.train_data.open(0, 1).load(tf.range(60_000)) if cached else made.train_data
+        return dt.Task(**vars(made) | {"train_data": data, "eval_data": None})
+
+    bare = dt.Config(
+        batch_size=128, accumulation_steps=4, cpu_devices=2, quiet=True, log_every=10**6
+    )
+    full = dataclasses.replace(bare, workdir=str(folder), log_every=10, checkpoint_every=50)
+    runners = [dt.Runner(task, bare, {"cached": True}), dt.Runner(task, full, {"cached": False})]
+    rounds = [[timed(lambda r=runner: r.train(50)) for runner in runners] for _ in range(6)][1:]
+    return f"{statistics.median(a / b for a, b in rounds):.0%} of the speed on cached tensors"
+
+
+def traffic(given, folder):
+    """Bytes that two workers send per update of `mlp`, counted on the loopback interface."""
+    sent = {}
+    for count in (1, 16):
+        flags = (
+            f"--task={__file__}:counted",
+            f"--set=to={folder}/sent",
+            f"--workdir={folder}/{count}",
+            f"--accumulation_steps={count}",
+        )
+        launch = [sys.executable, "-m", "dist_train", "launch", "--workers=2", "--", "train"]
+        subprocess.run(
+            [
+                *launch,
+                *flags,
+                "--batch_size=256",
+                "--steps=20",
+                "--log_every=10",
+                "--nojit_compile",
+            ],
+            check=True,
+            stderr=subprocess.DEVNULL,
+        )
+        first, second = json.loads((folder / "sent").read_text())
+        sent[count] = (second - first) / 10 / 2
+    return (
+        f"{sent[1] / MIB:.2f} MiB per worker with 1 micro-batch, {sent[16] / MIB:.2f} MiB with 16"
+    )
+
+
+def counted(to: str = ""):
+    counts = []
+
+    def count(runner, event):
+        if event.kind == "train":
+            counts.append(psutil.net_io_counters(pernic=True)["lo"].bytes_sent)
+            files.write_json(to, counts)
+
+    return dt.Task(**vars(mlp()) | {"hooks": [count]})
+
+
+def save_pause(given, folder):
+    """What a save adds to the five updates of `mlp` that follow it."""
+    engine = (runner := dt.Runner(mlp, ours.config(MLP, jit_compile=False))).engine
+    runner.train(5)
+    writer, manifest = checkpoint.Writer(Workdir(str(folder)), 1), {"progress": {"best": None}}
+
+    def save(wait):
+        writer.save(writer.next_name(0), engine.state.snapshot(), manifest)
+        if wait:
+            writer.wait()
+
+    rounds = []
+    for _ in range(9):
+        plain = timed(lambda: runner.train(5))
+        pause = timed(lambda: save(False))
+        during = timed(lambda: runner.train(5))
+        writer.wait()
+        rounds.append((pause, during - plain, timed(lambda: save(True))))
+    pause, slowdown, blocking = np.median(rounds, axis=0) * 1e3
+    return (
+        f"a pause of {pause:.0f} ms, and {slowdown:.0f} ms more in the updates beside it; a "
+        f"blocking save takes {blocking:.0f} ms"
+    )
+
+
+def resume_time(given, folder):
+    """From making a runner to the end of its first update, for `mlp`.
+
+    The late checkpoint is the early one with its position moved on, since nothing else in a
+    checkpoint depends on the step and 100,000 real updates would take hours.
+    """
+    settings = {
+        step: ours.config(MLP, jit_compile=False, shuffle=True, workdir=f"{folder}/{step}")
+        for step in (100, 100_000)
+    }
+    dt.Runner(mlp, settings[100]).train(100)
+    stored = checkpoint.choose(Workdir(settings[100].workdir), "latest")
+    epoch, done = divmod(100_000, MLP.updates)
+    stored.manifest["progress"]["cursor"] = {
+        "step": 100_000,
+        "epoch": epoch,
+        "position": done * MLP.batch_size,
+    }
+    writer = checkpoint.Writer(Workdir(settings[100_000].workdir), 1)
+    writer.save("step-000100000", stored.tensors, stored.manifest)
+    writer.wait()
+    rounds = [
+        [timed(lambda c=c: dt.Runner(mlp, c).train(1)) for c in settings.values()] for _ in range(3)
+    ]
+    early, late = np.median(rounds, axis=0)
+    return f"{early:.2f} s at step 100, {late:.2f} s at step 100,000: {late / early:.2f}×"
+
+
+def many_models(given, folder):
+    """Resident memory over 50 models of 2.6M parameters, trained one after another."""
+    small, resident = dataclasses.replace(MLP, updates=2), []
+    for seed in range(50):
+        dt.Runner(lambda: ours.task(small), ours.config(small, steps=2, seed=seed)).train()
+        resident.append(psutil.Process().memory_info().rss / MIB)
+    return (
+        f"TensorFlow {tf.__version__}: {resident[4]:.0f} MiB after the 5th, {resident[-1]:.0f} "
+        f"MiB after the 50th: {resident[-1] / resident[4] - 1:+.1%}"
+    )
+
+
+CASES = [
+    many_models,
+    first_update,
+    memory_by_micro_batches,
+    memory_by_dataset,
+    tfds_overhead,
+    traffic,
+    save_pause,
+    resume_time,
+]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=", ".join(case.__name__ for case in CASES))
+    parser.add_argument(
+        "--fashion_mnist", default="", help="a folder of its files, in place of a download"
+    )
+    given = parser.parse_args()
+    strategy.logical_cpus(2)
+    for case in CASES:
+        if not given.cases or case.__name__ in given.cases:
+            with tempfile.TemporaryDirectory() as folder:
+                print(f"{case.__name__}: {case(given, pathlib.Path(folder))}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

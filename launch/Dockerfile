@@ -1,0 +1,16 @@
+# The environment for `launch --on=kubernetes`. Your code is sent at each launch, so only a
+# change of packages needs a new image. In a clone:
+#   docker build -f launch/Dockerfile -t dist-train .
+FROM python:3.11-slim
+
+# The gpu extra brings CUDA and NCCL as wheels. --build-arg EXTRAS= makes a CPU image.
+ARG EXTRAS=[gpu]
+COPY pyproject.toml constraints.txt README.md /source/
+COPY dist_train /source/dist_train
+RUN pip install --no-cache-dir -c /source/constraints.txt "/source${EXTRAS}" && rm -r /source
+
+RUN useradd --create-home --uid 1000 trainer
+USER trainer
+WORKDIR /home/trainer
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENTRYPOINT ["dist-train"]

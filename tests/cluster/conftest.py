@@ -1,0 +1,40 @@
+import os
+import shutil
+import sys
+
+import pytest
+from processes import TESTS
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """A user's folder, as the working directory, with a task and a secret in it."""
+    folder = tmp_path / "my project"
+    folder.mkdir()
+    shutil.copy(TESTS / "tasks.py", folder)
+    (folder / ".env").write_text("TOKEN=hunter2")
+    monkeypatch.chdir(folder)
+    return folder
+
+
+@pytest.fixture
+def awkward():
+    return "a b 'c' \"d\" $HOME $(e) `f` %j \\ \n--g=h; é"
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """Puts one of this folder's stand-in programs on the PATH, and returns its state folder."""
+
+    def install(name):
+        folder = tmp_path / f"{name}-state"
+        folder.mkdir()
+        program = folder / name
+        program.write_text(
+            f"#!{sys.executable}\n" + (TESTS / f"cluster/stand_in_{name}.py").read_text()
+        )
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+        return folder
+
+    return install

@@ -1,0 +1,94 @@
+"""A gcloud with one zone in a JSON file. It accepts only flags that Google's reference lists.
+
+`script` in the file steers it: `create` errors to give first, the `queue` states to pass
+through, and the `runs` outcomes (`preempt`, or an exit code) of the training commands.
+Setting up a VM is really run, in a folder that stands for its disk.
+"""
+
+import argparse
+import json
+import pathlib
+import shutil
+import subprocess
+import sys
+
+folder = pathlib.Path(__file__).parent
+cloud = json.loads((folder / "cloud.json").read_text())
+script = cloud["script"]
+_, _, _, kind, verb, *rest = sys.argv
+FLAGS = {
+    ("tpu-vm", "create"): "version accelerator-type labels network spot!",
+    ("tpu-vm", "ssh"): "worker command ssh-flag",
+    ("tpu-vm", "scp"): "worker",
+    ("queued-resources", "create"): "node-id runtime-version accelerator-type labels network spot!",
+    ("queued-resources", "delete"): "force!",
+}
+parser = argparse.ArgumentParser(allow_abbrev=False)
+parser.add_argument("names", nargs="*")
+for flag in f"zone project format quiet! {FLAGS.get((kind, verb), '')}".split():
+    parser.add_argument(f"--{flag.rstrip('!')}", action="store_true" if "!" in flag else "store")
+given = parser.parse_args(rest)
+cloud["calls"].append(f"{kind} {verb}")
+
+
+def end(code=0, message=""):
+    (folder / "cloud.new").write_text(json.dumps(cloud))
+    (folder / "cloud.new").replace(folder / "cloud.json")
+    print(message, file=sys.stderr if code else sys.stdout)
+    sys.exit(code)
+
+
+def path(name):
+    return f"projects/p/locations/{given.zone}/things/{name}"
+
+
+if verb == "list":
+    for request in cloud["queued-resources"] if kind == "queued-resources" else ():
+        if request["state"]["state"] not in ("ACTIVE", "FAILED", "SUSPENDED"):
+            state = script["queue"].pop(0) if script.get("queue") else "ACTIVE"
+            request["state"] = {"state": state, "failedData": {"error": {"message": "no luck"}}}
+            cloud["tpu-vm"] += [request["tpu"]["nodeSpec"][0]["node"]] * (state == "ACTIVE")
+    end(0, json.dumps(cloud[kind]))
+if verb == "create":
+    if script.get("create"):
+        end(1, script["create"].pop(0))
+    hosts = [{}] * max(1, int(given.accelerator_type.split("-")[1]) // 8)
+    node = {
+        "name": path(given.names[0]),
+        "state": "READY",
+        "labels": dict([given.labels.split("=")]),
+        "networkEndpoints": hosts,
+    }
+    request = {
+        "name": node["name"],
+        "state": {"state": "ACCEPTED"},
+        "tpu": {"nodeSpec": [{"node": node}]},
+    }
+    cloud[kind].append(node if kind == "tpu-vm" else request)
+    cloud["spot"] = given.spot
+    end()
+if verb == "delete":
+    if kind == "tpu-vm" and cloud["queued-resources"]:
+        end(1, "FAILED_PRECONDITION: this node belongs to a queued resource")
+    cloud[kind] = cloud["tpu-vm"] = []
+    shutil.rmtree(folder / "disk", ignore_errors=True)
+    end()
+
+(folder / "disk").mkdir(exist_ok=True)
+if verb == "scp":
+    shutil.copy(given.names[0], folder / "disk" / given.names[1].partition(":")[2])
+    end()
+if not given.command.endswith("agent"):
+    end(subprocess.call(given.command, shell=True, cwd=folder / "disk"))
+assert (folder / "disk" / given.command.split()[1]).exists(), "the code was not installed"
+cloud["specs"].append(json.loads(sys.stdin.readline()))
+outcome = script["runs"].pop(0)
+if outcome == "preempt":
+    cloud["tpu-vm"][0]["state"] = "PREEMPTED"
+    for request in cloud["queued-resources"]:
+        request["state"] = {"state": "SUSPENDED"}
+    end(255, "Connection closed by remote host")
+if outcome == "wait":
+    (folder / "training").touch()
+    outcome = 75 if "stop\n" in sys.stdin else 1
+end(outcome)

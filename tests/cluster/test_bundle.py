@@ -1,0 +1,146 @@
+"""What is sent to other machines, and what a dry run shows."""
+
+import io
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import tomllib
+import zipfile
+
+import pytest
+from processes import ROOT
+
+from dist_train.cluster import bundle
+from dist_train.cluster.launch import Launch, Settings
+from dist_train.errors import UsageError
+
+
+def launch(on="ssh", **settings):
+    return Launch.new(Settings(on=on, **settings), ["train"], "/runs/a", None)
+
+
+def test_a_bundle_has_the_code_and_no_secrets_or_runs(project):
+    for name in (
+        "id_rsa",
+        "gcp-credentials.json",
+        "runs/a/run.json",
+        "env/pyvenv.cfg",
+        "ignored.bin",
+        "pkg/model.py",
+    ):
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).touch()
+    (project / ".gitignore").write_text("*.bin")
+    subprocess.run(["git", "init", "-q"], check=True)
+    packed = bundle.Bundle.pack(launch())
+    names = tarfile.open(fileobj=io.BytesIO(packed.content)).getnames()  # noqa: SIM115
+    assert [name for name in names if name.startswith("code/")] == [
+        "code/pkg/model.py",
+        "code/tasks.py",
+    ]
+    assert "lib/dist_train/recipes/uci_digits/digits.csv.gz" in names
+    assert bundle.Bundle.pack(launch()).digest == packed.digest
+
+
+def test_requirements_are_pinned_and_the_users_win(project):
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert sorted(re.split("[<>=]", line)[0] for line in declared) == sorted(bundle.DEPENDENCIES)
+    (project / "requirements.txt").write_bytes(
+        b"\xef\xbb\xbfNumPy==2.0.0\r\ntensorflow==2.21.0\r\n"
+    )
+    lines = bundle.requirements(launch()).splitlines()
+    assert (
+        len(lines) == len(declared)
+        and all("==" in line for line in lines)
+        and "NumPy==2.0.0" in lines
+    )
+    on_tpu = bundle.requirements(launch("tpu"))
+    assert "libtpu==0.0.14" in on_tpu and "tensorflow==" not in on_tpu
+    (project / "requirements.txt").write_text(
+        "thing @ https://me:hunter2@example.invalid/thing.whl"
+    )
+    with pytest.raises(UsageError, match="password"):
+        bundle.requirements(launch())
+
+
+def test_the_bootstrap_installs_requirements_once(tmp_path, project, monkeypatch):
+    with zipfile.ZipFile(project / "marker-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("marker.py", "import dist_train; print(dist_train.__file__)")
+        wheel.writestr(
+            "marker-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: marker\nVersion: 1\n"
+        )
+        wheel.writestr(
+            "marker-1.dist-info/WHEEL",
+            "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        )
+        wheel.writestr("marker-1.dist-info/RECORD", "")
+    (project / "requirements.txt").write_text("--no-index\n./marker-1-py3-none-any.whl")
+    monkeypatch.setattr(bundle, "DEPENDENCIES", ())
+    packed = bundle.Bundle.pack(launch())
+    options = {
+        "shell": True,
+        "check": True,
+        "cwd": tmp_path,
+        "env": {"PATH": os.defpath, "HOME": str(tmp_path)},
+    }
+    for _ in range(2):
+        subprocess.run(packed.install_command(sys.executable), input=packed.content, **options)
+    ran = subprocess.run(
+        packed.run_command(sys.executable, "marker"), capture_output=True, text=True, **options
+    )
+    assert f"{packed.folder}/lib/dist_train" in ran.stdout
+    assert os.listdir(tmp_path / ".cache/dist_train/bundles") == [packed.digest]
+
+
+@pytest.mark.parametrize(
+    ("target", "expected"),
+    [
+        ("gpu_host", "TF_CONFIG="),
+        ("ssh", "StrictHostKeyChecking=yes"),
+        ("slurm", "--signal=B:USR1@"),
+        ("kubernetes", "kind: Job"),
+        ("tpu", "queued-resources create"),
+    ],
+)
+def test_each_example_has_a_dry_run_that_needs_no_client_and_shows_no_secret(
+    project, cli, monkeypatch, target, expected
+):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("TOKEN", "hunter2")
+    secret = ["--env=TOKEN"] * (target != "kubernetes")
+    workdir = {"kubernetes": "/mnt/shared/a", "tpu": "gs://bucket/a"}.get(target, project / "run")
+    train = "train", f"--flagfile={ROOT}/launch/train.flags", f"--workdir={workdir}"
+    output = cli(
+        "launch", f"--flagfile={ROOT}/launch/{target}.flags", "--dry_run", *secret, "--", *train
+    )
+    assert expected in output and "hunter2" not in output
+    assert sorted(os.listdir(project)) == [".env", "tasks.py"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--on=ssh"], "needs --hosts"),
+        (["--on=ssh", "--hosts=-oProxyCommand=x"], "not valid"),
+        (["--zone=a"], "is for --on=tpu"),
+        (["--env=TOKEN=hunter2"], "a name alone"),
+        (
+            ["--on=ssh", "--hosts=a", "--code=..", "--workers=1", "--requirements=none.txt"],
+            "does not exist",
+        ),
+    ],
+)
+def test_launch_mistakes_are_named(project, cli, flags, message):
+    output = cli(
+        "launch",
+        "--dry_run",
+        *flags,
+        "--",
+        "train",
+        "--task=tasks.py:small",
+        f"--workdir={project}/a",
+        code=2,
+    )
+    assert message in output and "hunter2" not in output

@@ -1,0 +1,158 @@
+"""`launch --on=local`, with real workers and real signals."""
+
+import json
+import os
+import stat
+
+import psutil
+import pytest
+from helpers import assert_identical
+from processes import (
+    SMALL,
+    TESTS,
+    final_tensors,
+    finish,
+    is_alive,
+    run,
+    start,
+    wait_for,
+    wait_for_pid,
+)
+
+from dist_train import hardware
+from dist_train.cluster import process
+from dist_train.errors import UsageError
+
+
+def state(workdir):
+    return json.loads((workdir / "launch/state.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("action", "flags", "counts"),
+    [("SIGSTOP", ["--hang_timeout=15"], (1, 0)), ("SIGTERM", ["--max_restarts=0"], (0, 1))],
+)
+def test_the_group_is_restarted_and_ends_the_same(
+    tmp_path, two_worker_result, action, flags, counts
+):
+    workdir, marker = tmp_path / "a run", tmp_path / "marker"
+    train = "train", SMALL, f"--workdir={workdir}", "--checkpoint_every=3"
+    output = run(
+        "launch", "--workers=2", *flags, "--", *train, env={"ACT": f"1 6 {action} {marker}"}
+    )
+    assert "Resuming from step" in output and not is_alive(wait_for_pid(marker))
+    assert (state(workdir).get("restarts", 0), state(workdir).get("preemptions", 0)) == counts
+    assert sorted(os.listdir(workdir / "launch/logs")) == ["worker-0.log", "worker-1.log"]
+    assert_identical(final_tensors(workdir), two_worker_result)
+
+
+@pytest.mark.parametrize(
+    ("flags", "code"), [(["--set=widht=1"], 2), (["--set=lr=1e30", "--max_nonfinite=2"], 3)]
+)
+def test_bad_input_and_divergence_are_not_restarted(tmp_path, flags, code):
+    output = run("launch", "--", "train", SMALL, f"--workdir={tmp_path}", *flags, code=code)
+    assert "not restarted" in output and "restarts" not in state(tmp_path)
+
+
+def test_crashes_back_off_and_use_up_the_budget(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise RuntimeError('a broken install')")
+    output = run(
+        "launch",
+        "--max_restarts=2",
+        "--backoff=0.1",
+        "--",
+        "train",
+        SMALL,
+        "--workdir=run",
+        code=1,
+        cwd=tmp_path,
+    )
+    assert output.count("RuntimeError: a broken install") == 3
+    assert "comes in 0.1 s" in output and "comes in 0.2 s" in output and "Giving up" in output
+
+
+def test_a_killed_supervisor_leaves_no_orphans(tmp_path, cli):
+    marker, workdir = tmp_path / "marker", f"--workdir={tmp_path / 'run'}"
+    supervisor = start(
+        "launch", "--", "train", SMALL, workdir, env={"ACT": f"0 2 SIGSTOP {marker}"}
+    )
+    wait_for_pid(marker)
+    family = [child.pid for child in psutil.Process(supervisor.pid).children(recursive=True)]
+    supervisor.kill()
+    finish(supervisor, -9)
+    wait_for(lambda: not any(map(is_alive, family)), 30)
+    assert len(family) == 2
+    status = cli("status", workdir)
+    assert "run: dead" in status and "launch on local: dead" in status
+
+
+def test_detach_status_logs_and_stop(tmp_path, cli):
+    marker, workdir = tmp_path / "marker", f"--workdir={tmp_path / 'run'}"
+    awkward = "a b 'c' \"d\" $HOME $(e) \\ \n--f=g"
+    variables = {"ACT": f"0 4 wait {marker}", "NOTE_FILE": tmp_path / "note", "TOKEN": "hunter2"}
+    launch = (
+        "launch",
+        "--detach",
+        "--env=TOKEN",
+        "--",
+        "train",
+        SMALL,
+        workdir,
+        f"--set=note={awkward}",
+    )
+    run(*launch, env=variables)
+    pid = wait_for_pid(marker)
+    assert (tmp_path / "note0").read_text() == awkward
+    assert "launch on local: running" in cli("status", workdir)
+    assert "running already" in run(*launch, env=variables, code=2)
+    assert "step 4/12  train" in cli("logs", workdir, "--worker=0")
+    cli("stop", workdir)
+    assert not is_alive(pid) and state(tmp_path / "run")["exit_code"] == 75
+    assert "run: stopped at step 4" in cli("status", workdir)
+    assert not any(
+        b"hunter2" in path.read_bytes() for path in (tmp_path / "run").rglob("*") if path.is_file()
+    )
+
+
+def test_a_busy_worker_is_not_taken_for_a_hung_one_but_a_stalled_one_is(tmp_path):
+    busy = "from dist_train import signals; import time; signals.start_heartbeat(); time.sleep(9)"
+    limits = [{"hang_timeout": 6}, {"hang_timeout": 6, "stall_timeout": 3}, {"lease": 3}]
+    workers = [
+        process.Worker.here(
+            {"arguments": ["-c", busy], "environment": {}, **limit}, tmp_path / f"{n}"
+        )
+        for n, limit in enumerate(limits)
+    ]
+    wait_for(lambda: None not in [worker.poll() for worker in workers])
+    assert [worker.poll() for worker in workers] == [0, 1, 1]
+    assert "made no update" in (tmp_path / "1").read_text()
+    assert "supervisor has been silent" in (tmp_path / "2").read_text()
+
+
+@pytest.fixture
+def four_cards(tmp_path, monkeypatch):
+    program = tmp_path / "nvidia-smi"
+    program.write_text("#!/bin/sh\nprintf '0\\n1\\n2\\n3\\n'\n")
+    program.chmod(stat.S_IRWXU)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+
+
+def test_gpus_are_divided_among_the_workers(tmp_path, four_cards):
+    assert hardware.divide_gpus(2) == ["0,1", "2,3"]
+    with pytest.raises(UsageError, match="cannot be divided equally"):
+        hardware.divide_gpus(3)
+    spec = {
+        "arguments": ["-c", "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"],
+        "environment": {},
+        "gpus": [1, 2, "3,1"],
+    }
+    worker = process.Worker.here(spec, tmp_path / "log")
+    wait_for(lambda: worker.poll() is not None)
+    assert (tmp_path / "log").read_text() == "1\n"
+
+
+def test_a_card_that_tensorflow_cannot_use_is_explained(four_cards, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "77")
+    output = run("train", f"--task={TESTS / 'tasks.py'}:small", code=2)
+    assert "has an NVIDIA GPU, but TensorFlow cannot use it" in output and "cpu_devices=1" in output

@@ -1,0 +1,115 @@
+"""Helpers for tests that run real processes."""
+
+import contextlib
+import json
+import os
+import pathlib
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from dist_train import checkpoint
+from dist_train.workdir import Workdir
+
+TESTS = pathlib.Path(__file__).parent
+ROOT = TESTS.parent
+SMALL = f"--task={TESTS / 'tasks.py'}:small"
+
+
+def environment(**extra):
+    return {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join([str(ROOT), str(TESTS)]),
+        **{k: str(v) for k, v in extra.items()},
+    }
+
+
+def start(*arguments, env=None, cwd=None, program=("-m", "dist_train"), prefix=()):
+    command = [*prefix, sys.executable, *program, *map(str, arguments)]
+    return subprocess.Popen(
+        command,
+        env=environment(**env or {}),
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+
+
+def finish(process, code=0):
+    try:
+        output, _ = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert process.returncode == code, output
+    return output
+
+
+def run(*arguments, code=0, **options):
+    return finish(start(*arguments, **options), code)
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def wait_for_pid(marker):
+    """The process that `tasks.small` has written into a marker file."""
+    return int(wait_for(lambda: marker.exists() and marker.read_text()))
+
+
+def is_alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def free_ports(count):
+    with contextlib.ExitStack() as stack:
+        servers = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
+        return [server.getsockname()[1] for server in servers]
+
+
+def start_group(*arguments, env=None, **options):
+    """Two workers, joined by TF_CONFIG alone."""
+    cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(2)]}
+    configs = [
+        json.dumps({"cluster": cluster, "task": {"type": "worker", "index": n}}) for n in range(2)
+    ]
+    return [
+        start(*arguments, env={**(env or {}), "TF_CONFIG": config}, **options) for config in configs
+    ]
+
+
+def final_tensors(workdir):
+    return checkpoint.choose(Workdir(str(workdir)), "latest").tensors
+
+
+def records(workdir):
+    """metrics.jsonl without what depends on the clock."""
+    lines = (pathlib.Path(workdir) / "metrics.jsonl").read_text().splitlines()
+    timed = ("time", "examples_per_second")
+    return [{k: v for k, v in json.loads(line).items() if k not in timed} for line in lines]
+
+
+def need(available, what):
+    """Skips for a user who lacks something. CI must have it."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"this test needs {what}")
+
+
+def need_programs(*names, root=False):
+    need(not root or os.geteuid() == 0, "root")
+    for name in names:
+        need(shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin"), name)

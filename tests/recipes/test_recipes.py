@@ -1,0 +1,117 @@
+"""Every recipe runs from an installed wheel, outside the checkout, on two replicas."""
+
+import gzip
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from helpers import assert_close, config, trained
+from processes import ROOT
+
+import dist_train as dt
+from dist_train.recipes import RECIPES
+
+PROGRAM = """
+import json, sys
+import dist_train
+from dist_train.cli.main import main
+assert "site" in dist_train.__file__, dist_train.__file__
+for name, flags in json.loads(sys.argv[1]).items():
+    assert not main(["dist-train", "train", f"--task={name}", f"--workdir={name}", "--cpu_devices=2", *flags])
+"""
+
+
+def last_records(workdir, split="eval"):
+    lines = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    return [record for record in lines if record["split"] == split]
+
+
+def fake_fashion_files(folder):
+    """Images whose brightness is their label."""
+    for stem in ("train", "t10k"):
+        labels = np.arange(256, dtype="uint8") % 2
+        (folder / f"{stem}-labels-idx1-ubyte.gz").write_bytes(
+            gzip.compress(bytes(8) + labels.tobytes())
+        )
+        (folder / f"{stem}-images-idx3-ubyte").write_bytes(
+            bytes(16) + np.repeat(labels * 255, 784).tobytes()
+        )
+
+
+def test_recipes_from_a_wheel(tmp_path):
+    shutil.copytree(ROOT / "dist_train", tmp_path / "source/dist_train")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, tmp_path / "source")
+    python = [sys.executable, "-m"]
+    subprocess.run(
+        [*python, "build", "--wheel", "--no-isolation", "-o", "."],
+        cwd=tmp_path / "source",
+        check=True,
+    )
+    (wheel,) = (tmp_path / "source").glob("*.whl")
+    subprocess.run(
+        [*python, "pip", "install", "--no-index", "--no-deps", "--target=site", wheel],
+        cwd=tmp_path,
+        check=True,
+    )
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    digits = [
+        tmp_path / "site/bin/dist-train",
+        "train",
+        "--task=digits",
+        "--cpu_devices=2",
+        "--workdir=digits",
+    ]
+    subprocess.run(digits, cwd=tmp_path, env=variables, check=True)
+
+    fake_fashion_files(tmp_path)
+    plain = "--nojit_compile"
+    flags = {
+        "autoencoder": [plain, "--epochs=3"],
+        "fashion_mnist": [plain, f"--set=files={tmp_path}", "--steps=10"],
+        "gan": [plain, "--steps=20"],
+        "language_model": [plain, "--steps=20", "--set=blocks=1"],
+        "low_rank": [],
+        "microbatch": [plain, "--steps=60", "--set=width=64", "--set=lr=0.003"],
+    }
+    assert sorted([*flags, "digits"]) == list(RECIPES)
+    subprocess.run(
+        [sys.executable, "-c", PROGRAM, json.dumps(flags)], cwd=tmp_path, env=variables, check=True
+    )
+    scores = {name: last_records(tmp_path / name)[-1] for name in RECIPES}
+    assert scores["digits"]["accuracy"] >= 0.97
+    assert scores["fashion_mnist"]["accuracy"] == 1
+    assert scores["autoencoder"]["loss"] < 0.06  # Guessing zero scores 0.6.
+    assert scores["language_model"]["loss"] < np.log(258) / 2
+    assert scores["microbatch"]["loss"] < 0.4  # Guessing zero scores 0.56.
+    assert 0 < scores["gan"]["pixel_error"] < 0.4
+    assert scores["low_rank"]["loss"] < 2e-4  # The noise alone is 1e-4.
+    assert json.loads((tmp_path / "low_rank/events.jsonl").read_text().splitlines()[-1])[
+        "params"
+    ] == {"rank": 3}
+
+
+def test_the_language_models_curves_coincide_on_a_users_text(tmp_path):
+    text = tmp_path / "my book.txt"
+    text.write_bytes(
+        "\r\n".join("naïve words "[: 2 + n % 11] * (1 + n % 3) for n in range(60)).encode(
+            "utf-8-sig"
+        )
+    )
+    params = {"text": str(text), "length": 16, "width": 8, "blocks": 1}
+    one, many = (
+        [
+            r["loss"]
+            for r in trained(
+                "language_model", config(*layout, batch_size=16, log_every=1), params=params
+            ).history
+        ]
+        for layout in ((1, 1), (2, 4))
+    )
+    assert_close(many, one)
+    with pytest.raises(dt.UsageError, match="cannot be read"):
+        dt.Runner("language_model", config(batch_size=4), {"text": "missing.txt"})

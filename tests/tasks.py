@@ -1,0 +1,106 @@
+"""Tasks that the tests run in other processes. Hooks and flags let a test steer them."""
+
+import json
+import os
+import signal
+import time
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import dist_train as dt
+
+
+def worker_index():
+    return json.loads(os.environ.get("TF_CONFIG", "{}")).get("task", {}).get("index", 0)
+
+
+def first_time(marker):
+    """True once for each path, in whichever process asks."""
+    try:
+        open(marker, "x").close()
+    except FileExistsError:
+        return False
+    return True
+
+
+@dt.defaults(batch_size=8, accumulation_steps=2, steps=12, log_every=2, jit_compile=False)
+def small(width: int = 4, lr: float = 0.05, note: str = ""):
+    """`note` is written to $NOTE_FILE. $ACT is `worker step action marker`, done once."""
+    if "NOTE_FILE" in os.environ:
+        with open(os.environ["NOTE_FILE"] + str(worker_index()), "w", newline="") as file:
+            file.write(note)
+    x = np.random.default_rng(0).normal(size=(29, 3)).astype("float32")
+
+    def act(runner, event):
+        worker, step, action, marker = os.environ.get("ACT", "0 -1 - -").split(" ", 3)
+        if (worker_index(), event.step) == (int(worker), int(step)) and first_time(marker):
+            with open(marker, "w") as file:
+                file.write(str(os.getpid()))
+            if action == "wait":  # For a signal, which ends the wait.
+                dt.signals.stop_requested.wait(120)
+            else:
+                os.kill(os.getpid(), getattr(signal, action))
+
+    return dt.Task(
+        model=keras.Sequential([keras.layers.Dense(width, "tanh"), keras.layers.Dense(1)]),
+        optimizer=keras.optimizers.Adam(lr),
+        loss="mse",
+        metrics=["mae"],
+        train_data=(x, x[:, :1] ** 2),
+        eval_data=(x[:9], x[:9, :1] ** 2),
+        hooks=[act],
+    )
+
+
+def everything(width: int = 6, grow_to: int = 0):
+    """Has every kind of state that a resume must restore."""
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(37, 4)).astype("float32"), random.integers(0, 3, 37)
+
+    def jitter(x, y, seed):
+        return x + 0.1 * tf.random.stateless_normal([4], seed), y
+
+    def grow(runner, event):
+        if event.kind == "epoch" and width < grow_to:
+            runner.rebuild({"width": width + 1})
+
+    layers = keras.layers
+    model = keras.Sequential(
+        [layers.Dense(width), layers.BatchNormalization(), layers.Dropout(0.2), layers.Dense(3)]
+    )
+    adam = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, 40), use_ema=True)
+    return dt.Task(
+        model=model,
+        optimizer=keras.optimizers.LossScaleOptimizer(adam, 2.0**8, dynamic_growth_steps=3),
+        loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=["accuracy"],
+        train_data=dt.data.arrays(x, y).map(jitter),
+        eval_data=(x, y),
+        hooks=[dt.EarlyStopping(patience=5, min_delta=10.0), grow],
+    )
+
+
+def slow_evaluation(marker: str = ""):
+    def crawl():
+        first = first_time(marker)
+        for _ in range(100_000 if first else 3):
+            time.sleep(0.001)
+            yield np.ones(3, "float32"), np.ones(1, "float32")
+
+    def elements():
+        if os.path.exists(marker + ".built"):
+            yield from crawl()
+        else:
+            yield np.ones(3, "float32"), np.ones(1, "float32")
+
+    data = tf.data.Dataset.from_generator(
+        elements, output_signature=(tf.TensorSpec([3]), tf.TensorSpec([1]))
+    )
+    hooks = [lambda runner, event: open(marker + ".built", "w").close()]
+    return dt.Task(**vars(small()) | {"eval_data": data, "hooks": hooks})
+
+
+def broken():
+    return {}["the user's own mistake"]

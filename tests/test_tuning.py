@@ -1,0 +1,76 @@
+"""The choices behind `auto`."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+from helpers import assert_identical, config, regression, scalar_task
+from processes import TESTS, run
+
+import dist_train as dt
+from dist_train import tuning
+from dist_train.progress import Cursor
+
+
+def test_running_out_of_memory_shrinks_the_micro_batch_and_loses_nothing():
+    # A fixed threshold makes glibc give large blocks back, so that the cap is a real limit.
+    output = run(program=[TESTS / "memory_cases.py"], env={"MALLOC_MMAP_THRESHOLD_": 2**20})
+    found = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
+    for case in found.values():
+        assert (case["weights"], case["seen"]) == ([-70.5, -70.5], 48)
+    assert "out of memory: going on with micro-batches of 4" in output
+    assert found["mid-run"]["rows"] == 4
+    assert found["at the start"]["rows"] in (4, 5)  # Six would leave nothing for the rest.
+
+
+def wide():
+    layers = [
+        keras.layers.Dense(400),
+        keras.layers.BatchNormalization(),
+        keras.layers.Dense(400),
+        keras.layers.Dense(2),
+    ]
+    return dt.Task(**vars(regression(count=24)) | {"model": keras.Sequential(layers)})
+
+
+def test_a_long_run_measures_without_touching_its_state_and_a_resume_reuses_the_choice(
+    tmp_path, monkeypatch
+):
+    settings = config(1, 2, batch_size=8, steps=10_000, jit_compile="auto", workdir=tmp_path)
+    runner = dt.Runner(wide, settings)
+    before = {name: np.array(value) for name, value in runner.engine.state.snapshot().items()}
+    runner.engine.prepare(Cursor(), settings.steps)
+    assert runner.engine.choices.reason.startswith("measured")
+    assert_identical(runner.engine.state.snapshot(), before)
+    runner.train(steps=3)
+    monkeypatch.delattr(tuning, "jit_by_measurement")
+    resumed = dt.Runner(wide, settings)
+    assert resumed.engine.choices == runner.engine.choices
+    resumed.train(steps=1)
+    dt.Runner(wide, config(1, batch_size=8, steps=1, jit_compile="auto")).train()  # Too short.
+
+
+@pytest.mark.parametrize(
+    ("task", "jit", "reason"),
+    [
+        (regression, True, "small"),
+        (
+            scalar_task(np.ones((8, 4, 1)), model=lambda: keras.layers.Conv1D(1, 1)),
+            False,
+            "convolutions",
+        ),
+        ("low_rank", False, "again for every batch"),
+    ],
+)
+def test_rules(task, jit, reason):
+    engine = dt.Runner(task, config(1, batch_size=4, jit_compile="auto")).engine
+    chosen = tuning.jit_by_rule(engine.program.probes, engine.group, False, True)
+    assert chosen[0] is jit and reason in chosen[1]
+
+
+def test_calls_stay_short_whatever_steps_per_loop_says():
+    choices = tuning.Choices()
+    assert choices.updates_per_call(1000) == 1
+    choices.observe(10, 1.0)
+    assert [choices.updates_per_call(limit) for limit in ("auto", 3, 1000)] == [5, 3, 20]
