@@ -86,10 +86,8 @@ class Run:
         while not (result := condition()):
             if self.supervisor.poll() is not None:
                 raise SystemExit(
-
-                        "The run ended too "
-                        f"soon:\n{(self.workdir / 'launch/logs/worker-0.log').read_text()[-3000:]}"
-
+                    "The run ended too "
+                    f"soon:\n{(self.workdir / 'launch/logs/worker-0.log').read_text()[-3000:]}"
                 )
             time.sleep(pause)
         return result
@@ -154,10 +152,8 @@ def torment(folder, workers, kills, seed):
     same = killed == Run(folder / f"unbroken-{workers}", workers, steps).result()
     verdict = "bit-identical" if same else "DIFFERENT"
     print(
-
-            f"{workers} worker(s), {steps} updates, {kills} kills, {half_written} of which left "
-            f"a checkpoint half-written: {verdict}"
-
+        f"{workers} worker(s), {steps} updates, {kills} kills, {half_written} of which left "
+        f"a checkpoint half-written: {verdict}"
     )
     return same
 

@@ -130,10 +130,8 @@ def main():
     peak = peak_operations_per_second()
     print(f"Matrix-multiply peak: {peak / 1e9:.0f} GFLOP/s\n")
     print(
-
-            "| Workload | Contestant | ms per update | × ours | First update, s | Peak MiB | "
-            "Of peak | Loss |"
-
+        "| Workload | Contestant | ms per update | × ours | First update, s | Peak MiB | "
+        "Of peak | Loss |"
     )
     print("|---|---|---|---|---|---|---|---|")
     results = {name: race(WORKLOADS[name], peers, peak) for name in given.workloads.split(",")}

@@ -54,10 +54,8 @@ def _choose(model: Any, part: str | None) -> Any:
         return parts[part]
     if isinstance(model, Mapping) or not callable(model):
         raise UsageError(
-
-                "Say which part of the model to export: "
-                f"--part={'|'.join(p for p in parts if '/' not in p)}."
-
+            "Say which part of the model to export: "
+            f"--part={'|'.join(p for p in parts if '/' not in p)}."
         )
     return model
 

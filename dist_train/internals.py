@@ -1,4 +1,4 @@
-"""Every private TensorFlow, Keras and TFDS name that we use. tests/test_internals.py pins each."""
+"""Every private TensorFlow and Keras name that we use. tests/test_internals.py pins each."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -139,14 +139,6 @@ def recording_custom_gradients(names: list[str]) -> Iterator[None]:
 def forget_custom_gradients(names: list[str]) -> None:
     while names:
         ops._gradient_registry._registry.pop(names.pop(), None)
-
-
-def offline_tfds() -> Any:
-    """Imports TFDS, and stops it from asking Google Cloud Storage about every dataset it meets."""
-    import tensorflow_datasets
-
-    tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled = True
-    return tensorflow_datasets
 
 
 def unpack_variables(strategy: tf.distribute.TPUStrategy) -> None:

@@ -136,4 +136,5 @@ def _table(rows: Sequence[Sequence[Any]]) -> str:
             + "</tr>"
         )
 
-    return f"<div><table>{line(rows[0], 'th')}{''.join(line(row, 'td') for row in rows[1:])}</table></div>"
+    body = "".join(line(row, "td") for row in rows[1:])
+    return f"<div><table>{line(rows[0], 'th')}{body}</table></div>"

@@ -11,35 +11,29 @@ import tensorflow as tf
 from helpers import config
 
 BYTES_PER_EXAMPLE = 2**26
-ALLOWANCE = 6 * BYTES_PER_EXAMPLE
+ALLOWANCE = 7 * BYTES_PER_EXAMPLE
 
 
-def cap(extra):
-    limit = psutil.Process().memory_info().vms + extra if extra else resource.RLIM_INFINITY
-    resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+def ballast(x, heavy_from):
+    """Zero, by way of a tensor of 64 MiB per example once the examples reach `heavy_from`."""
+    copies = tf.where(x[0] >= heavy_from, BYTES_PER_EXAMPLE // 4, 1)
+    return tf.reduce_min(tf.tile(x[:, None], [1, copies]), 1) - x
 
 
-def ballast(x):
-    """Zero, by way of one tensor of 64 MiB per example."""
-    return tf.reduce_min(tf.tile(tf.abs(x)[:, None], [1, BYTES_PER_EXAMPLE // 4]), 1) - tf.abs(x)
-
-
-def task(hooks=()):
+def task(heavy_from):
     """Two objectives, of which only the second is heavy, so a failure falls between them."""
     first, second = tf.Variable(0.0), tf.Variable(0.0)
     seen = keras.metrics.Sum(name="seen")
 
     def second_loss(batch):
         seen.update_state(tf.ones_like(batch[0]))
-        return second * (batch[0] + ballast(batch[0]))
+        return second * (batch[0] + ballast(batch[0], heavy_from))
 
     objectives = [
         dt.Objective(first, keras.optimizers.SGD(1.0), lambda batch: first * batch[0]),
         dt.Objective(second, keras.optimizers.SGD(1.0), second_loss, metrics=[seen]),
     ]
-    return dt.Task(
-        model=[first, second], objectives=objectives, train_data=(np.arange(48.0),), hooks=hooks
-    )
+    return dt.Task(model=[first, second], objectives=objectives, train_data=(np.arange(48.0),))
 
 
 def outcome(runner):
@@ -53,12 +47,13 @@ def outcome(runner):
 
 def main():
     settings = config(1, "auto", batch_size=16, log_every=1)
-    hook = [lambda runner, event: event.step == 1 and cap(ALLOWANCE)]
-    found = {"mid-run": outcome(dt.Runner(lambda: task(hook), settings))}
-    cap(None)
-    runner = dt.Runner(task, settings)
-    cap(ALLOWANCE)
-    found["at the start"] = outcome(runner)
+    outcome(dt.Runner(task, settings, {"heavy_from": 99}))  # Starts every thread.
+    limit = psutil.Process().memory_info().vms + ALLOWANCE
+    resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+    starts = {"mid-run": 16, "at the start": 0}
+    found = {
+        name: outcome(dt.Runner(task, settings, {"heavy_from": x})) for name, x in starts.items()
+    }
     print(json.dumps(found))
 
 

@@ -13,8 +13,10 @@ import sys
 sys.modules["dist_train"] = None
 import keras, numpy as np, tensorflow as tf
 x = np.load("x.npy")
-np.savez("out", keras=keras.saving.load_model("m.keras")(x), ema=keras.saving.load_model("ema.keras")(x),
-         saved=tf.saved_model.load("saved")(x), raw=tf.saved_model.load("raw").serve(np.eye(24, dtype="float32")))
+saved, raw = tf.saved_model.load("saved"), tf.saved_model.load("raw")
+out = {"keras": keras.saving.load_model("m.keras")(x), "saved": saved(x)}
+out["ema"] = keras.saving.load_model("ema.keras")(x)
+np.savez("out", raw=raw.serve(np.eye(24, dtype="float32")), **out)
 """
 
 

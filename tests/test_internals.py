@@ -111,10 +111,6 @@ def test_custom_gradients():
     assert not recorded & set(internals.ops._gradient_registry.list())
 
 
-def test_tfds_stays_offline():
-    assert internals.offline_tfds().core.utils.gcs_utils.is_gcs_disabled()
-
-
 def test_unpacked_variables():
     with made_up_tpu(2).scope():
         assert tf.Variable(1.0)._packed_variable is None

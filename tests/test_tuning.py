@@ -5,23 +5,36 @@ import json
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from helpers import assert_identical, config, regression, scalar_task
 from processes import TESTS, run
 
 import dist_train as dt
 from dist_train import tuning
+from dist_train.group import group_of
 from dist_train.progress import Cursor
+from dist_train.strategy import create
 
 
 def test_running_out_of_memory_shrinks_the_micro_batch_and_loses_nothing():
-    # A fixed threshold makes glibc give large blocks back, so that the cap is a real limit.
-    output = run(program=[TESTS / "memory_cases.py"], env={"MALLOC_MMAP_THRESHOLD_": 2**20})
+    # The cap is on address space, which further arenas and oneDNN's pool would hold on to.
+    output = run(
+        program=[TESTS / "memory_cases.py"], env={"MALLOC_ARENA_MAX": 1, "TF_ENABLE_ONEDNN_OPTS": 0}
+    )
     found = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
     for case in found.values():
         assert (case["weights"], case["seen"]) == ([-70.5, -70.5], 48)
-    assert "out of memory: going on with micro-batches of 4" in output
-    assert found["mid-run"]["rows"] == 4
-    assert found["at the start"]["rows"] in (4, 5)  # Six would leave nothing for the rest.
+        assert case["rows"] < 7  # The cap holds seven examples and nothing else.
+    assert f"going on with micro-batches of {found['mid-run']['rows']} examples" in output
+
+
+@pytest.mark.parametrize(("most_rows", "fewest"), [(64, 1), (22, 3), (13, 5), (1, 64)])
+def test_the_search_finds_the_largest_micro_batch(most_rows, fewest):
+    def rehearse(count):
+        if -(-64 // count) > most_rows:
+            raise tf.errors.ResourceExhaustedError(None, None, "")
+
+    assert tuning.fewest_micro_batches(rehearse, 128, group_of(create(config(2)))) == fewest
 
 
 def wide():

@@ -57,11 +57,13 @@ def test_a_signal_to_any_worker_stops_all_and_one_process_goes_on(tmp_path, cli,
 
 PROBE = """
 import json, os, socket, sys
-os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": [sys.argv[1] + ":2222"]}, "task": {"type": "worker", "index": 0}})
+cluster = {"worker": [sys.argv[1] + ":2222"]}
+os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}})
 import dist_train as dt
 from dist_train import strategy
 strategy.create(dt.Config(strategy="multi_worker"))
-print("open:", [socket.socket().connect_ex((host, 2222)) == 0 for host in ("127.0.0.1", "192.0.2.1")])
+hosts = "127.0.0.1", "192.0.2.1"
+print("open:", [socket.socket().connect_ex((host, 2222)) == 0 for host in hosts])
 """
 
 

@@ -78,7 +78,7 @@ class Kubernetes(Target):
 
     def _delete(self) -> None:
         # Pods get SIGTERM and their grace period, and this returns when they have gone.
-        selector = f"--selector=app.kubernetes.io/instance={self.launch.name},app.kubernetes.io/managed-by=dist-train"
+        selector = "--selector=" + ",".join(map("=".join, self._labels().items()))
         done = process.call(
             self._kubectl("delete", "job,service,configmap", selector, "--cascade=foreground")
         )
@@ -101,6 +101,12 @@ class Kubernetes(Target):
             *arguments,
         ]
 
+    def _labels(self) -> dict[str, str]:
+        return {
+            "app.kubernetes.io/instance": self.launch.name,
+            "app.kubernetes.io/managed-by": "dist-train",
+        }
+
     def _manifests(self) -> str:
         launch, name = self.launch, self.launch.name
         bundle = Bundle.pack(launch)
@@ -109,7 +115,7 @@ class Kubernetes(Target):
                 "The code does not fit in a ConfigMap's 1 MB. Point --code at a smaller folder, "
                 "and put the rest in the image or on the volume."
             )
-        labels = {"app.kubernetes.io/instance": name, "app.kubernetes.io/managed-by": "dist-train"}
+        labels = self._labels()
         config_map = {
             "data": {"launch.json": json.dumps(launch.record())},
             "binaryData": {"bundle.tar.gz": base64.b64encode(bundle.content).decode()},

@@ -112,10 +112,8 @@ class Ssh(Target):
             raise Unreachable(f"{host} cannot be reached: {said}")
         if done.returncode == CONNECTION_LOST:
             raise UsageError(
-
-                    f"ssh to {host} was refused: {said}\nMake `ssh {host}` work with no prompt, "
-                    "host key included."
-
+                f"ssh to {host} was refused: {said}\nMake `ssh {host}` work with no prompt, "
+                "host key included."
             )
         if done.returncode:
             raise UsageError(

@@ -11,7 +11,7 @@ import filelock
 import numpy as np
 import tensorflow as tf
 
-from dist_train import files, hardware, internals
+from dist_train import files, hardware
 from dist_train.data.sources import SHUFFLE_BUFFER, ArraySource, IndexedSource, Order, Source
 from dist_train.errors import UsageError, suggest
 
@@ -57,7 +57,8 @@ def tfds(
 
 
 def _prepared(name: Any, data_dir: str | None) -> Any:
-    library = internals.offline_tfds()
+    import tensorflow_datasets as library
+
     if isinstance(name, library.core.DatasetBuilder):
         builder = name
     elif files.exists(files.join(os.fspath(name), "dataset_info.json")):
@@ -113,7 +114,8 @@ def _download(builder: Any) -> None:
 
 def _decoder(info: Any, chosen: Any) -> Callable[[tf.Tensor], Any]:
     """Returns a function from a record to the nest of features that `chosen` names."""
-    library = internals.offline_tfds()
+    import tensorflow_datasets as library
+
     if chosen is None:
         return lambda record: info.features.deserialize_example(record)
     chosen = tuple(chosen) if isinstance(chosen, list) else chosen

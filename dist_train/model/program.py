@@ -103,11 +103,10 @@ class Program:
     def _build(self) -> None:
         """Runs every goal once, eagerly, so that all variables exist before any trace."""
         feed, workshop = self.train_feed, self.workshop
-        rows = min(feed.rows, 2) if self.config.accumulation_steps == "auto" else feed.rows
         workshop.remember_values()
         existing = len(workshop.made)
         try:
-            self._call(feed.form.assemble(feed.sample(rows)))
+            self._call_once()
         except (ValueError, tf.errors.InvalidArgumentError) as error:
             if feed.batching_is_assumed and _WRONG_RANK.search(str(error)):
                 guess = NOT_BATCHED if feed.form.batched else BATCHED_ALREADY
@@ -132,10 +131,18 @@ class Program:
                     "are not)."
                 )
 
-    def _call(self, batch: Any) -> None:
-        with self.workshop.open(), Solo(self.group.strategy, self.group.first_replica):
-            for goal in self.goals:
-                goal.run(batch, training=True)
+    def _call_once(self) -> None:
+        """Two examples spare memory, but some models insist on a whole micro-batch."""
+        feed = self.train_feed
+        for rows in sorted({min(feed.rows, 2), feed.rows}):
+            try:
+                with self.workshop.open(), Solo(self.group.strategy, self.group.first_replica):
+                    for goal in self.goals:
+                        goal.run(feed.form.assemble(feed.sample(rows)), training=True)
+                return
+            except (ValueError, tf.errors.InvalidArgumentError) as error:
+                if rows == feed.rows or isinstance(error, UsageError):
+                    raise
 
     def _find_metrics(self) -> dict[str, keras.Metric]:
         written = {id(variable) for probe in self.probes for variable in probe.tallies}

@@ -10,15 +10,13 @@ from typing import Any
 import numpy as np
 import tensorflow_datasets as tfds
 
-from dist_train import internals
 from dist_train.errors import UsageError
 
-internals.offline_tfds()
 # TFDS warns about its own use of this name whenever it decodes raw bytes.
 logging.getLogger("absl").addFilter(lambda record: "FeatureConnector." not in str(record.msg))
 
 
-class _LabelledImages(tfds.core.GeneratorBasedBuilder, skip_registration=True):
+class _LabelledImages(tfds.core.GeneratorBasedBuilder):
     VERSION = tfds.core.Version("1.0.0")
     side: int
 
@@ -39,7 +37,7 @@ class _LabelledImages(tfds.core.GeneratorBasedBuilder, skip_registration=True):
             yield index, {"image": image, "label": int(labels[index])}
 
 
-class UciDigits(_LabelledImages, skip_registration=True):
+class UciDigits(_LabelledImages):
     """1,797 handwritten digits by E. Alpaydin and C. Kaynak, from the UCI repository. CC BY 4.0."""
 
     side = 8
@@ -51,7 +49,7 @@ class UciDigits(_LabelledImages, skip_registration=True):
         return {"train": self._generate_examples(rows[:, :64], rows[:, 64])}
 
 
-class FashionMnistFiles(_LabelledImages, skip_registration=True):
+class FashionMnistFiles(_LabelledImages):
     """Fashion-MNIST by Zalando Research, from a folder of its four IDX files. MIT licence."""
 
     side = 28

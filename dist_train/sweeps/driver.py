@@ -168,10 +168,8 @@ class _Sweep:
             if changes:
                 listed = "\n  ".join(changes)
                 raise UsageError(
-
-                        f"The sweep in {self._folder.path} was started differently:\n  "
-                        f"{listed}\nUse another workdir."
-
+                    f"The sweep in {self._folder.path} was started differently:\n  "
+                    f"{listed}\nUse another workdir."
                 )
         else:
             files.remove_tree(self._folder / "trials")

@@ -83,7 +83,7 @@ class Shards:
     def exchange(self) -> list[tf.Tensor]:
         """In a replica: every replica's slices, joined."""
         context = tf.distribute.get_replica_context()
-        parts = [tf.convert_to_tensor(part) for part in self.parts]
+        parts = [tf.identity(part) for part in self.parts]
         return parts if self._group.replicas == 1 else list(context.all_gather(parts, axis=0))
 
     def store(self, joined: list[tf.Tensor]) -> None:

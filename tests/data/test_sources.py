@@ -3,16 +3,15 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_datasets as tfds
 from helpers import config, regression, scalar_task, trained, w
 
 import dist_train as dt
-from dist_train import internals
 from dist_train.data import tfds_source
 from dist_train.data.feed import Feed
 from dist_train.group import group_of
 from dist_train.strategy import create
 
-tfds = internals.offline_tfds()
 COUNT = 23
 
 

@@ -21,7 +21,8 @@ import dist_train
 from dist_train.cli.main import main
 assert "site" in dist_train.__file__, dist_train.__file__
 for name, flags in json.loads(sys.argv[1]).items():
-    assert not main(["dist-train", "train", f"--task={name}", f"--workdir={name}", "--cpu_devices=2", *flags])
+    flags += [f"--task={name}", f"--workdir={name}", "--cpu_devices=2"]
+    assert not main(["dist-train", "train", *flags])
 """
 
 

@@ -152,7 +152,7 @@ def test_a_runs_report_marks_restarts_and_rebuilds(tmp_path, cli):
     dt.Runner(bowl, settings(tmp_path)).train(steps=1)
     runner = dt.Runner(bowl, settings(tmp_path))
     runner.rebuild({"label": "<b>"})
-    runner.train()
+    runner.train(steps=2)
     page = Page(cli("report", f"--workdir={tmp_path}").strip())
     assert {"restart", "rebuild", "examples_per_second", "batch_size"} <= set(
         page.text
