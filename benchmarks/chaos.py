@@ -21,11 +21,14 @@ import time
 
 import psutil
 
-STEPS_PER_KILL = 250
+from dist_train.workdir import Workdir
 
 
-def task():
-    """Has shuffling, augmentation, dropout, batch norm, a schedule, EMA and loss scaling."""
+def task(end_file: str):
+    """Has shuffling, augmentation, dropout, batch norm, a schedule, EMA and loss scaling.
+
+    It ends at the step in `end_file`, which is written once the last kill has been made.
+    """
     import keras
     import numpy as np
     import tensorflow as tf
@@ -34,6 +37,11 @@ def task():
 
     x = np.random.default_rng(0).standard_normal((1003, 16), "float32")
     y = x[:, :4].argmax(1)
+
+    def end(runner, event):
+        if os.path.exists(end_file) and event.step >= int(pathlib.Path(end_file).read_text()):
+            runner.stop()
+
     layers = keras.layers
     hidden = [layers.Dense(64, "relu"), layers.BatchNormalization(), layers.Dropout(0.1)]
     adam = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, 10**4), use_ema=True)
@@ -46,12 +54,14 @@ def task():
             lambda x, y, seed: (x + 0.1 * tf.random.stateless_normal([16], seed), y)
         ),
         eval_data=(x[:100], y[:100]),
+        hooks=[end],
     )
 
 
 class Run:
-    def __init__(self, workdir, workers, steps):
+    def __init__(self, workdir, workers):
         self.workdir = workdir
+        self.end_file = workdir.parent / f"end-{workers}"
         layout = "--cpu_devices=2" if workers == 1 else "--cpu_devices=1"
         command = [
             *(
@@ -68,7 +78,8 @@ class Run:
                 "train",
                 f"--task={__file__}:task",
                 f"--workdir={workdir}",
-                f"--steps={steps}",
+                "--steps=100000000",
+                f"--set=end_file={self.end_file}",
                 layout,
             ),
             *(
@@ -115,9 +126,11 @@ class Run:
             for worker in agent.children()
         ]
 
+    def records(self):
+        return Workdir(str(self.workdir)).records()
+
     def result(self):
         from dist_train import checkpoint
-        from dist_train.workdir import Workdir
 
         if self.supervisor.wait():
             raise SystemExit(f"The run in {self.workdir} ended with {self.supervisor.returncode}.")
@@ -126,14 +139,12 @@ class Run:
             name: value.tobytes()
             for name, value in checkpoint.choose(folder, "latest").tensors.items()
         }
-        return tensors, [
-            (r["step"], r["split"], r["loss"], r["accuracy"]) for r in folder.records()
-        ]
+        return tensors, [(r["step"], r["split"], r["loss"], r["accuracy"]) for r in self.records()]
 
 
 def torment(folder, workers, kills, seed):
-    chance, steps = random.Random(seed * 2 + workers), STEPS_PER_KILL * kills
-    run, half_written = Run(folder / f"killed-{workers}", workers, steps), 0
+    chance = random.Random(seed * 2 + workers)
+    run, half_written = Run(folder / f"killed-{workers}", workers), 0
     try:
         for kill in range(kills):
             run.wait_until_training()
@@ -146,20 +157,22 @@ def torment(folder, workers, kills, seed):
             (group[0] if in_a_save else chance.choice(group)).kill()
             psutil.wait_procs(group, 60)
             half_written += run.is_saving()
+        steps = max(record["step"] for record in run.records()) + 50
+        run.end_file.write_text(str(steps))
         killed = run.result()
     finally:
         run.supervisor.kill()
-    same = killed == Run(folder / f"unbroken-{workers}", workers, steps).result()
+    same = killed == Run(folder / f"unbroken-{workers}", workers).result()
     verdict = "bit-identical" if same else "DIFFERENT"
     print(
-        f"{workers} worker(s), {steps} updates, {kills} kills, {half_written} of which left "
+        f"{workers} worker(s), {killed[1][-1][0]} updates, {kills} kills, {half_written} of which left "
         f"a checkpoint half-written: {verdict}"
     )
     return same
 
 
 def time_recovery(folder):
-    run = Run(folder / "frozen", 2, 10**7)
+    run = Run(folder / "frozen", 2)
     try:
         for number in (signal.SIGKILL, signal.SIGSTOP):
             run.wait_until_training()

@@ -112,7 +112,8 @@ class Engine:
                 self.feed, probes, bool(choices.jit), self.feed.always_full(cursor.position)
             )
             spec = tf.type_spec_from_value(self._seek(cursor))
-            self.train_loop = Loop(self.group.strategy, stages, spec, self._undo.commit)
+            on_entry = self._undo.commit if self._undo else None
+            self.train_loop = Loop(self.group.strategy, stages, spec, on_entry)
             self.train_loop.function.get_concrete_function()
 
     def advance(self, cursor: Cursor, count: int, window: Window) -> Tally:

@@ -83,15 +83,18 @@ class Loop:
         """How long the last call stood waiting for input."""
         return float(self._waited.numpy())
 
-    def _next(self, iterator: Any) -> Share:
+    def _next(self, iterator: Any, step: tf.Tensor) -> tuple[Share, tf.Tensor]:
+        """Takes the next share, and times the wait for it."""
         with tf.device(self._waited.device):
             asked = tf.timestamp()
         with tf.control_dependencies([asked]):
             share: Share = iterator.get_next()
         arrived = self._strategy.experimental_local_results(share.more)
         with tf.device(self._waited.device), tf.control_dependencies(arrived):
-            self._waited.assign_add(tf.timestamp() - asked, read_value=False)
-        return share
+            waited = tf.timestamp() - asked
+            self._waited.assign_add(waited, read_value=False)
+        with tf.control_dependencies([waited]):  # Or the clock could queue behind the update.
+            return share, tf.identity(step)
 
     def _loop(self, iterator: Any, count: tf.Tensor) -> None:
         first_step, stages_done = tf.unstack(self._start.read_value())
@@ -99,12 +102,12 @@ class Loop:
             self._strategy.run(self._on_entry)
 
         def update(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-            share = self._next(iterator)
+            share, step = self._next(iterator, first_step + done)
             halts = []
             for index, (stage, total) in enumerate(zip(self.stages, self._tallies, strict=True)):
 
                 def run(stage: Stage = stage, total: tf.Variable = total) -> tf.Tensor:
-                    vector = stage.run(self._strategy, share, first_step + done)
+                    vector = stage.run(self._strategy, share, step)
                     total.assign_add(tf.cast(vector, tf.float64), read_value=False)
                     tally = Tally.of(vector)
                     return tally.ended + tally.diverged

@@ -3,6 +3,7 @@
 import copy
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -67,6 +68,8 @@ def _prepared(name: Any, data_dir: str | None) -> Any:
         builder = _named_builder(library, os.fspath(name), data_dir)
     if builder.is_prepared():
         return builder
+    if not sys.stderr.isatty():
+        library.disable_progress_bar()
     root = os.fspath(builder.data_dir_root)
     if not files.is_remote(root):
         os.makedirs(root, exist_ok=True)

@@ -52,6 +52,9 @@ class Undo:
         self._pairs = [(v, workshop.variable(tf.zeros(v.shape, v.dtype), v.dtype)) for v in written]
         self._group = group
 
+    def __bool__(self) -> bool:
+        return bool(self._pairs)
+
     def commit(self) -> None:
         """In a replica: the present values become the ones to go back to."""
         for variable, saved in self._pairs:

@@ -59,7 +59,7 @@ class Optimizer:
             for optimizer in filter(None, (self.scaler, self.inner)):
                 if not optimizer.built:
                     optimizer.build(self.targets)
-        self.streak = workshop.variable(0, tf.int32)
+        self.streak = workshop.variable(0, tf.int64)  # A GPU cannot hold an int32 variable.
 
     @property
     def family(self) -> list[Any]:
@@ -107,7 +107,7 @@ class Optimizer:
             factor = tf.where(finite, tf.where(grow, 2.0, 1.0), 0.5)
             scale.assign(tf.clip_by_value(scale * factor, _LEAST_SCALE, 2.0**100))
             good.assign(tf.where(grow, tf.zeros_like(count), count))
-        streak = tf.where(fault, self.streak + 1, 0)
+        streak = (self.streak + 1) * tf.cast(fault, tf.int64)
         self.streak.assign(streak)
         return streak
 
