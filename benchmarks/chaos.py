@@ -165,8 +165,8 @@ def torment(folder, workers, kills, seed):
     same = killed == Run(folder / f"unbroken-{workers}", workers).result()
     verdict = "bit-identical" if same else "DIFFERENT"
     print(
-        f"{workers} worker(s), {killed[1][-1][0]} updates, {kills} kills, {half_written} of which left "
-        f"a checkpoint half-written: {verdict}"
+        f"{workers} worker(s), {killed[1][-1][0]} updates, {kills} kills, "
+        f"{half_written} of which left a checkpoint half-written: {verdict}"
     )
     return same
 

@@ -334,7 +334,7 @@ class Engine:
             tables = [tf.zeros(variable.shape, variable.dtype) for _, variable in probe.sparse]
             zeros = tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), packer.specs)
             with Solo(self.group.strategy, self.group.first_replica):
-                return applier.apply_update(packer.pack(zeros, tf.zeros([])), tables)
+                return applier.apply_update(packer.pack(zeros, tf.zeros([])), tables, tf.zeros([]))
 
         with self.group.strategy.scope():
             return probing.xla_objection(apply, [], self.group.devices[0]) is None

@@ -36,6 +36,8 @@ def curves(
 ) -> Figure:
     """A panel for each chart, with its lines by label and a rule for each `(kind, step)`."""
     figure, panels = _panels(len(charts))
+    labels = dict.fromkeys(label for lines in charts.values() for label in lines)
+    colors = {label: f"C{index}" for index, label in enumerate(labels)}
     for panel, (title, lines) in zip(panels, charts.items(), strict=True):
         for label, points in lines.items():
             steps, values = zip(*points, strict=True)
@@ -44,6 +46,7 @@ def curves(
                 values,
                 marker="o" if len(points) < 30 else "",
                 markersize=3,
+                color=colors[label],
                 label=_plain(label),
             )
         for kind, (label, color, style) in _MARKS.items():
@@ -55,7 +58,9 @@ def curves(
             panel.set_yscale("log")
         panel.set(title=_plain(title), xlabel="step")
         panel.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        panel.legend(frameon=False, fontsize="small")
+    drawn = {line.get_label(): line for panel in panels for line in panel.get_lines()}
+    if named := [line for label, line in drawn.items() if not str(label).startswith("_")]:
+        figure.legend(handles=named, loc="outside upper left", ncols=5, frameon=False)
     return figure
 
 

@@ -66,9 +66,15 @@ def everything(width: int = 6, grow_to: int = 0):
         if event.kind == "epoch" and width < grow_to:
             runner.rebuild({"width": width + 1})
 
+    # A bias before batch norm has no gradient but rounding, which Adam would turn into steps.
     layers = keras.layers
     model = keras.Sequential(
-        [layers.Dense(width), layers.BatchNormalization(), layers.Dropout(0.2), layers.Dense(3)]
+        [
+            layers.Dense(width, use_bias=False),
+            layers.BatchNormalization(),
+            layers.Dropout(0.2),
+            layers.Dense(3),
+        ]
     )
     adam = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.05, 40), use_ema=True)
     return dt.Task(

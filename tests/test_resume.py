@@ -53,10 +53,12 @@ def saved(workdir):
     return checkpoint.names(Workdir(str(workdir)))
 
 
-@pytest.mark.core
 @pytest.mark.parametrize(
     ("params", "extra"),
-    [({}, {"precision": "mixed_float16"}), ({"grow_to": 7}, {"shard_optimizer": True})],
+    [
+        pytest.param({}, {"precision": "mixed_float16"}, marks=pytest.mark.core),
+        ({"grow_to": 7}, {"shard_optimizer": True}),
+    ],
 )
 def test_a_broken_run_ends_identical_to_an_unbroken_one(tmp_path, params, extra):
     def settings(name):

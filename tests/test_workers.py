@@ -3,7 +3,6 @@
 import json
 import signal
 
-import pytest
 import worker_cases
 from helpers import assert_close, assert_identical, config
 from processes import (
@@ -19,7 +18,6 @@ from processes import (
 )
 
 
-@pytest.mark.core
 def test_two_workers_give_the_known_answers(tmp_path):
     (tmp_path / "ids.txt").write_text("".join(f"{n}\n" for n in range(11)))
     group = start_group(

@@ -109,46 +109,47 @@ class Applier:
     def __call__(self, buffers: list[tf.Tensor], rows: list[Any]) -> tf.Tensor:
         """In a replica: makes the update, and returns its tally."""
         shards = self._optimizer.shards
+        rows_sum = _total([values for _, values in rows])
         if self._optimizer.takes_rows() and rows:
             # XLA would copy a whole table to change a few of its rows.
-            return self.apply_update(buffers, rows)
+            return self.apply_update(buffers, rows, rows_sum)
         with tf.name_scope("apply_update"):
             # Rows vary in number, and XLA would compile again for each.
             tables = [
-                _table(pair[0], pair[1], v)
-                for pair, (_, v) in zip(rows, self._probe.sparse, strict=True)
+                _table(pair, v) for pair, (_, v) in zip(rows, self._probe.sparse, strict=True)
             ]
-            tally = self._compiled(self.apply_update)(buffers, tables)
+            tally = self._compiled(self.apply_update)(buffers, tables, rows_sum)
             if shards:
                 self._compiled(shards.store)(shards.exchange())
                 self._undo.commit()
             return tally
 
-    def apply_update(self, buffers: list[tf.Tensor], sparse: list[Any]) -> tf.Tensor:
+    def apply_update(
+        self, buffers: list[tf.Tensor], sparse: list[Any], rows_sum: tf.Tensor
+    ) -> tf.Tensor:
         probe, optimizer = self._probe, self._optimizer
         sums, more = self._packer.unpack(buffers)
-        penalty, gradients = self._gradients(sums, sparse)
+        penalty, pulls = self._penalty()
 
-        values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
-        checked = [penalty, sums.totals, sums.weights, *sums.changes, *values]
         # A sum is finite only if all of its parts are, and takes one pass to find.
-        finite = tf.math.is_finite(
-            tf.add_n([tf.cast(tf.reduce_sum(v), tf.float32) for v in checked])
-        )
+        unscaled = (_total(sums.gradients) + rows_sum) / tf.reduce_min(tf.abs(self._divisors(sums)))
+        others = [penalty, *pulls.values(), sums.totals, sums.weights, *sums.changes]
+        finite = tf.math.is_finite(unscaled + _total(others))
         from_data = [index for index, name in enumerate(probe.terms) if name != ADDED]
         has_weight = tf.reduce_any(tf.gather(sums.weights, from_data) != 0)
 
         def apply() -> None:
             for variable, change in zip(probe.state, sums.changes, strict=True):
                 self._change(variable, change, sums.rows)
-            optimizer.apply(gradients)
+            # Dividing here lets XLA fuse it into the optimizer's own pass.
+            optimizer.apply(self._gradients(sums, sparse, pulls))
             self._undo.commit()
 
         if optimizer.shards:
             optimizer.shards.load()
-        tf.cond(finite & has_weight, apply, self._undo.roll_back)
-        diverged = optimizer.record(finite, has_weight) >= self._max_nonfinite
         counted = finite & has_weight
+        tf.cond(counted, apply, self._undo.roll_back)
+        diverged = optimizer.record(finite, has_weight) >= self._max_nonfinite
         reported = (
             tf.where(counted, v, tf.zeros_like(v)) for v in (penalty, sums.totals, sums.weights)
         )
@@ -156,37 +157,42 @@ class Applier:
 
     def flat_gradients(self, buffers: list[tf.Tensor], rows: list[Any]) -> tf.Tensor:
         """In a replica: what the optimizer would be given, end to end."""
-        _, gradients = self._gradients(self._packer.unpack(buffers)[0], rows)
-        return tf.concat(
-            [tf.reshape(tf.cast(tf.convert_to_tensor(g), tf.float32), [-1]) for g in gradients], 0
-        )
+        gradients = self._gradients(self._packer.unpack(buffers)[0], rows, self._penalty()[1])
+        dense = (tf.cast(tf.convert_to_tensor(gradient), tf.float32) for gradient in gradients)
+        return tf.concat([tf.reshape(gradient, [-1]) for gradient in dense], 0)
 
-    def _gradients(self, sums: Sums, sparse: list[Any]) -> tuple[tf.Tensor, list[Any]]:
-        """The weight penalty, and each variable's gradient of the whole objective."""
-        probe, variables = self._probe, self._optimizer.variables
-        weights = [sums.weights[terms[0]] for terms in probe.groups]
-        divisors = [tf.where(weight == 0, 1.0, weight) * self.scale() for weight in weights]
-        parts: dict[int, list[Any]] = {id(variable): [] for variable in variables}
+    def _divisors(self, sums: Sums) -> list[tf.Tensor]:
+        weights = [sums.weights[terms[0]] for terms in self._probe.groups]
+        return [tf.where(weight == 0, 1.0, weight) * self.scale() for weight in weights]
+
+    def _penalty(self) -> tuple[tf.Tensor, dict[int, tf.Tensor]]:
+        """The weight penalty, and its gradient for each regularised variable, by `id`."""
+        regularised = {
+            id(variable): places.backing(variable)
+            for variable in self._optimizer.variables
+            if getattr(variable, "regularizer", None)
+        }
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(regularised)
+            penalty = self._probe.goal.penalty()
+        return penalty, tape.gradient(penalty, regularised, unconnected_gradients="zero")
+
+    def _gradients(self, sums: Sums, sparse: list[Any], pulls: dict[int, tf.Tensor]) -> list[Any]:
+        """Each variable's gradient of the whole objective."""
+        probe, divisors = self._probe, self._divisors(sums)
+        parts: dict[int, list[Any]] = {id(v): [] for v in self._optimizer.variables}
         for (group, variable), total in zip(
             probe.dense + probe.sparse, sums.gradients + sparse, strict=True
         ):
             indices, values = total if isinstance(total, tuple) else (None, total)
             mean = tf.cast(values / tf.cast(divisors[group], values.dtype), variable.dtype)
+            shape = tf.constant(list(variable.shape), tf.int64)
             parts[id(variable)].append(
-                mean
-                if indices is None
-                else tf.IndexedSlices(mean, indices, tf.constant(list(variable.shape)))
+                mean if indices is None else tf.IndexedSlices(mean, indices, shape)
             )
-        regularised = [places.backing(v) for v in variables if getattr(v, "regularizer", None)]
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch(regularised)
-            penalty = probe.goal.penalty()
-        if regularised:
-            pulls = iter(tape.gradient(penalty, regularised, unconnected_gradients="zero"))
-            for variable in variables:
-                if getattr(variable, "regularizer", None):
-                    parts[id(variable)].append(next(pulls))
-        return penalty, [own[0] if len(own) == 1 else tf.add_n(own) for own in parts.values()]
+        for key, pull in pulls.items():
+            parts[key].append(pull)
+        return [own[0] if len(own) == 1 else tf.add_n(own) for own in parts.values()]
 
     def _change(self, variable: tf.Variable, change: tf.Tensor, rows: tf.Tensor) -> None:
         if not self._workshop.is_summed(variable):
@@ -209,7 +215,12 @@ def evaluated(probe: Probe, packer: Packer, buffers: list[tf.Tensor], _: Any) ->
     return Tally(1, sums.rows, 0, more == 0, 0, 1, penalty, sums.totals, sums.weights).vector()
 
 
-def _table(indices: tf.Tensor, values: tf.Tensor, variable: Any) -> tf.Tensor:
+def _total(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    return tf.add_n([tf.zeros([]), *(tf.cast(tf.reduce_sum(t), tf.float32) for t in tensors)])
+
+
+def _table(rows: tuple[tf.Tensor, tf.Tensor], variable: Any) -> tf.Tensor:
     """Merges repeated rows before the optimizer can square them apart."""
+    indices, values = rows
     merged = tf.math.unsorted_segment_sum(values, indices, variable.shape[0])
     return tf.ensure_shape(merged, variable.shape)
