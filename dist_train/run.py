@@ -102,8 +102,8 @@ class Run:
     def _build(
         self, params: Mapping[str, Any], carried: Any, given: Any, choices: tuning.Choices | None
     ) -> Engine:
-        build = functools.partial(Program, self._function, params, self.config, self._group)
-        return Engine(build, carried, given, choices)
+        program = Program(self._function, params, self.config, self._group)
+        return Engine(program, carried, given, choices)
 
     def _check_fit(self, stored: checkpoint.Checkpoint) -> None:
         if self.config.allow_changes:
@@ -135,4 +135,4 @@ class Run:
         if stoppers and self.engine.program.eval_feed is None:
             raise UsageError("Early stopping watches evaluations, but the task has no eval_data.")
         for monitor in {self.config.monitor, *(stopper.monitor for stopper in stoppers)} - {"loss"}:
-            hooking.read_score(self.engine.blank_scores(), monitor)
+            hooking.read_score(self.engine.evaluator.blank_scores(), monitor)

@@ -1,6 +1,7 @@
 """The compiled loop: many updates per call of one `tf.function`, on any strategy."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.data.shares import Share
+from dist_train.progress import Window
 from dist_train.update.accumulate import Accumulator
 from dist_train.update.apply import Tally
 from dist_train.update.sums import Packer
@@ -75,9 +77,14 @@ class Loop:
             total.assign(np.zeros(total.shape))
         self.function(iterator, tf.constant(count, tf.int64))
 
-    def tallies(self) -> list[Tally]:
-        """What the last call did, for each stage."""
-        return [Tally.of(tally.numpy()) for tally in self._tallies]
+    def tallies(self, window: Window) -> list[Tally]:
+        """What the last call did, for each stage. Its losses are added to `window`."""
+        tallies = [Tally.of(tally.numpy()) for tally in self._tallies]
+        for stage, tally in zip(self.stages, tallies, strict=True):
+            probe, sums = stage.accumulate.probe, zip(tally.totals, tally.weights, strict=True)
+            terms = dict(zip(probe.terms, sums, strict=True))
+            window.add(probe.goal.name, terms | {"(penalty)": (tally.penalty, tally.counted)})
+        return tallies
 
     def seconds_waited(self) -> float:
         """How long the last call stood waiting for input."""
@@ -96,6 +103,14 @@ class Loop:
         with tf.control_dependencies([waited]):  # Or the clock could queue behind the update.
             return share, tf.identity(step)
 
+    def _run_stage(self, index: int, share: Share, step: tf.Tensor) -> tf.Tensor:
+        """Returns a number above 0 if the loop should end after this update."""
+        vector = self.stages[index].run(self._strategy, share, step)
+        counted = self._tallies[index].assign_add(tf.cast(vector, tf.float64), read_value=False)
+        with tf.control_dependencies([counted]):
+            tally = Tally.of(vector)
+            return tally.ended + tally.diverged
+
     def _loop(self, iterator: Any, count: tf.Tensor) -> None:
         first_step, stages_done = tf.unstack(self._start.read_value())
         if self._on_entry:
@@ -103,21 +118,16 @@ class Loop:
 
         def update(done: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
             share, step = self._next(iterator, first_step + done)
-            halts = []
-            for index, (stage, total) in enumerate(zip(self.stages, self._tallies, strict=True)):
-
-                def run(stage: Stage = stage, total: tf.Variable = total) -> tf.Tensor:
-                    vector = stage.run(self._strategy, share, step)
-                    total.assign_add(tf.cast(vector, tf.float64), read_value=False)
-                    tally = Tally.of(vector)
-                    return tally.ended + tally.diverged
-
-                if index == len(self.stages) - 1:
-                    halts.append(run())
-                else:
-                    due = (done > 0) | (index >= stages_done)
-                    halts.append(tf.cond(due, run, lambda: tf.zeros([])))
-            return done + 1, tf.add_n(halts)
+            halt = tf.zeros([])
+            for index in range(len(self.stages)):
+                run = functools.partial(self._run_stage, index, share, step)
+                if len(self.stages) == 1:
+                    halt = run()
+                    continue
+                # A branch also holds a stage back until the one before it is whole.
+                due = ((done > 0) | (index >= stages_done)) & (halt >= 0)
+                halt += tf.cond(due, run, lambda: tf.zeros([]))
+            return done + 1, halt
 
         tf.while_loop(
             lambda done, halt: (done < count) & (halt == 0),

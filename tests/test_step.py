@@ -96,7 +96,7 @@ def test_later_epochs_and_new_lengths_trace_nothing():
     after_one_epoch = dict(calls)
     runner.train()
     assert (runner.epoch, dict(calls)) == (4, after_one_epoch)
-    (eval_loop,) = runner.engine.eval_loops.values()
+    (eval_loop,) = runner.engine.evaluator.loops.values()
     for loop in (runner.engine.train_loop, eval_loop):
         assert loop.function.experimental_get_tracing_count() == 1
         assert "Iterator" in type(loop.function.input_signature[0]).__name__
@@ -106,8 +106,14 @@ def test_scoring_other_data_of_the_same_form_traces_nothing():
     runner = dt.Runner(regression, config(batch_size=4))
     for count in (5, 7):
         runner.evaluate((np.ones((count, 3), "float32"), np.ones((count, 2), "float32")))
-    (loop,) = runner.engine.eval_loops.values()
+    (loop,) = runner.engine.evaluator.loops.values()
     assert loop.function.experimental_get_tracing_count() == 1
+
+
+def test_arrays_and_a_dataset_of_the_same_examples_score_the_same():
+    runner = dt.Runner(regression, config(batch_size=4))
+    examples = tf.data.Dataset.from_tensor_slices(runner.task.eval_data)
+    assert runner.evaluate() == runner.evaluate(examples)
 
 
 def test_how_calls_are_cut_changes_nothing():
@@ -134,9 +140,9 @@ def test_training_and_evaluation_trace_under_the_real_tpu_strategy(options):
         return dt.Task(**vars(made) | {"model": keras.Sequential(layers)})
 
     engine = traced(config(None, 4, batch_size=16, **options), task, strategy=made_up_tpu(2))
-    feed = engine.eval_feed(engine.program.eval_feed)
+    feed = engine.evaluator.arrange(engine.program.eval_feed, engine.feed)
     training = operations(engine.train_loop.function)
-    evaluation = operations(engine.eval_loop(feed, feed.iterator()).function)
+    evaluation = operations(engine.evaluator.loop(feed, feed.iterator()).function)
     assert training["TPUReplicateMetadata"] and evaluation["TPUReplicateMetadata"]
     assert evaluation["CrossReplicaSum"] == 1
     assert training["CrossReplicaSum"] == (9 if options else 1)  # And one gather per variable.

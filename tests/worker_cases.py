@@ -104,9 +104,8 @@ def main(folder):
         ) * 2
 
     runner = dt.Runner(scalar_task([1, 2], model=Counter), settings(batch_size=4))
-    feed = runner.engine.eval_feed(
-        runner.engine.program.open(dt.data.arrays(np.arange(12)).map(note), "ids", False)
-    )
+    ids = runner.engine.program.open(dt.data.arrays(np.arange(12)).map(note), "ids", False)
+    feed = ids.arranged(1)
     loaded.clear()
     list(feed.local_dataset(0, 0).take(3))
     found["loaded"] = sorted(loaded)

@@ -32,7 +32,7 @@ def check(task: Any, params: Mapping[str, Any], config: Config) -> Findings:
     function = loading.load(task)
     params = complete(function, params)
     group = group_of(strategies.create(config))
-    engine = Engine(lambda: Program(function, params, config, group))
+    engine = Engine(Program(function, params, config, group))
     cursor = Cursor()
     engine.prepare(cursor, 0)
     feed = engine.feed
@@ -96,7 +96,7 @@ def _run(findings: Findings, engine: Engine, cursor: Cursor) -> None:
     assert engine.train_loop
     traces = [
         loop.function.experimental_get_tracing_count()
-        for loop in (engine.train_loop, *engine.eval_loops.values())
+        for loop in (engine.train_loop, *engine.evaluator.loops.values())
     ]
     (findings.ok if set(traces) == {1} else findings.fault)(
         "traces",

@@ -39,10 +39,10 @@ def check(
     if config.accumulation_steps == "auto":
         config = dataclasses.replace(config, accumulation_steps=1)
     group = group_of(made_up_tpu(traced))
-    engine = Engine(lambda: Program(function, params, config, group))
+    engine = Engine(Program(function, params, config, group))
     feeds = {"training": engine.feed}
     if engine.program.eval_feed:
-        feeds["evaluation"] = engine.eval_feed(engine.program.eval_feed)
+        feeds["evaluation"] = engine.evaluator.arrange(engine.program.eval_feed, engine.feed)
     findings.ok(
         "target",
         (
@@ -58,7 +58,7 @@ def check(
 
     engine.prepare(Cursor(), 0)
     loops = {
-        n: engine.train_loop if n == "training" else engine.eval_loop(f, f.iterator())
+        n: engine.train_loop if n == "training" else engine.evaluator.loop(f, f.iterator())
         for n, f in feeds.items()
     }
     findings.ok("trace", f"{' and '.join(loops)} trace under TPUStrategy")
@@ -195,7 +195,7 @@ def _largest_micro_batch(
         feed = engine.feed.arranged(
             2 if rows < share else 1, (2 if rows < share else 1) * rows * replicas
         )
-        stages = engine.stages(feed, engine.program.probes, False, always_full=True)
+        stages = engine.stages.build(feed, engine.program.probes, False, always_full=True)
         return _fits(compile_program(replica_program(engine, feed, stages)), target)
 
     rows = engine.feed.rows

@@ -85,7 +85,10 @@ def main() -> int:
     signals.defer()
     signal.signal(signal.SIGINT, lambda *_: signals.stop_requested.set())
     with open(0, "rb", buffering=0, closefd=False) as lines:
-        spec = json.loads(lines.readline())
+        first = lines.readline()
+    if not first.startswith(b"{"):  # gcloud runs the command again after a lost connection.
+        return errors.CRASHED
+    spec = json.loads(first)
     with tempfile.NamedTemporaryFile(prefix="dist-train-heartbeat-") as heartbeat:
         try:
             worker = _start(spec, heartbeat.name)

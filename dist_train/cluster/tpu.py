@@ -12,7 +12,6 @@ from dist_train.cluster import process
 from dist_train.cluster.bundle import Bundle
 from dist_train.cluster.gcloud import LOST, NODES, QUEUE, Gcloud
 from dist_train.cluster.launch import Launch
-from dist_train.cluster.ssh import CONNECTION_LOST
 from dist_train.cluster.target import Target, Unreachable
 from dist_train.errors import UsageError
 
@@ -89,8 +88,9 @@ class Tpu(Target):
     def was_preempted(self, codes: Sequence[int]) -> bool:
         if super().was_preempted(codes):
             return True
-        if CONNECTION_LOST in codes:  # The state lags behind, and the worker may still be there.
-            self.pause(self.settings.hang_timeout)
+        # gcloud reports a lost connection like any failure. The TPU's state lags behind a
+        # preemption, and a worker that was only cut off needs this long to end.
+        self.pause(self.settings.hang_timeout if self._contacted else 0)
         try:
             return self._contacted and self._gcloud.state(self._gcloud.find(NODES)) != "READY"
         except Unreachable:

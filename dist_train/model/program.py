@@ -1,12 +1,15 @@
 """A program: one call of a task function, built and ready to be compiled."""
 
+import contextlib
 import re
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from dist_train import internals
 from dist_train.config import Config
 from dist_train.data.feed import BATCHED_ALREADY, NOT_BATCHED, Feed
 from dist_train.errors import UsageError
@@ -38,6 +41,8 @@ class Program:
     ) -> None:
         self.config = config
         self.group = group
+        self._gradient_names: list[str] = []
+        weakref.finalize(self, internals.forget_custom_gradients, self._gradient_names)
         self.workshop = Workshop(config, group)
         with self.workshop.open():
             self.task: Task = function(**params)
@@ -59,7 +64,8 @@ class Program:
         self.eval_feed: Feed | None = None
         if self.task.eval_data is not None:
             self.eval_feed = self.open(self.task.eval_data, "eval_data", False)
-        self._build()
+        with self.tracing():
+            self._build()
         self.weights = places.weights(self.task.model)
         self.metrics = self._find_metrics()
 
@@ -85,6 +91,10 @@ class Program:
             return feed.arranged(-(-config.batch_size // at_once))
         steps = config.accumulation_steps
         return feed.arranged(steps if isinstance(steps, int) else 1)
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        """Every trace goes in here, so that the graphs die with the program."""
+        return internals.recording_custom_gradients(self._gradient_names)
 
     def probe(self, feed: Feed, training: bool) -> list[Probe]:
         return [Probe(goal, feed, training, self.workshop, self.group) for goal in self.goals]

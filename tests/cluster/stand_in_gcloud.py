@@ -87,7 +87,7 @@ if outcome == "preempt":
     cloud["tpu-vm"][0]["state"] = "PREEMPTED"
     for request in cloud["queued-resources"]:
         request["state"] = {"state": "SUSPENDED"}
-    end(255, "Connection closed by remote host")
+    end(1, "Connection closed by remote host")
 if outcome == "wait":
     (folder / "training").touch()
     outcome = 75 if "stop\n" in sys.stdin else 1
