@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import pathlib
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 
 HERE = pathlib.Path(__file__).parent
-ROUNDS = 7
+ROUNDS = 5
 _CACHE = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
 # The arguments of each `pip install`, by environment.
 _PACKAGES = {
@@ -48,7 +49,6 @@ class Contestant:
             "KERAS_BACKEND": "jax" if environment == "jax" else "tensorflow",
             "CUDA_VISIBLE_DEVICES": "",
         }
-        variables |= options.pop("variables", {})
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(
             [interpreter(environment), HERE / "contestant.py", peer, workload, json.dumps(options)],
@@ -57,6 +57,7 @@ class Contestant:
             stderr=self._log,
             text=True,
             env=variables,
+            start_new_session=True,
         )
 
     def train(self, updates):
@@ -77,7 +78,8 @@ class Contestant:
         return statistics.median(self.rounds)
 
     def close(self):
-        self._process.stdin.close()
+        with contextlib.suppress(ProcessLookupError):  # Some peers hang in their own teardown.
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._log.close()
 

@@ -61,7 +61,7 @@ _BLOCK = 12 * WIDTH**2 + 2 * LENGTH * WIDTH
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("tiny", 64, 4, 400, 2 * (10 * 32 + 32 * 3)),
+        Workload("tiny", 64, 4, 256, 2 * (10 * 32 + 32 * 3)),
         Workload("mlp", 256, 8, 12, 784 * 1280 + 1280 * 1280 + 1280 * 10),
         Workload("cnn", 128, 4, 24, 26 * 26 * 9 * 32 + 11 * 11 * 9 * 32 * 64 + 1600 * 128 + 1280),
         Workload("transformer", 32, 4, 8, LENGTH * (2 * _BLOCK + WIDTH * VOCABULARY)),

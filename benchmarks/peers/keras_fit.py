@@ -3,6 +3,8 @@
 On TensorFlow it has one device, since it raises under a strategy when it accumulates.
 """
 
+import os
+
 import runtime_settings  # isort: skip  (It sets the environment.)
 import keras
 import workloads
@@ -13,6 +15,8 @@ def build(workload, jit=True, steps_per_execution=1, devices=1):
     if devices > 1:
         import jax
 
+        # With only a thread per device, JAX's all-reduce can deadlock.
+        os.environ.setdefault("PJRT_NPROC", str(max(os.cpu_count(), 2 * devices)))
         jax.config.update("jax_num_cpu_devices", devices)
         keras.distribution.set_distribution(keras.distribution.DataParallel())
     model = workloads.keras_model(workload)
