@@ -21,7 +21,7 @@ for replicas, count in LAYOUTS:
         batch_size=64,
         accumulation_steps=count,
         cpu_devices=replicas,
-        steps=100,
+        steps=60,
         log_every=1,
         quiet=True,
     )
