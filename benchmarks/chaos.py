@@ -166,7 +166,7 @@ def torment(folder, workers, kills, seed):
     verdict = "bit-identical" if same else "DIFFERENT"
     print(
         f"{workers} worker(s), {killed[1][-1][0]} updates, {kills} kills, "
-        f"{half_written} of which left a checkpoint half-written: {verdict}"
+        f"{half_written} restarts met a half-written checkpoint: {verdict}"
     )
     return same
 
