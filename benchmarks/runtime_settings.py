@@ -6,3 +6,4 @@ import runpy
 _SETTINGS = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "dist_train" / "runtime.py"))
 _SETTINGS["set_default_environment"]()
 apply = _SETTINGS["tune_allocator"]
+divide_cores = _SETTINGS["divide_cores"]

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_train import console, tuning
+from dist_train import console, leftovers, tuning
 from dist_train.errors import UsageError
 from dist_train.evaluation import Evaluator
 from dist_train.model.program import Program
@@ -35,6 +35,7 @@ class Engine:
         given: Callable[[State], Mapping[str, Any]] | None = None,
         choices: tuning.Choices | None = None,
     ) -> None:
+        leftovers.watch(self)
         self.program = program
         self.config, self.group = program.config, program.group
         self.feed = program.train_feed
@@ -68,6 +69,7 @@ class Engine:
         """Settles every `auto` and traces the training loop, without changing the run's state."""
         if self.train_loop:
             return
+        leftovers.collect()  # The model before this one is often let go of only now.
         config, choices, probes = self.config, self.choices, self.program.probes
         size = self.feed.source.size
         if size is not None and cursor.position >= size:  # The data has shrunk under the run.

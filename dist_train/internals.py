@@ -1,15 +1,31 @@
 """Every private TensorFlow and Keras name that we use. tests/test_internals.py pins each."""
 
 import contextlib
+import itertools
+import os
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
+from tensorflow.core.framework import tensor_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils, ops
+from tensorflow.python.util import tf_stack
+
+_extract_stack = tf_stack.extract_stack
+_tracing = threading.local()
+# What XLA keeps among each device's resources: their names, and their C++ types as mangled.
+_XLA_CACHE = {
+    "xla_device_compiler": (
+        "N10tensorflow14DeviceCompilerIN3xla15LocalExecutableENS1_11LocalClientEEE"
+    ),
+    "device_compilation_profiler": "N10tensorflow25DeviceCompilationProfilerE",
+}
 
 
 def get_mask(tensor: Any) -> Any:
@@ -139,6 +155,62 @@ def recording_custom_gradients(names: list[str]) -> Iterator[None]:
 def forget_custom_gradients(names: list[str]) -> None:
     while names:
         ops._gradient_registry._registry.pop(names.pop(), None)
+
+
+@contextlib.contextmanager
+def one_stack_trace() -> Iterator[None]:
+    """Makes the ops that this thread creates share one Python stack trace.
+
+    XLA has TensorFlow copy each op's trace, and the copy is never freed: megabytes per program.
+    """
+    outer = getattr(_tracing, "stack", None)
+    _tracing.stack, tf_stack.extract_stack = _extract_stack(), _shared_stack
+    try:
+        yield
+    finally:
+        _tracing.stack = outer
+        if outer is None:
+            tf_stack.extract_stack = _extract_stack
+
+
+def _shared_stack(stacklevel: int = 1) -> Any:
+    shared = getattr(_tracing, "stack", None)
+    return _extract_stack(stacklevel + 1) if shared is None else shared
+
+
+def xla_is_in_use() -> bool:
+    """Whether any function of this process, ours or not, can still run an XLA program."""
+    if tf.config.optimizer.get_jit() or "auto_jit" in os.environ.get("TF_XLA_FLAGS", ""):
+        return True
+    runtime = context.context()
+    for name in runtime.list_function_names():
+        with contextlib.suppress(tf.errors.NotFoundError):  # It has died since it was listed.
+            marks = runtime.get_function_def(name).attr
+            if "_XlaMustCompile" in marks and marks["_XlaMustCompile"].b:
+                return True
+    return False
+
+
+def drop_xla_cache() -> int:
+    """Frees every program that XLA has compiled for a CPU. Returns how many resources went."""
+    dropped, buckets = 0, 2**63 - 1
+    with tf.device("/CPU:0"):
+        host = tf.DeviceSpec.from_string(tf.zeros([1]).device)
+        hashes = tf.strings.to_hash_bucket(list(_XLA_CACHE.values()), buckets).numpy().tolist()
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    for index in range(len(tf.config.get_logical_device_configuration(cpu) or [cpu])):
+        device = host.replace(device_index=index).to_string()
+        # A handle names its type by a 64-bit hash, of which the op above gives a remainder.
+        for (name, code), carry in itertools.product(zip(_XLA_CACHE, hashes, strict=True), (0, 1)):
+            proto = tensor_pb2.TensorProto(dtype=tf.resource.as_datatype_enum)
+            proto.resource_handle_val.add(
+                device=device, container=host.job, name=name, hash_code=code + carry * buckets
+            )
+            with tf.device(device), contextlib.suppress(tf.errors.NotFoundError):
+                handle = tf.io.parse_tensor(proto.SerializeToString(), tf.resource)
+                tf.raw_ops.DestroyResourceOp(resource=handle, ignore_lookup_error=False)
+                dropped += 1
+    return dropped
 
 
 def unpack_variables(strategy: tf.distribute.TPUStrategy) -> None:

@@ -1,14 +1,12 @@
 """The runner: what a program holds in its hand."""
 
 import dataclasses
-import gc
-import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import tensorflow as tf
 
-from dist_train import checkpoint, console, loading, runtime
+from dist_train import checkpoint, console, leftovers, loading, runtime
 from dist_train import params as parameters
 from dist_train import strategy as strategies
 from dist_train.config import HARDWARE, Config, merge
@@ -22,16 +20,6 @@ from dist_train.schedule import Schedule
 from dist_train.storage import Storage
 from dist_train.task import Task
 from dist_train.workdir import Workdir
-
-_abandoned: list[None] = []  # An entry for each engine let go of since the last collection.
-
-
-def _collect() -> None:
-    """Frees dead engines. Graphs hold cycles, and Python cannot see how much they weigh."""
-    if _abandoned:
-        _abandoned.clear()
-        gc.collect()
-        runtime.release_memory()
 
 
 class Runner:
@@ -186,7 +174,7 @@ class Runner:
                 their old values and slots that still fits.
         """
         params = dict(params or {})
-        _collect()
+        leftovers.collect()
         if self._loop:
             self._run.rebuild(params, weights)
             self._loop.save_soon = True
@@ -196,7 +184,6 @@ class Runner:
                 self._run.rebuild(params, weights)
                 self._storage.mark("rebuild", self.step, params=parameters.encode(params))
                 self._storage.save(self._run)
-        _abandoned.append(None)
 
     def _set_up(self, config: Config, strategy: tf.distribute.Strategy | None) -> None:
         if not isinstance(config, Config):
@@ -204,8 +191,8 @@ class Runner:
         if config.profile_steps and not config.workdir:
             raise UsageError("profile_steps writes its trace to the workdir. Set one.")
         runtime.tune_allocator()
-        _collect()
-        weakref.finalize(self, _abandoned.append, None)
+        leftovers.collect()
+        leftovers.watch(self)
         self.config = config
         self.strategy = strategy or strategies.create(config)
         self._group = group_of(self.strategy)

@@ -22,6 +22,20 @@ def set_default_environment() -> None:
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
+def divide_cores(replicas: int) -> int:
+    """Asks for a thread pool per logical CPU. Returns their size, or 0 for TensorFlow's own.
+
+    In one shared pool, every replica splits every op over all the cores, and they get in each
+    other's way. It has to happen before TensorFlow's runtime starts.
+    """
+    if "TF_NUM_INTRAOP_THREADS" in os.environ:
+        return 0
+    if os.environ.setdefault("TF_OVERRIDE_GLOBAL_THREADPOOL", "1") != "1":
+        return 0
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, cores // replicas)
+
+
 @functools.cache
 def _glibc() -> ctypes.CDLL | None:
     return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dist_train import xla
 from dist_train.data.feed import Feed
-from dist_train.model import probe as probing
 from dist_train.model.probe import Probe
 from dist_train.model.program import Program
 from dist_train.model.solo import Solo
@@ -101,4 +101,4 @@ class Stages:
                 return applier.apply_update(packer.pack(zeros, tf.zeros([])), tables, tf.zeros([]))
 
         with self._group.strategy.scope():
-            return probing.xla_objection(apply, [], self._group.devices[0]) is None
+            return xla.objection(apply, [], self._group.devices[0]) is None

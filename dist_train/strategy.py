@@ -79,6 +79,8 @@ def logical_cpus(count: int) -> tuple[str, ...]:
                 "tensors and datasets inside the task function, and create the runner with "
                 "the most cpu_devices first."
             ) from None
+        if not tf.config.threading.get_intra_op_parallelism_threads():
+            tf.config.threading.set_intra_op_parallelism_threads(runtime.divide_cores(count))
     return tuple(f"/CPU:{index}" for index in range(count))
 
 

@@ -1,5 +1,6 @@
 """Pins each private name, so that an upgrade fails here first and says what moved."""
 
+import contextlib
 import re
 
 import keras
@@ -114,3 +115,14 @@ def test_custom_gradients():
 def test_unpacked_variables():
     with made_up_tpu(2).scope():
         assert tf.Variable(1.0)._packed_variable is None
+
+
+def test_ops_can_share_a_stack_trace():
+    def lines(shared):
+        with tf.Graph().as_default(), shared:
+            first = tf.constant(1)
+            second = tf.constant(2)
+        return {tensor.op.traceback.last_user_frame().lineno for tensor in (first, second)}
+
+    assert len(lines(internals.one_stack_trace())) == 1
+    assert len(lines(contextlib.nullcontext())) == 2

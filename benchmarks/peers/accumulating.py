@@ -11,6 +11,8 @@ class Accumulating:
         cpu = tf.config.list_physical_devices("CPU")[0]
         parts = [tf.config.LogicalDeviceConfiguration()] * workloads.REPLICAS
         tf.config.set_logical_device_configuration(cpu, parts)
+        threads = runtime_settings.divide_cores(workloads.REPLICAS)
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
         self.strategy = tf.distribute.MirroredStrategy([f"/CPU:{n}" for n in range(len(parts))])
         self.workload = workload
         self.jit = jit

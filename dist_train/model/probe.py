@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_train import internals
+from dist_train import internals, xla
 from dist_train.data.feed import Feed
 from dist_train.group import Group
 from dist_train.model.goal import Goal, Pass
@@ -35,22 +35,13 @@ def nodes(graph: Any) -> Iterator[Any]:
         yield from function.node_def
 
 
-def xla_objection(
-    function: Callable[..., Any], arguments: Sequence[tf.Tensor], device: str
-) -> str | None:
-    """Why XLA cannot compile a function of tensors, or `None` if it can."""
-    compiled = tf.function(function, jit_compile=True, autograph=False)
-    try:
-        with tf.device(device):
-            program = compiled.experimental_get_compiler_ir(*arguments)(stage="hlo")
-            captured = compiled.get_concrete_function(*arguments).captured_inputs
-    except (ValueError, tf.errors.OpError) as error:
-        return str(error).strip().splitlines()[0][:400]
-    # An input that some shape seems to depend on is compiled in, as after tf.vectorized_map.
-    inputs = len(arguments) + sum(handle.dtype == tf.resource for handle in captured)
-    if program[program.rindex("\nENTRY ") :].count(" parameter(") < inputs:
-        return "it would take the data for a constant, and compile again for every batch"
-    return None
+def factors_of(gradient: Any) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """A and B, where the graph computes `gradient` as Aᵀ · B, as it does for a dense layer."""
+    operation = gradient.op if tf.is_symbolic_tensor(gradient) else None
+    if operation is None or operation.type != "MatMul" or gradient.dtype.size < 4:
+        return None  # A product in 16 bits would also sum the micro-batches in 16 bits.
+    transposed = operation.get_attr("transpose_a"), operation.get_attr("transpose_b")
+    return tuple(operation.inputs) if transposed == (True, False) else None
 
 
 class Probe:
@@ -62,6 +53,7 @@ class Probe:
         dense: Each `(group, variable)` whose gradient is summed in place.
         sparse: Each `(group, variable)` whose gradient is kept as rows.
         lookups: For each of those, the rows per example, or 0 where only the data tells.
+        products: The rows of `factors_of` per example, by position in `dense`, where known.
         captured: The variables that the pass reads or writes.
         state: Those that it writes, such as moving statistics, and all replicas must share.
         tallies: Those that it writes and each replica keeps, which are metrics.
@@ -82,6 +74,7 @@ class Probe:
         self.dense: list[tuple[int, Any]] = []
         self.sparse: list[tuple[int, Any]] = []
         self.lookups: list[int] = []
+        self.products: dict[int, float] = {}
         solo = Solo(group.strategy, group.first_replica)
 
         def run(*leaves: tf.Tensor) -> list[Any]:
@@ -99,6 +92,8 @@ class Probe:
                         self.lookups.append(-(-(gradient.values.shape[0] or 0) // feed.rows))
                         outputs.append(gradient.values)
                     else:
+                        if (factors := factors_of(gradient)) and factors[0].shape[0]:
+                            self.products[len(self.dense)] = factors[0].shape[0] / feed.rows
                         self.dense.append((index, variable))
                         outputs.append(tf.convert_to_tensor(gradient))
             return outputs
@@ -141,7 +136,7 @@ class Probe:
 
         device = self._group.devices[0] if self._group.has_devices else "/CPU:0"
         with self._group.strategy.scope():
-            return xla_objection(run, self._feed.sample(self._feed.rows), device)
+            return xla.objection(run, self._feed.sample(self._feed.rows), device)
 
     def _stays_in_rows(self, variable: Any, gradient: Any) -> bool:
         large = variable.shape.num_elements() >= _SPARSE_FROM

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
+from dist_train import xla
 from dist_train.data.feed import Feed
 from dist_train.data.shares import Share
 from dist_train.group import Group
 from dist_train.model.probe import Probe
 from dist_train.model.solo import Solo
 from dist_train.model.workshop import Workshop
+from dist_train.update.factors import Factors
+from dist_train.update.micro_batch import Added, Adder
 from dist_train.update.sums import Packer, Sums, sum_dtype
-
-_SEED_RANGE = 2**31 - 2  # Keras folds its seeds into this range.
 
 
 class Accumulator:
@@ -45,14 +45,14 @@ class Accumulator:
         self._feed = feed
         self._form = feed.form
         self._count = feed.layout.micro_batches
-        self._workshop = workshop
         self._group = group
-        self._scale = scale
         self._packer = packer
-        self._seed = seed
         self._jit = jit
         self._always_full = always_full
         self._on_tpu = group.device_type == "TPU"
+        # A TPU needs static shapes, and a stack of factors has none.
+        self._factors = Factors(probe, feed, allowed=not (probe.syncs or self._on_tpu))
+        self._add = Adder(probe, feed.form, workshop, self._factors, scale, seed).add
 
     @property
     def in_lockstep(self) -> bool:
@@ -68,16 +68,14 @@ class Accumulator:
             # One trace of the model serves both loops below.
             rows = share.leaves[0].shape[1] if self._always_full else None
             specs = [tf.TensorSpec([rows, *leaf.shape[2:]], leaf.dtype) for leaf in share.leaves]
-            sums = tf.nest.map_structure(tf.TensorSpec.from_tensor, self.zeros())
+            sums = self._factors.without(self._packer.specs)
             scalars = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.int32)
-            add = tf.function(
-                self._add, [sums, specs, *scalars], autograph=False, jit_compile=self._jit or None
-            )
+            add = self._function(self._add, [sums, specs, *scalars])
             compiled = self._jit or self._on_tpu
             if self.probe.sparse or self._form.varying or not (compiled or self._always_full):
                 return self._ragged(add, share, step, replica)
 
-            @tf.function(autograph=False, jit_compile=self._jit or None)
+            @self._function
             def accumulate(*arguments: Any) -> list[tf.Tensor]:
                 return self._uniform(add, *arguments)
 
@@ -96,32 +94,34 @@ class Accumulator:
         def add(sums: Sums, share: Share, index: tf.Tensor) -> Sums:
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group
             piece = index * self._group.replicas + replica
-            return self._add(sums, self._cut(share, index), step, piece)[0]
+            return self._add(sums, self._cut(share, index), step, piece).sums
 
-        _, sums = tf.while_loop(
-            lambda index, _: index < self._count,
+        (sums,) = _until(
+            self._count,
             lambda index, sums: (index + 1, strategy.run(add, (sums, share, index))),
-            (0, strategy.run(self.zeros)),
-            parallel_iterations=1,
+            0,
+            strategy.run(self.zeros),
         )
         return strategy.run(lambda s, more: (self._packer.pack(s, more), []), (sums, share.more))
 
     def zeros(self) -> Sums:
         return tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), self._packer.specs)
 
+    def _function(self, body: Callable[..., Any], signature: Any = None) -> Any:
+        if self._jit:
+            return xla.function(body, signature)
+        return tf.function(body, signature, autograph=False)
+
     def _uniform(
         self, add: Any, leaves: Any, more: Any, step: Any, replica: Any
     ) -> list[tf.Tensor]:
         """The loop for micro-batches of one shape, which XLA can compile whole."""
 
-        def body(index: tf.Tensor, sums: Sums) -> tuple[tf.Tensor, Sums]:
-            piece = index * self._group.replicas + replica
-            return index + 1, add(sums, [leaf[index] for leaf in leaves], step, piece)[0]
+        def add_turn(sums: Sums, turn: tf.Tensor) -> Any:
+            piece = turn * self._group.replicas + replica
+            return add(sums, [leaf[turn] for leaf in leaves], step, piece)
 
-        _, sums = tf.while_loop(
-            lambda index, _: index < self._count, body, (0, self.zeros()), parallel_iterations=1
-        )
-        return self._packer.pack(sums, more)
+        return self._packer.pack(self._loop(add_turn, self._count, [], self._jit)[0], more)
 
     def _ragged(
         self, add: Any, share: Share, step: Any, replica: Any
@@ -133,13 +133,9 @@ class Accumulator:
         if self.probe.syncs:
             order, count = tf.range(self._count), self._count
 
-        def body(turn: tf.Tensor, sums: Sums, kept: Any) -> tuple[tf.Tensor, Sums, Any]:
+        def add_turn(sums: Sums, turn: tf.Tensor) -> Any:
             piece = order[turn] * self._group.replicas + replica
-            sums, rows = add(sums, self._cut(share, order[turn]), step, piece)
-            kept = tf.nest.map_structure(
-                lambda array, part: array.write(turn + 1, part), kept, rows
-            )
-            return turn + 1, sums, kept
+            return add(sums, self._cut(share, order[turn]), step, piece)
 
         def start(dtype: tf.DType, shape: list[int]) -> tf.TensorArray:
             array = tf.TensorArray(
@@ -150,9 +146,7 @@ class Accumulator:
         kept = [
             (start(tf.int64, []), start(sum_dtype(v), v.shape[1:])) for _, v in self.probe.sparse
         ]
-        _, sums, kept = tf.while_loop(
-            lambda turn, *_: turn < count, body, (0, self.zeros(), kept), parallel_iterations=1
-        )
+        sums, kept = self._loop(add_turn, count, kept, compiled=False)
         rows = tf.nest.map_structure(lambda array: array.concat(), kept)
         if self._group.size > 1:
             bounds = [each * self._feed.rows * self._count for each in self.probe.lookups]
@@ -161,71 +155,42 @@ class Accumulator:
             ]
         return self._packer.pack(sums, share.more), rows
 
+    def _loop(
+        self, add: Callable[[Sums, tf.Tensor], Added], count: Any, rows: Any, compiled: bool
+    ) -> tuple[Sums, Any]:
+        """Adds `count` micro-batches up from zero, and appends their sparse rows to `rows`."""
+        factors = self._factors
+
+        def turns(first: Any, end: Any, *carried: Any) -> Any:
+            def body(turn: tf.Tensor, sums: Sums, rows: Any, stacks: Any) -> Any:
+                added = add(sums, turn)
+                rows = _write(rows, turn + 1, added.rows)
+                return turn + 1, added.sums, rows, _write(stacks, turn - first, added.factors)
+
+            return _until(end, body, first, *carried)
+
+        def span(first: tf.Tensor, sums: Sums, rows: Any) -> Any:
+            end = tf.minimum(first + factors.span, count)
+            # XLA needs one size for all spans, and leaves zeros where a short one ends.
+            stacks = factors.stacks(factors.span if compiled else end - first)
+            gapped, rows, stacks = turns(first, end, factors.without(sums), rows, stacks)
+            return end, factors.filled(gapped, sums, stacks), rows
+
+        if factors:
+            sums, rows = _until(count, span, 0, self.zeros(), rows)
+        else:
+            sums, rows, _ = turns(0, count, self.zeros(), rows, [])
+        return sums, rows
+
     def _cut(self, share: Share, index: tf.Tensor) -> list[tf.Tensor]:
         if self._always_full:
             return [leaf[index] for leaf in share.leaves]
         return self._feed.cut(share, index)
 
-    def _add(self, sums: Sums, leaves: Any, step: Any, piece: Any) -> tuple[Sums, list[Any]]:
-        """Adds one micro-batch to the sums."""
-        probe = self.probe
-        self._reseed(step, piece)
-        before = [variable.read_value() for variable in probe.state]
-        result = probe.goal.run(
-            self._form.assemble(leaves), probe.training, probe.variables, self._scale()
-        )
-        rows = tf.cast(tf.shape(leaves[0])[0], tf.float32)
 
-        # Moving statistics are treated like gradients: every micro-batch starts from the same
-        # values, and the update applies the mean of their changes once.
-        changes = []
-        for variable, value in zip(probe.state, before, strict=True):
-            dtype = sum_dtype(variable)
-            change = tf.cast(variable.read_value(), dtype) - tf.cast(value, dtype)
-            changes.append(
-                change if self._workshop.is_summed(variable) else change * tf.cast(rows, dtype)
-            )
-            variable.assign(value)
-
-        gradients = {
-            (index, id(variable)): gradient
-            for index, of_group in enumerate(result.gradients)
-            for variable, gradient in zip(probe.variables, of_group, strict=True)
-        }
-        terms = result.terms.values()
-        more = Sums(
-            rows=rows,
-            totals=tf.stack([tf.cast(term.total, tf.float32) for term in terms]),
-            weights=tf.stack([tf.cast(term.weight, tf.float32) for term in terms]),
-            changes=changes,
-            gradients=[gradients[index, id(variable)] for index, variable in probe.dense],
-        )
-        added = tf.nest.map_structure(_plus, sums, more)
-        if probe.syncs:  # An empty micro-batch ran only to keep in step, and may hold NaNs.
-            added = tf.nest.map_structure(
-                lambda new, old: tf.where(rows > 0, new, old), added, sums
-            )
-        sparse = [(gradients[index, id(v)], sum_dtype(v)) for index, v in probe.sparse]
-        return added, [
-            (tf.cast(g.indices, tf.int64), tf.cast(g.values, dtype)) for g, dtype in sparse
-        ]
-
-    def _reseed(self, step: tf.Tensor, piece: tf.Tensor) -> None:
-        """Makes every random draw a function of the seed, the step and the micro-batch."""
-        for state, identity in self.probe.seeds:
-            mixed = np.random.SeedSequence([*self._seed, identity % 2**63]).generate_state(1)
-            words = [(int(mixed[0]) + step * 2654435761) % _SEED_RANGE]
-            # A generator counts its draws in the second word, so pieces are spaced apart.
-            words.append(tf.cast(piece, tf.int64) * 2**16 % _SEED_RANGE)
-            words += words[:1] * (state.shape[0] - 2)
-            state.assign(tf.cast(tf.stack(words), state.dtype))
-        if self.probe.draws_statefully:
-            # tf.random's ops number themselves per graph, so replicas would draw alike.
-            replica = tf.get_static_value(
-                tf.distribute.get_replica_context().replica_id_in_sync_group
-            )
-            mixed = np.random.SeedSequence([*self._seed, int(replica or 0)]).generate_state(1)
-            tf.compat.v1.get_default_graph().seed = int(mixed[0])
+def _until(end: Any, body: Callable[..., Any], first: Any, *carried: Any) -> Any:
+    """A graph loop whose body takes and returns a counter, and what it carries."""
+    return tf.while_loop(lambda n, *_: n < end, body, (first, *carried), parallel_iterations=1)[1:]
 
 
 def _padded(rows: tf.Tensor, count: int) -> tf.Tensor:
@@ -233,9 +198,5 @@ def _padded(rows: tf.Tensor, count: int) -> tf.Tensor:
     return tf.ensure_shape(tf.pad(rows, padding), [count, *rows.shape[1:]])
 
 
-def _plus(total: tf.Tensor, part: Any) -> tf.Tensor:
-    if isinstance(part, tf.IndexedSlices):
-        return tf.tensor_scatter_nd_add(
-            total, part.indices[:, None], tf.cast(part.values, total.dtype)
-        )
-    return tf.ensure_shape(total + tf.cast(part, total.dtype), total.shape)
+def _write(arrays: Any, index: tf.Tensor, parts: Any) -> Any:
+    return tf.nest.map_structure(lambda array, part: array.write(index, part), arrays, parts)

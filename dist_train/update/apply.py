@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dist_train import xla
 from dist_train.group import Group
 from dist_train.model import places
 from dist_train.model.goal import ADDED
@@ -205,7 +206,7 @@ class Applier:
 
     def _compiled(self, function: Any) -> Any:
         # A new wrapper each time: each replica's trace captures that replica's variables.
-        return tf.function(function, jit_compile=True, autograph=False) if self.jit else function
+        return xla.function(function) if self.jit else function
 
 
 def evaluated(probe: Probe, packer: Packer, buffers: list[tf.Tensor], _: Any) -> tf.Tensor:
