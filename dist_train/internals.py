@@ -17,6 +17,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import auto_control_deps_utils, ops
 from tensorflow.python.util import tf_stack
 
+NOT_INLINED = {"_noinline": True}  # The attributes of a function that stays a call.
 _extract_stack = tf_stack.extract_stack
 _tracing = threading.local()
 # What XLA keeps among each device's resources: their names, and their C++ types as mangled.

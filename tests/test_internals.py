@@ -122,7 +122,18 @@ def test_ops_can_share_a_stack_trace():
         with tf.Graph().as_default(), shared:
             first = tf.constant(1)
             second = tf.constant(2)
-        return {tensor.op.traceback.last_user_frame().lineno for tensor in (first, second)}
+        return {tuple(frame.lineno for frame in t.op.traceback) for t in (first, second)}
 
     assert len(lines(internals.one_stack_trace())) == 1
     assert len(lines(contextlib.nullcontext())) == 2
+
+
+def test_a_function_can_stay_a_call():
+    def runs(attributes):
+        inner = tf.function(tf.sin, experimental_attributes=attributes)
+        outer = tf.function(lambda x: inner(x) + 1)
+        with internals.context.collect_graphs() as graphs:
+            outer(tf.ones([]))
+        return {node.op for node in graphs[0].node}
+
+    assert "PartitionedCall" in runs(internals.NOT_INLINED) - runs({})

@@ -12,6 +12,7 @@ from dist_train.group import Group
 from dist_train.model.probe import Probe
 from dist_train.model.solo import Solo
 from dist_train.model.workshop import Workshop
+from dist_train.update import onednn
 from dist_train.update.factors import Factors
 from dist_train.update.micro_batch import Added, Adder
 from dist_train.update.sums import Packer, Sums, sum_dtype
@@ -70,7 +71,8 @@ class Accumulator:
             specs = [tf.TensorSpec([rows, *leaf.shape[2:]], leaf.dtype) for leaf in share.leaves]
             sums = self._factors.without(self._packer.specs)
             scalars = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.int32)
-            add = self._function(self._add, [sums, specs, *scalars])
+            marks = onednn.function_attributes(self.probe, self._group.device_type)
+            add = self._function(self._add, [sums, specs, *scalars], marks)
             compiled = self._jit or self._on_tpu
             if self.probe.sparse or self._form.varying or not (compiled or self._always_full):
                 return self._ragged(add, share, step, replica)
@@ -107,10 +109,10 @@ class Accumulator:
     def zeros(self) -> Sums:
         return tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), self._packer.specs)
 
-    def _function(self, body: Callable[..., Any], signature: Any = None) -> Any:
+    def _function(self, body: Callable[..., Any], signature: Any = None, marks: Any = None) -> Any:
         if self._jit:
             return xla.function(body, signature)
-        return tf.function(body, signature, autograph=False)
+        return tf.function(body, signature, autograph=False, experimental_attributes=marks)
 
     def _uniform(
         self, add: Any, leaves: Any, more: Any, step: Any, replica: Any

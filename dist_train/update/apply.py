@@ -186,7 +186,8 @@ class Applier:
             probe.dense + probe.sparse, sums.gradients + sparse, strict=True
         ):
             indices, values = total if isinstance(total, tuple) else (None, total)
-            mean = tf.cast(values / tf.cast(divisors[group], values.dtype), variable.dtype)
+            # XLA fuses a product into each of the optimizer's passes, but writes a quotient out.
+            mean = tf.cast(values * (1 / tf.cast(divisors[group], values.dtype)), variable.dtype)
             shape = tf.constant(list(variable.shape), tf.int64)
             parts[id(variable)].append(
                 mean if indices is None else tf.IndexedSlices(mean, indices, shape)

@@ -9,6 +9,7 @@ import tensorflow as tf
 from dist_train.data.elements import Form
 from dist_train.model.probe import Probe
 from dist_train.model.workshop import Workshop
+from dist_train.update import onednn
 from dist_train.update.factors import Factors
 from dist_train.update.sums import Sums, sum_dtype
 
@@ -118,4 +119,4 @@ def _plus(total: tf.Tensor, part: Any) -> tf.Tensor:
         return tf.tensor_scatter_nd_add(
             total, part.indices[:, None], tf.cast(part.values, total.dtype)
         )
-    return tf.ensure_shape(total + tf.cast(part, total.dtype), total.shape)
+    return tf.ensure_shape(total + tf.cast(onednn.unfused(part), total.dtype), total.shape)

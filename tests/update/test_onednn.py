@@ -1,0 +1,29 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import check_against_reference, config, cut
+
+import dist_train as dt
+
+
+@pytest.mark.core
+@pytest.mark.parametrize(("count", "jit"), [(24, False), (21, False), (21, True)])
+def test_convolutions_and_pooling_match_one_device(count, jit):
+    random = np.random.default_rng(0)
+    data = tuple(random.standard_normal((count, *shape), "float32") for shape in ((6, 6, 2), (1,)))
+
+    def task():
+        layers = keras.layers
+        body = [layers.Conv2D(3, 3, activation="tanh"), layers.MaxPooling2D(), layers.Flatten()]
+        model = keras.Sequential([*body, layers.Dense(1)])
+        return dt.Task(
+            model=model, optimizer=keras.optimizers.SGD(0.1), loss="mse", train_data=data
+        )
+
+    check_against_reference(
+        task,
+        config(2, 3, batch_size=12, jit_compile=jit),
+        cut(data, 12),
+        lambda model, batch: tf.reduce_mean((model(batch[0]) - batch[1]) ** 2),
+    )
