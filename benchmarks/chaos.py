@@ -113,11 +113,12 @@ class Run:
 
         self.wait_for(has_new_record)
 
-    def is_saving(self):
-        return any(
-            not (folder / "manifest.json").exists()
-            for folder in sorted(self.workdir.glob("checkpoints/*"))[-1:]
-        )
+    def half_written(self):
+        return {
+            folder
+            for folder in self.workdir.glob("checkpoints/*")
+            if not (folder / "manifest.json").exists()
+        }
 
     def workers(self):
         return [
@@ -144,19 +145,20 @@ class Run:
 
 def torment(folder, workers, kills, seed):
     chance = random.Random(seed * 2 + workers)
-    run, half_written = Run(folder / f"killed-{workers}", workers), 0
+    run, cut_short = Run(folder / f"killed-{workers}", workers), 0
     try:
         for kill in range(kills):
             run.wait_until_training()
             group = run.workers()
-            time.sleep(chance.uniform(0, 0.25))
+            left_over = run.half_written()
+            time.sleep(chance.uniform(0, 1.5))
             in_a_save = kill % 2 == 0
             if in_a_save:
-                run.wait_for(run.is_saving, pause=0)
+                run.wait_for(lambda old=left_over: run.half_written() - old, pause=0)
             # The first worker is the one that saves.
             (group[0] if in_a_save else chance.choice(group)).kill()
             psutil.wait_procs(group, 60)
-            half_written += run.is_saving()
+            cut_short += bool(run.half_written() - left_over)
         steps = max(record["step"] for record in run.records()) + 50
         run.end_file.write_text(str(steps))
         killed = run.result()
@@ -166,7 +168,7 @@ def torment(folder, workers, kills, seed):
     verdict = "bit-identical" if same else "DIFFERENT"
     print(
         f"{workers} worker(s), {killed[1][-1][0]} updates, {kills} kills, "
-        f"{half_written} restarts met a half-written checkpoint: {verdict}"
+        f"{cut_short} of them during a save: {verdict}"
     )
     return same
 

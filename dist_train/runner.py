@@ -194,7 +194,7 @@ class Runner:
         leftovers.collect()
         leftovers.watch(self)
         self.config = config
-        self.strategy = strategy or strategies.create(config)
+        self.strategy = strategies.adopt(strategy) if strategy else strategies.create(config)
         self._group = group_of(self.strategy)
         self._storage = Storage(config, self._group)
         self._loop = None

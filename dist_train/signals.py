@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from dist_train.errors import Interrupted
+
 HEARTBEAT_VARIABLE = "DIST_TRAIN_HEARTBEAT"
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -38,6 +40,13 @@ def deferred() -> Iterator[None]:
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def raise_if_asked_to_stop() -> None:
+    """Answers a request to stop, so that it does not also end the process's next run."""
+    if stop_requested.is_set():
+        stop_requested.clear()
+        raise Interrupted
 
 
 def note_progress() -> None:

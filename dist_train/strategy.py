@@ -56,6 +56,13 @@ def create(config: Config) -> tf.distribute.Strategy:
     return _one_device(devices[0] if devices else "/CPU:0")
 
 
+def adopt(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:
+    """A user's ready strategy. TensorFlow's default one names no device, so it is replaced."""
+    if tf.distribute.has_strategy() or strategy is not tf.distribute.get_strategy():
+        return strategy
+    return create(Config(strategy="one_device"))
+
+
 def describe(strategy: tf.distribute.Strategy) -> str:
     count = strategy.num_replicas_in_sync
     replicas = f"{count} {device_type(strategy)} replica{'s' * (count > 1)}"

@@ -108,5 +108,20 @@ def slow_evaluation(marker: str = ""):
     return dt.Task(**vars(small()) | {"eval_data": data, "hooks": hooks})
 
 
+@dt.defaults(batch_size=8, accumulation_steps="auto", shuffle=False, jit_compile=False)
+def greedy():
+    """From the example 20 on, more than two at once ask for more memory than any machine has."""
+    weight = tf.Variable(0.0)
+
+    def loss(batch):
+        (x,) = batch
+        heavy = (tf.reduce_max(x) >= 20) & (tf.size(x) > 2)
+        ballast = tf.fill([tf.where(heavy, tf.constant(2**50, tf.int64), 1)], x[0])
+        return weight * (x + tf.reduce_min(ballast) - x[0])
+
+    objective = dt.Objective(weight, keras.optimizers.SGD(1.0), loss)
+    return dt.Task(model=[weight], objectives=[objective], train_data=(np.arange(32.0),))
+
+
 def broken():
     return {}["the user's own mistake"]

@@ -109,6 +109,13 @@ def test_a_runners_graphs_and_variables_die_with_it():
     assert [reference() for reference in references] == [None, None]
 
 
+def test_tensorflows_default_strategy_is_one_device():
+    runner = trained(
+        scalar_task([1, 3]), config(None, batch_size=2), strategy=tf.distribute.get_strategy()
+    )
+    assert (runner.strategy.num_replicas_in_sync, w(runner)) == (1, -2)
+
+
 @pytest.mark.parametrize("part", ["model", "optimizer"])
 def test_reusing_part_of_an_earlier_run_is_explained(part):
     earlier = trained(regression, config(batch_size=8))

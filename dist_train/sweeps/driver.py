@@ -2,18 +2,14 @@
 
 import dataclasses
 import json
-import os
-import sys
-import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dist_train import console, errors, files, hardware, hooks, loading, signals
+from dist_train import console, files, hardware, hooks, loading, signals
 from dist_train import params as parameters
-from dist_train.cluster.process import Worker
 from dist_train.config import Config
-from dist_train.errors import Interrupted, UsageError
-from dist_train.sweeps import plan, results, search
+from dist_train.errors import UsageError
+from dist_train.sweeps import parallel, plan, results, search
 from dist_train.sweeps import trial as trials
 from dist_train.workdir import FORMAT, Workdir
 
@@ -99,7 +95,7 @@ class _Sweep:
         with signals.deferred(), folder.locked(), folder.running(signals.stop_requested.set):
             self._describe()
             if self._how.parallel > 1:
-                self._run_side_by_side()
+                parallel.run(self._announced(), folder, self._config, self._how.parallel)
             else:
                 self._run_here()
             ranked = results.write(folder)
@@ -217,64 +213,17 @@ class _Sweep:
             )
             yield trial
 
-    def _announce(self, trial: Mapping[str, Any]) -> None:
-        if not self._config.quiet:
-            console.say(f"trial {trial['number']}: {results.label(trial)}")
+    def _announced(self) -> Iterator[dict[str, Any]]:
+        for trial in self._to_run():
+            if not self._config.quiet:
+                console.say(f"trial {trial['number']}: {results.label(trial)}")
+            yield trial
 
     def _run_here(self) -> None:
         from dist_train import strategy
 
         if self._most_cpus:
             strategy.logical_cpus(self._most_cpus)
-        for trial in self._to_run():
-            if signals.stop_requested.is_set():
-                signals.stop_requested.clear()
-                raise Interrupted
-            self._announce(trial)
+        for trial in self._announced():
+            signals.raise_if_asked_to_stop()
             trials.run(self._task, *self._settings(self._values(trial)), trial, self._how.prune)
-
-    def _run_side_by_side(self) -> None:
-        count, config = self._how.parallel, self._config
-        if config.tpu or config.strategy == "tpu":
-            raise UsageError("One process holds a whole TPU, so its trials cannot run in parallel.")
-        gpus = [None] * count if config.cpu_devices else hardware.divide_gpus(count, config.gpus)
-        waiting = self._to_run()
-        running: dict[int, tuple[dict[str, Any], Worker]] = {}
-        try:
-            while True:
-                stopping = signals.stop_requested.is_set()
-                for slot in range(count):
-                    if slot not in running and not stopping and (trial := next(waiting, None)):
-                        self._announce(trial)
-                        running[slot] = trial, self._start(trial, gpus[slot])
-                if not running:
-                    break
-                time.sleep(0.1)
-                for slot, (trial, worker) in list(running.items()):
-                    worker.tell("stop" if stopping else "ping")
-                    if (code := worker.poll()) is not None:
-                        del running[slot]
-                        worker.end()
-                        self._note_exit(trial, code)
-        finally:
-            for _, worker in running.values():
-                worker.end()
-        if signals.stop_requested.is_set():
-            signals.stop_requested.clear()
-            raise Interrupted
-
-    def _start(self, trial: Mapping[str, Any], gpus: str | None) -> Worker:
-        folder = plan.trial_workdir(self._folder, trial["number"])
-        spec = {
-            "arguments": ["-m", trials.__name__, self._folder.path, str(trial["number"])],
-            "environment": {} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus},
-        }
-        log = os.devnull if files.is_remote(folder.path) else folder / "log.txt"
-        return Worker.here(spec, log, paths=[path for path in sys.path if os.path.isdir(path)])
-
-    def _note_exit(self, trial: Mapping[str, Any], code: int) -> None:
-        if code == errors.STOPPED:
-            signals.stop_requested.set()
-        elif code != errors.DONE:
-            error = f"Its process ended with code {code}; see log.txt in its workdir."
-            plan.store_trial(self._folder, {**trial, "state": "failed", "error": error})

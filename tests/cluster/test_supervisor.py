@@ -46,6 +46,14 @@ def test_the_group_is_restarted_and_ends_the_same(
     assert_identical(final_tensors(workdir), two_worker_result)
 
 
+def test_a_group_that_runs_out_of_memory_restarts_with_smaller_micro_batches(tmp_path):
+    train = "train", f"--task={TESTS / 'tasks.py'}:greedy", f"--workdir={tmp_path}"
+    output = run("launch", "--workers=2", "--backoff=0.1", "--", *train, "--checkpoint_every=1")
+    assert output.index("1 micro-batch of up to 4") < output.index("2 micro-batches of up to 2")
+    (weight,) = (v for name, v in final_tensors(tmp_path).items() if name.startswith("model"))
+    assert (weight, state(tmp_path)["restarts"]) == (-(3.5 + 11.5 + 19.5 + 27.5), 1)
+
+
 @pytest.mark.parametrize(
     ("flags", "code"), [(["--set=widht=1"], 2), (["--set=lr=1e30", "--max_nonfinite=2"], 3)]
 )

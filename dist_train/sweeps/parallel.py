@@ -1,0 +1,60 @@
+"""Runs trials side by side, each in a process of its own and on its own devices."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dist_train import errors, files, hardware, signals
+from dist_train.cluster.process import Worker
+from dist_train.config import Config
+from dist_train.errors import UsageError
+from dist_train.sweeps import plan
+from dist_train.sweeps import trial as trials
+from dist_train.workdir import Workdir
+
+
+def run(waiting: Iterator[dict[str, Any]], sweep: Workdir, config: Config, count: int) -> None:
+    """Keeps `count` of the waiting trials going, until none is left or a signal comes."""
+    if config.tpu or config.strategy == "tpu":
+        raise UsageError("One process holds a whole TPU, so its trials cannot run in parallel.")
+    gpus = [None] * count if config.cpu_devices else hardware.divide_gpus(count, config.gpus)
+    running: dict[int, tuple[dict[str, Any], Worker]] = {}
+    try:
+        while True:
+            stopping = signals.stop_requested.is_set()
+            for slot in range(count):
+                if slot not in running and not stopping and (trial := next(waiting, None)):
+                    running[slot] = trial, _start(sweep, trial, gpus[slot])
+            if not running:
+                break
+            time.sleep(0.1)
+            for slot, (trial, worker) in list(running.items()):
+                worker.tell("stop" if stopping else "ping")
+                if (code := worker.poll()) is not None:
+                    del running[slot]
+                    worker.end()
+                    _note_exit(sweep, trial, code)
+    finally:
+        for _, worker in running.values():
+            worker.end()
+    signals.raise_if_asked_to_stop()
+
+
+def _start(sweep: Workdir, trial: Mapping[str, Any], gpus: str | None) -> Worker:
+    folder = plan.trial_workdir(sweep, trial["number"])
+    spec = {
+        "arguments": ["-m", trials.__name__, sweep.path, str(trial["number"])],
+        "environment": {} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus},
+    }
+    log = os.devnull if files.is_remote(folder.path) else folder / "log.txt"
+    return Worker.here(spec, log, paths=[path for path in sys.path if os.path.isdir(path)])
+
+
+def _note_exit(sweep: Workdir, trial: Mapping[str, Any], code: int) -> None:
+    if code == errors.STOPPED:
+        signals.stop_requested.set()
+    elif code != errors.DONE:
+        error = f"Its process ended with code {code}; see log.txt in its workdir."
+        plan.store_trial(sweep, {**trial, "state": "failed", "error": error})
