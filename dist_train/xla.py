@@ -13,23 +13,42 @@ def function(body: Callable[..., Any], signature: Sequence[Any] | None = None) -
 
     def traced(*arguments: Any) -> Any:
         with internals.one_stack_trace():
-            return body(*arguments)
+            inner = tf.function(body, autograph=False).get_concrete_function(*arguments)
+            return _call_by_name(inner, arguments)
 
     traced.__name__ = body.__name__  # Profiles and errors go by it.
     return tf.function(traced, signature, autograph=False, jit_compile=True)
 
 
+def _call_by_name(inner: Any, arguments: Any) -> Any:
+    """Calls a concrete function as an op of its own.
+
+    TensorFlow searches an XLA function for inputs to compile in as constants. It keeps a copy of
+    every branch, loop and ordinary call that it searches for good, and after `tf.vectorized_map`
+    it takes the data for a constant and compiles again for every batch. It skips this kind of call.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    inner.add_to_graph(graph)
+    inputs = [part for part in tf.nest.flatten(arguments) if tf.is_tensor(part)]
+    call = graph.create_op(
+        inner.name.decode(),
+        inputs + inner.captured_inputs,
+        [output.dtype for output in inner.outputs],
+        name="call",
+        op_def=inner.function_def.signature,
+    )
+    for output, own in zip(call.outputs, inner.outputs, strict=True):
+        output.set_shape(own.shape)
+    if inner.structured_outputs is None:
+        return None
+    return tf.nest.pack_sequence_as(inner.structured_outputs, call.outputs)
+
+
 def objection(body: Callable[..., Any], arguments: Sequence[tf.Tensor], device: str) -> str | None:
     """Why XLA cannot compile a function of tensors, or `None` if it can."""
-    compiled = function(body)
     try:
         with tf.device(device):
-            program = compiled.experimental_get_compiler_ir(*arguments)(stage="hlo")
-            captured = compiled.get_concrete_function(*arguments).captured_inputs
+            function(body).experimental_get_compiler_ir(*arguments)(stage="hlo")
     except (ValueError, tf.errors.OpError) as error:
         return str(error).strip().splitlines()[0][:400]
-    # An input that some shape seems to depend on is compiled in, as after tf.vectorized_map.
-    inputs = len(arguments) + sum(handle.dtype == tf.resource for handle in captured)
-    if program[program.rindex("\nENTRY ") :].count(" parameter(") < inputs:
-        return "it would take the data for a constant, and compile again for every batch"
     return None

@@ -1,6 +1,7 @@
 """The compiled loop's graph."""
 
 import collections
+import re
 
 import keras
 import numpy as np
@@ -17,7 +18,9 @@ pytestmark = pytest.mark.core
 
 
 def operations(function):
-    return collections.Counter(node.op for node in nodes(function.get_concrete_function().graph))
+    kinds = (node.op for node in nodes(function.get_concrete_function().graph))
+    # A function that is called as an op has a serial number in its name.
+    return collections.Counter(re.sub(r"_\d+$", "", kind) for kind in kinds)
 
 
 def traced(settings, task=regression, **options):

@@ -6,11 +6,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_identical, config, regression, scalar_task
+from helpers import Scalar, assert_identical, config, regression, scalar_task
 from processes import TESTS, run
 
 import dist_train as dt
-from dist_train import tuning
+from dist_train import tuning, xla
 from dist_train.group import group_of
 from dist_train.progress import Cursor
 from dist_train.strategy import create
@@ -64,6 +64,20 @@ def test_a_long_run_measures_without_touching_its_state_and_a_resume_reuses_the_
     dt.Runner(wide, config(1, batch_size=8, steps=1, jit_compile="auto")).train()  # Too short.
 
 
+class SizedByItsInput(Scalar):
+    def call(self, x):
+        return self.w * x * tf.reduce_sum(tf.eye(tf.cast(x[0], tf.int32)))
+
+
+def test_new_data_is_not_compiled_in_as_a_constant():
+    vectorized = xla.function(lambda x: tf.vectorized_map(lambda row: row[None] @ row[:, None], x))
+    programs = {
+        vectorized.experimental_get_compiler_ir(tf.fill([3, 2], value))(stage="hlo")
+        for value in (1.0, 2.0)
+    }
+    assert len(programs) == 1
+
+
 @pytest.mark.parametrize(
     ("task", "jit", "reason"),
     [
@@ -73,7 +87,8 @@ def test_a_long_run_measures_without_touching_its_state_and_a_resume_reuses_the_
             False,
             "convolutions",
         ),
-        ("low_rank", False, "again for every batch"),
+        ("low_rank", True, "small"),
+        (scalar_task(np.ones(8), model=SizedByItsInput), False, "compile-time constant"),
     ],
 )
 def test_rules(task, jit, reason):
