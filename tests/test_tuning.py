@@ -70,9 +70,19 @@ class SizedByItsInput(Scalar):
 
 
 def test_new_data_is_not_compiled_in_as_a_constant():
-    vectorized = xla.function(lambda x: tf.vectorized_map(lambda row: row[None] @ row[:, None], x))
+    matrix = tf.Variable(tf.ones([2, 2]))
+
+    @xla.function
+    def gradient(x):
+        def twice(row):
+            return tf.linalg.matvec(matrix, tf.linalg.matvec(matrix, row))
+
+        with tf.GradientTape() as tape:
+            y = tf.vectorized_map(twice, x)
+        return tape.gradient(y, matrix)
+
     programs = {
-        vectorized.experimental_get_compiler_ir(tf.fill([3, 2], value))(stage="hlo")
+        gradient.experimental_get_compiler_ir(tf.fill([3, 2], value))(stage="hlo")
         for value in (1.0, 2.0)
     }
     assert len(programs) == 1
