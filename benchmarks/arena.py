@@ -11,7 +11,7 @@ import sys
 import tempfile
 
 HERE = pathlib.Path(__file__).parent
-ROUNDS = 5
+ROUNDS = 9
 _CACHE = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
 # The arguments of each `pip install`, by environment.
 _PACKAGES = {
