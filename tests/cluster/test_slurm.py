@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import tempfile
+import time
 
 import psutil
 import pytest
@@ -112,14 +113,11 @@ def test_a_requeued_run_ends_like_a_local_one(tmp_path, project, slurm, awkward,
 
     ask(slurm, "scancel", "--batch", "--signal=USR1", job)  # What Slurm sends before the limit.
     wait_for(lambda: "PENDING" in ask(slurm, "squeue", "--format=%T"))
-
-    def is_over():
-        ask(
-            slurm, "scontrol", "update", f"JobId={job}", "StartTime=now"
-        )  # Skips two minutes' hold.
-        return not ask(slurm, "squeue", "--noheader")
-
-    wait_for(is_over)
+    # Slurm holds a requeued job for two minutes. It can start sooner, but its credential is
+    # revoked up to the end of the second in which it was requeued.
+    time.sleep(2)
+    ask(slurm, "scontrol", "update", f"JobId={job}", "StartTime=now")
+    wait_for(lambda: "JobState=COMPLETED" in ask(slurm, "scontrol", "show", "job", job))
     assert "Restarts=1" in ask(slurm, "scontrol", "show", "job", job)
     logs = run("logs", where, prefix=slurm)
     assert "Queueing the job again" in logs and "Resuming from step 6" in logs
