@@ -42,7 +42,7 @@ def interpreter(environment):
 class Contestant:
     """A process that trains when asked, and is idle otherwise."""
 
-    def __init__(self, peer, workload, environment=None, **options):
+    def __init__(self, peer, workload, environment=None, /, **options):
         self.options = options
         self.rounds = []
         variables = os.environ | {

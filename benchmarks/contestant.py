@@ -11,7 +11,8 @@ import dataclasses
 import importlib
 import json
 import os
-import resource
+import pathlib
+import re
 import sys
 import time
 
@@ -19,7 +20,9 @@ from workloads import WORKLOADS
 
 
 def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    """This process's peak. `getrusage` would report the parent's, where that is higher."""
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
 
 
 def main() -> None:

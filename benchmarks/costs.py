@@ -6,7 +6,6 @@ python benchmarks/costs.py [CASE ...] [--fashion_mnist=FOLDER]
 import argparse
 import dataclasses
 import json
-import os
 import pathlib
 import statistics
 import subprocess
@@ -19,11 +18,14 @@ import arena
 import numpy as np
 import psutil
 import tensorflow as tf
+from contestant import peak_bytes
 from peers import ours
 from workloads import WORKLOADS
 
 import dist_train as dt
 from dist_train import checkpoint, files, strategy
+from dist_train.recipes.builders import FashionMnistFiles
+from dist_train.recipes.fashion_mnist import fashion_mnist
 from dist_train.workdir import Workdir
 
 MLP = WORKLOADS["mlp"]
@@ -65,39 +67,32 @@ def memory_by_micro_batches(given, folder):
     )
 
 
-def streamed(split: str = "", files: str = ""):
-    from dist_train.recipes.builders import FashionMnistFiles
-    from dist_train.recipes.fashion_mnist import fashion_mnist
+def command(*arguments):
+    program = [sys.executable, "-m", "dist_train", *arguments]
+    if (done := subprocess.run(program, capture_output=True, text=True, check=False)).returncode:
+        raise RuntimeError(done.stderr)
 
-    data = dt.data.tfds(FashionMnistFiles(files) if files else "fashion_mnist", split, cache=False)
-    return dt.Task(**vars(fashion_mnist(files or None)) | {"train_data": data, "eval_data": None})
+
+def streamed(split: str = "", source: str = "", to: str = ""):
+    data = dt.data.tfds(
+        FashionMnistFiles(source) if source else "fashion_mnist", split, cache=False
+    )
+    hooks = [lambda runner, event: files.write_json(to, peak_bytes())]
+    changes = {"train_data": data, "eval_data": None, "hooks": hooks}
+    return dt.Task(**vars(fashion_mnist(source or None)) | changes)
 
 
 def memory_by_dataset(given, folder):
     """Peak memory over one streamed epoch of Fashion-MNIST."""
+    fashion_mnist(given.fashion_mnist or None).train_data.open(0, 1)  # Prepares it for both.
     peaks = []
     for split in ("train[:6000]", "train"):
-        flags = (
-            f"--task={__file__}:streamed",
-            f"--set=split={split}",
-            f"--set=files={given.fashion_mnist}",
+        values = {"split": split, "source": given.fashion_mnist, "to": folder / "peak"}
+        command(
+            *("train", f"--task={__file__}:streamed", "--batch_size=128", "--cpu_devices=2"),
+            *(f"--set={name}={value}" for name, value in values.items()),
         )
-        child = subprocess.Popen(
-            [
-                sys.executable,
-                "-m",
-                "dist_train",
-                "train",
-                *flags,
-                "--batch_size=128",
-                "--cpu_devices=2",
-                "--quiet",
-            ],
-            stderr=subprocess.DEVNULL,
-        )
-        _, status, usage = os.wait4(child.pid, 0)
-        assert status == 0
-        peaks.append(usage.ru_maxrss / 1024)
+        peaks.append(json.loads((folder / "peak").read_text()) / MIB)
     return (
         f"{peaks[0]:.0f} MiB for 6,000 examples, {peaks[1]:.0f} MiB for 60,000: "
         f"{peaks[1] / peaks[0]:.2f}×"
@@ -106,7 +101,6 @@ def memory_by_dataset(given, folder):
 
 def tfds_overhead(given, folder):
     """Fashion-MNIST through TFDS with records and checkpoints, against bare tensors."""
-    from dist_train.recipes.fashion_mnist import fashion_mnist
 
     def task(cached):
         made = fashion_mnist(given.fashion_mnist or None)
@@ -126,24 +120,10 @@ def traffic(given, folder):
     """Bytes that two workers send per update of `mlp`, counted on the loopback interface."""
     sent = {}
     for count in (1, 16):
-        flags = (
-            f"--task={__file__}:counted",
-            f"--set=to={folder}/sent",
-            f"--workdir={folder}/{count}",
-            f"--accumulation_steps={count}",
-        )
-        launch = [sys.executable, "-m", "dist_train", "launch", "--workers=2", "--", "train"]
-        subprocess.run(
-            [
-                *launch,
-                *flags,
-                "--batch_size=256",
-                "--steps=20",
-                "--log_every=10",
-                "--nojit_compile",
-            ],
-            check=True,
-            stderr=subprocess.DEVNULL,
+        command(
+            *("launch", "--workers=2", "--", "train", f"--task={__file__}:counted"),
+            *(f"--set=to={folder}/sent", f"--workdir={folder}/{count}", "--nojit_compile"),
+            *("--batch_size=256", f"--accumulation_steps={count}", "--steps=20", "--log_every=10"),
         )
         first, second = json.loads((folder / "sent").read_text())
         sent[count] = (second - first) / 10 / 2
