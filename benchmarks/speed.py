@@ -67,6 +67,10 @@ def peak_operations_per_second():
     return 2 * len(matrix) ** 3 / best
 
 
+def milliseconds(seconds):
+    return np.format_float_positional(seconds * 1e3, 3, fractional=False, trim="-")
+
+
 def race(workload, peers, peak):
     field = {peer: warmed_up(peer, workload) for peer in peers}
     running = {peer: contestant for peer, contestant in field.items() if contestant}
@@ -80,11 +84,11 @@ def race(workload, peers, peak):
             raise SystemExit(
                 f"{peer} did other work on {workload.name}: loss {own.loss}, not {ours.loss}"
             )
-        spread = f"{min(own.rounds) * 1e3:.3g}–{max(own.rounds) * 1e3:.3g}"
+        spread = f"{milliseconds(min(own.rounds))}–{milliseconds(max(own.rounds))}"
         cells = (
             *(workload.name, peer + ", XLA" * own.options.get("jit", False)),
             *(
-                f"{own.median * 1e3:.3g} ({spread})",
+                f"{milliseconds(own.median)} ({spread})",
                 f"{own.median / ours.median:.2f}",
                 f"{own.first:.1f}",
             ),
