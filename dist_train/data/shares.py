@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from dist_train.data.elements import Form, Leaves
-from dist_train.data.sources import DatasetSource, IndexedSource, Order, Source
+from dist_train.data.sources import DatasetSource, IndexedSource, Order, Source, numbered
 
 _BULK_VALUES = 2**16
 _plain = tf.autograph.experimental.do_not_convert
@@ -94,7 +94,7 @@ def epoch_shares(
         return Share(leaves, rows, (), tf.fill([len(own)], more))
 
     threads = tf.data.AUTOTUNE if deferred and source.transforms else None
-    dealt = blocks.enumerate().map(_plain(deal), num_parallel_calls=threads)
+    dealt = numbered(blocks).map(_plain(deal), num_parallel_calls=threads)
     return dealt if bulk is None else bulk.concatenate(dealt)
 
 

@@ -33,6 +33,11 @@ class Order(NamedTuple):
         return tf.argsort(draws, stable=True)
 
 
+def numbered(dataset: tf.data.Dataset, start: Any = 0) -> tf.data.Dataset:
+    """`Dataset.enumerate`, without the graph rewrite that it would run at each epoch's start."""
+    return tf.data.Dataset.zip(tf.data.Dataset.range(start, tf.int64.max), dataset)
+
+
 class Source:
     """Data to train or evaluate on.
 
@@ -91,7 +96,7 @@ class Source:
 
         finish = tf.autograph.experimental.do_not_convert(finish)
         threads = tf.data.AUTOTUNE if self.transforms else None
-        return self.keys(order, start).enumerate(start).map(finish, num_parallel_calls=threads)
+        return numbered(self.keys(order, start), start).map(finish, num_parallel_calls=threads)
 
 
 class IndexedSource(Source):

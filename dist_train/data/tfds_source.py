@@ -13,7 +13,14 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train import files, hardware
-from dist_train.data.sources import SHUFFLE_BUFFER, ArraySource, IndexedSource, Order, Source
+from dist_train.data.sources import (
+    SHUFFLE_BUFFER,
+    ArraySource,
+    IndexedSource,
+    Order,
+    Source,
+    numbered,
+)
 from dist_train.errors import UsageError, suggest
 
 _CACHE_BYTES = 512 * 2**20
@@ -209,7 +216,7 @@ class _Records(Source):
         records = groups.skip(tf.cast(group, tf.int64)).flat_map(read_group)
         records = records.skip(offset - group_starts[group])
         if order.shuffle:
-            records = records.batch(SHUFFLE_BUFFER).enumerate(window).map(permute).unbatch()
+            records = numbered(records.batch(SHUFFLE_BUFFER), window).map(permute).unbatch()
         return records.skip(start - offset)
 
 
