@@ -50,8 +50,9 @@ def warmed_up(peer, workload):
             print(f"{peer}: {str(error)[-300:]}", file=sys.stderr)
             contestant.close()
     if len(ready) > 1:
-        arena.take_turns(ready, workload.updates, rounds=1)
-        ready.sort(key=lambda contestant: contestant.rounds.pop())
+        arena.take_turns(ready, workload.updates, rounds=3)
+        ready.sort(key=lambda contestant: contestant.median)
+        ready[0].rounds.clear()
         for slower in ready[1:]:
             slower.close()
     return ready[0] if ready else None
