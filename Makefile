@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: install demo test test-oldest lint benchmark
+.PHONY: install demo test tpu-compiler test-oldest lint benchmark
 
 install: $(VENV)/installed
 
@@ -17,6 +17,9 @@ demo: install
 
 test: install
 	$(BIN)/python $(PYTEST)
+
+tpu-compiler: install
+	$(BIN)/dist-train check --install_compiler
 
 # TensorFlow 2.20 is the oldest that we support, and the newest that TPUs get.
 $(VENV)-oldest/installed: pyproject.toml constraints.txt

@@ -21,7 +21,6 @@ from helpers import (
 
 import dist_train as dt
 
-pytestmark = pytest.mark.core
 layers = keras.layers
 DATA = regression_data(13)
 LAYOUT = config(2, 2, batch_size=6)
@@ -58,6 +57,7 @@ def test_an_unbuilt_subclass_with_frozen_unused_and_constrained_variables():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.core
 def test_raw_variables_in_a_module_with_python_control_flow(dtype):
     class Linear(tf.Module):
         def __init__(self):
@@ -203,6 +203,7 @@ def test_synchronised_batch_norm_sees_the_whole_micro_batch(replicas):
     check_against_reference(task_of(model, data=data), settings, cut(data, 7), squared_error, 1e-4)
 
 
+@pytest.mark.core
 def test_synchronised_batch_norm_under_accumulation_ignores_the_replica_count():
     def model():
         return keras.Sequential(
@@ -214,6 +215,7 @@ def test_synchronised_batch_norm_under_accumulation_ignores_the_replica_count():
 
 
 @pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.core
 def test_padding_never_shows_when_lengths_vary(batched):
     random = np.random.default_rng(0)
     lengths = [3, 3, 1, 1, 5, 5, 2, 2]
@@ -248,6 +250,7 @@ def test_padding_never_shows_when_lengths_vary(batched):
     assert runner.evaluate(data()) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.core
 def test_padded_sequences_are_masked_for_recurrent_layers():
     examples = [
         (np.random.default_rng(n).normal(size=(n, 2)).astype("float32"), [1.0])
@@ -266,6 +269,7 @@ def test_padded_sequences_are_masked_for_recurrent_layers():
 
 
 @pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.core
 def test_batches_of_8_8_8_and_1(jit):
     x, y = regression_data(25)
 
@@ -336,6 +340,7 @@ def test_counters_and_a_models_own_metrics():
 
 
 @pytest.mark.parametrize("draw", [keras.random.uniform, tf.random.uniform])
+@pytest.mark.core
 def test_unseeded_draws_differ_everywhere_and_repeat(draw):
     class Noise(keras.Layer):
         def build(self):
@@ -371,6 +376,7 @@ def test_a_nonfinite_update_changes_nothing_and_several_end_the_run():
         runner.train()
 
 
+@pytest.mark.core
 def test_a_model_that_xla_cannot_compile_trains_under_auto():
     class CallsPython(layers.Dense):
         def call(self, x):
@@ -399,6 +405,7 @@ def test_a_schedule_that_xla_cannot_compile_trains_under_auto():
     assert runner.task.model.w.numpy() == -1.5
 
 
+@pytest.mark.core
 def test_objectives_apply_in_order_each_exactly():
     x = np.float32([1, 2, 3, 6, 1, 1, 4])
 

@@ -60,8 +60,10 @@ def weighted_case(optimizer, count, seed):
     return task, data, loss
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("seed", range(len(OPTIMIZERS)))
+@pytest.mark.parametrize(
+    "seed",
+    [pytest.param(n, marks=[pytest.mark.core] if n < 5 else []) for n in range(len(OPTIMIZERS))],
+)
 def test_random_layouts_match_one_device(seed):
     random = np.random.default_rng(seed)
     batch_size = int(random.integers(3, 14))

@@ -10,7 +10,6 @@ import dist_train as dt
 from dist_train.model.probe import nodes
 from dist_train.progress import Cursor
 
-pytestmark = pytest.mark.core
 WIDTH = 256
 
 
@@ -40,7 +39,13 @@ def stacks_factors(runner):
 # Eight micro-batches of 16 rows fit in the gradient's space, so 13 take spans of 7 and 6.
 @pytest.mark.parametrize(
     ("k", "count", "jit"),
-    [(3, 192, False), (13, 832, False), (13, 700, False), (13, 832, True), (13, 500, True)],
+    [
+        (3, 192, False),
+        (13, 832, False),
+        (13, 700, False),
+        (13, 832, True),
+        pytest.param(13, 500, True, marks=pytest.mark.core),
+    ],
 )
 def test_any_number_of_spans_matches_one_device(k, count, jit):
     data = regression_data(count)
@@ -53,6 +58,7 @@ def test_any_number_of_spans_matches_one_device(k, count, jit):
     assert stacks_factors(runner)
 
 
+@pytest.mark.core
 def test_factors_and_the_rows_of_an_embedding_are_kept_side_by_side():
     random = np.random.default_rng(0)
     data = random.integers(0, 9, (600, 3)), random.normal(size=(600, 2)).astype("float32")
