@@ -22,9 +22,14 @@ tpu-compiler: install
 	$(BIN)/dist-train check --install_compiler
 
 # TensorFlow 2.20 is the oldest that we support, and the newest that TPUs get.
-$(VENV)-oldest/installed: pyproject.toml constraints.txt
+$(VENV)-oldest/tensorflow: constraints.txt
 	$(PYTHON) -m venv $(@D)
 	grep -v -e '^tensorflow==' -e '^tensorboard==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt "tensorflow==2.20.*"
+	touch $@
+
+# Both installs write the package's metadata into the checkout, so this one waits for the other.
+$(VENV)-oldest/installed: pyproject.toml $(VENV)-oldest/tensorflow | $(VENV)/installed
 	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt -e ".[test]" "tensorflow==2.20.*"
 	touch $@
 
