@@ -21,7 +21,7 @@ import time
 
 import psutil
 
-from dist_train.workdir import Workdir
+from dist_train.storage.workdir import Workdir
 
 
 def task(end_file: str):
@@ -58,7 +58,7 @@ def task(end_file: str):
     )
 
 
-class Run:
+class RunState:
     def __init__(self, workdir, workers):
         self.workdir = workdir
         self.end_file = workdir.parent / f"end-{workers}"
@@ -131,7 +131,7 @@ class Run:
         return Workdir(str(self.workdir)).records()
 
     def result(self):
-        from dist_train import checkpoint
+        from dist_train.storage import checkpoint
 
         if self.supervisor.wait():
             raise SystemExit(f"The run in {self.workdir} ended with {self.supervisor.returncode}.")
@@ -145,7 +145,7 @@ class Run:
 
 def torment(folder, workers, kills, seed):
     chance = random.Random(seed * 2 + workers)
-    run, cut_short = Run(folder / f"killed-{workers}", workers), 0
+    run, cut_short = RunState(folder / f"killed-{workers}", workers), 0
     try:
         for kill in range(kills):
             run.wait_until_training()
@@ -164,7 +164,7 @@ def torment(folder, workers, kills, seed):
         killed = run.result()
     finally:
         run.supervisor.kill()
-    same = killed == Run(folder / f"unbroken-{workers}", workers).result()
+    same = killed == RunState(folder / f"unbroken-{workers}", workers).result()
     verdict = "bit-identical" if same else "DIFFERENT"
     print(
         f"{workers} worker(s), {killed[1][-1][0]} updates, {kills} kills, "
@@ -174,7 +174,7 @@ def torment(folder, workers, kills, seed):
 
 
 def time_recovery(folder):
-    run = Run(folder / "frozen", 2)
+    run = RunState(folder / "frozen", 2)
     try:
         for number in (signal.SIGKILL, signal.SIGSTOP):
             run.wait_until_training()

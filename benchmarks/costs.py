@@ -23,10 +23,11 @@ from peers import ours
 from workloads import WORKLOADS
 
 import dist_train as dt
-from dist_train import checkpoint, files, strategy
+from dist_train.distribute import strategy
 from dist_train.recipes.builders import FashionMnistFiles
 from dist_train.recipes.fashion_mnist import fashion_mnist
-from dist_train.workdir import Workdir
+from dist_train.storage import checkpoint, files
+from dist_train.storage.workdir import Workdir
 
 MLP = WORKLOADS["mlp"]
 MIB = 2**20

@@ -114,8 +114,12 @@ class Config:
     collective: str = setting(
         "auto", "How GPUs reduce; auto is nccl", words=("auto", "nccl", "ring", "hierarchical")
     )
-    pack_megabytes: float = setting(
-        1.0, "Smaller gradients share flat reduce buffers of about this size", float, least=0
+    pack_megabytes: float | str = setting(
+        "auto",
+        "Gradients share reduce buffers of about this size; auto is 25 on GPUs, else 1",
+        float,
+        least=0,
+        words=("auto",),
     )
     reduce_dtype: str = setting(
         "float32", "The type gradients travel in", words=("float32", "bfloat16", "float16")

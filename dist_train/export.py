@@ -1,5 +1,6 @@
 """Writes a trained model in forms that load without dist_train."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Mapping
@@ -8,28 +9,26 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dist_train import files
+from dist_train.engine import ema as averages
 from dist_train.errors import UsageError, suggest
-from dist_train.model import places
+from dist_train.model import paths
 from dist_train.model.supervised import takes_training
 from dist_train.runner import Runner
-from dist_train.workdir import storage_errors
+from dist_train.storage import files
+from dist_train.storage.workdir import storage_errors
 
 
 def export(runner: Runner, to: str, *, ema: bool = False, part: str | None = None) -> None:
     """Writes a `.keras` file, or a SavedModel folder for any other name.
 
-    With `ema`, the runner's weights are first replaced by their moving averages.
+    With `ema`, the weights' moving averages are written. The runner keeps its live weights.
     """
     model = _choose(runner.task.model, part)
-    if ema:
-        state = runner.engine.state
-        if not state.averages:
-            raise UsageError(
-                "The run kept no EMA weights. Train with the optimizer's use_ema=True."
-            )
-        for slot, weight in state.averages.items():
-            state.write(weight, state.read(slot))
+    with averages.swapped_in(runner.engine.state) if ema else contextlib.nullcontext():
+        _write(runner, model, to)
+
+
+def _write(runner: Runner, model: Any, to: str) -> None:
     to = files.absolute(to)
     with storage_errors(to):
         files.makedirs(to.rpartition("/")[0] or "/")
@@ -47,7 +46,7 @@ def export(runner: Runner, to: str, *, ema: bool = False, part: str | None = Non
 
 
 def _choose(model: Any, part: str | None) -> Any:
-    parts = {p: v for p, v in places.walk(model) if p and callable(v) and not places.is_variable(v)}
+    parts = {p: v for p, v in paths.walk(model) if p and callable(v) and not paths.is_variable(v)}
     if part is not None:
         if part not in parts:
             raise UsageError(f"The model has no part {part!r}. {suggest(part, parts)}")
@@ -62,14 +61,14 @@ def _choose(model: Any, part: str | None) -> Any:
 
 def _input_spec(runner: Runner, model: Any) -> Any:
     """The form of `x` in the data, or the declared input of a model that objectives call."""
-    form = runner.engine.feed.form
+    format = runner.engine.pipeline.format
     if runner.task.objectives or model is not runner.task.model:
         declared = getattr(model, "inputs", None)
         if declared:
             inputs = declared[0] if len(declared) == 1 else model.input
             return tf.nest.map_structure(lambda i: tf.TensorSpec(i.shape, i.dtype), inputs)
     batch = tf.nest.pack_sequence_as(
-        form.spec, runner.engine.feed.specs()[: len(tf.nest.flatten(form.spec))]
+        format.spec, runner.engine.pipeline.specs()[: len(tf.nest.flatten(format.spec))]
     )
     inputs = batch[0] if isinstance(batch, tuple) else batch
     return tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), inputs)
@@ -87,7 +86,7 @@ def _saved_model(model: Any, spec: Any, to: str) -> None:
     # Lookup tables are resources that no variable list holds.
     archive.tables = [
         value
-        for layer in places.layers(model).values()
+        for layer in paths.layers(model).values()
         for value in vars(layer).values()
         if isinstance(value, tf.saved_model.experimental.TrackableResource)
     ]

@@ -1,4 +1,4 @@
-"""The runner: what a program holds in its hand."""
+"""The runner: the object that programs train with."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -6,20 +6,23 @@ from typing import Any, Self
 
 import tensorflow as tf
 
-from dist_train import checkpoint, console, leftovers, loading, runtime
-from dist_train import params as parameters
-from dist_train import strategy as strategies
+from dist_train import runtime
+from dist_train.compat import cleanup
 from dist_train.config import HARDWARE, Config, merge
-from dist_train.engine import Engine
+from dist_train.distribute import strategy as strategies
+from dist_train.distribute.worker_group import group_of
+from dist_train.engine.engine import Engine
 from dist_train.errors import UsageError
-from dist_train.group import group_of
 from dist_train.hooks import Hook
-from dist_train.outer_loop import OuterLoop
-from dist_train.run import Run
-from dist_train.schedule import Schedule
-from dist_train.storage import Storage
-from dist_train.task import Task
-from dist_train.workdir import Workdir
+from dist_train.host import console
+from dist_train.storage import checkpoint
+from dist_train.storage.workdir import Workdir
+from dist_train.task import Task, loading
+from dist_train.task import params as parameters
+from dist_train.training.controller import Controller
+from dist_train.training.run_files import RunFiles
+from dist_train.training.run_state import RunState
+from dist_train.training.schedule import Schedule
 
 
 class Runner:
@@ -33,7 +36,7 @@ class Runner:
         hooks: Callables `(runner, event)`, which run after the task's own.
     """
 
-    _loop: OuterLoop | None
+    _controller: Controller | None
 
     def __init__(
         self,
@@ -45,20 +48,20 @@ class Runner:
         hooks: Sequence[Hook] = (),
     ) -> None:
         self._set_up(config or Config(), strategy)
-        config, storage = self.config, self._storage
-        with storage.locked():
-            stored = storage.load()
-            self._run = run = Run(
-                task, params or {}, config, self._group, hooks, stored, storage.choices(stored)
+        config, files = self.config, self._files
+        with files.locked():
+            stored = files.saver.load()
+            self._run = run = RunState(
+                task, params or {}, config, self._group, hooks, stored, files.memory_note()
             )
             if config.epochs is not None:
-                Schedule(config).check(run.engine.feed)
+                Schedule(config).check(run.engine.pipeline)
             if stored:
                 self._announce_resume()
             if run.changes:  # Until this is saved, the checkpoints describe the old run.
-                storage.save(run)
-                storage.finish_saving()
-            storage.describe(run.name, parameters.encode(run.first_params))
+                run.save(files.saver)
+                files.saver.finish()
+            files.describe(run.name, parameters.encode(run.first_params))
 
     @classmethod
     def open(
@@ -88,7 +91,7 @@ class Runner:
         own: dict[str, Any] = {"workdir": None, "profile_steps": None, "allow_changes": True}
         runner = cls.__new__(cls)
         runner._set_up(Config(**merge(inherited, settings) | own), None)
-        runner._run = Run(
+        runner._run = RunState(
             task or described["task"], params or {}, runner.config, runner._group, (), stored
         )
         runner._run.check_weights(stored, "Give the task and parameters that it was trained with.")
@@ -96,7 +99,7 @@ class Runner:
 
     @property
     def task(self) -> Task:
-        return self.engine.program.task
+        return self.engine.built.task
 
     @property
     def engine(self) -> Engine:
@@ -125,8 +128,8 @@ class Runner:
 
     @property
     def weights(self) -> dict[str, Any]:
-        """The model's variables by place, in the order that `rebuild` takes them."""
-        return dict(self.engine.program.weights)
+        """The model's variables by path, in the order that `rebuild` takes them."""
+        return dict(self.engine.built.weights)
 
     def train(self, steps: int | None = None) -> list[dict[str, Any]]:
         """Trains to the configured end, or makes `steps` more updates.
@@ -138,17 +141,17 @@ class Runner:
             Interrupted: After SIGTERM, Ctrl-C or `dist-train stop`, once the state is saved.
             DivergedError: After several non-finite updates in a row.
         """
-        if self._loop:
+        if self._controller:
             raise UsageError("A hook cannot call train(). It can call stop() or rebuild().")
         until = None
         if steps is not None:
             until = self.step + (dataclasses.replace(self.config, steps=steps).steps or 0)
             self._run.progress.stopped_under = None
-        self._loop = OuterLoop(self._run, Schedule(self.config, until), self._storage, self._group)
+        self._controller = Controller(self._run, Schedule(self.config, until), self._files)
         try:
-            return self._loop.train(self)
+            return self._controller.train(self)
         finally:
-            self._loop = None
+            self._controller = None
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """Returns the loss and metrics on `data`, or on the task's `eval_data`."""
@@ -169,21 +172,21 @@ class Runner:
 
         Args:
             params: The parameters to change.
-            weights: New values, as a list in the model's order or a dict by place. Their
+            weights: New values, as a list in the model's order or a dict by path. Their
                 optimizer slots start fresh. Weights left out or `None` keep the part of
                 their old values and slots that still fits.
         """
         params = dict(params or {})
-        leftovers.collect()
-        if self._loop:
+        cleanup.collect()
+        if self._controller:
             self._run.rebuild(params, weights)
-            self._loop.save_soon = True
-            self._storage.mark("rebuild", self.step, params=parameters.encode(params))
+            self._controller.save_soon = True
+            self._files.mark("rebuild", self.step, params=parameters.encode(params))
         else:
-            with self._storage.running(self._run.progress.records):
+            with self._files.running(self._run.progress.records):
                 self._run.rebuild(params, weights)
-                self._storage.mark("rebuild", self.step, params=parameters.encode(params))
-                self._storage.save(self._run)
+                self._files.mark("rebuild", self.step, params=parameters.encode(params))
+                self._run.save(self._files.saver)
 
     def _set_up(self, config: Config, strategy: tf.distribute.Strategy | None) -> None:
         if not isinstance(config, Config):
@@ -191,13 +194,13 @@ class Runner:
         if config.profile_steps and not config.workdir:
             raise UsageError("profile_steps writes its trace to the workdir. Set one.")
         runtime.tune_allocator()
-        leftovers.collect()
-        leftovers.watch(self)
+        cleanup.collect()
+        cleanup.watch(self)
         self.config = config
         self.strategy = strategies.adopt(strategy) if strategy else strategies.create(config)
         self._group = group_of(self.strategy)
-        self._storage = Storage(config, self._group)
-        self._loop = None
+        self._files = RunFiles(config, self._group)
+        self._controller = None
         self._say(f"Using {strategies.describe(self.strategy)}.")
 
     def _announce_resume(self) -> None:
@@ -205,9 +208,9 @@ class Runner:
         if self.is_complete and not progress.pending:
             self._say(f"The run ended at step {self.step}. A larger steps or epochs extends it.")
             return
-        self._storage.mark("resume", self.step, devices=strategies.describe(self.strategy))
+        self._files.mark("resume", self.step, devices=strategies.describe(self.strategy))
         self._say(f"Resuming from step {self.step}.")
-        if progress.cursor.position and not self.engine.feed.source.seekable:
+        if progress.cursor.position and not self.engine.pipeline.source.seekable:
             self._say(
                 f"Replaying this epoch's first {progress.cursor.position} elements, since a "
                 "tf.data.Dataset cannot seek."

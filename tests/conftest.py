@@ -8,8 +8,8 @@ import pytest
 import dist_train  # noqa: F401  # isort: skip  (It sets the environment for TensorFlow.)
 import processes
 
-from dist_train import strategy
 from dist_train.cli.main import main
+from dist_train.distribute import strategy
 
 os.environ.pop("TF_CONFIG", None)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -13,8 +13,8 @@ import time
 import psutil
 import pytest
 
-from dist_train import checkpoint
-from dist_train.workdir import Workdir
+from dist_train.storage import checkpoint
+from dist_train.storage.workdir import Workdir
 
 TESTS = pathlib.Path(__file__).parent
 ROOT = TESTS.parent

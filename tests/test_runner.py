@@ -64,7 +64,11 @@ def test_early_stopping():
 
 def test_micro_batch_size_derives_the_accumulation():
     runner = trained(scalar_task(range(1, 21)), config(2, batch_size=20, micro_batch_size=3))
-    assert (runner.engine.feed.layout.micro_batches, runner.engine.feed.rows, w(runner)) == (
+    assert (
+        runner.engine.pipeline.layout.micro_batches,
+        runner.engine.pipeline.rows,
+        w(runner),
+    ) == (
         4,
         3,
         -10.5,

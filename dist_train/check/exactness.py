@@ -9,11 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.check.findings import Findings
-from dist_train.engine import Engine
-from dist_train.group import Group
-from dist_train.model import places
-from dist_train.model.probe import Probe
-from dist_train.model.program import Program
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.engine.engine import Engine
+from dist_train.model import paths
+from dist_train.model.analysis import GraphAnalysis
+from dist_train.model.built_task import BuiltTask
+from dist_train.update.apply import Applier
 
 # How far apart two right answers can be, by the coarsest type that they pass through.
 _ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
@@ -25,24 +26,24 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
     Gradients rather than weights, since Adam turns rounding near zero into whole steps.
     """
     config, group = engine.config, engine.group
-    if engine.feed.source.shards > 1:
+    if engine.pipeline.source.shards > 1:
         findings.note(
             "exactness", "not compared, since no worker has the whole batch of per_worker data"
         )
         return
     ours = _reduced_gradients(engine)
-    device = "/CPU:0" if group.device_type == "TPU" else group.devices[0]
+    device = group.host if group.policy.static_shapes else group.devices[0]
     alone = dataclasses.replace(
         config, accumulation_steps=1, micro_batch_size=None, shard_optimizer=False
     )
     alone = alone if config.batch_size else config
     try:
-        program = Program(function, params, alone, Group(tf.distribute.OneDeviceStrategy(device)))
-        for own, theirs in zip(
-            program.weights.values(), engine.program.weights.values(), strict=True
-        ):
-            own.assign(group.parts(places.backing(theirs))[0])
-        expected = _whole_batch_gradients(program, engine)
+        built = BuiltTask(
+            function, params, alone, WorkerGroup(tf.distribute.OneDeviceStrategy(device))
+        )
+        for own, theirs in zip(built.weights.values(), engine.built.weights.values(), strict=True):
+            own.assign(group.parts(paths.backing(theirs))[0])
+        expected = _whole_batch_gradients(built, engine)
     except tf.errors.ResourceExhaustedError:
         findings.note(
             "exactness",
@@ -59,7 +60,7 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
     )
     coarsest = [config.precision.removeprefix("mixed_"), config.reduce_dtype]
     # GPUs and TPUs multiply float32 matrices in fewer bits.
-    coarsest.append({"GPU": "float16", "TPU": "bfloat16"}.get(group.device_type, "float32"))
+    coarsest.append(group.policy.matmul_dtype)
     summary = f"the gradient is {distance:.1e} from one device's on the whole batch"
     if not np.isfinite(distance):
         findings.note("exactness", "not compared, since the first gradient is not finite")
@@ -79,10 +80,10 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
 
 
 def _named(
-    program: Program, probe: Probe, variables: list[Any], gradients: list[Any]
+    built: BuiltTask, analysis: GraphAnalysis, variables: list[Any], gradients: list[Any]
 ) -> dict[str, np.ndarray]:
-    names = {id(variable): place for place, variable in program.weights.items()}
-    prefix = f"{probe.goal.name}: " if len(program.goals) > 1 else ""
+    names = {id(variable): path for path, variable in built.weights.items()}
+    prefix = f"{analysis.objective.name}: " if len(built.objectives) > 1 else ""
     return {
         prefix + names.get(id(variable), f"variable {index}"): np.asarray(
             tf.convert_to_tensor(gradient), np.float64
@@ -92,72 +93,78 @@ def _named(
 
 
 def _reduced_gradients(engine: Engine) -> dict[str, np.ndarray]:
-    """What the optimizer would be given, by the very stages that train."""
+    """What the optimizer would be given, by the very steps that train."""
     assert engine.train_loop
-    strategy = engine.group.strategy
     found: dict[str, np.ndarray] = {}
-    share = engine.feed.iterator().get_next()
-    for stage, optimizer in zip(engine.train_loop.stages, engine.optimizers, strict=True):
-        reading = dataclasses.replace(stage, finish=stage.finish.flat_gradients)  # type: ignore[attr-defined]
-        flat = tf.function(reading.run, autograph=False)(strategy, share, tf.constant(0, tf.int64))
-        parts = tf.split(flat, [variable.shape.num_elements() for variable in optimizer.variables])
-        found |= _named(engine.program, stage.accumulate.probe, optimizer.variables, parts)
+    batch = engine.pipeline.take(engine.pipeline.reader().iterator).batch
+    for step in engine.train_loop.steps:
+        reading = dataclasses.replace(step, apply=Applier(step.context, step.packer).flat_gradients)
+        with tf.device(engine.group.host):
+            flat = tf.function(reading.run, autograph=False)(batch)
+        variables = step.context.optimizer.variables
+        parts = tf.split(flat, [variable.shape.num_elements() for variable in variables])
+        found |= _named(engine.built, step.context.analysis, variables, parts)
     return found
 
 
-def _whole_batch_gradients(program: Program, engine: Engine) -> dict[str, np.ndarray]:
+def _whole_batch_gradients(built: BuiltTask, engine: Engine) -> dict[str, np.ndarray]:
     """The same from a plain gradient tape: no accumulator, reduce or compiled loop."""
-    feed = program.train_feed
+    pipeline = built.train_pipeline
     found: dict[str, np.ndarray] = {}
-    share = next(iter(feed.local_dataset(0, 0)))
-    pieces = [feed.cut(share, index) for index in np.flatnonzero(share.rows)]
-    if not feed.form.varying:
+    batch = next(iter(pipeline.local_dataset(0, 0)))
+    pieces = [batch.micro_batch(index, pipeline.format) for index in np.flatnonzero(batch.rows)]
+    if not pipeline.format.varying:
         pieces = [[tf.concat(column, 0) for column in zip(*pieces, strict=True)]]
-    for probe, own, optimizer in zip(
-        program.probes, engine.program.probes, engine.optimizers, strict=True
+    for analysis, own, optimizer in zip(
+        built.analyses, engine.built.analyses, engine.optimizers, strict=True
     ):
         trained = {id(variable) for variable in optimizer.variables}
         variables = [
-            v for v, twin in zip(probe.variables, own.variables, strict=True) if id(twin) in trained
+            v
+            for v, twin in zip(analysis.variables, own.variables, strict=True)
+            if id(twin) in trained
         ]
         with (
-            program.group.strategy.scope(),
-            tf.device(program.group.devices[0]),
+            built.group.strategy.scope(),
+            tf.device(built.group.devices[0]),
             tf.GradientTape() as tape,
         ):
-            passes = [probe.goal.run(feed.form.assemble(piece), True).terms for piece in pieces]
-            loss = probe.goal.penalty()
-            for name in probe.terms:
+            passes = [
+                analysis.objective.run(pipeline.format.assemble(piece), True).terms
+                for piece in pieces
+            ]
+            loss = analysis.objective.penalty()
+            for name in analysis.terms:
                 total, weight = (
                     tf.add_n([terms[name][part] for terms in passes]) for part in (0, 1)
                 )
                 loss += tf.cast(tf.math.divide_no_nan(total, weight), tf.float32)
         gradients = tape.gradient(
-            loss, [places.backing(v) for v in variables], unconnected_gradients="zero"
+            loss, [paths.backing(v) for v in variables], unconnected_gradients="zero"
         )
         found |= {
             name: value.ravel()
-            for name, value in _named(program, probe, variables, gradients).items()
+            for name, value in _named(built, analysis, variables, gradients).items()
         }
     return found
 
 
 def _expected_causes(engine: Engine) -> list[str]:
     """The layers that are known to depend on how a batch is cut."""
-    program = engine.program
-    drawn = {id(seed) for probe in program.probes for seed, _ in probe.seeds}
+    built = engine.built
+    drawn = {id(seed) for analysis in built.analyses for seed, _ in analysis.seeds}
     normalising, random = [], []
-    for place, layer in places.layers(program.task.model).items():
-        name = f"{place or 'the model'} ({type(layer).__name__})"
+    for path, layer in paths.layers(built.task.model).items():
+        name = f"{path or 'the model'} ({type(layer).__name__})"
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
-            if not layer.synchronized or engine.feed.layout.micro_batches > 1:
+            if not layer.synchronized or engine.pipeline.layout.micro_batches > 1:
                 normalising.append(name)
         elif any(
             isinstance(v, keras.random.SeedGenerator) and id(v.state.value) in drawn
             for v in vars(layer).values()
         ):
             random.append(name)
-    if not random and (drawn or any(probe.draws_statefully for probe in program.probes)):
+    if not random and (drawn or any(analysis.draws_statefully for analysis in built.analyses)):
         random.append("the task's own code")
     kinds = {
         "statistics come from one micro-batch in": normalising,

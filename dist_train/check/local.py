@@ -1,22 +1,23 @@
 """Checks a task on the devices that are here."""
 
-import resource
 import time
 from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from dist_train import loading, tuning
-from dist_train import strategy as strategies
 from dist_train.check import exactness
 from dist_train.check.findings import Findings, size
 from dist_train.config import Config
-from dist_train.engine import Engine
-from dist_train.group import group_of
-from dist_train.model.program import Program
-from dist_train.params import complete
-from dist_train.progress import Cursor, Window
+from dist_train.distribute import strategy as strategies
+from dist_train.distribute.worker_group import group_of
+from dist_train.engine import autotune
+from dist_train.engine.engine import Engine
+from dist_train.host import hardware
+from dist_train.model.built_task import BuiltTask
+from dist_train.storage.progress import Cursor, Window
+from dist_train.task import loading
+from dist_train.task.params import complete
 
 _TIMED_SECONDS = 2.0
 
@@ -26,29 +27,29 @@ def check(task: Any, params: Mapping[str, Any], config: Config) -> Findings:
     function = loading.load(task)
     params = complete(function, params)
     group = group_of(strategies.create(config))
-    engine = Engine(Program(function, params, config, group))
+    engine = Engine(BuiltTask(function, params, config, group))
     cursor = Cursor()
     engine.prepare(cursor, 0)
-    feed = engine.feed
+    pipeline = engine.pipeline
     findings.ok(
         "devices",
         (
-            f"{strategies.describe(group.strategy)}, {feed.layout.micro_batches} micro-batches "
-            f"of up to {feed.rows} examples"
+            f"{strategies.describe(group.strategy)}, {pipeline.layout.micro_batches} micro-batches "
+            f"of up to {pipeline.rows} examples"
         ),
     )
 
     exactness.compare(findings, engine, function, params)
     _run(findings, engine, cursor)
-    if group.device_type != "TPU":
-        if obstacle := tuning.xla_obstacle(engine.program.probes):
+    if not group.policy.static_shapes:
+        if obstacle := autotune.xla_obstacle(engine.built.analyses):
             findings.note("XLA", f"not usable: {obstacle}")
         else:
             findings.ok(
                 "XLA",
                 (
-                    f"compiles; it is {'on' if engine.choices.jit else 'off'} here: "
-                    f"{engine.choices.reason}"
+                    f"compiles; it is {'on' if engine.tuned.jit else 'off'} here: "
+                    f"{engine.tuned.reason}"
                 ),
             )
     return findings.conclude()
@@ -57,22 +58,22 @@ def check(task: Any, params: Mapping[str, Any], config: Config) -> Findings:
 def _run(findings: Findings, engine: Engine, cursor: Cursor) -> None:
     """Makes some updates and an evaluation, and reports on what they took."""
     group, window = engine.group, Window()
-    if group.device_type == "GPU":
+    if group.policy.runs_ahead:
         tf.config.experimental.reset_memory_stats(group.devices[0])
-    tallies = [engine.advance(cursor, 1, window) for _ in range(3)]
+    calls = [engine.advance(cursor, 1, window) for _ in range(3)]
     seconds = waited = examples = 0.0
-    while seconds < _TIMED_SECONDS and cursor.step < 2000 and not tallies[-1].diverged:
+    while seconds < _TIMED_SECONDS and cursor.step < 2000 and not calls[-1].diverged:
         began = time.perf_counter()
-        tallies.append(engine.advance(cursor, engine.choices.updates_per_call("auto"), window))
+        calls.append(engine.advance(cursor, engine.tuned.updates_per_call("auto"), window))
         took = float(group.gather([time.perf_counter() - began]).max())
-        engine.choices.observe(tallies[-1].updates, took)
+        engine.tuned.observe(calls[-1].updates, took)
         seconds, waited, examples = (
             seconds + took,
             waited + engine.seconds_waited(),
-            examples + tallies[-1].rows,
+            examples + calls[-1].examples,
         )
 
-    skipped = int(sum(tally.skipped for tally in tallies))
+    skipped = int(sum(stats.skipped for stats in calls))
     if skipped and (skipped == cursor.step or not engine.optimizers[0].scaler):
         findings.fault(
             "updates",
@@ -85,7 +86,7 @@ def _run(findings: Findings, engine: Engine, cursor: Cursor) -> None:
         findings.ok(
             "updates", f"{cursor.step} made, with a mean loss of {window.losses()['loss']:.4g}"
         )
-    if engine.program.eval_feed:
+    if engine.built.eval_pipeline:
         engine.evaluate(None, should_stop=lambda: True)
     assert engine.train_loop
     traces = [
@@ -107,8 +108,8 @@ def _run(findings: Findings, engine: Engine, cursor: Cursor) -> None:
             f"{'input' if share > 0.3 else 'compute'} "
             f"({share:.0%} of the time goes to waiting for input)",
         )
-    peak = f"{size(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)} peak in this process"
-    if group.device_type != "CPU":
+    peak = f"{size(hardware.peak_memory())} peak in this process"
+    if not group.policy.is_host:
         peak += (
             f", {size(tf.config.experimental.get_memory_info(group.devices[0])['peak'])} on the "
             "first device"

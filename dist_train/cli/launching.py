@@ -5,16 +5,19 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from dist_train import console, errors, files, loading
+from dist_train import errors
 from dist_train.cli import options, training
 from dist_train.cluster import monitor
 from dist_train.cluster.launch import Launch, Settings
 from dist_train.cluster.supervisor import supervise
-from dist_train.cluster.target import Target
 from dist_train.cluster.targets import target_of
+from dist_train.cluster.targets.base import Target
 from dist_train.config import FIELDS, Config, Kind
 from dist_train.errors import UsageError
-from dist_train.workdir import Workdir, storage_errors
+from dist_train.host import console
+from dist_train.storage import files
+from dist_train.storage.workdir import Workdir, storage_errors
+from dist_train.task import loading
 
 LAUNCH = options.of_fields(Settings)
 STATUS = STOP = {"workdir": options.text("The run")}

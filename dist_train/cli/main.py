@@ -31,7 +31,9 @@ COMMANDS = {
     "sweep": Command(
         "Train a task with many settings, and rank them", training.SWEEP, training.sweep
     ),
-    "check": Command("Try a task here, or compile it for a TPU", training.CHECK, training.check),
+    "check": Command(
+        "Try a task here, or compile it for a TPU or GPU", training.CHECK, training.check
+    ),
     "launch": Command(
         "Run `-- train ...` under a supervisor, here or on a cluster",
         launching.LAUNCH,

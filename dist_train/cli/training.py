@@ -8,13 +8,16 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from dist_train import console, errors, hardware, loading, runtime, signals
-from dist_train import params as parameters
+from dist_train import errors, runtime
 from dist_train.cli import options
-from dist_train.config import FIELDS, HARDWARE, Config, merge
+from dist_train.config import FIELDS, HARDWARE, Config, Kind, merge
 from dist_train.errors import UsageError
+from dist_train.host import console, hardware, signals
+from dist_train.storage import sweep_files
+from dist_train.storage.workdir import Workdir
 from dist_train.sweeps.plan import Search
-from dist_train.workdir import Workdir
+from dist_train.task import loading
+from dist_train.task import params as parameters
 
 _TASK = {
     "task": options.text("file.py:function, module:function or a recipe's name"),
@@ -48,8 +51,11 @@ SWEEP = TRAIN | {
     **options.of_fields(Search),
 }
 CHECK = TRAIN | {
-    "target": options.text("Compile for this TPU, such as v5e-8, instead of running here"),
-    "install_compiler": options.switch("Set up the TPU compiler in an environment of its own"),
+    "target": options.text(
+        "Compile for this TPU or GPU, such as v5e-8 or h100, instead of running here"
+    ),
+    "install_compiler": options.switch("Set up the target's compiler in an environment of its own"),
+    "compile": options.Option("With --target: also run the compiler", Kind(bool), True),
 }
 REPORT = {
     "workdir": options.text("The run or sweep"),
@@ -74,7 +80,7 @@ def train(given: dict[str, Any]) -> None:
 
 def evaluate(given: dict[str, Any]) -> None:
     runner = _open(given, {name: value for name, value in given.items() if name in _SCORING})
-    from dist_train.reporting import finite
+    from dist_train.storage.records import finite
 
     scores = {"step": runner.step, **runner.evaluate()}
     if hardware.worker_index() == 0:
@@ -94,7 +100,7 @@ def sweep(given: dict[str, Any]) -> int:
     from dist_train.sweeps import driver, plan
 
     options.require(given, "workdir")
-    earlier = plan.stored_sweep(given["workdir"])
+    earlier = sweep_files.stored_sweep(given["workdir"])
     task, params, config = _task_and_config(given, earlier)
     function = loading.load(task)
     space: dict[str, Any] = {}
@@ -117,21 +123,23 @@ def check(given: dict[str, Any]) -> int:
 
     target = compiler.Target.parse(given["target"]) if "target" in given else None
     if given.get("install_compiler"):
-        compiler.install()
+        compiler.install(target.platform if target else "tpu")
         if "task" not in given:
             return errors.DONE
     task, params, config = _task_and_config(given, _earlier_run(given))
-    from dist_train.check import local, tpu
+    from dist_train.check import local, offline
 
     config = dataclasses.replace(config, workdir=None, profile_steps=None, quiet=True)
     findings = (
-        tpu.check(task, params, config, target) if target else local.check(task, params, config)
+        offline.check(task, params, config, target, given.get("compile", True))
+        if target
+        else local.check(task, params, config)
     )
     return errors.CRASHED if findings.faults else errors.DONE
 
 
 def report(given: dict[str, Any]) -> None:
-    from dist_train import report as reports
+    from dist_train.report import html as reports
 
     options.require(given, "workdir")
     print(reports.write(given["workdir"], given.get("to")))
@@ -171,7 +179,7 @@ def _task_and_config(
 
     _start_tensorflow(settings)
     if settings.get("cpu_devices") and not hardware.worker_count():
-        from dist_train import strategy
+        from dist_train.distribute import strategy
 
         strategy.logical_cpus(settings["cpu_devices"])  # The task's file may make tensors.
     function = loading.load(task)

@@ -18,7 +18,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from dist_train import errors, hardware, signals
+from dist_train import errors
+from dist_train.host import hardware, signals
 
 _PR_SET_PDEATHSIG = 1
 

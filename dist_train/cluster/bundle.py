@@ -13,10 +13,10 @@ import subprocess
 import tarfile
 from collections.abc import Iterator
 
-from dist_train import files
 from dist_train.cluster.launch import Launch
 from dist_train.cluster.process import PACKAGE
 from dist_train.errors import UsageError
+from dist_train.storage import files
 
 DEPENDENCIES = (
     "absl-py",

@@ -7,10 +7,10 @@ import os
 import re
 from typing import Any, Self
 
-from dist_train import files
 from dist_train.config import check_settings, setting
 from dist_train.errors import UsageError
-from dist_train.workdir import FORMAT, check_format, is_locked
+from dist_train.storage import files
+from dist_train.storage.workdir import FORMAT, check_format, is_locked
 
 TARGETS = ("local", "ssh", "slurm", "kubernetes", "tpu")
 _REMOTE = TARGETS[1:]

@@ -2,7 +2,7 @@
 
 import time
 
-from dist_train.workdir import Workdir
+from dist_train.storage.workdir import Workdir
 
 
 def run_summary(workdir: Workdir) -> str:

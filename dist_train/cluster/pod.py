@@ -9,12 +9,13 @@ import sys
 import time
 from collections.abc import Sequence
 
-from dist_train import errors, files
+from dist_train import errors
 from dist_train.cluster import process
-from dist_train.cluster.kubernetes import PORT
 from dist_train.cluster.launch import Launch
 from dist_train.cluster.supervisor import supervise
-from dist_train.cluster.target import Target
+from dist_train.cluster.targets.base import Target
+from dist_train.cluster.targets.kubernetes import PORT
+from dist_train.storage import files
 
 
 class Pod(Target):

@@ -6,10 +6,11 @@ import time
 
 import filelock
 
-from dist_train import console, errors, signals
+from dist_train import errors
 from dist_train.cluster.launch import Launch
-from dist_train.cluster.target import Tail, Target, Unreachable
 from dist_train.cluster.targets import target_of
+from dist_train.cluster.targets.base import Tail, Target, Unreachable
+from dist_train.host import console, signals
 
 _LONGEST_BACKOFF = 20.0
 _SETTLED_SECONDS = 600  # A group that ran this long starts its backoff afresh.

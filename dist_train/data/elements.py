@@ -1,18 +1,18 @@
-"""The form of a source's elements: their leaves, whether they are batched, and their padding."""
+"""The format of a source's elements: their leaves, whether they are batched, and their padding."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from dist_train import internals
+from dist_train.compat import internals
 from dist_train.data.sources import DatasetSource, Order, Source
 from dist_train.errors import UsageError
 
 Leaves = tuple[tf.Tensor, ...]
 
 
-class Form:
+class ElementFormat:
     """Flattens elements for the pipeline, and puts micro-batches back together for the task.
 
     Examples whose lengths vary get one more leaf for each varying one, which is true where
@@ -31,6 +31,7 @@ class Form:
                     "examples whose lengths vary are padded and masked for you."
                 )
         self._count = len(specs)
+        self.is_fixed = all(leaf.shape.is_fully_defined() for leaf in specs)
         self.shapes = [leaf.shape[1:] if batched else leaf.shape for leaf in specs]
         self.varying = [n for n, shape in enumerate(self.shapes) if not shape.is_fully_defined()]
         self._masked = [] if batched else self.varying
@@ -63,6 +64,19 @@ class Form:
                 tensors[index] = tf.identity(tensors[index])
                 internals.set_mask(tensors[index], mask)
         return tf.nest.pack_sequence_as(self.spec, tensors)
+
+    def sample(self, elements: Sequence[Any], rows: int) -> Leaves:
+        """The leaves of a micro-batch of `rows` examples, which repeats `elements` as needed."""
+        if self.varying or self.batched:
+            elements = elements[:1]
+        columns = zip(*map(self.flatten, elements), strict=True)
+        leaves = [column[0] if self.batched else tf.stack(column) for column in columns]
+        return tuple(tf.gather(leaf, tf.range(rows) % leaf.shape[0]) for leaf in leaves)
+
+    def specs(self, rows: int) -> list[tf.TensorSpec]:
+        """The leaves of a micro-batch of `rows` examples."""
+        leaves = tf.function(self.flatten, autograph=False).get_concrete_function(self.spec).outputs
+        return [tf.TensorSpec([rows, *leaf.shape[self.batched :]], leaf.dtype) for leaf in leaves]
 
 
 def peek(source: Source, count: int, name: str) -> tuple[Any, list[Any]]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import tensorflow as tf
 
-from dist_train import internals
+from dist_train.compat import internals
 from dist_train.errors import UsageError
 
 SHUFFLE_BUFFER = 10_000
@@ -51,6 +51,7 @@ class Source:
     batched: bool | None = False  # None: it has to be inferred.
     seekable = True  # Whether starting in mid-epoch avoids replaying it.
     shards = 1  # More than 1: each worker has data of its own.
+    reads_local_files = False
     _maps: tuple[Callable[..., Any], ...] = ()
 
     def map(self, function: Callable[..., Any]) -> Self:

@@ -12,7 +12,6 @@ import filelock
 import numpy as np
 import tensorflow as tf
 
-from dist_train import files, hardware
 from dist_train.data.sources import (
     SHUFFLE_BUFFER,
     ArraySource,
@@ -22,6 +21,8 @@ from dist_train.data.sources import (
     numbered,
 )
 from dist_train.errors import UsageError, suggest
+from dist_train.host import hardware
+from dist_train.storage import files
 
 _CACHE_BYTES = 512 * 2**20
 _FILES_AT_ONCE = 16
@@ -168,6 +169,7 @@ class _Records(Source):
         self._cache = cache
         self._maps = (decode,)
         self.size = sum(count for _, _, count in self._files)
+        self.reads_local_files = not all(files.is_remote(name) for name, _, _ in self._files)
 
     def open(self, worker: int, workers: int) -> Source:
         if self._cache is False or not self.size:

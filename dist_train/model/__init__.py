@@ -1,1 +1,1 @@
-"""From a task function to a program: its variables, their names, and its losses."""
+"""From a task function to a built task: its variables, their names, and its losses."""

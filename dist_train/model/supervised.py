@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dist_train import internals
+from dist_train.compat import internals
 from dist_train.errors import UsageError, suggest
 from dist_train.model import terms
 from dist_train.task import Task
@@ -43,9 +43,15 @@ class Supervised:
                 "Each element of the data must be a tuple (x, y) or (x, y, weight). Map it to "
                 "one, or choose features=(x, y) in dist_train.data.tfds."
             )
-        x, y, weights = *batch[:2], terms.example_weights(batch)
-        outputs = self._model(x, training=training) if self._passes_training else self._model(x)
-        task = self._task
+        return self.score(batch, self.forward(batch[0], training))
+
+    def forward(self, x: Any, training: bool) -> Any:
+        """The model's outputs."""
+        return self._model(x, training=training) if self._passes_training else self._model(x)
+
+    def score(self, batch: Any, outputs: Any) -> dict[str, terms.Weighted]:
+        """Each output's loss. The metrics are updated on the way."""
+        task, y, weights = self._task, batch[1], terms.example_weights(batch)
         if not tf.nest.is_nested(outputs) or not _is_per_output(task.loss):
             values, weights, y, outputs = _score(task.loss, y, outputs, weights)
             self._measure("", task.metrics, y, outputs, weights, values)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dist_train import internals
+from dist_train.compat import internals
 from dist_train.errors import UsageError
 
 PER_EXAMPLE = "per example"

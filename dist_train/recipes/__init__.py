@@ -1,11 +1,5 @@
 """Ready tasks. Each is the function of its own name in the module of that name."""
 
-RECIPES = (
-    "autoencoder",
-    "digits",
-    "fashion_mnist",
-    "gan",
-    "language_model",
-    "low_rank",
-    "microbatch",
-)
+from dist_train.task.loading import RECIPES
+
+__all__ = ["RECIPES"]

@@ -5,13 +5,17 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dist_train import console, files, hardware, hooks, loading, signals
-from dist_train import params as parameters
+from dist_train import hooks
 from dist_train.config import Config
 from dist_train.errors import UsageError
-from dist_train.sweeps import parallel, plan, results, search
+from dist_train.host import console, hardware, signals
+from dist_train.report import sweep_results
+from dist_train.storage import files, sweep_files
+from dist_train.storage.workdir import FORMAT, Workdir
+from dist_train.sweeps import parallel, plan, search
 from dist_train.sweeps import trial as trials
-from dist_train.workdir import FORMAT, Workdir
+from dist_train.task import loading
+from dist_train.task import params as parameters
 
 # A sweep may be resumed with other values of these. Any other change would mix two studies.
 _FREE_FIELDS = {
@@ -21,6 +25,7 @@ _FREE_FIELDS = {
     "cpu_devices",
     "gpus",
     "collective",
+    "pack_megabytes",
     "quiet",
     "allow_changes",
 }
@@ -98,10 +103,10 @@ class _Sweep:
                 parallel.run(self._announced(), folder, self._config, self._how.parallel)
             else:
                 self._run_here()
-            ranked = results.write(folder)
+            ranked = sweep_results.write(folder)
             folder.status = {"finished": True}
         if not self._config.quiet:
-            print(results.table(ranked, self._config.monitor))
+            print(sweep_results.table(ranked, self._config.monitor))
             console.say(f"Wrote results.csv and results.png to {folder.path}.")
         return [trial | {"values": self._values(trial)} for trial in ranked]
 
@@ -149,10 +154,11 @@ class _Sweep:
             raise UsageError(
                 f"{self._folder.path} holds a single run. Give the sweep another workdir."
             )
-        was = plan.stored_sweep(self._folder.path)
+        was = sweep_files.stored_sweep(self._folder.path)
         # Until a trial has trained, whatever was wrong with the settings may be put right.
         started = [
-            plan.trial_workdir(self._folder, t["number"]) for t in plan.stored_trials(self._folder)
+            sweep_files.trial_workdir(self._folder, t["number"])
+            for t in sweep_files.stored_trials(self._folder)
         ]
         if was and any(folder.description() for folder in started):
             old, new = self._identity(was), self._identity(now)
@@ -185,10 +191,10 @@ class _Sweep:
 
     def _to_run(self) -> Iterator[dict[str, Any]]:
         """Unfinished trials, and then new ones, each recorded before it starts."""
-        how, known = self._how, plan.stored_trials(self._folder)
+        how, known = self._how, sweep_files.stored_trials(self._folder)
         for trial in known:
             if trial["state"] not in plan.OVER or (how.retry_failed and trial["state"] == "failed"):
-                plan.store_trial(self._folder, trial := trial | {"state": "running"})
+                sweep_files.store_trial(self._folder, trial := trial | {"state": "running"})
                 yield trial
         taken = {json.dumps(trial["values"], sort_keys=True) for trial in known}
         fresh = (
@@ -203,12 +209,12 @@ class _Sweep:
                     self._stored_space,
                     how.search,
                     self._config.seed,
-                    plan.stored_trials(self._folder),
+                    sweep_files.stored_trials(self._folder),
                     sign,
                 )
             else:
                 values = fresh.pop(0)
-            plan.store_trial(
+            sweep_files.store_trial(
                 self._folder, trial := {"number": number, "values": values, "state": "running"}
             )
             yield trial
@@ -216,11 +222,11 @@ class _Sweep:
     def _announced(self) -> Iterator[dict[str, Any]]:
         for trial in self._to_run():
             if not self._config.quiet:
-                console.say(f"trial {trial['number']}: {results.label(trial)}")
+                console.say(f"trial {trial['number']}: {sweep_results.label(trial)}")
             yield trial
 
     def _run_here(self) -> None:
-        from dist_train import strategy
+        from dist_train.distribute import strategy
 
         if self._most_cpus:
             strategy.logical_cpus(self._most_cpus)

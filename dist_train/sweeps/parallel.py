@@ -6,13 +6,14 @@ import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dist_train import errors, files, hardware, signals
+from dist_train import errors
 from dist_train.cluster.process import Worker
 from dist_train.config import Config
 from dist_train.errors import UsageError
-from dist_train.sweeps import plan
+from dist_train.host import hardware, signals
+from dist_train.storage import files, sweep_files
+from dist_train.storage.workdir import Workdir
 from dist_train.sweeps import trial as trials
-from dist_train.workdir import Workdir
 
 
 def run(waiting: Iterator[dict[str, Any]], sweep: Workdir, config: Config, count: int) -> None:
@@ -43,7 +44,7 @@ def run(waiting: Iterator[dict[str, Any]], sweep: Workdir, config: Config, count
 
 
 def _start(sweep: Workdir, trial: Mapping[str, Any], gpus: str | None) -> Worker:
-    folder = plan.trial_workdir(sweep, trial["number"])
+    folder = sweep_files.trial_workdir(sweep, trial["number"])
     spec = {
         "arguments": ["-m", trials.__name__, sweep.path, str(trial["number"])],
         "environment": {} if gpus is None else {"CUDA_VISIBLE_DEVICES": gpus},
@@ -57,4 +58,4 @@ def _note_exit(sweep: Workdir, trial: Mapping[str, Any], code: int) -> None:
         signals.stop_requested.set()
     elif code != errors.DONE:
         error = f"Its process ended with code {code}; see log.txt in its workdir."
-        plan.store_trial(sweep, {**trial, "state": "failed", "error": error})
+        sweep_files.store_trial(sweep, {**trial, "state": "failed", "error": error})

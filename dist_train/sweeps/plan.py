@@ -1,15 +1,14 @@
-"""What a sweep varies, and the files in which it and its trials are recorded."""
+"""What a sweep varies, and how each trial's values become its parameters and config."""
 
 import dataclasses
 import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from dist_train import files, loading
-from dist_train import params as parameters
 from dist_train.config import FIELDS, Config, check_settings, merge, setting
 from dist_train.errors import UsageError, suggest
-from dist_train.workdir import Workdir, check_format, storage_errors
+from dist_train.task import loading
+from dist_train.task import params as parameters
 
 _CONFIG = "config."  # Marks a config field whose name the task uses too.
 OVER = ("finished", "pruned", "failed", "diverged")
@@ -104,30 +103,3 @@ def decode_space(stored: Mapping[str, Any]) -> dict[str, Any]:
         name: Range(**values) if isinstance(values, dict) else parameters.decode(values)
         for name, values in stored.items()
     }
-
-
-def stored_sweep(workdir: str) -> dict[str, Any] | None:
-    stored: dict[str, Any] | None = files.read_json(Workdir(workdir) / "sweep.json")
-    if stored:
-        check_format(stored, workdir)
-    return stored
-
-
-def trial_workdir(sweep: Workdir, number: int) -> Workdir:
-    return Workdir(sweep / f"trials/{number:03d}")
-
-
-def stored_trials(sweep: Workdir) -> list[dict[str, Any]]:
-    """Each trial's `number`, swept `values` and `state`, and once over its scores or error."""
-    found = (
-        files.read_json(sweep / f"trials/{name}/trial.json")
-        for name in files.listdir(sweep / "trials")
-    )
-    return sorted(filter(None, found), key=lambda trial: trial["number"])
-
-
-def store_trial(sweep: Workdir, trial: Mapping[str, Any]) -> None:
-    folder = trial_workdir(sweep, trial["number"])
-    with storage_errors(folder.path):
-        files.makedirs(folder.path)
-        files.write_json(folder / "trial.json", trial)

@@ -6,11 +6,14 @@ import traceback
 from collections.abc import Mapping
 from typing import Any
 
-from dist_train import console, errors, files, hooks, loading, runtime, signals
-from dist_train import params as parameters
+from dist_train import errors, hooks, runtime
 from dist_train.config import Config
+from dist_train.host import console, signals
+from dist_train.storage import files, sweep_files
+from dist_train.storage.workdir import Workdir
 from dist_train.sweeps import plan, search
-from dist_train.workdir import Workdir
+from dist_train.task import loading
+from dist_train.task import params as parameters
 
 
 class Pruner:
@@ -26,8 +29,10 @@ class Pruner:
     def __call__(self, runner: Any, event: hooks.Event) -> None:
         if event.kind != "eval" or runner.is_complete:
             return
-        done = [t["number"] for t in plan.stored_trials(self._sweep) if t["state"] == "finished"]
-        others = [self._costs(plan.trial_workdir(self._sweep, number)) for number in done]
+        done = [
+            t["number"] for t in sweep_files.stored_trials(self._sweep) if t["state"] == "finished"
+        ]
+        others = [self._costs(sweep_files.trial_workdir(self._sweep, number)) for number in done]
         if search.should_prune(self._costs(self._own), others):
             self.pruned = True
             runner.stop()
@@ -55,7 +60,7 @@ def run(
 
     assert config.workdir
     sweep = Workdir(config.workdir)
-    folder = plan.trial_workdir(sweep, trial["number"])
+    folder = sweep_files.trial_workdir(sweep, trial["number"])
     pruner = Pruner(sweep, folder, config)
     result: dict[str, Any]
     try:
@@ -77,14 +82,16 @@ def run(
         result = {"state": state, "error": f"{type(error).__name__}: {error}"}
         files.write(folder / "error.txt", traceback.format_exc().encode())
         console.warn(f"trial {trial['number']} {state}; {folder / 'error.txt'} has the traceback")
-    plan.store_trial(sweep, {"number": trial["number"], "values": trial["values"], **result})
+    sweep_files.store_trial(sweep, {"number": trial["number"], "values": trial["values"], **result})
 
 
 def main(workdir: str, number: str) -> None:
     signals.start_heartbeat()
-    stored = plan.stored_sweep(workdir)
+    stored = sweep_files.stored_sweep(workdir)
     assert stored
-    (trial,) = (t for t in plan.stored_trials(Workdir(workdir)) if t["number"] == int(number))
+    (trial,) = (
+        t for t in sweep_files.stored_trials(Workdir(workdir)) if t["number"] == int(number)
+    )
     with runtime.quiet_start():
         import tensorflow  # noqa: F401
     function = loading.load(stored["task"])

@@ -1,1 +1,1 @@
-"""The three stages of an update: accumulate on each replica, reduce once, apply once."""
+"""One update: accumulate on each replica, reduce once, apply once."""

@@ -1,204 +1,217 @@
-"""Stage one: each replica sums over its micro-batches, without talking to the others."""
+"""Accumulate: each replica sums over its micro-batches, without talking to the others."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from dist_train import xla
-from dist_train.data.feed import Feed
-from dist_train.data.shares import Share
-from dist_train.group import Group
-from dist_train.model.probe import Probe
-from dist_train.model.solo import Solo
-from dist_train.model.workshop import Workshop
-from dist_train.update import onednn
-from dist_train.update.factors import Factors
-from dist_train.update.micro_batch import Added, Adder
-from dist_train.update.sums import Packer, Sums, sum_dtype
+from dist_train.compat import xla
+from dist_train.data.batching import ReplicaBatch
+from dist_train.distribute.local_context import LocalReplicaContext
+from dist_train.update.context import UpdateContext
+from dist_train.update.cpu import onednn
+from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls
+from dist_train.update.micro_batch import Added, MicroBatch
+from dist_train.update.reduce import GradientPacker, Sums
+from dist_train.update.slices import SliceArrays
+
+Packed = tuple[list[tf.Tensor], list[Any]]  # The buffers of sums, and each sparse gradient.
 
 
 class Accumulator:
-    """Builds the graph that turns a replica's share into packed sums, for one goal.
+    """Builds the graph that turns a replica's batch into packed sums, for one objective.
 
-    Args:
-        probe: What the goal does to a micro-batch.
-        feed: The data, as it is cut into micro-batches.
-        scale: Returns the factor on the loss.
-        jit: Whether XLA compiles the work.
-        always_full: Whether every share is known to fill its stack.
+    There is one loop, `_sum`. Its callers differ in how they cut out a micro-batch.
     """
 
-    def __init__(
-        self,
-        probe: Probe,
-        feed: Feed,
-        workshop: Workshop,
-        group: Group,
-        *,
-        scale: Callable[[], Any],
-        packer: Packer,
-        seed: tuple[int, int],
-        jit: bool,
-        always_full: bool,
-    ) -> None:
-        self.probe = probe
-        self._feed = feed
-        self._form = feed.form
-        self._count = feed.layout.micro_batches
-        self._group = group
+    def __init__(self, context: UpdateContext, packer: GradientPacker) -> None:
+        self._context = context
+        self._analysis = context.analysis
+        self._group = context.group
+        self._runs_ahead = context.group.policy.runs_ahead
+        self._count = context.pipeline.layout.micro_batches
         self._packer = packer
-        self._jit = jit
-        self._always_full = always_full
-        self._on_tpu = group.device_type == "TPU"
-        # A TPU needs static shapes, and a stack of factors has none.
-        self._factors = Factors(probe, feed, allowed=not (probe.syncs or self._on_tpu))
-        self._add = Adder(probe, feed.form, workshop, self._factors, scale, seed).add
+        self._deferred = DeferredMatmuls(context)
+        self._slices = SliceArrays(context)
+        self._add = MicroBatch(context, self._deferred).add
+        self._totals = None
+        if self._analysis.syncs and context.row_counts is None:
+            # A loop around `strategy.run` would carry every replica's sums on one device.
+            self._totals = tf.nest.map_structure(context.tracker.zeros_like, packer.specs)
 
-    @property
-    def in_lockstep(self) -> bool:
-        """Mirrored replicas can only synchronise outside their own loops."""
-        return self.probe.syncs and not self._on_tpu
+    def run(self, batch: ReplicaBatch, then: Callable[..., Any]) -> Any:
+        """Across replicas: accumulates on each, and calls `then` there with the `Packed` sums."""
+        if self._totals:
+            self._in_lockstep(batch)
 
-    def __call__(self, share: Share, step: tf.Tensor) -> tuple[list[tf.Tensor], list[Any]]:
-        """In a replica: returns the packed sums, and the rows of each sparse gradient."""
+        def replica_step(batch: ReplicaBatch) -> Any:
+            if self._totals:
+                return then(self._packer.pack(self._totals, batch.more), [])
+            return then(*self._on_own(batch))
+
+        return self._group.strategy.run(replica_step, (batch,))
+
+    def _on_own(self, batch: ReplicaBatch) -> Packed:
+        context = self._context
         replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-        if self.probe.syncs:
-            return self._ragged(self._add, share, step, replica)
-        with Solo.here():
-            # One trace of the model serves both loops below.
-            rows = share.leaves[0].shape[1] if self._always_full else None
-            specs = [tf.TensorSpec([rows, *leaf.shape[2:]], leaf.dtype) for leaf in share.leaves]
-            sums = self._factors.without(self._packer.specs)
-            scalars = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.int32)
-            marks = onednn.function_attributes(self.probe, self._group.device_type)
-            add = self._function(self._add, [sums, specs, *scalars], marks)
-            compiled = self._jit or self._on_tpu
-            if self.probe.sparse or self._form.varying or not (compiled or self._always_full):
-                return self._ragged(add, share, step, replica)
+        step = context.clock.step.read_value()
+        if self._analysis.syncs:
+            return self._static(batch, step, replica)
+        with LocalReplicaContext.here():
+            if context.row_counts is not None:
+                return self._static(batch, step, replica)
 
-            @self._function
-            def accumulate(*arguments: Any) -> list[tf.Tensor]:
-                return self._uniform(add, *arguments)
+            @functools.cache
+            def traced_add(rows: int | None) -> Any:
+                leaves = [tf.TensorSpec([rows, *x.shape[2:]], x.dtype) for x in batch.leaves]
+                scalars = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.int32)
+                signature = [self._deferred.without(self._packer.specs), leaves, *scalars]
+                return self._function(self._add, signature, onednn.function_attributes(context))
 
-            def uniform() -> list[tf.Tensor]:
-                return list(accumulate(share.leaves, share.more, step, replica))
+            def full() -> Packed:
+                # Where it costs nothing, one trace of the model serves this cut and the other.
+                static = context.always_full or (self._runs_ahead and not context.jit)
+                add = traced_add(batch.leaves[0].shape[1] if static else None)
 
-            if self._always_full:
-                return uniform(), []
-            full = tf.reduce_all(share.rows == tf.shape(share.leaves[0])[1])
-            return tf.cond(full, uniform, lambda: self._ragged(add, share, step, replica)[0]), []
+                def accumulate(*arguments: Any) -> Packed:
+                    return self._full(add, *arguments)
 
-    def lockstep(self, share: Share, step: tf.Tensor) -> Any:
-        """Across replicas: the same sums, from a graph loop around `strategy.run`."""
-        strategy = self._group.strategy
+                whole = accumulate if self._analysis.sparse else self._function(accumulate)
+                return whole(batch.leaves, batch.more, step, replica)
 
-        def add(sums: Sums, share: Share, index: tf.Tensor) -> Sums:
+            def ragged(plan: Any = None) -> Packed:
+                return self._ragged(traced_add(None), batch, plan or _plan(batch), step, replica)
+
+            varies = context.pipeline.format.varying or not self._slices.are_fixed
+            if context.always_full and not varies:
+                return full()
+            if not self._runs_ahead:
+                if varies or not context.jit:
+                    return ragged()
+                return tf.cond(_is_full(batch), full, ragged)
+            with tf.device(self._group.host):
+                plan, is_full = _plan(batch), _is_full(batch)
+            return ragged(plan) if varies else tf.cond(is_full, full, lambda: ragged(plan))
+
+    def _full(self, add: Any, leaves: Any, more: Any, step: Any, replica: Any) -> Packed:
+        """For micro-batches of one shape. XLA can compile this loop whole."""
+        leaves, step = self._kept_here((leaves, step))
+
+        def add_turn(sums: Sums, turn: Any) -> Added:
+            return add(sums, [leaf[turn] for leaf in leaves], step, self._number(turn, replica))
+
+        return self._sum_and_pack(add_turn, self._count, more)
+
+    def _ragged(self, add: Any, batch: ReplicaBatch, plan: Any, step: Any, replica: Any) -> Packed:
+        """For micro-batches of any shape. Each is cut to size, and empty ones are left out."""
+        batch, (order, count), step = self._kept_here((batch, plan, step))
+
+        def add_turn(sums: Sums, turn: Any) -> Added:
+            leaves = batch.micro_batch(order[turn], self._context.pipeline.format)
+            return add(sums, leaves, step, self._number(order[turn], replica))
+
+        return self._sum_and_pack(add_turn, count, batch.more)
+
+    def _static(self, batch: ReplicaBatch, step: Any, replica: Any) -> Packed:
+        """For a TPU, with a branch for each row count. XLA's dynamic sizes give wrong results."""
+        sizes = np.unique(np.asarray(self._context.row_counts)).tolist()
+
+        def add_turn(sums: Sums, turn: Any) -> Added:
+            def add_rows(rows: int) -> Sums:
+                leaves = [leaf[turn][:rows] for leaf in batch.leaves]
+                number = self._number(turn, replica)
+                return self._add(sums, leaves, step, number).sums if rows else sums
+
+            branches = [functools.partial(add_rows, rows) for rows in sizes]
+            if len(branches) == 1:
+                return Added(branches[0](), [], [])
+            chosen = tf.reduce_sum(tf.cast(batch.rows[turn] > sizes, tf.int32))
+            return Added(tf.switch_case(chosen, branches), [], [])
+
+        return self._sum_and_pack(add_turn, self._count, batch.more)
+
+    def _in_lockstep(self, batch: ReplicaBatch) -> None:
+        """For a model that synchronises, which mirrored replicas cannot do in their own loops."""
+        context, run = self._context, self._group.strategy.run
+
+        def keep(sums: Sums) -> None:
+            tf.nest.map_structure(lambda total, value: total.assign(value), self._totals, sums)
+
+        def add(batch: ReplicaBatch, turn: Any, is_full: bool) -> None:
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-            piece = index * self._group.replicas + replica
-            return self._add(sums, self._cut(share, index), step, piece).sums
+            if is_full:
+                leaves = [leaf[turn] for leaf in batch.leaves]
+            else:
+                leaves = batch.micro_batch(turn, context.pipeline.format)
+            sums = tf.nest.map_structure(lambda total: total.read_value(), self._totals)
+            step = context.clock.step.read_value()
+            keep(self._add(sums, leaves, step, self._number(turn, replica)).sums)
 
-        (sums,) = _until(
-            self._count,
-            lambda index, sums: (index + 1, strategy.run(add, (sums, share, index))),
-            0,
-            strategy.run(self.zeros),
-        )
-        return strategy.run(lambda s, more: (self._packer.pack(s, more), []), (sums, share.more))
+        def loop(is_full: bool) -> None:
+            own = run(self._kept_here, (batch,))
 
-    def zeros(self) -> Sums:
-        return tf.nest.map_structure(lambda s: tf.zeros(s.shape, s.dtype), self._packer.specs)
+            def add_turn(_: Any, turn: Any) -> Added:
+                run(lambda batch: add(batch, turn, is_full), (own,))
+                return Added((), [], [])  # type: ignore[arg-type]
+
+            self._sum(add_turn, self._count, (), [])
+
+        run(lambda: keep(self._packer.zeros()))
+        # Every replica must take the same branch, and only a lone worker sees all row counts.
+        chooses = self._runs_ahead and self._group.size == 1 and not context.pipeline.format.varying
+        if context.always_full or not chooses:
+            loop(context.always_full)
+        else:
+            is_full = tf.reduce_all([_is_full(part) for part in self._group.parts(batch)])
+            tf.cond(is_full, lambda: loop(True), lambda: loop(False))
+
+    def _sum_and_pack(self, add: Callable[[Sums, Any], Added], count: Any, more: Any) -> Packed:
+        sums, kept = self._sum(add, count, self._packer.zeros(), self._slices.empty(count))
+        return self._packer.pack(sums, more), self._slices.joined(kept)
+
+    def _sum(self, add: Callable[[Any, Any], Added], count: Any, sums: Any, kept: Any) -> Any:
+        """Adds `count` micro-batches to `sums`, and writes what each keeps into `kept`."""
+
+        def turns(first: Any, end: Any, *carried: Any) -> Any:
+            def body(turn: Any, sums: Any, kept: Any, stacks: Any) -> Any:
+                added = add(sums, turn)
+                kept = self._slices.write(kept, turn, added.kept)
+                stacks = self._deferred.write(stacks, turn - first, added.factors)
+                return turn + 1, added.sums, kept, stacks
+
+            def until(last: Any) -> Any:
+                start = first, *carried
+                return tf.while_loop(lambda n, *_: n < last, body, start, parallel_iterations=1)[1:]
+
+            if not self._runs_ahead or self._context.jit or not isinstance(end, int):
+                return until(end)
+            # A loop hands over all of its sums at once. With the last micro-batch outside it,
+            # each buffer's reduce can start while the earlier layers are still being computed.
+            return body(tf.constant(end - 1), *(until(end - 1) if end > 1 else carried))[1:]
+
+        return self._deferred.accumulate(turns, count, sums, kept)
+
+    def _number(self, turn: Any, replica: Any) -> Any:
+        """Numbers a micro-batch among those of all replicas in the update."""
+        return turn * self._group.replicas + replica
+
+    def _kept_here(self, values: Any) -> Any:
+        """A loop takes its inputs by way of the host, unless an op on this device has made them."""
+        return tf.nest.map_structure(tf.identity, values) if self._runs_ahead else values
 
     def _function(self, body: Callable[..., Any], signature: Any = None, marks: Any = None) -> Any:
-        if self._jit:
+        if self._context.jit:
             return xla.function(body, signature)
         return tf.function(body, signature, autograph=False, experimental_attributes=marks)
 
-    def _uniform(
-        self, add: Any, leaves: Any, more: Any, step: Any, replica: Any
-    ) -> list[tf.Tensor]:
-        """The loop for micro-batches of one shape, which XLA can compile whole."""
 
-        def add_turn(sums: Sums, turn: tf.Tensor) -> Any:
-            piece = turn * self._group.replicas + replica
-            return add(sums, [leaf[turn] for leaf in leaves], step, piece)
-
-        return self._packer.pack(self._loop(add_turn, self._count, [], self._jit)[0], more)
-
-    def _ragged(
-        self, add: Any, share: Share, step: Any, replica: Any
-    ) -> tuple[list[tf.Tensor], list[Any]]:
-        """The loop for micro-batches of any shape. Each is cut down to its real size."""
-        # Empty micro-batches go last and are left out, unless other replicas wait for them.
-        order = tf.argsort(tf.cast(share.rows == 0, tf.int32), stable=True)
-        count = tf.math.count_nonzero(share.rows, dtype=tf.int32)
-        if self.probe.syncs:
-            order, count = tf.range(self._count), self._count
-
-        def add_turn(sums: Sums, turn: tf.Tensor) -> Any:
-            piece = order[turn] * self._group.replicas + replica
-            return add(sums, self._cut(share, order[turn]), step, piece)
-
-        def start(dtype: tf.DType, shape: list[int]) -> tf.TensorArray:
-            array = tf.TensorArray(
-                dtype, count + 1, infer_shape=False, element_shape=[None, *shape]
-            )
-            return array.write(0, tf.zeros([0, *shape], dtype))
-
-        kept = [
-            (start(tf.int64, []), start(sum_dtype(v), v.shape[1:])) for _, v in self.probe.sparse
-        ]
-        sums, kept = self._loop(add_turn, count, kept, compiled=False)
-        rows = tf.nest.map_structure(lambda array: array.concat(), kept)
-        if self._group.size > 1:
-            bounds = [each * self._feed.rows * self._count for each in self.probe.lookups]
-            rows = [
-                tuple(_padded(p, n) for p in pair) for pair, n in zip(rows, bounds, strict=True)
-            ]
-        return self._packer.pack(sums, share.more), rows
-
-    def _loop(
-        self, add: Callable[[Sums, tf.Tensor], Added], count: Any, rows: Any, compiled: bool
-    ) -> tuple[Sums, Any]:
-        """Adds `count` micro-batches up from zero, and appends their sparse rows to `rows`."""
-        factors = self._factors
-
-        def turns(first: Any, end: Any, *carried: Any) -> Any:
-            def body(turn: tf.Tensor, sums: Sums, rows: Any, stacks: Any) -> Any:
-                added = add(sums, turn)
-                rows = _write(rows, turn + 1, added.rows)
-                return turn + 1, added.sums, rows, _write(stacks, turn - first, added.factors)
-
-            return _until(end, body, first, *carried)
-
-        def span(first: tf.Tensor, sums: Sums, rows: Any) -> Any:
-            end = tf.minimum(first + factors.span, count)
-            # XLA needs one size for all spans, and leaves zeros where a short one ends.
-            stacks = factors.stacks(factors.span if compiled else end - first)
-            gapped, rows, stacks = turns(first, end, factors.without(sums), rows, stacks)
-            return end, factors.filled(gapped, sums, stacks), rows
-
-        if factors:
-            sums, rows = _until(count, span, 0, self.zeros(), rows)
-        else:
-            sums, rows, _ = turns(0, count, self.zeros(), rows, [])
-        return sums, rows
-
-    def _cut(self, share: Share, index: tf.Tensor) -> list[tf.Tensor]:
-        if self._always_full:
-            return [leaf[index] for leaf in share.leaves]
-        return self._feed.cut(share, index)
+def _plan(batch: ReplicaBatch) -> tuple[tf.Tensor, tf.Tensor]:
+    """The micro-batches in order with the empty ones last, and how many are not empty."""
+    order = tf.argsort(tf.cast(batch.rows == 0, tf.int32), stable=True)
+    return order, tf.math.count_nonzero(batch.rows, dtype=tf.int32)
 
 
-def _until(end: Any, body: Callable[..., Any], first: Any, *carried: Any) -> Any:
-    """A graph loop whose body takes and returns a counter, and what it carries."""
-    return tf.while_loop(lambda n, *_: n < end, body, (first, *carried), parallel_iterations=1)[1:]
-
-
-def _padded(rows: tf.Tensor, count: int) -> tf.Tensor:
-    padding = [[0, count - tf.shape(rows)[0]]] + [[0, 0]] * (rows.shape.rank - 1)
-    return tf.ensure_shape(tf.pad(rows, padding), [count, *rows.shape[1:]])
-
-
-def _write(arrays: Any, index: tf.Tensor, parts: Any) -> Any:
-    return tf.nest.map_structure(lambda array, part: array.write(index, part), arrays, parts)
+def _is_full(batch: ReplicaBatch) -> tf.Tensor:
+    return tf.reduce_all(batch.rows == tf.shape(batch.leaves[0])[1])

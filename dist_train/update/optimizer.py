@@ -5,21 +5,22 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dist_train import internals
+from dist_train.compat import collectives, internals
 from dist_train.config import Config
+from dist_train.distribute.local_context import LocalReplicaContext
+from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
-from dist_train.group import Group
-from dist_train.model import places, solo
-from dist_train.model.probe import Probe
-from dist_train.model.workshop import Workshop
-from dist_train.update.shards import Shards
+from dist_train.model import paths
+from dist_train.model.analysis import GraphAnalysis
+from dist_train.model.variable_tracker import VariableTracker
+from dist_train.update.sharding import OptimizerShards
 
 # A loss that still overflows at this scale has diverged.
 _LEAST_SCALE = 2.0**-14
 
 
 class Optimizer:
-    """One goal's optimizer with its loss scale.
+    """One objective's optimizer with its loss scale.
 
     Attributes:
         variables: The trainable variables that the loss or a regulariser reaches. The others
@@ -29,8 +30,10 @@ class Optimizer:
         streak: Non-finite updates in a row.
     """
 
-    def __init__(self, probe: Probe, config: Config, workshop: Workshop, group: Group) -> None:
-        given = probe.goal.objective.optimizer
+    def __init__(
+        self, analysis: GraphAnalysis, config: Config, tracker: VariableTracker, group: WorkerGroup
+    ) -> None:
+        given = analysis.objective.definition.optimizer
         self.scaler = given if isinstance(given, keras.optimizers.LossScaleOptimizer) else None
         self.inner = given.inner_optimizer if self.scaler else given
         if any(optimizer.gradient_accumulation_steps for optimizer in self.family):
@@ -38,20 +41,22 @@ class Optimizer:
                 "The optimizer has its own gradient_accumulation_steps, which averages means "
                 "and fails under a strategy. Remove it, and set accumulation_steps in the config."
             )
-        reached = {id(variable) for _, variable in probe.dense + probe.sparse}
+        reached = {id(variable) for _, variable in analysis.dense + analysis.sparse}
         self.variables = [
-            v for v in probe.variables if id(v) in reached or getattr(v, "regularizer", None)
+            v for v in analysis.variables if id(v) in reached or getattr(v, "regularizer", None)
         ]
         if any(getattr(v, "overwrite_with_gradient", False) for v in self.variables):
             raise UsageError("float8 layers cannot be accumulated exactly. Use a mixed precision.")
-        with workshop.open():
+        with tracker.open():
             fixed_scale = self.inner.loss_scale_factor
             if not self.scaler and (fixed_scale or config.precision == "mixed_float16"):
                 self.scaler = keras.optimizers.LossScaleOptimizer(
                     self.inner, fixed_scale or 2.0**15
                 )
             self.shards = (
-                Shards(self.inner, self.variables, group) if config.shard_optimizer else None
+                OptimizerShards(self.inner, self.variables, group, group.pack_bytes(config))
+                if config.shard_optimizer
+                else None
             )
             self.targets = (
                 self.shards.parts if self.shards else list(map(self._target, self.variables))
@@ -59,7 +64,7 @@ class Optimizer:
             for optimizer in filter(None, (self.scaler, self.inner)):
                 if not optimizer.built:
                     optimizer.build(self.targets)
-        self.streak = workshop.variable(0, tf.int64)  # A GPU cannot hold an int32 variable.
+        self.streak = tracker.variable(0, tf.int64)  # A GPU cannot hold an int32 variable.
 
     @property
     def family(self) -> list[Any]:
@@ -82,33 +87,54 @@ class Optimizer:
         rate = getattr(self.inner, "learning_rate", None)
         return None if rate is None else float(tf.convert_to_tensor(rate))
 
-    def apply(self, gradients: list[Any]) -> None:
-        """In a replica: clips and applies, with no further communication."""
-        with solo.Solo.here(), internals.optimizer_strategy(self.family, solo.HERE):
+    def apply(self, gradients: list[Any], keep: tf.Tensor | None = None) -> None:
+        """In a replica: clips and applies, with no further communication.
+
+        Args:
+            keep: If given, everything is put back as it was where this is false.
+        """
+        undone = []
+        if keep is not None:
+            gradients = [_zero_slices(gradient, unless=keep) for gradient in gradients]
+            written = [t for t, g in zip(self.targets, gradients, strict=True) if not _is_sparse(g)]
+            written += [v for optimizer in self.family for v in optimizer.variables]
+            distinct = {id(paths.backing(v)): paths.backing(v) for v in written}.values()
+            undone = [(variable, variable.read_value()) for variable in distinct]
+        with LocalReplicaContext.here(), collectives.local_updates(self.family):
             if self.shards:
                 self.shards.apply(gradients)
             else:
                 self.inner.apply(gradients, self.targets)
+        for variable, before in undone:
+            variable.assign(tf.where(keep, variable, before))
 
-    def takes_rows(self) -> bool:
-        """Whether rows without a gradient stay as they are, so that only the others need work."""
+    def takes_rows(self, may_be_undone: bool) -> bool:
+        """Whether rows without a gradient stay as they are, so that only the others need work.
+
+        Args:
+            may_be_undone: Whether a gradient of zeros also has to leave a table as it is.
+        """
         inner = self.inner
         plain = type(inner) is keras.optimizers.SGD and not inner.momentum and not self.shards
+        constrained = any(getattr(variable, "constraint", None) for variable in self.variables)
+        if may_be_undone and (inner.weight_decay or inner.use_ema or constrained):
+            return False
         return plain and not (inner.clipnorm or inner.global_clipnorm or inner.clipvalue)
 
-    def record(self, finite: tf.Tensor, tried: tf.Tensor) -> tf.Tensor:
+    def record(self, finite: tf.Tensor, tried: tf.Tensor, is_real: tf.Tensor) -> tf.Tensor:
         """In a replica: moves the loss scale after an update, and returns the streak."""
-        fault = ~finite
+        fault, writes = ~finite, []
         if self.scaler:
             scale, good = self.scaler.dynamic_scale.value, self.scaler.step_counter.value
             fault &= scale <= _LEAST_SCALE
             count = tf.where(finite, good + tf.cast(tried, good.dtype), tf.zeros_like(good))
             grow = count >= self.scaler.dynamic_growth_steps
             factor = tf.where(finite, tf.where(grow, 2.0, 1.0), 0.5)
-            scale.assign(tf.clip_by_value(scale * factor, _LEAST_SCALE, 2.0**100))
-            good.assign(tf.where(grow, tf.zeros_like(count), count))
+            writes.append((scale, tf.clip_by_value(scale * factor, _LEAST_SCALE, 2.0**100)))
+            writes.append((good, tf.where(grow, tf.zeros_like(count), count)))
         streak = (self.streak + 1) * tf.cast(fault, tf.int64)
-        self.streak.assign(streak)
+        for variable, value in [*writes, (self.streak, streak)]:
+            variable.assign(tf.where(is_real, value, variable))
         return streak
 
     def _target(self, variable: Any) -> Any:
@@ -117,7 +143,18 @@ class Optimizer:
         ):
             return variable
         name = variable.name.split(":")[0].replace("/", "_")
-        return keras.Variable(places.backing(variable), name=name)
+        return keras.Variable(paths.backing(variable), name=name)
+
+
+def _is_sparse(gradient: Any) -> bool:
+    return isinstance(gradient, tf.IndexedSlices)
+
+
+def _zero_slices(gradient: Any, unless: tf.Tensor) -> Any:
+    if not _is_sparse(gradient):
+        return gradient
+    values = tf.where(unless, gradient.values, tf.zeros_like(gradient.values))
+    return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
 
 
 _NEED_KERAS_VARIABLES = (keras.optimizers.Muon, keras.optimizers.MultiOptimizer)

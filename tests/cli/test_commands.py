@@ -12,9 +12,9 @@ import pytest
 from processes import ROOT, SMALL, TESTS, environment, run
 
 import dist_train as dt
-from dist_train import params
 from dist_train.cli import flagfile
 from dist_train.cli.main import COMMANDS
+from dist_train.task import params
 
 
 def test_help_and_the_launcher_leave_tensorflow_unloaded_and_the_import_defines_no_flags():

@@ -19,9 +19,9 @@ from processes import (
     wait_for_pid,
 )
 
-from dist_train import hardware
 from dist_train.cluster import process
 from dist_train.errors import UsageError
+from dist_train.host import hardware
 
 
 def state(workdir):

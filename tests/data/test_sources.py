@@ -8,9 +8,9 @@ from helpers import config, regression, scalar_task, trained, w
 
 import dist_train as dt
 from dist_train.data import tfds_source
-from dist_train.data.feed import Feed
-from dist_train.group import group_of
-from dist_train.strategy import create
+from dist_train.data.pipeline import InputPipeline
+from dist_train.distribute.strategy import create
+from dist_train.distribute.worker_group import group_of
 
 COUNT = 23
 
@@ -71,7 +71,9 @@ def data(request, prepared, monkeypatch):
 
 def feed_of(data, replicas=2, k=2, **settings):
     settings = config(replicas, **{"batch_size": 5, "shuffle": True} | settings)
-    return Feed(data, settings, group_of(create(settings)), name="data", training=True).arranged(k)
+    return InputPipeline(
+        data, settings, group_of(create(settings)), name="data", training=True
+    ).arranged(k)
 
 
 def updates(feed, epoch=0, position=0, leaf=0):
@@ -120,7 +122,7 @@ def test_tfds_by_name_with_slices_and_features(prepared):
         feed_of(dt.data.tfds("numbers", split, features=features, data_dir=root))
         for split in ("train[:10]", "train[10:]")
     ]
-    assert halves[0].form.spec[0]["picture"].shape == (2, 2, 1)
+    assert halves[0].format.spec[0]["picture"].shape == (2, 2, 1)
     values = [np.concatenate(updates(feed, leaf=1)) for feed in halves]
     assert len(values[0]) == 10
     assert sorted(np.concatenate(values)) == list(range(0, 2 * COUNT, 2))

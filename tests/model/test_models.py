@@ -388,7 +388,7 @@ def test_a_model_that_xla_cannot_compile_trains_under_auto():
     runner = check_against_reference(
         task, config(batch_size=6, jit_compile="auto"), cut(DATA, 6), squared_error
     )
-    assert runner.engine.choices.jit is False
+    assert runner.engine.tuned.jit is False
     with pytest.raises(dt.UsageError, match="XLA cannot compile"):
         dt.Runner(task, config(batch_size=6, jit_compile=True)).train()
 

@@ -1,0 +1,107 @@
+"""Traces a task for devices that are not here, through the code that a real run uses."""
+
+import dataclasses
+import itertools
+import os
+import re
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+import dist_train
+from dist_train.check.compiler import Target
+from dist_train.compat import internals, xla
+from dist_train.compat.made_up_tpu import made_up_tpu
+from dist_train.compat.programs import Program
+from dist_train.config import Config
+from dist_train.data import batching
+from dist_train.data.delivery import Reader
+from dist_train.data.pipeline import InputPipeline
+from dist_train.distribute import device_policy
+from dist_train.distribute import strategy as strategies
+from dist_train.distribute.worker_group import WorkerGroup, group_of
+from dist_train.engine.engine import Engine
+from dist_train.engine.loop import Loop
+from dist_train.model import tpu_limits
+from dist_train.model.built_task import BuiltTask
+
+MOST_TRACED = 8  # On a larger slice, a replica's program differs only in its all-reduce.
+_LIBRARIES = (
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
+    os.path.dirname(dist_train.__file__) + os.sep,
+)
+
+
+def build(
+    function: Callable[..., Any], params: Mapping[str, Any], config: Config, target: Target
+) -> Engine:
+    """The task's engine, for up to `MOST_TRACED` replicas with the target's batch on each."""
+    traced = min(target.replicas, MOST_TRACED)
+    changes: dict[str, Any] = {}
+    if config.batch_size:
+        changes["batch_size"] = -(-config.batch_size * traced // target.replicas)
+    if config.accumulation_steps == "auto":
+        changes["accumulation_steps"] = 1
+    if target.platform == "tpu":
+        group = group_of(made_up_tpu(traced))
+    else:
+        changes["jit_compile"] = True
+        group = WorkerGroup(strategies.create(Config(cpu_devices=traced)), device_policy.GPU)
+    engine = Engine(BuiltTask(function, params, dataclasses.replace(config, **changes), group))
+    if target.is_pod:
+        for pipeline in filter(None, (engine.pipeline, engine.built.eval_pipeline)):
+            tpu_limits.check_data(pipeline, on_pod=True)
+    return engine
+
+
+def programs(engine: Engine, pipeline: InputPipeline, training: bool) -> Iterator[Program]:
+    """What one replica runs for the first update, and on a TPU for a short last one too."""
+    built, reader = engine.built, pipeline.reader()
+    readers = [reader]
+    layout, size = pipeline.layout, pipeline.source.size
+    if reader.next_rows is not None and layout.batch_size and size and size > layout.stride:
+        last = batching.row_counts(layout, size % layout.stride or layout.stride)
+        readers += [Reader(reader.iterator, last)] * (not np.array_equal(last, reader.next_rows))
+    with built.tracing():
+        analyses = built.analyses if training else built.analyse(pipeline, training=False)
+    for each in readers:
+        jit = not built.group.policy.static_shapes
+        with built.tracing(), xla.recording() as functions:
+            loop = Loop(engine.builder.steps(pipeline, each, analyses, jit), each)
+        yield from Program.on_tpu(loop.update_graph) or _first_replicas(functions, engine, pipeline)
+
+
+def blame(engine: Engine, error: str) -> str:
+    """Names the op that a compiler's message is about, and the user's line that made it."""
+    words = set(re.findall(r"\w+", error))
+    for graph in itertools.chain(*(_graphs(each.graph) for each in engine.built.analyses)):
+        for op in graph.get_operations():
+            if op.type in words and op.type not in ("Const", "Identity", "Placeholder", "NoOp"):
+                own = [frame for frame in op.traceback if _is_users(frame.filename)]
+                where = f", made at {own[-1].filename}:{own[-1].lineno}" if own else ""
+                return f"the op {op.type} ({op.name}){where}"
+    return "the program"
+
+
+def _is_users(path: str) -> bool:
+    return os.path.isfile(path) and (not path.startswith(_LIBRARIES) or "/recipes/" in path)
+
+
+def _graphs(graph: tf.Graph) -> Iterator[tf.Graph]:
+    yield graph
+    for inner in internals.called_graphs(graph):
+        yield from _graphs(inner)
+
+
+def _first_replicas(functions: list[Any], engine: Engine, pipeline: InputPipeline) -> list[Program]:
+    """Of the XLA functions that a loop has traced, those of the first replica."""
+    others = {
+        id(part.handle)
+        for variable in engine.built.tracker.made
+        for part in engine.group.parts(variable)[1:]
+    }
+    own = [f for f in functions if not others & set(map(id, f.captured_inputs))]
+    return [Program.of_function(function, pipeline.rows) for function in own]

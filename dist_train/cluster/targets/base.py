@@ -1,0 +1,210 @@
+"""What a place to run must provide. `Target` itself is this machine."""
+
+import contextlib
+import json
+import os
+import random
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from dist_train import errors
+from dist_train.cluster import process
+from dist_train.cluster.launch import Launch
+from dist_train.errors import UsageError
+from dist_train.host import console, hardware, signals
+from dist_train.storage import files
+from dist_train.storage.workdir import Workdir
+
+SUPERVISOR = "dist_train.cluster.supervisor"
+
+
+class Unreachable(errors.Error):
+    """The target failed in a way that may pass. It costs a restart."""
+
+
+class Target:
+    """Starts, watches and stops a launch's workers."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self.settings = launch.settings
+
+    # On the user's side.
+
+    def check(self) -> None:
+        """Refuses what cannot work, without contacting anything."""
+        Workdir(self.launch.workdir).check_writable()
+        hardware.divide_gpus(self.launch.workers, self.launch.gpus)
+
+    def plan(self) -> str:
+        """What a launch would run or apply."""
+        addresses = [f"127.0.0.1:<free port {index}>" for index in range(self.launch.workers)]
+        return "\n".join(
+            self.describe([sys.executable, "-m", process.AGENT], spec)
+            for spec in self.specs(addresses)
+        )
+
+    def is_active(self) -> bool:
+        return self.launch.is_supervised
+
+    def submit(self) -> int | None:
+        """Hands the stored launch over. Returns an exit code, or `None` to be supervised here."""
+        if not self.settings.detach:
+            return None
+        with open(self.launch / "logs/supervisor.log", "ab") as log:
+            child = subprocess.Popen(
+                [sys.executable, "-m", SUPERVISOR, self.launch.home],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=process.own_environment(),
+                start_new_session=True,
+            )
+        while child.poll() is None and not self.launch.state():
+            time.sleep(0.05)
+        console.say(f"Supervising in the background as process {child.pid}.")
+        return child.poll() or errors.DONE
+
+    def status(self) -> str:
+        state = self.launch.state()
+        phase = state.get("phase", "not started")
+        if state and state.get("exit_code") is None and not self.launch.is_supervised:
+            phase = "dead"
+        counts = f"{state.get('restarts', 0)} restarts, {state.get('preemptions', 0)} preemptions"
+        return f"{phase} ({counts})"
+
+    def logs(self, worker: int | None, follow: bool) -> None:
+        names = files.listdir(self.launch / "logs")
+        names = [name for name in names if worker is None or name == f"worker-{worker}.log"]
+        if not names:
+            raise UsageError(
+                "There is no such log yet. `dist-train status` says how the launch stands."
+            )
+        tails = [
+            Tail(self.launch / f"logs/{name}", f"{name[:-4]}: " * (worker is None))
+            for name in names
+        ]
+        while True:
+            going = follow and self.is_active()
+            print("".join(tail.read() for tail in tails), end="", flush=True)
+            if not going:
+                return
+            time.sleep(0.5)
+
+    def stop(self) -> None:
+        """Asks the run to save and end, and waits until it has."""
+        files.write(self.launch / "stop", b"")
+        while self.is_active():
+            time.sleep(0.2)
+
+    # On the supervisor's side.
+
+    def start(self) -> list[process.Worker]:
+        """Starts the whole group, after whatever has to come first."""
+        with contextlib.ExitStack() as stack:
+            held = [
+                stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+                for _ in range(self.launch.workers)
+            ]
+            addresses = [f"127.0.0.1:{server.getsockname()[1]}" for server in held]
+        return [
+            process.Worker.here(spec | {"folder": self.launch.folder}, self.log(n))
+            for n, spec in enumerate(self.specs(addresses))
+        ]
+
+    def must_restart(self) -> bool:
+        """Whether something outside the workers has ended this attempt."""
+        return False
+
+    def was_preempted(self, codes: Sequence[int]) -> bool:
+        """Whether an attempt that ended with `codes` was nobody's fault."""
+        return errors.STOPPED in codes and set(codes) <= {errors.DONE, errors.STOPPED}
+
+    def finish(self, code: int) -> int:
+        """Cleans up after the last attempt, and returns the supervisor's exit code."""
+        return code
+
+    # For both.
+
+    def should_stop(self) -> bool:
+        return signals.stop_requested.is_set() or os.path.exists(self.launch / "stop")
+
+    def pause(self, seconds: float) -> None:
+        """Sleeps, unless the launch is told to stop."""
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            if self.should_stop():
+                raise errors.Interrupted
+            time.sleep(0.05)
+
+    def log(self, worker: int) -> str:
+        return self.launch / f"logs/worker-{worker}.log"
+
+    def addresses(self, hosts: Sequence[str]) -> list[str]:
+        """A port for each worker. Random ones lie below the range that the kernel hands out."""
+        first = self.settings.port or random.randrange(20000, 30000)
+        return [
+            f"{f'[{host}]' if ':' in host else host}:{first + index}"
+            for index, host in enumerate(hosts)
+        ]
+
+    def specs(self, addresses: Sequence[str], *more: str) -> list[dict[str, Any]]:
+        """What each agent is told. Workers with the same host divide its GPUs."""
+        hosts = [address.rpartition(":")[0] for address in addresses]
+        specs = []
+        for index, host in enumerate(hosts):
+            cluster = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
+            environment = {name: os.environ.get(name, "") for name in self.settings.env}
+            specs.append(
+                {
+                    "arguments": ["-m", "dist_train", *self.launch.arguments, *more],
+                    "environment": environment
+                    | ({"TF_CONFIG": json.dumps(cluster)} if len(hosts) > 1 else {}),
+                    "gpus": [hosts[:index].count(host), hosts.count(host), self.launch.gpus],
+                    "hang_timeout": self.settings.hang_timeout,
+                    "stall_timeout": self.settings.stall_timeout,
+                    # Across a network, a pipe can stay open after its other end has gone.
+                    "lease": self.settings.hang_timeout
+                    if self.settings.on in ("ssh", "tpu")
+                    else None,
+                }
+            )
+        return specs
+
+    def describe(self, command: Sequence[str], spec: dict[str, Any]) -> str:
+        shown = {
+            n: f"${n}" if n in self.settings.env else shlex.quote(v)
+            for n, v in spec["environment"].items()
+        }
+        variables = "".join(f"{name}={value} " for name, value in shown.items())
+        return (
+            f"{shlex.join(command)}\n  which runs: {variables}python "
+            f"{shlex.join(spec['arguments'])}"
+        )
+
+
+class Tail:
+    """Reads a log's new lines."""
+
+    def __init__(self, path: str, prefix: str = "", from_end: bool = False) -> None:
+        self._path = path
+        self._prefix = prefix
+        self._offset = os.path.getsize(path) if from_end and os.path.exists(path) else 0
+
+    def read(self) -> str:
+        try:
+            with open(self._path, "rb") as file:
+                file.seek(self._offset)
+                content = file.read()
+        except FileNotFoundError:
+            return ""
+        whole = content[: content.rfind(b"\n") + 1]
+        self._offset += len(whole)
+        return "".join(
+            self._prefix + line for line in whole.decode(errors="replace").splitlines(True)
+        )

@@ -1,0 +1,114 @@
+"""The life of one Cloud TPU, through gcloud."""
+
+import json
+import re
+import shlex
+from typing import Any
+
+from dist_train.cluster import process
+from dist_train.cluster.launch import Launch, default_name
+from dist_train.cluster.targets.base import Unreachable
+from dist_train.errors import UsageError
+
+NODES, QUEUE = "tpu-vm", "queued-resources"
+# States that a resource does not come back from. In any other, it is ready or on its way.
+LOST = {
+    NODES: {"PREEMPTED", "TERMINATED", "STOPPED", "HIDDEN", "UNKNOWN"},
+    QUEUE: {"SUSPENDED", "FAILED"},
+}
+_LABEL = "dist-train-run"
+_NO_CAPACITY = re.compile(
+    "no more capacity|insufficient capacity|stockout|try again (at a )?later", re.I
+)
+_PASSING = re.compile(
+    r"UNAVAILABLE|INTERNAL|DEADLINE_EXCEEDED|internal error|ConnectionError|no answer in", re.I
+)
+
+
+class Gcloud:
+    """Creates, finds and deletes a launch's TPU. A label marks what this run has created."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._settings = launch.settings
+        self._name = launch.name
+        self._owner = default_name(launch.workdir)
+        self.kind = QUEUE if launch.settings.queued else NODES
+
+    def command(self, kind: str, verb: str, *arguments: str) -> list[str]:
+        place = {"zone": self._settings.zone, "project": self._settings.project}
+        flags = [f"--{name}={value}" for name, value in place.items() if value]
+        return ["gcloud", "compute", "tpus", kind, verb, *arguments, *flags, "--quiet"]
+
+    def list_command(self, kind: str) -> list[str]:
+        return self.command(kind, "list", "--format=json")
+
+    def create_command(self) -> list[str]:
+        settings = self._settings
+        own = (
+            [f"--node-id={self._name}", f"--runtime-version={settings.runtime_version}"]
+            if settings.queued
+            else [f"--version={settings.runtime_version}"]
+        )
+        return self.command(
+            *(self.kind, "create", self._name, f"--accelerator-type={settings.accelerator_type}"),
+            *(
+                *own,
+                f"--labels={_LABEL}={self._owner}",
+                *["--spot"] * settings.spot,
+                *settings.option,
+            ),
+        )
+
+    def delete_command(self) -> list[str]:
+        return self.command(self.kind, "delete", self._name, *["--force"] * self._settings.queued)
+
+    def find(self, kind: str) -> dict[str, Any] | None:
+        """The resource, or `None`. A listing cannot mistake an error for absence."""
+        listed = json.loads(self._call(self.list_command(kind)) or "[]")
+        return next(
+            (item for item in listed if item["name"].rpartition("/")[2] == self._name), None
+        )
+
+    @staticmethod
+    def state(resource: dict[str, Any] | None) -> str:
+        state = (resource or {}).get("state", "absent")
+        return str(state["state"] if isinstance(state, dict) else state)
+
+    def is_ours(self, resource: dict[str, Any]) -> bool:
+        nodes = (
+            [spec["node"] for spec in resource["tpu"]["nodeSpec"]]
+            if "tpu" in resource
+            else [resource]
+        )
+        return all(node.get("labels", {}).get(_LABEL) == self._owner for node in nodes)
+
+    def create(self) -> bool:
+        """False if the zone has no capacity now."""
+        self._settings.require("accelerator_type", "runtime_version")
+        done = process.call(self.create_command(), timeout=3600)
+        if (
+            done.returncode
+            and _NO_CAPACITY.search(done.stderr)
+            and "quota" not in done.stderr.lower()
+        ):
+            return False
+        self._check(done)
+        return True
+
+    def delete_if_ours(self) -> bool:
+        resource = self.find(self.kind)
+        if resource is None or not self.is_ours(resource):
+            return False
+        self._call(self.delete_command())
+        return True
+
+    def _call(self, command: list[str]) -> str:
+        return self._check(process.call(command, timeout=3600))
+
+    def _check(self, done: Any) -> str:
+        if not done.returncode:
+            return str(done.stdout)
+        failure = f"`{shlex.join(done.args[:5])}` failed: {done.stderr[-1000:]}"
+        if "quota" in done.stderr.lower():
+            raise UsageError(f"{failure}\nAsk for more TPU quota, or choose another zone or type.")
+        raise Unreachable(failure) if _PASSING.search(done.stderr) else UsageError(failure)

@@ -1,0 +1,163 @@
+"""A Cloud TPU. One process on its first host drives it, whether it is one host or a pod slice."""
+
+import math
+import os
+import shlex
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from dist_train import errors
+from dist_train.cluster import process
+from dist_train.cluster.bundle import Bundle
+from dist_train.cluster.launch import Launch
+from dist_train.cluster.targets.base import Target, Unreachable
+from dist_train.cluster.targets.gcloud import LOST, NODES, QUEUE, Gcloud
+from dist_train.errors import UsageError
+from dist_train.host import console
+from dist_train.storage import files
+
+_POLL_SECONDS = float(os.environ.get("DIST_TRAIN_TPU_POLL_SECONDS", "30"))
+_ARCHIVE = "dist-train-bundle.tar.gz"
+
+
+class Tpu(Target):
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(launch)
+        self._gcloud = Gcloud(launch)
+        self._python = self.settings.python or "python3"
+        self._contacted = False
+
+    def check(self) -> None:
+        self.settings.require("zone")
+        if self.launch.workers > 1:
+            raise UsageError(
+                "One process drives a whole TPU. Choose its size with --accelerator_type."
+            )
+        if not self.launch.workdir.startswith("gs://"):
+            raise UsageError(
+                f"The workdir {self.launch.workdir} would be lost with the TPU, which is deleted "
+                "after a preemption and at the end. Use a gs:// workdir."
+            )
+        if any(option.startswith(("--labels", "--async")) for option in self.settings.option):
+            raise UsageError(
+                "--option cannot set --labels or --async: they tell which TPU is ours."
+            )
+
+    def plan(self) -> str:
+        gcloud, bundle = self._gcloud, Bundle.pack(self.launch)
+        copy, install = self._install_commands(bundle)
+        (spec,) = self.specs([":0"], "--tpu=local")
+        lines = [
+            shlex.join(gcloud.list_command(gcloud.kind)),
+            f"{shlex.join(gcloud.create_command())}  # unless it exists",
+            shlex.join(copy),
+            shlex.join(install),
+            self.describe(self._ssh(bundle.run_command(self._python, process.AGENT)), spec),
+            f"  or, on a pod slice, the same with --tpu={self.launch.name}",
+        ]
+        deletion = f"{shlex.join(gcloud.delete_command())}  # if this run created it"
+        return "\n".join(lines if self.settings.keep else [*lines, deletion])
+
+    def submit(self) -> int | None:
+        Bundle.pack(self.launch).store(self.launch)
+        return super().submit()
+
+    def status(self) -> str:
+        state = self._gcloud.state(self._gcloud.find(self._gcloud.kind))
+        return f"TPU {self.launch.name} is {state}; supervisor {super().status()}"
+
+    def stop(self) -> None:
+        super().stop()
+        self._release()  # A supervisor that was killed could not.
+
+    def start(self) -> list[process.Worker]:
+        node, bundle = self._ready_node(), Bundle.load(self.launch)
+        console.say(f"Setting up the TPU {self.launch.name}.")
+        for command in self._install_commands(bundle):
+            done = process.call(command, timeout=3600)
+            if done.returncode:
+                kind = UsageError if done.returncode == errors.BAD_INPUT else Unreachable
+                raise kind(f"Setting up the TPU failed: {done.stderr[-2000:]}")
+        is_pod = len(node.get("networkEndpoints", ())) > 1
+        (spec,) = self.specs([":0"], f"--tpu={self.launch.name if is_pod else 'local'}")
+        return [
+            process.Worker(
+                self._ssh(bundle.run_command(self._python, process.AGENT)), spec, self.log(0)
+            )
+        ]
+
+    def was_preempted(self, codes: Sequence[int]) -> bool:
+        if super().was_preempted(codes):
+            return True
+        # gcloud reports a lost connection like any failure. The TPU's state lags behind a
+        # preemption, and a worker that was only cut off needs this long to end.
+        self.pause(self.settings.hang_timeout if self._contacted else 0)
+        try:
+            return self._contacted and self._gcloud.state(self._gcloud.find(NODES)) != "READY"
+        except Unreachable:
+            return False
+
+    def finish(self, code: int) -> int:
+        for _ in range(3):
+            try:
+                self._release()
+                return code
+            except errors.Error as error:
+                console.warn(str(error))
+        console.say(
+            f"error: the TPU {self.launch.name} may still exist, and cost money. Delete it with: "
+            + shlex.join(self._gcloud.delete_command())
+        )
+        return code or errors.CRASHED
+
+    def _release(self) -> None:
+        if not self.settings.keep and self._gcloud.delete_if_ours():
+            console.say(f"Deleted the TPU {self.launch.name}.")
+
+    def _ready_node(self) -> dict[str, Any]:
+        """Finds the TPU, making it or making it again as needed, and waits until it is ready."""
+        gcloud, name = self._gcloud, self.launch.name
+        deadline = time.monotonic() + (self.settings.queue_timeout or math.inf)
+        self._contacted, shown, asked = False, None, False
+        while True:
+            node = gcloud.find(NODES)
+            resource = gcloud.find(QUEUE) or node if self.settings.queued else node
+            state = gcloud.state(resource)
+            if node and gcloud.state(node) == "READY" and state in ("READY", "ACTIVE"):
+                self._contacted = True
+                return node
+            if resource is None:
+                asked = gcloud.create()
+                state = "CREATING" if asked else "waiting for capacity"
+            elif state == "FAILED" and asked:
+                raise UsageError(
+                    f"The request for {name} failed: {resource['state'].get('failedData')}"
+                )
+            elif state in LOST[gcloud.kind] or gcloud.state(node) in LOST[NODES]:
+                if not gcloud.delete_if_ours():
+                    raise UsageError(
+                        f"The TPU {name} is {state}. This run did not create it, so it is left "
+                        "alone. Make it again yourself, or choose another --name."
+                    )
+                continue
+            if state != shown:
+                console.say(f"TPU {name}: {state}")
+                self.launch.update_state(phase=f"waiting for the TPU ({state})")
+                shown = state
+            if time.monotonic() > deadline:
+                raise errors.Error(f"No TPU came within --queue_timeout. {name} was last {state}.")
+            self.pause(0 if resource is None and asked else _POLL_SECONDS)
+
+    def _ssh(self, command: str) -> list[str]:
+        keep_alive = "--ssh-flag=-oServerAliveInterval=10"
+        return self._gcloud.command(
+            NODES, "ssh", self.launch.name, "--worker=0", keep_alive, f"--command={command}"
+        )
+
+    def _install_commands(self, bundle: Bundle) -> tuple[list[str], list[str]]:
+        source = files.absolute(self.launch / "bundle.tar.gz")
+        copy = self._gcloud.command(
+            NODES, "scp", source, f"{self.launch.name}:{_ARCHIVE}", "--worker=0"
+        )
+        return copy, self._ssh(bundle.install_command(self._python, _ARCHIVE))

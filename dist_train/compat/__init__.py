@@ -1,0 +1,1 @@
+"""Whatever an upgrade of TensorFlow or Keras can break. tests/compat pins each use."""

@@ -1,0 +1,217 @@
+"""Every private TensorFlow and Keras name that we use. tests/test_internals.py pins each."""
+
+import contextlib
+import itertools
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from tensorflow.core.framework import tensor_pb2
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
+from tensorflow.python.eager import context
+from tensorflow.python.framework import auto_control_deps_utils, config, ops
+from tensorflow.python.util import tf_stack
+
+NOT_INLINED = {"_noinline": True}  # The attributes of a function that stays a call.
+SEED_STATE_NAMES = ("seed_generator_state", "StateVar")  # keras.random's, tf.random.Generator's
+_extract_stack = tf_stack.extract_stack
+_tracing = threading.local()
+# What XLA keeps among each device's resources: their names, and their C++ types as mangled.
+_XLA_CACHE = {
+    "xla_device_compiler": (
+        "N10tensorflow14DeviceCompilerIN3xla15LocalExecutableENS1_11LocalClientEEE"
+    ),
+    "device_compilation_profiler": "N10tensorflow25DeviceCompilationProfilerE",
+}
+
+
+def is_deterministic() -> bool:
+    """Whether `enable_op_determinism` has been called."""
+    return bool(config.is_op_determinism_enabled())
+
+
+def seed_graph(seed: int) -> None:
+    """Seeds the stateful random ops of the graph that is being traced, and of no other."""
+    tf.compat.v1.get_default_graph().seed = seed
+
+
+def get_mask(tensor: Any) -> Any:
+    return getattr(tensor, "_keras_mask", None)
+
+
+def set_mask(tensor: Any, mask: Any) -> None:
+    tensor._keras_mask = mask
+
+
+def take_added_losses(layer: keras.Layer) -> list[Any]:
+    """Returns and forgets what `add_loss` and activity regularisers have left on a layer."""
+    losses = [loss for part in layer._flatten_layers() for loss in part._get_own_losses()]
+    layer._clear_losses()
+    return losses
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+@contextlib.contextmanager
+def default_seed_generator(generator: keras.random.SeedGenerator) -> Iterator[None]:
+    """Makes unseeded `keras.random` calls on this thread draw from `generator`.
+
+    Keras would otherwise create a variable for each replica's thread, inside the trace.
+    """
+    before = global_state.get_global_attribute("global_seed_generator")
+    global_state.set_global_attribute("global_seed_generator", generator)
+    try:
+        yield
+    finally:
+        global_state.set_global_attribute("global_seed_generator", before)
+
+
+def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a user's function branch on tensors, though our own traces leave AutoGraph off."""
+    enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+    converted = autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(
+        function
+    )
+    return lambda *args, **kwargs: (function if tf.executing_eagerly() else converted)(
+        *args, **kwargs
+    )
+
+
+def called_graphs(graph: tf.Graph) -> list[tf.Graph]:
+    """The graphs of the branches, loops and functions that `graph` calls."""
+    return [function.graph for function in graph._functions.values() if function.graph]
+
+
+def written_handles(function: Any) -> list[tf.Tensor]:
+    """The captured resources that a concrete function may change."""
+    graph = function.graph
+    read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
+    first_capture = len(graph.inputs) - len(function.captured_inputs)
+    return [
+        handle
+        for index, handle in enumerate(function.captured_inputs, first_capture)
+        if handle.dtype == tf.resource and index not in read_only
+    ]
+
+
+def optimized_variables(optimizer: Any) -> list[Any]:
+    """The variables that an optimizer was built on, in the order of its slots."""
+    return list(optimizer._trainable_variables) if optimizer.built else []
+
+
+def learning_rate_source(optimizer: Any) -> Any:
+    """The variable, schedule or function behind an optimizer's learning rate."""
+    return optimizer._learning_rate
+
+
+def share_decay_exclusion(optimizer: Any, variable: Any, stand_in: Any) -> None:
+    """Excludes `stand_in` from weight decay if `variable` is excluded by identity."""
+    excluded = getattr(optimizer, "_exclude_from_weight_decay", ())
+    if optimizer._var_key(variable) in excluded:
+        optimizer._exclude_from_weight_decay.add(optimizer._var_key(stand_in))
+
+
+def ends_in_batch(dataset: tf.data.Dataset) -> bool:
+    """Whether a dataset's last change of grouping was to batch it."""
+    while True:
+        kind = type(dataset).__name__.lower()
+        if "batch" in kind:
+            return "unbatch" not in kind
+        if "groupbywindow" in kind:  # As in bucket_by_sequence_length.
+            return True
+        inputs = dataset._inputs()
+        if not inputs or any(word in kind for word in ("flatmap", "interleave", "window")):
+            return False
+        dataset = inputs[0]
+
+
+def dataset_operations(dataset: tf.data.Dataset) -> set[str]:
+    """The kinds of op in a pipeline, in the pipelines that it captures too."""
+    serialized = dataset._as_serialized_graph(
+        external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
+    )
+    graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
+    return {
+        node.op
+        for nodes in (graph.node, *(f.node_def for f in graph.library.function))
+        for node in nodes
+    }
+
+
+@contextlib.contextmanager
+def recording_custom_gradients(names: list[str]) -> Iterator[None]:
+    """Adds to `names` the gradients that a trace registers, each of which pins its graph."""
+    before = set(ops._gradient_registry.list())
+    try:
+        yield
+    finally:
+        added = set(ops._gradient_registry.list()) - before
+        names.extend(name for name in added if name.startswith("CustomGradient"))
+
+
+def forget_custom_gradients(names: list[str]) -> None:
+    while names:
+        ops._gradient_registry._registry.pop(names.pop(), None)
+
+
+@contextlib.contextmanager
+def one_stack_trace() -> Iterator[None]:
+    """Makes the ops that this thread creates share one Python stack trace.
+
+    XLA has TensorFlow copy each op's trace, and the copy is never freed: megabytes per program.
+    """
+    outer = getattr(_tracing, "stack", None)
+    _tracing.stack, tf_stack.extract_stack = _extract_stack(), _shared_stack
+    try:
+        yield
+    finally:
+        _tracing.stack = outer
+        if outer is None:
+            tf_stack.extract_stack = _extract_stack
+
+
+def _shared_stack(stacklevel: int = 1) -> Any:
+    shared = getattr(_tracing, "stack", None)
+    return _extract_stack(stacklevel + 1) if shared is None else shared
+
+
+def xla_is_in_use() -> bool:
+    """Whether any function of this process, ours or not, can still run an XLA program."""
+    if tf.config.optimizer.get_jit() or "auto_jit" in os.environ.get("TF_XLA_FLAGS", ""):
+        return True
+    runtime = context.context()
+    for name in runtime.list_function_names():
+        with contextlib.suppress(tf.errors.NotFoundError):  # It has died since it was listed.
+            marks = runtime.get_function_def(name).attr
+            if "_XlaMustCompile" in marks and marks["_XlaMustCompile"].b:
+                return True
+    return False
+
+
+def drop_xla_cache() -> int:
+    """Frees every program that XLA has compiled for a CPU. Returns how many resources went."""
+    dropped, buckets = 0, 2**63 - 1
+    with tf.device("/CPU:0"):
+        host = tf.DeviceSpec.from_string(tf.zeros([1]).device)
+        hashes = tf.strings.to_hash_bucket(list(_XLA_CACHE.values()), buckets).numpy().tolist()
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    for index in range(len(tf.config.get_logical_device_configuration(cpu) or [cpu])):
+        device = host.replace(device_index=index).to_string()
+        # A handle names its type by a 64-bit hash, of which the op above gives a remainder.
+        for (name, code), carry in itertools.product(zip(_XLA_CACHE, hashes, strict=True), (0, 1)):
+            proto = tensor_pb2.TensorProto(dtype=tf.resource.as_datatype_enum)
+            proto.resource_handle_val.add(
+                device=device, container=host.job, name=name, hash_code=code + carry * buckets
+            )
+            with tf.device(device), contextlib.suppress(tf.errors.NotFoundError):
+                handle = tf.io.parse_tensor(proto.SerializeToString(), tf.resource)
+                tf.raw_ops.DestroyResourceOp(resource=handle, ignore_lookup_error=False)
+                dropped += 1
+    return dropped

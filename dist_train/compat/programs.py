@@ -1,0 +1,150 @@
+"""Lifts a device's program out of a traced graph, so that it can be compiled without the device."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.ops import gen_xla_ops  # noqa: F401  (Registers XlaAllReduce.)
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
+from tensorflow.python.ops import handle_data_util, resource_variable_ops
+
+HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
+_CLUSTER = "_tpu_replicate"
+_PLACEMENT = (_CLUSTER, "_class", "_output_shapes", "_tpu_input_identity", "_tpu_output_identity")
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Some ops of a graph, as a function of `inputs`.
+
+    In the lowered program a variable's handle stands for its value, and the variables come last.
+    The results are `outputs`, and then the new value of each variable that is written.
+    """
+
+    name: str
+    operations: Sequence[tf.Operation]
+    inputs: Sequence[tf.Tensor]
+    outputs: Sequence[tf.Tensor]
+    rows: int = 1  # The size to give each axis that the graph leaves open.
+
+    @classmethod
+    def of_function(cls, function: Any, rows: int = 1) -> Self:
+        arguments = {tensor.op for tensor in function.inputs}
+        operations = [op for op in function.graph.get_operations() if op not in arguments]
+        return cls(function.graph.name, operations, function.inputs, function.outputs, rows)
+
+    @classmethod
+    def on_tpu(cls, graph: tf.Graph) -> list[Self]:
+        """The program of each call of `TPUStrategy.run` in `graph`."""
+        clusters: dict[bytes, list[tf.Operation]] = {}
+        for op in graph.get_operations():
+            if _CLUSTER in op.node_def.attr and op.type != "TPUReplicateMetadata":
+                clusters.setdefault(op.get_attr(_CLUSTER), []).append(op)
+        programs = []
+        for name, operations in clusters.items():
+            inside = set(operations)
+            inputs = {t.name: t for op in operations for t in op.inputs if t.op not in inside}
+            outputs = [op.outputs[0] for op in operations if _PLACEMENT[-1] in op.node_def.attr]
+            programs.append(cls(name.decode(), operations, list(inputs.values()), outputs))
+        return programs
+
+    @property
+    def arguments(self) -> list[tf.Tensor]:
+        """`inputs`, in the lowered program's order."""
+        return sorted(self.inputs, key=lambda tensor: tensor.dtype == tf.resource)
+
+    @property
+    def variables(self) -> list[tf.TensorSpec]:
+        return [_value_spec(tensor) for tensor in self.inputs if tensor.dtype == tf.resource]
+
+    def lower(self, stage: str = "stablehlo") -> str:
+        """The program as text. Raises `ValueError` if XLA lacks something that it uses."""
+        definition = self._graph_def()
+        specs = [
+            tf.TensorSpec([self.rows if n is None else n for n in tensor.shape], tensor.dtype)
+            for tensor in self.inputs
+            if tensor.dtype != tf.resource
+        ]
+
+        def program(*values: tf.Tensor) -> list[tf.Tensor]:
+            graph, names = tf.compat.v1.get_default_graph(), [t.name for t in self.outputs]
+            arguments = [*values, *(graph.capture(variable.handle) for variable in stand_ins)]
+            mapped = {f"input_{n}:0": value for n, value in enumerate(arguments)}
+            tf.graph_util.import_graph_def(definition, mapped, name="")
+            return [graph.get_tensor_by_name(name) for name in names]
+
+        with tf.init_scope(), tf.device(HOST), _registered(definition.library.function):
+            # Only their shapes are read, so their memory is never touched.
+            empty = (tf.raw_ops.Empty(shape=v.shape, dtype=v.dtype) for v in self.variables)
+            stand_ins = [resource_variable_ops.ResourceVariable(value) for value in empty]
+            return lower(
+                tf.function(program, jit_compile=True, autograph=False), specs, HOST, stage
+            )
+
+    def _graph_def(self) -> Any:
+        whole = self.operations[0].graph.as_graph_def()
+        definition = tf.compat.v1.GraphDef(library=whole.library, versions=whole.versions)
+        renamed = {tensor.name: f"input_{n}" for n, tensor in enumerate(self.arguments)}
+        for tensor in self.inputs:
+            node = definition.node.add(name=renamed[tensor.name], op="Placeholder")
+            node.attr["dtype"].type = tensor.dtype.as_datatype_enum
+        inside = set(self.operations)
+        for op in self.operations:
+            node = definition.node.add(name=op.name, op=op.type, attr=op.node_def.attr)
+            node.input.extend(renamed.get(tensor.name, tensor.name) for tensor in op.inputs)
+            node.input.extend(f"^{other.name}" for other in op.control_inputs if other in inside)
+        functions = definition.library.function
+        every = [*definition.node, *(node for each in functions for node in each.node_def)]
+        for node in every:
+            node.device = ""
+            for key in _PLACEMENT:
+                node.attr.pop(key, None)
+            if node.op == "CrossReplicaSum":  # The same all-reduce, by an op that is not TPU-only.
+                node.op = "XlaAllReduce"
+                node.attr["reduce_op"].s, node.attr["mode"].s = b"Add", b"CrossReplica"
+        _rename_functions(functions, every)
+        return definition
+
+
+def _rename_functions(functions: Iterable[Any], nodes: Iterable[Any]) -> None:
+    """The runtime knows the original functions by name, and would use those instead."""
+    suffix = f"_lifted_{ops.uid()}"
+    names = set()
+    for function in functions:
+        names.add(function.signature.name)
+        function.signature.name += suffix
+    for node in nodes:
+        node.op += suffix * (node.op in names)
+        for value in node.attr.values():
+            for called in (value.func, *value.list.func):
+                if called.name in names:
+                    called.name += suffix
+
+
+def _value_spec(tensor: tf.Tensor) -> tf.TensorSpec:
+    held = handle_data_util.get_resource_handle_data(tensor).shape_and_type
+    if not held:
+        raise ValueError("The model uses a resource that is no variable, such as a lookup table.")
+    return tf.TensorSpec(held[0].shape, held[0].dtype)
+
+
+def lower(function: Any, specs: Sequence[tf.TensorSpec], device: str, stage: str) -> str:
+    """An XLA function as text. Unless it is told the device, TensorFlow runs an op to find it."""
+    with warnings.catch_warnings(action="ignore"):
+        return str(function.experimental_get_compiler_ir(*specs)(stage, device_name=device))
+
+
+@contextlib.contextmanager
+def _registered(functions: Sequence[Any]) -> Iterator[None]:
+    for function in functions:
+        context.context().add_function_def(function)
+    try:
+        yield
+    finally:
+        for function in functions:
+            with contextlib.suppress(tf.errors.OpError):
+                context.context().remove_function(function.signature.name)

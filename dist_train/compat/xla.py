@@ -1,0 +1,82 @@
+"""Functions that XLA compiles, and whether it can."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dist_train.compat import programs
+
+_recorders: list[list[Any]] = []
+
+
+def function(body: Callable[..., Any], signature: Sequence[Any] | None = None) -> Any:
+    """`body` as one XLA program."""
+
+    def traced(*arguments: Any) -> Any:
+        with recording():  # Functions within this one are part of its program.
+            inner = tf.function(body, autograph=False).get_concrete_function(*arguments)
+        if _recorders:
+            _recorders[-1].append(inner)
+        return _call_by_name(inner, arguments)
+
+    traced.__name__ = body.__name__  # Profiles and errors go by it.
+    return tf.function(traced, signature, autograph=False, jit_compile=True)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Any]]:
+    """Collects the concrete function of each XLA program that is traced meanwhile."""
+    _recorders.append([])
+    try:
+        yield _recorders[-1]
+    finally:
+        _recorders.pop()
+
+
+def _call_by_name(inner: Any, arguments: Any) -> Any:
+    """Calls a concrete function as an op of its own.
+
+    TensorFlow searches an XLA function for inputs to compile in as constants. It keeps a copy of
+    every branch, loop and ordinary call that it searches for good, and after `tf.vectorized_map`
+    it takes the data for a constant and compiles again for every batch. It skips this kind of call.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    inner.add_to_graph(graph)
+    inputs = [part for part in tf.nest.flatten(arguments) if tf.is_tensor(part)]
+    call = graph.create_op(
+        inner.name.decode(),
+        inputs + inner.captured_inputs,
+        [output.dtype for output in inner.outputs],
+        name="call",
+        op_def=inner.function_def.signature,
+    )
+    for output, own in zip(call.outputs, inner.outputs, strict=True):
+        output.set_shape(own.shape)
+    if inner.structured_outputs is None:
+        return None
+    return tf.nest.pack_sequence_as(inner.structured_outputs, call.outputs)
+
+
+@functools.cache
+def is_available(device: str) -> bool:
+    """False on the CPU in the tensorflow-tpu package, and on most plugins' devices."""
+    try:
+        trivial = tf.function(lambda x: -x, jit_compile=True, autograph=False)
+        programs.lower(trivial, [tf.TensorSpec([])], device, "hlo")
+    except (ValueError, tf.errors.OpError):
+        return False
+    return True
+
+
+def objection(body: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> str | None:
+    """Why XLA cannot compile a function of tensors, or `None` if it can."""
+    try:
+        with recording() as traced:
+            function(body).get_concrete_function(*specs)
+        programs.Program.of_function(traced[-1]).lower("hlo")
+    except (ValueError, TypeError, tf.errors.OpError) as error:
+        return str(error).strip().splitlines()[0][:400]
+    return None

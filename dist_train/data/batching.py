@@ -1,0 +1,273 @@
+"""Cuts a source into updates, and each update into one batch per replica."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.data.elements import ElementFormat, Leaves
+from dist_train.data.sources import DatasetSource, IndexedSource, Order, Source, numbered
+
+_BULK_VALUES = 2**16
+plain = tf.autograph.experimental.do_not_convert
+
+
+class ReplicaBatch(NamedTuple):
+    """One replica's part of one update.
+
+    Attributes:
+        leaves: The data, stacked as [micro-batch, row, ...] and filled up to one shape.
+        rows: The real rows of each micro-batch. The model never sees the others.
+        extents: For batched data whose lengths vary, each micro-batch's own sizes after the
+            row axis, per varying leaf.
+        more: 1 if this worker has more data in this epoch, else 0.
+    """
+
+    leaves: Leaves
+    rows: tf.Tensor
+    extents: Leaves
+    more: tf.Tensor
+
+    def micro_batch(self, index: Any, format: ElementFormat) -> list[tf.Tensor]:
+        """The leaves of one micro-batch, cut down to their real sizes."""
+        leaves = [leaf[index][: self.rows[index]] for leaf in self.leaves]
+        for position, extent in zip(format.varying, self.extents, strict=False):
+            size = tf.concat([[self.rows[index]], extent[index]], 0)
+            leaf = tf.slice(leaves[position], tf.zeros_like(size), size)
+            leaves[position] = tf.ensure_shape(leaf, [None, *format.shapes[position]])
+        return leaves
+
+
+@dataclasses.dataclass(frozen=True)
+class BatchLayout:
+    """How an update is divided. Without a `batch_size`, each element is a micro-batch."""
+
+    batch_size: int | None
+    micro_batches: int
+    replicas: int
+
+    @property
+    def stride(self) -> int:
+        """The elements that one update takes from the source."""
+        return self.batch_size or self.micro_batches
+
+    @property
+    def rows(self) -> int:
+        """The most examples that a replica takes at once, for unbatched data."""
+        return _ceil(_ceil(self.stride, self.micro_batches), self.replicas)
+
+
+def epoch_batches(
+    source: Source,
+    format: ElementFormat,
+    layout: BatchLayout,
+    own: range,
+    order: Order,
+    start: tf.Tensor,
+) -> tf.data.Dataset:
+    """The batches of the replicas in `own`, stacked, for each update from position `start` on.
+
+    An update is cut into micro-batches first and those are cut among the replicas, so that
+    a synchronised batch norm sees the same examples on any number of replicas. An epoch with
+    no data gives one update with no rows.
+    """
+    if format.batched:
+        blocks = _look_ahead(_stacked_batches(source, format, layout, order, start))
+        return blocks.map(plain(lambda *block: _deal_batches(layout, own, *block)))
+
+    # With fixed shapes, keys are dealt out first and each worker loads only its own. Lengths
+    # that vary are padded to the longest of the whole update, which needs every example.
+    deferred = not format.varying and not isinstance(source, DatasetSource)
+    bulk = None
+    if deferred and isinstance(source, IndexedSource):
+        permutation = order.permutation(source.size)
+        if not source.transforms:
+            bulk, start = _in_bulk(source, format, layout, own, permutation, start)
+        blocks = _index_blocks(permutation, source.size, layout.stride, start)
+    elif deferred:
+        blocks = _look_ahead(_counted(source.keys(order, start).batch(layout.stride)))
+    else:
+        examples = source.elements(order, start).map(_spread(format.flatten, format.spec))
+        batch = examples.padded_batch if format.varying else examples.batch
+        blocks = _look_ahead(_counted(batch(layout.stride)))
+
+    def deal(index: tf.Tensor, block: Any) -> ReplicaBatch:
+        keys, count, more = block
+        indices, rows = _plan_update(layout, own, count)
+        if not deferred:
+            leaves = tuple(tf.gather(leaf, indices) for leaf in keys)
+        elif source.transforms:
+            wanted, slots = tf.unique(tf.reshape(indices, [-1]))
+            seeds = order.key(1, start + index * layout.stride + tf.cast(wanted, tf.int64))
+            made = _transform_each(source, format, source.load(tf.gather(keys[0], wanted)), seeds)
+            leaves = tuple(tf.gather(leaf, tf.reshape(slots, indices.shape)) for leaf in made)
+        else:
+            loaded = source.load(tf.gather(keys[0], indices))
+            leaves = tuple(map(format.narrow, tf.nest.flatten(loaded)))
+        return ReplicaBatch(leaves, rows, (), tf.fill([len(own)], more))
+
+    threads = tf.data.AUTOTUNE if deferred and source.transforms else None
+    dealt = numbered(blocks).map(plain(deal), num_parallel_calls=threads)
+    return dealt if bulk is None else bulk.concatenate(dealt)
+
+
+def row_counts(layout: BatchLayout, examples: int) -> np.ndarray:
+    """How an update of `examples` is divided, as [replica, micro-batch]."""
+    return np.asarray(_plan_rows(layout, range(layout.replicas), examples)[1])
+
+
+def empty_like(spec: Any) -> Any:
+    """Zeros in place of a nest of specs, with 1 for each unknown size."""
+    return tf.nest.map_structure(
+        lambda leaf: tf.zeros([1 if size is None else size for size in leaf.shape], leaf.dtype),
+        spec,
+    )
+
+
+def _ceil(count: Any, parts: Any) -> Any:
+    return (count + parts - 1) // parts
+
+
+def _spread(function: Callable[[Any], Any], spec: Any) -> Callable[..., Any]:
+    """Undoes the way `Dataset.map` spreads a tuple over its function's arguments."""
+    return plain(lambda *parts: function(parts if type(spec) is tuple else parts[0]))
+
+
+def _split(count: Any, parts: Any, index: Any) -> tuple[Any, Any]:
+    """The start and size of part `index` when `count` is cut as evenly as can be."""
+    each, extra = count // parts, count % parts
+    return index * each + tf.minimum(index, extra), each + tf.cast(index < extra, tf.int32)
+
+
+def _plan(starts: Any, sizes: Any, replicas: int, own: range, width: Any) -> tuple[Any, Any]:
+    """Each own replica's indices in the block, [replica, micro-batch, row], and its row counts."""
+    offsets, rows = _split(sizes[None, :], replicas, tf.constant(list(own))[:, None])
+    indices = (starts + offsets)[..., None] + tf.range(width)
+    filler = tf.where(rows[0, 0] > 0, indices[0, 0, 0], 0)
+    return tf.where(tf.range(width) < rows[..., None], indices, filler), rows
+
+
+def _plan_rows(layout: BatchLayout, own: range, count: Any) -> tuple[Any, Any]:
+    # A short update uses fewer micro-batches, not smaller ones.
+    used = _ceil(tf.cast(count, tf.int64) * layout.micro_batches, layout.stride)
+    used = tf.maximum(tf.cast(used, tf.int32), 1)
+    index = tf.range(layout.micro_batches)
+    starts, sizes = _split(count, used, index)
+    sizes = tf.where(index < used, sizes, 0)
+    indices, rows = _plan(starts, sizes, layout.replicas, own, layout.rows)
+    shape = [len(own), layout.micro_batches, layout.rows]
+    return tf.ensure_shape(indices, shape), tf.ensure_shape(rows, shape[:2])
+
+
+def _full_plan(layout: BatchLayout, own: range) -> tuple[Any, Any]:
+    with tf.init_scope():
+        indices, rows = (part.numpy() for part in _plan_rows(layout, own, layout.stride))
+    return tf.constant(indices), tf.constant(rows)
+
+
+def _plan_update(layout: BatchLayout, own: range, count: tf.Tensor) -> tuple[Any, Any]:
+    full = count == layout.stride
+    return tf.cond(full, lambda: _full_plan(layout, own), lambda: _plan_rows(layout, own, count))
+
+
+def _in_bulk(
+    source: IndexedSource,
+    format: ElementFormat,
+    layout: BatchLayout,
+    own: range,
+    permutation: Any,
+    start: Any,
+) -> tuple[tf.data.Dataset, tf.Tensor]:
+    """Deals every update but the last, many at a time. Also returns where the last begins.
+
+    For a small model, running a pipeline once per update would cost more than the update.
+    """
+    size = layout.stride
+    values = sum(leaf.shape.num_elements() for leaf in tf.nest.flatten(format.spec))
+    span = size * max(1, _BULK_VALUES // max(1, values * size))
+    last = start + tf.maximum(source.size - start - 1, 0) // size * size
+
+    def deal(first: tf.Tensor) -> ReplicaBatch:
+        indices, rows = _full_plan(layout, own)
+        keys = tf.reshape(permutation[first : tf.minimum(first + span, last)], [-1, size])
+        dealt = tf.reshape(tf.gather(keys, indices, axis=1), [-1, *indices.shape[1:]])
+        leaves = tuple(map(format.narrow, tf.nest.flatten(source.load(dealt))))
+        count = tf.shape(keys)[0]
+        return ReplicaBatch(leaves, tf.tile(rows, [count, 1]), (), tf.ones([count * len(own)]))
+
+    return tf.data.Dataset.range(start, last, span).map(plain(deal)), last
+
+
+def _index_blocks(permutation: Any, total: int, size: int, start: Any) -> tf.data.Dataset:
+    def block(first: tf.Tensor) -> Any:
+        keys = permutation[first : first + size]
+        return (keys,), tf.size(keys), tf.cast(first + size < total, tf.float32)
+
+    return tf.data.Dataset.range(start, total, size).map(plain(block))
+
+
+def _counted(batches: tf.data.Dataset) -> tf.data.Dataset:
+    return batches.map(plain(lambda *leaves: (leaves, tf.shape(leaves[0])[0])))
+
+
+def _look_ahead(blocks: tf.data.Dataset) -> tf.data.Dataset:
+    """Adds to each `(payload, count)` whether another follows, by holding it back one step."""
+    end = empty_like(blocks.element_spec)
+
+    def hold(held: Any, block: Any) -> Any:
+        return block, (*held, tf.cast(block[1] > 0, tf.float32))
+
+    delayed = blocks.concatenate(tf.data.Dataset.from_tensors(end)).scan(end, plain(hold))
+    return delayed.filter(plain(lambda _, count, more: (count > 0) | (more == 0)))
+
+
+def _transform_each(source: Source, format: ElementFormat, loaded: Any, seeds: tf.Tensor) -> Leaves:
+    def transform(pair: Any) -> Leaves:
+        return format.flatten(source.transform(*pair))
+
+    specs = [
+        tf.TensorSpec(leaf.shape, format.narrow(tf.zeros([], leaf.dtype)).dtype)
+        for leaf in tf.nest.flatten(format.spec)
+    ]
+    return tuple(tf.map_fn(plain(transform), (loaded, seeds), fn_output_signature=tuple(specs)))
+
+
+def _stacked_batches(
+    source: Source, format: ElementFormat, layout: BatchLayout, order: Order, start: tf.Tensor
+) -> tf.data.Dataset:
+    def measure(element: Any) -> Any:
+        leaves = format.flatten(element)
+        extents = tuple(tf.shape(leaves[index])[1:] for index in format.varying)
+        return leaves, tf.shape(leaves[0])[0], extents
+
+    batches = source.elements(order, start).map(_spread(measure, format.spec))
+    stacks = (batches.batch if format.is_fixed else batches.padded_batch)(layout.micro_batches)
+    return stacks.map(plain(lambda *stack: (stack, tf.size(stack[1]))))
+
+
+def _deal_batches(
+    layout: BatchLayout, own: range, stack: Any, count: Any, more: Any
+) -> ReplicaBatch:
+    leaves, sizes, extents = stack
+    height = leaves[0].shape[1] or tf.shape(leaves[0])[1]
+    index = tf.range(layout.micro_batches)
+    present = tf.minimum(index, tf.size(sizes) - 1)
+    sizes = tf.where(index < count, tf.gather(sizes, present), 0)
+    width = _ceil(height, layout.replicas)
+    indices, rows = _plan(present * height, sizes, layout.replicas, own, width)
+    lead = [len(own), layout.micro_batches]
+
+    def deal(leaf: tf.Tensor) -> tf.Tensor:
+        shape = tf.shape(leaf)
+        flat = tf.reshape(leaf, tf.concat([[shape[0] * shape[1]], shape[2:]], 0))
+        static = [*lead, width if isinstance(width, int) else None, *leaf.shape[2:]]
+        return tf.ensure_shape(tf.gather(flat, indices), static)
+
+    return ReplicaBatch(
+        tuple(map(deal, leaves)),
+        tf.ensure_shape(rows, lead),
+        tuple(tf.stack([tf.gather(extent, present)] * len(own)) for extent in extents),
+        tf.fill([len(own)], more),
+    )

@@ -1,0 +1,278 @@
+"""The input pipeline: one source, checked against the config and distributed to the replicas."""
+
+import copy
+import dataclasses
+import zlib
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import internals
+from dist_train.config import Config
+from dist_train.data import batching
+from dist_train.data.batching import BatchLayout
+from dist_train.data.delivery import Delivered, Reader, delivery_for
+from dist_train.data.elements import ElementFormat, looks_batched, peek
+from dist_train.data.sources import DatasetSource, IndexedSource, Order, Source, as_source
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.errors import UsageError
+
+_SAMPLE_SIZE = 2
+_DEFAULT_EVAL_BATCH = 32
+# An iterator's spec includes the identity of its options, so new ones would cause a trace.
+_TO_DEVICE = tf.distribute.InputOptions()
+_ON_HOST = tf.distribute.InputOptions(experimental_fetch_to_device=False)
+_ON_HOST_APART = tf.distribute.InputOptions(
+    experimental_fetch_to_device=False,
+    experimental_replication_mode=tf.distribute.InputReplicationMode.PER_REPLICA,
+)
+
+BATCHED_ALREADY = (
+    "{name} is batched already, so batch_size would batch it twice. Leave batch_size unset, or "
+    "remove .batch() from the data. If each element really is one example, say so with "
+    "dist_train.data.dataset(data, batched=False)."
+)
+NOT_BATCHED = "{name} holds single examples, so it needs a batch size. Set batch_size."
+
+
+class InputPipeline:
+    """Makes distributed iterators that start at any position, and yield one update at a time.
+
+    Attributes:
+        source: The opened source. With `per_worker` data, this process's first part.
+        format: The structure and shapes of its elements.
+        layout: How an update is divided.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        config: Config,
+        group: WorkerGroup,
+        *,
+        name: str,
+        training: bool,
+        input_rank: int | None = None,
+        keep_float64: bool = False,
+    ) -> None:
+        self.name = name
+        self._group = group
+        self._seed = config.seed
+        self._sources: dict[int, Source] = {}  # By host, where each has its own data.
+        peeked = []
+        for index, host in enumerate(group.hosts, group.index):
+            with tf.device(host):
+                self._sources[index] = as_source(data).open(index, group.size * len(group.hosts))
+                peeked.append(peek(self._sources[index], _SAMPLE_SIZE, name))
+            if self._sources[index].shards == 1:
+                break
+        self.source = self._sources[group.index]
+        spec, self._first = next((pair for pair in peeked if pair[1]), peeked[0])
+        expected = config.batch_size is None
+        seen = looks_batched(self.source, spec, next(iter(self._first), None), input_rank)
+        self.batching_is_assumed = seen is None
+        batched = expected if seen is None else seen
+        if training and batched != expected:
+            raise UsageError((BATCHED_ALREADY if batched else NOT_BATCHED).format(name=name))
+        if not training and self.source.infinite:
+            raise UsageError(f"{name} never ends. Remove .repeat(), or add .take(n).")
+        self.format = ElementFormat(spec, batched, keep_float64)
+        self._shuffle = config.shuffle and training and not batched
+        # Sources that can seek run on from one epoch to the next without a new iterator.
+        self.spans_epochs = training and self.source.seekable
+        self.element_rows = self._agree_with_other_workers()
+        size = None if batched else config.batch_size or _DEFAULT_EVAL_BATCH
+        self._arrange(BatchLayout(size, 1, group.replicas))
+
+    def arranged(self, micro_batches: int, batch_size: int | None = None) -> "InputPipeline":
+        """The same data with each update cut into `micro_batches`."""
+        pipeline = copy.copy(self)
+        size = None if self.format.batched else batch_size or self.layout.batch_size
+        count = min(micro_batches, size or micro_batches)
+        pipeline._arrange(BatchLayout(size, count, self._group.replicas))
+        return pipeline
+
+    @property
+    def examples_per_update(self) -> int:
+        """Exact for unbatched data, and judged by the first element for batched data."""
+        return self.layout.batch_size or self.element_rows * self.layout.micro_batches
+
+    @property
+    def updates_per_epoch(self) -> int | None:
+        size = self.source.size
+        return None if size is None else -(-size // self.layout.stride)
+
+    @property
+    def rows(self) -> int:
+        """The most examples that a replica takes at once."""
+        layout = self._layout_of(self._group.index)
+        return -(-self.element_rows // layout.replicas) if self.format.batched else layout.rows
+
+    @property
+    def is_bounded(self) -> bool:
+        """Whether `rows` and the shapes of `specs` bound every micro-batch on every worker."""
+        return self.format.is_fixed and self.source.shards == 1
+
+    def always_full(self, position: int) -> bool:
+        """Whether every micro-batch of every replica, from `position` on, has the same shape."""
+        layout, size = self.layout, self.source.size
+        whole = self.source.infinite or (size is not None and size % layout.stride == 0)
+        if not whole or position % layout.stride or self.format.varying or self.source.shards > 1:
+            return False
+        if self.format.batched:
+            height = tf.nest.flatten(self.format.spec)[0].shape[0]
+            return height is not None and height % layout.replicas == 0
+        return layout.stride % (layout.micro_batches * layout.replicas) == 0
+
+    def sample(self, rows: int) -> tuple[tf.Tensor, ...]:
+        """The leaves of a micro-batch made of the first elements, to build the model with."""
+        with tf.device(self._group.host):
+            return self.format.sample(self._first or [batching.empty_like(self.format.spec)], rows)
+
+    def specs(self) -> list[tf.TensorSpec]:
+        """The leaves of a full micro-batch."""
+        return self.format.specs(self.rows)
+
+    def calls_python(self) -> bool:
+        """Whether reading the data needs the process that built the pipeline."""
+        with tf.device(self._group.host):
+            operations = internals.dataset_operations(self.local_dataset(0, 0))
+        return any("PyFunc" in kind for kind in operations)
+
+    def reader(self, epoch: int = 0, position: int = 0) -> Reader:
+        """Starts to read at `position` in `epoch`."""
+        with tf.device(self._group.host):
+            if self._start != (epoch, position):
+                self._start, self._distributed = (
+                    (epoch, position),
+                    self._distribute(epoch, position),
+                )
+            iterator = iter(self._distributed)
+            announces = self._group.policy.static_shapes
+            return Reader(iterator, np.array(self.take(iterator).next_rows) if announces else None)
+
+    def take(self, iterator: Any) -> Delivered:
+        """The next update's input."""
+        element, group = iterator.get_next(), self._group
+        if self._feeds_from_one_host():
+            element = tf.nest.map_structure(lambda p: group.per_replica(tf.unstack(p)), element)
+        return self._delivery.unwrap(element)
+
+    def local_dataset(
+        self, epoch: int, position: int, context: tf.distribute.InputContext | None = None
+    ) -> tf.data.Dataset:
+        """One host's endless stream of `ReplicaBatch`es, for each of its replicas in turn."""
+        make = self._epoch_function(context or self._own_context())
+        start = position
+        if self.source.shards > 1:
+            host = (context or self._own_context()).input_pipeline_id
+            start = position // self.layout.stride * self._layout_of(host).stride
+        epochs = tf.data.Dataset.range(epoch, 2**28 if self.spans_epochs else epoch + 1)
+        updates = epochs.flat_map(
+            batching.plain(lambda number: make(number, tf.cast(number == epoch, tf.int64) * start))
+        )
+        # A worker that has run out joins in with empty batches until all have. Never ending
+        # also spares tf.distribute a collective per step to ask who has data.
+        idle = tf.data.Dataset.from_tensors(batching.empty_like(updates.element_spec)).repeat()
+        return updates.concatenate(idle).prefetch(2).unbatch()
+
+    def _distribute(self, epoch: int, position: int) -> Any:
+        group = self._group
+
+        def stream(context: tf.distribute.InputContext) -> tf.data.Dataset:
+            replicas = group.replicas // context.num_input_pipelines
+            batches = self._delivery.wrap(self.local_dataset(epoch, position, context), replicas)
+            endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+            options = tf.data.Options()
+            source = self._sources.get(context.input_pipeline_id, self.source)
+            if isinstance(source, DatasetSource):
+                options = source.dataset.options().merge(options)
+            options.deterministic = True
+            options.experimental_optimization.inject_prefetch = False
+            return batches.apply(endless).with_options(options)
+
+        if self._feeds_from_one_host():
+            return stream(tf.distribute.InputContext()).batch(group.replicas, drop_remainder=True)
+        options = _TO_DEVICE
+        if group.policy.is_host:
+            # Replicas that can each look up their own rows need no thread to deal them out.
+            indexed = isinstance(self.source, IndexedSource) and not self.format.varying
+            mirrored = isinstance(group.strategy, tf.distribute.MirroredStrategy)
+            options = _ON_HOST_APART if indexed and mirrored else _ON_HOST
+        return group.strategy.distribute_datasets_from_function(stream, options)
+
+    def _feeds_from_one_host(self) -> bool:
+        """On a pod: whether the data is tied to the first host, which must then read for all.
+
+        A user's `Dataset` and lookup tables cannot be copied to the other hosts, and local
+        files are not there.
+        """
+        if len(self._group.hosts) == 1 or self.source.shards > 1:
+            return False
+        captured = self._epoch_function(self._own_context()).captured_inputs
+        held = any(tensor.dtype in (tf.resource, tf.variant) for tensor in captured)
+        return held or self.source.reads_local_files
+
+    def _own_context(self) -> tf.distribute.InputContext:
+        group = self._group
+        return tf.distribute.InputContext(group.size * len(group.hosts), group.index)
+
+    def _epoch_function(self, context: tf.distribute.InputContext) -> Any:
+        """A traced function from an epoch and a position to one host's updates."""
+        host, each = context.input_pipeline_id, self._group.replicas // context.num_input_pipelines
+        own = range(each) if self.source.shards > 1 else range(host * each, (host + 1) * each)
+        source, layout = self._sources.get(host, self.source), self._layout_of(host)
+        element_format, seed, shuffle = self.format, self._seed, self._shuffle
+
+        def epoch(number: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
+            # Dataset.shuffle mixes in the global seed, which another runner may have changed.
+            internals.seed_graph(seed % (2**31 - 2) + 1)
+            order = Order(seed, number, shuffle)
+            return batching.epoch_batches(source, element_format, layout, own, order, start)
+
+        if (host, own) not in self._epochs:
+            scalar = tf.TensorSpec([], tf.int64)
+            with tf.init_scope():
+                traced = tf.function(epoch, autograph=False).get_concrete_function(scalar, scalar)
+            self._epochs[host, own] = traced
+        return self._epochs[host, own]
+
+    def _arrange(self, layout: BatchLayout) -> None:
+        if layout.batch_size is not None and layout.batch_size < self.source.shards:
+            raise UsageError(
+                f"per_worker data needs a batch_size of at least {self.source.shards}."
+            )
+        self.layout = layout
+        self._delivery = delivery_for(self._group, self.rows)
+        self._epochs: dict[tuple[int, range], Any] = {}
+        self._distributed: Any = None
+        self._start: tuple[int, int] | None = None
+
+    def _layout_of(self, host: int) -> BatchLayout:
+        """With `per_worker` data, each host fills its own part of an update."""
+        hosts, size = self.source.shards, self.layout.batch_size
+        if hosts == 1:
+            return self.layout
+        size = size and size // hosts + (host < size % hosts)
+        return dataclasses.replace(
+            self.layout, batch_size=size, replicas=self.layout.replicas // hosts
+        )
+
+    def _agree_with_other_workers(self) -> int:
+        """Checks that the data is there and is shared. Returns the rows of one element."""
+        leaves = tf.nest.flatten(self._first)
+        rows = leaves[0].shape[0] if leaves and self.format.batched else len(leaves[:1])
+        digest = 0
+        if isinstance(self.source, DatasetSource) and self.source.shards == 1:
+            for leaf in leaves:
+                digest = zlib.crc32(tf.io.serialize_tensor(leaf).numpy(), digest)
+        facts = self._group.gather([rows, digest, self.source.size or 0])
+        if not facts[:, 0].any():
+            raise UsageError(f"{self.name} is empty. Check its split, paths and filters.")
+        if self.source.shards == 1 and (facts != facts[0]).any():
+            raise UsageError(
+                f"{self.name} differs between the workers. Give all the same data in the same "
+                "order, or give each its own part with dist_train.data.per_worker."
+            )
+        return int(facts[:, 0].max())

@@ -1,0 +1,44 @@
+"""A replica context in which a replica talks to no other."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import tensorflow as tf
+
+from dist_train.compat.collectives import LOCAL_STRATEGY
+
+
+class LocalReplicaContext(tf.distribute.ReplicaContext):
+    """Keeps a replica on its own variables, and makes every synchronisation point local.
+
+    In this context an optimizer applies the gradients that it is given rather than summing
+    them again, and may do so within a loop, a branch or an XLA function.
+
+    Attributes:
+        asked_to_sync: Whether any code in the context tried to reach the other replicas.
+    """
+
+    def __init__(self, strategy: tf.distribute.Strategy, replica: Any) -> None:
+        super().__init__(strategy, replica)
+        self.asked_to_sync = False
+
+    @classmethod
+    def here(cls) -> Self:
+        """The local context of the replica that is running now."""
+        context = tf.distribute.get_replica_context()
+        replica = context.replica_id_in_sync_group
+        known = tf.get_static_value(replica)
+        return cls(context.strategy, replica if known is None else int(known))
+
+    def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
+        self.asked_to_sync = True
+        return value
+
+    def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
+        self.asked_to_sync = True
+        copies = self.num_replicas_in_sync
+        return tf.nest.map_structure(lambda part: tf.concat([part] * copies, axis), value)
+
+    def merge_call(self, merge_fn: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
+        self.asked_to_sync = True
+        return merge_fn(LOCAL_STRATEGY, *args, **(kwargs or {}))

@@ -1,0 +1,96 @@
+"""The processes that train one model together, and how their Python sides agree."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import collectives
+from dist_train.config import Config
+from dist_train.distribute import strategy as strategies
+from dist_train.distribute.device_policy import DevicePolicy, policy_for
+from dist_train.host import hardware
+
+
+class WorkerGroup:
+    """This process's rank among the workers, and the devices that it drives.
+
+    Every worker must make the same calls to `gather` in the same order. In a group of one,
+    nothing is sent.
+
+    Attributes:
+        devices: One for each replica that this process drives.
+        hosts: The CPUs next to those devices. Only a TPU pod has more than one.
+        host: The first of `hosts`, which builds the task and runs the loop.
+        size: The number of worker processes.
+    """
+
+    def __init__(
+        self, strategy: tf.distribute.Strategy, policy: DevicePolicy | None = None
+    ) -> None:
+        self.strategy = strategy
+        self.policy = policy or policy_for(strategies.device_type(strategy))
+        self.replicas: int = strategy.num_replicas_in_sync
+        self.devices: tuple[str, ...] = tuple(strategy.extended.worker_devices)
+        self.hosts = tuple(dict.fromkeys(map(_host_of, self.devices)))
+        self.host = self.hosts[0]
+        self.size = self.replicas // len(self.devices)
+        self.index = hardware.worker_index() if self.size > 1 else 0
+        self.first_replica = self.index * len(self.devices)
+        # A collective keeps the shape that it first saw, so each size has a function of its own.
+        self._sums: dict[int, Any] = {}
+
+    @property
+    def is_chief(self) -> bool:
+        return self.index == 0
+
+    def pack_bytes(self, config: Config) -> int:
+        """The size up to which tensors share a buffer for a collective."""
+        given = config.pack_megabytes
+        return int((self.policy.pack_megabytes if isinstance(given, str) else given) * 2**20)
+
+    def parts(self, variable: Any) -> tuple[Any, ...]:
+        """This process's copies of a variable or value, one per replica."""
+        return tuple(self.strategy.experimental_local_results(variable))
+
+    def per_replica(self, values: Sequence[Any]) -> Any:
+        """The inverse of `parts`."""
+        return self.strategy.experimental_distribute_values_from_function(
+            lambda context: values[context.replica_id_in_sync_group % len(values)]
+        )
+
+    def all_gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """In a replica: joins each tensor with the other replicas' along the first axis."""
+        if self.replicas == 1:
+            return list(tensors)
+        context = tf.distribute.get_replica_context()
+        launchers = collectives.launchers(self.strategy, self.policy.runs_ahead)
+        if not launchers or not all(tensor.shape.is_fully_defined() for tensor in tensors):
+            return list(context.all_gather(list(tensors), axis=0))
+        replica = int(tf.get_static_value(context.replica_id_in_sync_group))
+        return [launchers[replica % len(launchers)](tensor) for tensor in tensors]
+
+    def gather(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
+        """Returns every worker's `values`, as float64 with one row per worker."""
+        rows = np.zeros((self.size, *np.shape(values)))
+        rows[self.index] = values
+        if self.size == 1:
+            return rows
+        others = [np.zeros(rows.size)] * (len(self.devices) - 1)
+        spread = self.per_replica([tf.constant(part) for part in (rows.ravel(), *others)])
+        if rows.size not in self._sums:
+            add = tf.function(lambda v: self.strategy.reduce("SUM", v, None), autograph=False)
+            self._sums[rows.size] = add
+        return np.asarray(self._sums[rows.size](spread)).reshape(rows.shape)
+
+
+@functools.cache
+def group_of(strategy: tf.distribute.Strategy) -> WorkerGroup:
+    return WorkerGroup(strategy)
+
+
+def _host_of(device: str) -> str:
+    spec = tf.DeviceSpec.from_string(device)
+    return str(spec.replace(device_type="CPU", device_index=0).to_string())

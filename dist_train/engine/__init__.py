@@ -1,0 +1,1 @@
+"""The compiled side of a run. Read loop.py first."""

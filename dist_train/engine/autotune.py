@@ -1,0 +1,193 @@
+"""The choices behind `auto`: whether to use XLA, how to cut a batch, and how long a call is."""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import tensorflow as tf
+
+from dist_train.compat import xla
+from dist_train.config import Config
+from dist_train.data.pipeline import InputPipeline
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.engine.step_builder import StepBuilder
+from dist_train.errors import UsageError
+from dist_train.model.analysis import GraphAnalysis
+from dist_train.model.built_task import BuiltTask
+
+# Fewer updates than this would not win back a second compilation.
+MEASURE_FROM_UPDATES = 1000
+# Up to this many values per tensor, launching an op costs more than running it.
+_LAUNCH_BOUND = 2**17
+_SIZE_FROM_VALUES = {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition"}
+_MEMORY_MARGIN = 1 / 8  # A micro-batch is chosen only if one this much larger fits.
+_CALL_SECONDS = 0.5
+_LONGEST_CALL_SECONDS = 2.0
+
+
+@dataclasses.dataclass
+class TunedSettings:
+    """What `auto` has settled on. Checkpoints keep it, so that a resume rounds alike."""
+
+    layout: str = ""  # The devices that the choices were made for.
+    jit: bool | None = None
+    reason: str = ""
+    micro_batches: int | None = None
+    updates_per_second: float | None = None
+
+    @classmethod
+    def reused(cls, earlier: Sequence[Any], config: Config, group: WorkerGroup) -> Self | None:
+        """Of stored settings for these devices, those with the smallest micro-batch."""
+        fitting = [each for each in earlier if each and each["layout"] == layout(config, group)]
+        return cls(**max(fitting, key=lambda each: each["micro_batches"] or 0)) if fitting else None
+
+    def updates_per_call(self, limit: int | str) -> int:
+        """Enough to hide Python's overhead, and few enough to answer a signal soon."""
+        if self.updates_per_second is None:
+            return 1
+        if isinstance(limit, int):
+            return max(1, min(limit, int(self.updates_per_second * _LONGEST_CALL_SECONDS)))
+        return max(1, int(self.updates_per_second * _CALL_SECONDS))
+
+    def observe(self, updates: int, seconds: float) -> None:
+        # Updates that get slower are believed at once, and faster ones by degrees.
+        rate = updates / max(seconds, 1e-6)
+        self.updates_per_second = min(rate, 16 * max(self.updates_per_second or rate, 1.0))
+
+
+def layout(config: Config, group: WorkerGroup) -> str:
+    return f"{group.replicas} {group.policy.name}, batch {config.batch_size}, {config.precision}"
+
+
+def settle(
+    tuned: TunedSettings,
+    built: BuiltTask,
+    builder: StepBuilder,
+    pipeline: InputPipeline,
+    planned_updates: int,
+) -> InputPipeline:
+    """Fills in what `tuned` lacks, and returns the pipeline cut accordingly."""
+    config, group = built.config, built.group
+    if group.policy.static_shapes:
+        tuned.jit, tuned.reason = False, "a TPU compiles everything"
+    elif config.jit_compile != "auto":
+        tuned.jit, tuned.reason = bool(config.jit_compile), "as configured"
+        if tuned.jit and (obstacle := xla_obstacle(built.analyses)):
+            raise UsageError(f"jit_compile is on, but {obstacle}. Use jit_compile=auto.")
+    elif not xla.is_available(group.devices[0]):
+        tuned.jit, tuned.reason = False, "this TensorFlow has no XLA for the device"
+    elif tuned.jit is None:
+        long_run = planned_updates >= MEASURE_FROM_UPDATES
+        varies = bool(pipeline.format.varying)
+        tuned.jit, tuned.reason = jit_by_rule(built.analyses, group, varies, long_run)
+
+    def try_update(count: int) -> None:
+        rows = pipeline.arranged(count).layout.rows
+        padded = math.ceil(rows * (1 + _MEMORY_MARGIN)) if rows > 1 else rows
+        larger = pipeline.arranged(count, padded * count * group.replicas)
+        if group.size > 1:  # A worker that fails alone must not leave the others in the reduce.
+            _on_every_worker(builder.dry_accumulation(larger, bool(tuned.jit)), group)
+        builder.dry_update(larger, bool(tuned.jit))
+
+    if config.accumulation_steps == "auto":
+        examples = pipeline.examples_per_update
+        tuned.micro_batches = tuned.micro_batches or fewest_micro_batches(
+            try_update, examples, group
+        )
+        pipeline = pipeline.arranged(tuned.micro_batches)
+    if tuned.jit is None:
+        dry_run = functools.partial(builder.dry_accumulation, pipeline)
+        tuned.jit, tuned.reason = jit_by_measurement(dry_run, group)
+    return pipeline
+
+
+def xla_obstacle(analyses: Sequence[GraphAnalysis]) -> str | None:
+    """Why XLA would fail or give wrong results, or `None`."""
+    for analysis in analyses:
+        if analysis.syncs:
+            return "the model synchronises between replicas"
+        if analysis.draws_statefully:
+            return "XLA would ignore the seed of tf.random's ops"
+        if objection := analysis.xla_objection():
+            return f"XLA cannot compile the model: {objection}"
+    return None
+
+
+def jit_by_rule(
+    analyses: Sequence[GraphAnalysis], group: WorkerGroup, lengths_vary: bool, long_run: bool
+) -> tuple[bool | None, str]:
+    """Whether XLA should compile the forward and backward pass, and why. `None`: measure."""
+    operations = set().union(*(analysis.operations for analysis in analyses))
+    small = max(analysis.largest for analysis in analyses) <= _LAUNCH_BOUND
+    on_cpu = group.policy.is_host
+    if lengths_vary:
+        return False, "every new length would be compiled again"
+    if operations & _SIZE_FROM_VALUES:
+        return False, "some shapes depend on values"
+    if on_cpu and any("Conv" in kind or "Pool" in kind for kind in operations):
+        return False, "XLA's convolutions are slow on a CPU"
+    if on_cpu and not small and not long_run:
+        return False, "the run is too short to try it"
+    if obstacle := xla_obstacle(analyses):
+        return False, obstacle
+    if small:
+        return True, "the model's ops are small"
+    return (None, "") if long_run else (True, "it usually pays on a GPU")
+
+
+def jit_by_measurement(
+    dry_run: Callable[[bool], Callable[[], None]], group: WorkerGroup
+) -> tuple[bool, str]:
+    """Times both forms in turns. All workers reach the same verdict."""
+    candidates = [dry_run(False), dry_run(True)]
+    best = [float("inf")] * 2
+    for turn in range(6):
+        for index, candidate in enumerate(candidates):
+            start = time.perf_counter()
+            candidate()
+            if turn:  # The first turn compiles.
+                best[index] = min(best[index], time.perf_counter() - start)
+    plain, compiled = group.gather(best).max(axis=0)
+    # A clear margin keeps noise from choosing differently in two runs of one task.
+    return bool(
+        compiled < 0.9 * plain
+    ), f"measured {compiled * 1e3:.1f} ms with, {plain * 1e3:.1f} ms without"
+
+
+def fewest_micro_batches(
+    try_update: Callable[[int], None], examples: int, group: WorkerGroup
+) -> int:
+    """Finds the largest micro-batch that fits on every worker, by halving and then bisecting."""
+    most = -(-examples // group.replicas)
+
+    def fits(count: int) -> bool:
+        try:
+            _on_every_worker(functools.partial(try_update, count), group)
+        except tf.errors.ResourceExhaustedError:
+            if count == most:
+                raise
+            return False
+        return True
+
+    too_few, enough = 0, 1
+    while not fits(enough) and enough < most:
+        too_few, enough = enough, min(2 * enough, most)
+    # Each try is a trace, so stop within an eighth of the answer.
+    while enough - too_few > max(1, enough // 8):
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if fits(middle) else (middle, enough)
+    return enough
+
+
+def _on_every_worker(attempt: Callable[[], None], group: WorkerGroup) -> None:
+    """Runs `attempt`, and raises on all workers if any of them ran out of memory."""
+    try:
+        attempt()
+    except tf.errors.ResourceExhaustedError:
+        group.gather([True])
+        raise
+    if group.gather([False]).any():
+        raise tf.errors.ResourceExhaustedError(None, None, "Another worker ran out of memory.")

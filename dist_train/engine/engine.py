@@ -1,0 +1,203 @@
+"""The engine: a built task with its optimizers and compiled loops. A rebuild makes a new one."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from dist_train.compat import cleanup
+from dist_train.data.delivery import Reader
+from dist_train.engine import autotune, ema, out_of_memory
+from dist_train.engine.evaluator import Evaluator
+from dist_train.engine.loop import Loop
+from dist_train.engine.metric_state import MetricState
+from dist_train.engine.named_variables import NamedVariables
+from dist_train.engine.step_builder import StepBuilder
+from dist_train.errors import UsageError
+from dist_train.model.built_task import BuiltTask
+from dist_train.storage.progress import Cursor, Window
+from dist_train.update.optimizer import Optimizer
+from dist_train.update.stats import UpdateStats
+
+
+class Engine:
+    """Trains and evaluates one built task.
+
+    Args:
+        carried: Tensors from a checkpoint or an earlier engine, by name.
+        given: Returns new weights by name, whose optimizer slots start fresh.
+        tuned: What `auto` settled on earlier in the run.
+
+    Attributes:
+        train_loop: The loop that made, or will make, the current update.
+        is_warm: Whether the training loop has run, and so has been compiled.
+    """
+
+    def __init__(
+        self,
+        built: BuiltTask,
+        carried: Mapping[str, Any] | None = None,
+        given: Callable[[NamedVariables], Mapping[str, Any]] | None = None,
+        tuned: autotune.TunedSettings | None = None,
+    ) -> None:
+        cleanup.watch(self)
+        self.built = built
+        self.config, self.group = built.config, built.group
+        self.pipeline = built.train_pipeline
+        self.metrics = MetricState(built)
+        self.state = state = NamedVariables(built, self.metrics)
+        self.tuned = tuned or autotune.TunedSettings(autotune.layout(self.config, self.group))
+
+        # Weights come first, since some optimizers start their slots from them.
+        replaced = given(state) if given else {}
+        values = {**(carried or {}), **replaced}
+        before = list(state.variables)
+        state.restore(values, before)
+        self.optimizers = [
+            Optimizer(analysis, self.config, built.tracker, self.group)
+            for analysis in built.analyses
+        ]
+        for objective, optimizer in zip(built.objectives, self.optimizers, strict=True):
+            state.add_optimizer(objective.name, optimizer)
+        ema.start_from_weights(state)
+        slots = list(state.variables)[len(before) :]
+        state.restore(values, [name for name in slots if state.owners.get(name) not in replaced])
+
+        self.builder = StepBuilder(built, self.optimizers)
+        self.evaluator = Evaluator(built, self.metrics, self.builder, self.tuned)
+        self.recut(self.pipeline.layout.micro_batches)
+
+    def prepare(self, cursor: Cursor, planned_updates: int) -> None:
+        """Settles every `auto` and traces the training loop, without changing the run's state."""
+        if self.train_loop:
+            return
+        cleanup.collect()  # The model before this one is often let go of only now.
+        size = self.pipeline.source.size
+        if size is not None and cursor.position >= size:  # The data has shrunk under the run.
+            cursor.move(0, 0, ended=True)
+        with self.built.tracing():
+            self.pipeline = autotune.settle(
+                self.tuned, self.built, self.builder, self.pipeline, planned_updates
+            )
+        self._choose_loop(cursor)
+
+    def advance(self, cursor: Cursor, count: int, window: Window) -> UpdateStats:
+        """Makes up to `count` updates, moves the cursor, and adds their losses to `window`."""
+        return out_of_memory.advance(self, cursor, count, window)
+
+    def call_loop(
+        self, cursor: Cursor, count: int, window: Window, objectives_done: int = 0
+    ) -> tuple[list[UpdateStats], BaseException | None]:
+        """One call of the loop. The cursor follows every whole update, even if the call fails.
+
+        Args:
+            objectives_done: How many objectives a failed call has applied to this update.
+
+        Returns:
+            The stats of each objective that was to run, and the call's error, if any.
+        """
+        self.prepare(cursor, count)
+        loop, reader, failure = self._choose_loop(cursor), self._seek(cursor), None
+        if objectives_done:
+            with self.built.tracing():
+                loop = Loop(loop.steps[objectives_done:], reader)
+        try:
+            loop.run(reader, cursor.step, count)
+        except (tf.errors.OpError, KeyboardInterrupt) as error:
+            failure = error
+        every = loop.stats(window)
+        last = every[-1]
+        if last.ended and not last.examples and not cursor.position:
+            self._reader_at = None
+            raise UsageError(
+                f"train_data was empty in epoch {cursor.epoch + 1}. A generator function "
+                "must start afresh each time that it is called."
+            )
+        cursor.move(int(last.updates), self.pipeline.layout.stride, bool(last.ended))
+        overran = failure is not None or any(stats.diverged for stats in every)
+        stale = overran or (last.ended and not self.pipeline.spans_epochs)
+        self._reader_at = None if stale else (cursor.epoch, cursor.position)
+        window.updates += int(last.updates)
+        window.skipped += int(max(stats.skipped for stats in every))
+        self.is_warm = True
+        return every, failure
+
+    def evaluate(self, data: Any, should_stop: Callable[[], bool]) -> dict[str, Any] | None:
+        """Scores `data`, or the task's own if it is `None`. Returns `None` if stopped."""
+        built = self.built
+        source = built.eval_pipeline if data is None else built.open(data, "The data", False)
+        if source is None:
+            raise UsageError("The task has no eval_data. Add it, or call evaluate(data).")
+        return out_of_memory.retry(
+            self,
+            lambda: self.evaluator.score(
+                self.evaluator.arrange(source, self.pipeline), should_stop
+            ),
+        )
+
+    def recut(self, micro_batches: int) -> None:
+        """Cuts updates into `micro_batches` from now on. The loop is traced again."""
+        self.pipeline = self.pipeline.arranged(micro_batches)
+        self.train_loop: Loop | None = None
+        self.is_warm = False
+        self._loops: dict[bytes, Loop] = {}
+        self._reader: Reader | None = None
+        self._reader_at: tuple[int, int] | None = None
+
+    def training_scores(self) -> dict[str, Any]:
+        """The metrics since the last call, which start afresh, and the learning rate."""
+        with tf.device(self.group.host):
+            rate = self.optimizers[0].learning_rate()
+        scores = self.metrics.results(self.metrics.take())
+        return scores if rate is None else scores | {"learning_rate": rate}
+
+    @property
+    def can_evaluate(self) -> bool:
+        return self.built.eval_pipeline is not None
+
+    @property
+    def scales_loss(self) -> bool:
+        """Whether skipped updates are routine, as they are while a loss scale settles."""
+        return self.optimizers[0].scaler is not None
+
+    @property
+    def draws_statefully(self) -> bool:
+        return any(analysis.draws_statefully for analysis in self.built.analyses)
+
+    def describe(self) -> str:
+        count, tuned = self.pipeline.layout.micro_batches, self.tuned
+        return (
+            f"Each update is {count} micro-batch{'es' * (count > 1)} of up to "
+            f"{self.pipeline.rows} examples per replica. jit_compile is "
+            f"{'on' if tuned.jit else 'off'}: {tuned.reason}."
+        )
+
+    def updates_per_call(self) -> int:
+        return self.tuned.updates_per_call(self.config.steps_per_loop) if self.is_warm else 1
+
+    def observe(self, updates: int, seconds: float) -> None:
+        """Takes note of how long a call of the loop took on the slowest worker."""
+        self.tuned.observe(updates, seconds)
+
+    def seconds_waited(self) -> float:
+        return self.train_loop.seconds_waited() if self.train_loop else 0.0
+
+    def _choose_loop(self, cursor: Cursor) -> Loop:
+        """There is one loop, except on a TPU, which has one for each set of row counts."""
+        reader, built = self._seek(cursor), self.built
+        if reader.shape_key not in self._loops:
+            with built.tracing():
+                jit = bool(self.tuned.jit)
+                steps = self.builder.steps(
+                    self.pipeline, reader, built.analyses, jit, cursor.position
+                )
+                self._loops[reader.shape_key] = Loop(steps, reader)
+        self.train_loop = self._loops[reader.shape_key]
+        return self.train_loop
+
+    def _seek(self, cursor: Cursor) -> Reader:
+        if self._reader is None or self._reader_at != (cursor.epoch, cursor.position):
+            self._reader = None  # Its prefetched batches go before the next ones come.
+            self._reader = self.pipeline.reader(cursor.epoch, cursor.position)
+            self._reader_at = (cursor.epoch, cursor.position)
+        return self._reader

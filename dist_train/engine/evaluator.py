@@ -1,0 +1,94 @@
+"""Scores data through the same compiled loop that trains."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from dist_train.data.delivery import Reader
+from dist_train.data.pipeline import InputPipeline
+from dist_train.engine import autotune
+from dist_train.engine.loop import Loop
+from dist_train.engine.metric_state import MetricState
+from dist_train.engine.step_builder import StepBuilder
+from dist_train.errors import UsageError
+from dist_train.host import signals
+from dist_train.model.built_task import BuiltTask
+from dist_train.storage.progress import Window
+
+
+class Evaluator:
+    """Keeps one compiled loop for each format of data that it has scored."""
+
+    def __init__(
+        self,
+        built: BuiltTask,
+        metrics: MetricState,
+        builder: StepBuilder,
+        tuned: autotune.TunedSettings,
+    ) -> None:
+        self._built = built
+        self._metrics = metrics
+        self._builder = builder
+        self._tuned = tuned
+        self._own_pipelines: dict[int, InputPipeline] = {}
+        self.loops: dict[Any, Loop] = {}
+
+    def arrange(self, source: InputPipeline, training: InputPipeline) -> InputPipeline:
+        """`source` cut into micro-batches no larger than training's."""
+        count = training.layout.micro_batches
+        if source is not self._built.eval_pipeline:
+            return source.arranged(count, training.examples_per_update)
+        if count not in self._own_pipelines:
+            self._own_pipelines = {count: source.arranged(count, training.examples_per_update)}
+        return self._own_pipelines[count]
+
+    def loop(self, pipeline: InputPipeline, reader: Reader) -> Loop:
+        built, spec = self._built, tf.type_spec_from_value(reader.iterator)
+        cut = pipeline.layout, pipeline.always_full(0), pipeline.source.shards, reader.shape_key
+        key = spec, repr(pipeline.format.spec), cut
+        if key not in self.loops:
+            with built.tracing():
+                analyses = built.analyse(pipeline, training=False)
+                wanted = self._tuned.jit or built.config.jit_compile is True
+                possible = not (built.group.policy.static_shapes or pipeline.format.varying)
+                jit = bool(wanted and possible and not autotune.xla_obstacle(analyses))
+                self.loops[key] = Loop(self._builder.steps(pipeline, reader, analyses, jit), reader)
+        return self.loops[key]
+
+    def score(
+        self, pipeline: InputPipeline, should_stop: Callable[[], bool]
+    ) -> dict[str, Any] | None:
+        """Returns `None` if stopped. Training's metrics are set aside meanwhile."""
+        training_metrics = self._metrics.take()
+        try:
+            losses = self._losses(pipeline, should_stop)
+            return losses and losses | self._metrics.results(self._metrics.values())
+        finally:
+            self._metrics.put(training_metrics)
+
+    def blank_scores(self) -> dict[str, Any]:
+        """Scores of nothing, for their names."""
+        window = Window()
+        for analysis in self._built.analyses:
+            window.add(analysis.objective.name, dict.fromkeys(analysis.terms, (0, 0)))
+        return window.losses() | self._metrics.results(self._metrics.values())
+
+    def _losses(
+        self, pipeline: InputPipeline, should_stop: Callable[[], bool]
+    ) -> dict[str, float] | None:
+        reader, window, done = pipeline.reader(), Window(), 0
+        while True:
+            loop = self.loop(pipeline, reader)
+            loop.run(reader, done, max(self._tuned.updates_per_call("auto"), min(done, 4)))
+            last = loop.stats(window)[-1]
+            done += int(last.updates)
+            if last.ended and done == 1 and not last.examples:
+                raise UsageError(
+                    f"{pipeline.name} was empty. A generator must start afresh each time."
+                )
+            if last.ended:
+                return window.losses()
+            signals.note_progress()
+            if should_stop():
+                return None

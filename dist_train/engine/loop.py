@@ -1,0 +1,156 @@
+"""The compiled loop: many updates per call of one `tf.function`, on any strategy.
+
+An update takes one batch through each objective in turn. For each, every replica accumulates
+over its micro-batches, the sums are reduced once, and every replica applies them once.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import internals
+from dist_train.data.batching import ReplicaBatch
+from dist_train.data.delivery import Delivered, Reader
+from dist_train.storage.progress import Window
+from dist_train.update.accumulate import Accumulator
+from dist_train.update.context import UpdateContext
+from dist_train.update.reduce import GradientPacker
+from dist_train.update.stats import UpdateStats
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectiveStep:
+    """One objective's part of an update. In evaluation, `apply` only reports."""
+
+    context: UpdateContext
+    accumulator: Accumulator
+    packer: GradientPacker
+    apply: Callable[[list[tf.Tensor], list[Any]], tf.Tensor]
+
+    def run(self, batch: ReplicaBatch) -> tf.Tensor:
+        """Accumulates, reduces and applies. Returns the first replica's result."""
+
+        def reduce_and_apply(buffers: list[tf.Tensor], slices: list[Any]) -> tf.Tensor:
+            return self.apply(*self.packer.reduce(buffers, slices))
+
+        first, *others = self.context.group.parts(self.accumulator.run(batch, reduce_and_apply))
+        return _after(others, first)
+
+
+class Loop:
+    """Runs objective steps over a distributed iterator.
+
+    Progress is kept in variables rather than returned, so that it is known after a failed call.
+
+    Attributes:
+        function: Takes the iterator, the first step and a count. It returns early when the
+            epoch ends, the run diverges, or a TPU needs a program for other row counts.
+        update_graph: The graph of one update.
+    """
+
+    update_graph: tf.Graph
+
+    def __init__(self, steps: Sequence[ObjectiveStep], reader: Reader) -> None:
+        self.steps = steps
+        self._context = steps[0].context
+        self._group = group = self._context.group
+        with tf.device(group.host):
+            self._waited = tf.Variable(np.float64(0), trainable=False)
+        with tf.device(group.devices[0] if group.policy.runs_ahead else group.host):
+            sizes = [UpdateStats.size(len(step.context.analysis.terms)) for step in steps]
+            self._totals = [tf.Variable(np.zeros(size), trainable=False) for size in sizes]
+        scalar = tf.TensorSpec([], tf.int64)
+        signature = [tf.type_spec_from_value(reader.iterator), scalar, scalar]
+        self.function = tf.function(self._loop, input_signature=signature, autograph=False)
+        with tf.device(group.host):
+            self.function.get_concrete_function()
+
+    def run(self, reader: Reader, first_step: int, count: int, has_effect: bool = True) -> None:
+        """Makes up to `count` updates. Without `has_effect`, one update is computed and dropped."""
+        for total in (self._waited, *self._totals):
+            total.assign(np.zeros(total.shape))
+        with tf.device(self._group.host):
+            arguments = tf.constant(first_step, tf.int64), tf.constant(count * has_effect, tf.int64)
+            next_rows = self.function(reader.iterator, *arguments)
+        reader.next_rows = next_rows[0].numpy() if next_rows else None
+
+    def stats(self, window: Window) -> list[UpdateStats]:
+        """What the last call did, for each objective. Its losses are added to `window`."""
+        every = [UpdateStats.of(total.numpy()) for total in self._totals]
+        for step, stats in zip(self.steps, every, strict=True):
+            analysis, sums = step.context.analysis, zip(stats.totals, stats.weights, strict=True)
+            terms = dict(zip(analysis.terms, sums, strict=True))
+            terms["(penalty)"] = stats.penalty, stats.counted
+            window.add(analysis.objective.name, terms)
+        return every
+
+    def seconds_waited(self) -> float:
+        """How long the last call stood waiting for input."""
+        return float(self._waited.numpy())
+
+    def _loop(self, iterator: Any, first_step: tf.Tensor, count: tf.Tensor) -> list[tf.Tensor]:
+        self._group.strategy.run(self._start, (first_step, count))
+        rows = self._context.row_counts
+        return tf.while_loop(
+            lambda done, go_on, _: (done == 0) | ((done < count) & go_on),
+            lambda done, *_: (done + 1, *self._update(iterator)),
+            (tf.zeros([], tf.int64), True, [] if rows is None else [tf.constant(rows)]),
+            parallel_iterations=1,
+        )[2]
+
+    def _start(self, first_step: tf.Tensor, count: tf.Tensor) -> None:
+        self._context.clock.start(first_step, count)
+        if self._context.analysis.training:
+            self._context.rollback.commit()
+
+    def _update(self, iterator: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """One update. Returns whether another may follow, and a TPU's next row counts."""
+        self.update_graph = tf.compat.v1.get_default_graph()
+        delivered = self._take(iterator)
+        batch, go_on = delivered.batch, tf.constant(True)
+        for step, total in zip(self.steps, self._totals, strict=True):
+            vector = step.run(batch)
+            with tf.device(total.device):
+                recorded = total.assign_add(tf.cast(vector, tf.float64), read_value=False)
+            # The next objective starts only when this one is applied and on record, so that a
+            # failure never leaves two of them half done.
+            batch = _after([recorded], batch)
+            if not self._group.policy.runs_ahead:
+                stats = UpdateStats.of(vector)
+                go_on &= stats.ended + stats.diverged == 0
+        # On a GPU the clock halts the run, and the input only spares it needless updates.
+        if delivered.more is not None and self._context.pipeline.source.shards == 1:
+            go_on &= delivered.more
+        if delivered.next_rows is None:
+            return go_on, []
+        fits = tf.reduce_all(delivered.next_rows == self._context.row_counts)
+        return go_on & fits, [delivered.next_rows]
+
+    def _take(self, iterator: Any) -> Delivered:
+        """Takes the next update's input, and times the wait for it."""
+        if internals.is_deterministic():  # TensorFlow then refuses to tell the time.
+            return self._context.pipeline.take(iterator)
+        asked = tf.timestamp()
+        with tf.control_dependencies([asked]):
+            delivered = self._context.pipeline.take(iterator)
+        batch, arrived = delivered.batch, delivered.made_at
+        if arrived is None:
+            with tf.control_dependencies(self._group.parts(batch.more)):
+                arrived = tf.timestamp()
+            # Otherwise the timestamp could queue behind the update.
+            batch = batch._replace(more=_after([arrived], batch.more))
+        self._waited.assign_add(tf.maximum(arrived - asked, 0), read_value=False)
+        return delivered._replace(batch=batch)
+
+
+def _after(operations: Sequence[Any], values: Any) -> Any:
+    """`values`, on their own devices, once `operations` have run."""
+
+    def wait(tensor: tf.Tensor) -> tf.Tensor:
+        with tf.device(tensor.device), tf.control_dependencies(operations):
+            return tf.identity(tensor)
+
+    return tf.nest.map_structure(wait, values, expand_composites=True)

@@ -1,0 +1,160 @@
+"""A run's tensors by name: what checkpoints hold and what a rebuild carries over."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.engine.metric_state import MetricState
+from dist_train.errors import UsageError
+from dist_train.model import paths
+from dist_train.model.built_task import BuiltTask
+from dist_train.model.variable_tracker import is_per_replica
+from dist_train.update.optimizer import Optimizer
+
+WEIGHTS = "model/"
+_CHOSEN = ".chosen"  # Beside a learning rate: the value that the task function gave it.
+
+
+class NamedVariables:
+    """Reads and writes a task's variables in a form that does not depend on the layout.
+
+    Every worker must make the same calls, since some values are spread over all of them.
+
+    Attributes:
+        variables: The variables by name.
+        owners: For each optimizer slot, the name of the weight that it serves.
+    """
+
+    def __init__(self, built: BuiltTask, metrics: MetricState) -> None:
+        self._metrics = metrics
+        self._built = built
+        self._group = built.group
+        self._shards: dict[str, Any] = {}
+        self._chosen: dict[str, np.ndarray] = {}
+        self.owners: dict[str, str] = {}
+        self.variables: dict[str, tf.Variable] = {}
+        self._name(WEIGHTS, built.weights.items())
+        for objective in built.objectives:
+            self._name(
+                f"objective/{objective.name}/",
+                paths.weights(objective.definition.variables).items(),
+            )
+        for name, metric in built.metrics.items():
+            self._name(f"metric/{name}/", enumerate(metric.variables))
+        named = {id(variable) for variable in self.variables.values()}
+        used = {id(variable) for analysis in built.analyses for variable in analysis.captured}
+        self._name("other/", enumerate(v for v in built.tracker.made if id(v) in used - named))
+
+    def add_optimizer(self, objective: str, optimizer: Optimizer) -> None:
+        names = {id(variable): name for name, variable in self.variables.items()}
+        owners = {id(v): names[id(paths.backing(v))] for v in self._built.weights.values()}
+        for variable, target in zip(optimizer.variables, optimizer.targets, strict=True):
+            owners[id(variable)] = owners[id(target)] = names[id(paths.backing(variable))]
+        for index, member in enumerate(optimizer.family):
+            prefix = f"optimizer/{objective}{f'.{index}' if index else ''}/"
+            for kind, (slot, owner) in paths.optimizer_variables(member, owners).items():
+                self.variables[prefix + kind] = paths.backing(slot)
+                if owner:
+                    self.owners[prefix + kind] = owner
+                    if optimizer.shards:
+                        self._shards[prefix + kind] = optimizer.shards
+                elif kind == "learning_rate":
+                    self._chosen[prefix + kind + _CHOSEN] = slot.numpy()
+        own = {"nonfinite_streak": optimizer.streak}
+        if scaler := optimizer.scaler:
+            own |= {"loss_scale": scaler.dynamic_scale, "loss_scale_steps": scaler.step_counter}
+        self._name(f"optimizer/{objective}/", own.items())
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return tuple(self.variables[self.owners[name] if name in self._shards else name].shape)
+
+    def read(self, name: str) -> Any:
+        """One value on the host. Later updates do not change it."""
+        variable = self.variables[name]
+        if name in self._shards:
+            return self._shards[name].read(variable, tf.TensorShape(self.shape(name)))
+        if is_per_replica(variable):
+            return self._metrics.read(variable)
+        value = self._group.parts(variable)[0].read_value()
+        with tf.device(
+            self._group.host
+        ):  # On a CPU this copies nothing until the variable changes.
+            return tf.identity(value)
+
+    def write(self, name: str, value: Any) -> None:
+        variable = self.variables[name]
+        value = np.asarray(value).astype(variable.dtype.as_numpy_dtype, copy=False)
+        if name in self._shards:
+            self._shards[name].write(variable, value)
+        else:
+            self._metrics.write(variable, value)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {name: self.read(name) for name in self.variables} | self._chosen
+
+    def restore(self, values: Mapping[str, Any], names: Iterable[str]) -> None:
+        """Writes `values` to the variables in `names` that they hold something for.
+
+        A value of another shape gives the part that both shapes have.
+        """
+        for name in names:
+            if name not in values or self._was_changed(name, values):
+                continue
+            old, shape = np.asarray(values[name]), self.shape(name)
+            if old.shape == shape:
+                self.write(name, old)
+            elif old.ndim == len(shape) and not name.startswith("metric/"):
+                merged = np.array(self.read(name))
+                common = tuple(slice(min(pair)) for pair in zip(old.shape, shape, strict=True))
+                merged[common] = old[common]
+                self.write(name, merged)
+
+    def differences(self, values: Mapping[str, Any], prefix: str) -> list[str]:
+        """How the stored tensors under `prefix` differ from these in names and shapes."""
+        here = {name: self.shape(name) for name in self.variables if name.startswith(prefix)}
+        there = {
+            n: tuple(v.shape)
+            for n, v in values.items()
+            if n.startswith(prefix) and not n.endswith(_CHOSEN)
+        }
+        return [
+            f"{name}: stored {there.get(name, 'nothing')}, now {here.get(name, 'nothing')}"
+            for name in sorted(here.keys() | there.keys())
+            if here.get(name) != there.get(name)
+        ]
+
+    def given(self, weights: Sequence[Any] | Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Checks a user's new weights, in the model's order or by path, and names them."""
+        order = list(self._built.weights)
+        if not isinstance(weights, Mapping):
+            if len(weights) != len(order):
+                raise UsageError(
+                    f"weights has {len(weights)} values, but the model has {len(order)}: "
+                    f"{', '.join(order)}. Give None for one that should carry over."
+                )
+            weights = dict(zip(order, weights, strict=True))
+        named = {WEIGHTS + path: np.asarray(v) for path, v in weights.items() if v is not None}
+        for name, value in named.items():
+            if name not in self.variables:
+                raise UsageError(
+                    f"The model has no weight {name[len(WEIGHTS) :]!r}. It has {', '.join(order)}."
+                )
+            if value.shape != self.shape(name):
+                raise UsageError(
+                    f"The value for {name} has shape {value.shape}, but the rebuilt model's is "
+                    f"{self.shape(name)}. Give params that produce these shapes."
+                )
+        return named
+
+    def _name(self, prefix: str, members: Iterable[tuple[Any, Any]]) -> None:
+        known = {id(variable) for variable in self.variables.values()}
+        for path, variable in members:
+            if id(paths.backing(variable)) not in known:
+                self.variables[f"{prefix}{path}"] = paths.backing(variable)
+
+    def _was_changed(self, name: str, values: Mapping[str, Any]) -> bool:
+        """A rate that a hook has set carries over, unless the task now asks for another."""
+        key = name + _CHOSEN
+        return key in self._chosen and not np.array_equal(self._chosen[key], values.get(key, ()))

@@ -1,0 +1,104 @@
+"""Puts a task's objectives and optimizers together as compiled loops."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.data.delivery import Reader
+from dist_train.data.pipeline import InputPipeline
+from dist_train.engine.loop import Loop, ObjectiveStep
+from dist_train.model import tpu_limits
+from dist_train.model.analysis import GraphAnalysis
+from dist_train.model.built_task import BuiltTask
+from dist_train.update.accumulate import Accumulator
+from dist_train.update.apply import Applier, report_only
+from dist_train.update.clock import Clock
+from dist_train.update.context import UpdateContext
+from dist_train.update.optimizer import Optimizer
+from dist_train.update.reduce import GradientPacker
+from dist_train.update.rollback import StateRollback
+
+
+class StepBuilder:
+    """Makes loops for training, for evaluation and for dry runs, on any cut of the data."""
+
+    def __init__(self, built: BuiltTask, optimizers: Sequence[Optimizer]) -> None:
+        self._built = built
+        self._optimizers = optimizers
+        self._clock = Clock(built.tracker)
+        self.rollback = StateRollback(built.analyses, built.tracker, built.group)
+
+    def steps(
+        self,
+        pipeline: InputPipeline,
+        reader: Reader,
+        analyses: Sequence[GraphAnalysis],
+        jit: bool,
+        position: int = 0,
+        selects: bool = False,
+    ) -> list[ObjectiveStep]:
+        """The steps for the update that `reader` holds next, at `position` in its epoch."""
+        built, steps = self._built, []
+        for index, analysis in enumerate(analyses):
+            if reader.next_rows is not None:
+                tpu_limits.check_row_counts(analysis, reader.next_rows)
+            context = UpdateContext(
+                config=built.config,
+                group=built.group,
+                tracker=built.tracker,
+                pipeline=pipeline,
+                clock=self._clock,
+                rollback=self.rollback,
+                analysis=analysis,
+                optimizer=self._optimizers[index],
+                index=index,
+                is_last=index == len(analyses) - 1,
+                jit=jit,
+                always_full=pipeline.always_full(position),
+                row_counts=reader.next_rows,
+                selects=selects or built.group.policy.runs_ahead,
+            )
+            packer = GradientPacker(context)
+            apply: Any = functools.partial(report_only, context, packer)
+            if analysis.training:
+                apply = Applier(context, packer)
+            steps.append(ObjectiveStep(context, Accumulator(context, packer), packer, apply))
+        return steps
+
+    def dry_update(self, pipeline: InputPipeline, jit: bool) -> None:
+        """Computes the first update whole, with its reduce and its optimizer, and drops it."""
+        reader, built = pipeline.reader(), self._built
+        selects = not built.group.policy.static_shapes  # A skipped branch would try no memory.
+        loop = Loop(self.steps(pipeline, reader, built.analyses, jit, selects=selects), reader)
+        try:
+            loop.run(reader, 0, 1, has_effect=False)
+        finally:
+            self.rollback.roll_back_all()
+
+    def dry_accumulation(self, pipeline: InputPipeline, jit: bool) -> Callable[[], None]:
+        """Returns a function that only accumulates the first update, and drops the sums."""
+        group, reader = self._built.group, pipeline.reader()
+        steps = self.steps(pipeline, reader, self._built.analyses, jit)
+        batch = pipeline.take(reader.iterator).batch
+
+        @tf.function(autograph=False)
+        def commit() -> None:
+            group.strategy.run(self.rollback.commit)
+
+        @tf.function(autograph=False)
+        def accumulate(batch: Any) -> Any:
+            return [step.accumulator.run(batch, lambda *packed: packed) for step in steps]
+
+        def run() -> None:
+            with tf.device(group.host):
+                commit()
+                try:
+                    for buffers, _ in accumulate(batch):
+                        np.asarray(group.parts(buffers[0])[0])  # Waits for the device.
+                finally:
+                    self.rollback.roll_back_all()
+
+        return run

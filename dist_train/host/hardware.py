@@ -1,0 +1,94 @@
+"""What can be learned about a machine and its group without TensorFlow."""
+
+import ctypes
+import importlib.metadata
+import json
+import os
+import shutil
+import subprocess
+from typing import Any
+
+from dist_train.errors import UsageError
+
+
+def _cluster() -> tuple[list[str], int]:
+    """The workers' addresses in rank order, and this process's rank."""
+    try:
+        config: Any = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        jobs = config.get("cluster", {})
+        members = [(job, n) for job in ("chief", "worker") for n in range(len(jobs.get(job, ())))]
+        if not members:
+            return [], 0
+        rank = members.index((config["task"]["type"], int(config["task"]["index"])))
+        return [jobs[job][n] for job, n in members], rank
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UsageError(
+            f"TF_CONFIG is not valid ({error}). It should look like "
+            '{"cluster": {"worker": ["a:2222", "b:2222"]}, "task": {"type": "worker", "index": 0}}.'
+        ) from None
+
+
+def worker_addresses() -> list[str]:
+    return _cluster()[0]
+
+
+def worker_count() -> int:
+    """The number of workers in TF_CONFIG, or 0 without one."""
+    return len(worker_addresses())
+
+
+def worker_index() -> int:
+    return _cluster()[1]
+
+
+def visible_gpus() -> list[str]:
+    """This process's NVIDIA cards, as `CUDA_VISIBLE_DEVICES` would name them."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is not None:
+        return [name for name in listed.split(",") if name.strip() not in ("", "-1")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
+    return answer.stdout.split() if answer.returncode == 0 else []
+
+
+def divide_gpus(parts: int, chosen: str | None = None) -> list[str | None]:
+    """A `CUDA_VISIBLE_DEVICES` for each of `parts` processes; `None` on a host without GPUs."""
+    cards = visible_gpus()
+    if chosen:
+        if any(int(index) >= len(cards) for index in chosen.split(",")):
+            raise UsageError(f"gpus={chosen} is not a choice among this host's {len(cards)} GPUs.")
+        cards = [cards[int(index)] for index in chosen.split(",")]
+    if not cards:
+        return [None] * parts
+    if len(cards) % parts:
+        raise UsageError(
+            f"{len(cards)} GPUs cannot be divided equally among {parts} processes. Change "
+            "their number, or choose cards with CUDA_VISIBLE_DEVICES."
+        )
+    each = len(cards) // parts
+    return [",".join(cards[start : start + each]) for start in range(0, len(cards), each)]
+
+
+def why_gpu_is_unusable(built_with_cuda: bool) -> str | None:
+    """Explains why TensorFlow sees no GPU, or returns `None` if the machine shows none."""
+    if not shutil.which("nvidia-smi") or not visible_gpus():
+        return None
+    start = "This machine has an NVIDIA GPU, but TensorFlow cannot use it:"
+    if not built_with_cuda:
+        return f"{start} this build has no CUDA. Replace it with the `tensorflow` package."
+    installed = {(dist.name or "").lower() for dist in importlib.metadata.distributions()}
+    if not any(name.startswith("nvidia-cudnn") for name in installed):
+        return f'{start} the CUDA libraries are missing. Run `pip install ".[gpu]"` in a clone.'
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return f"{start} the driver's libcuda.so.1 does not load. In Docker, pass --gpus=all."
+    return f"{start} the driver may be too old for its CUDA. TF_CPP_MIN_LOG_LEVEL=0 shows more."
+
+
+def peak_memory() -> int:
+    """This process's most resident bytes so far. `getrusage` can report its parent's instead."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))

@@ -1,0 +1,152 @@
+"""Creates a task's variables under the strategy's scope, and records them."""
+
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import internals
+from dist_train.config import Config
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.errors import UsageError
+from dist_train.model import paths
+
+_claimed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+def is_per_replica(variable: tf.Variable) -> bool:
+    """True of metrics' variables, which each replica keeps for itself until they are read."""
+    return bool(variable.synchronization == tf.VariableSynchronization.ON_READ)
+
+
+class VariableTracker:
+    """Makes one task's variables, and remembers what was asked of each.
+
+    Attributes:
+        made: The variables, in order, without the states of random generators.
+        seeds: The states of random generators, each with a number that tells it apart.
+        seed_generator: What unseeded `keras.random` calls draw from.
+    """
+
+    def __init__(self, config: Config, group: WorkerGroup) -> None:
+        self._precision = config.precision
+        self.group = group
+        self._summed: set[int] = set()
+        self._first_values: dict[int, tf.Tensor] | None = None
+        self.made: list[tf.Variable] = []
+        self.seeds: list[tuple[tf.Variable, int]] = []
+        self.seed_generator: Any = None
+        keras.utils.set_random_seed(config.seed)
+        with self.open():
+            self.seed_generator = keras.random.SeedGenerator(config.seed % 2**31)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[None]:
+        """The scope in which variables may be made. Eager ops in it run on the host."""
+        policy = keras.config.dtype_policy()
+        keras.config.set_dtype_policy(self._precision)
+        try:
+            with (
+                self.group.strategy.scope(),
+                tf.device(self.group.host),
+                tf.variable_creator_scope(self._create),
+                internals.default_seed_generator(self.seed_generator),
+            ):
+                yield
+        finally:
+            keras.config.set_dtype_policy(policy)
+
+    @contextlib.contextmanager
+    def closed(self) -> Iterator[None]:
+        """Explains a variable that appears after the model was built, during a trace."""
+
+        def refuse(create: Any, **options: Any) -> tf.Variable:
+            raise UsageError(
+                f"The variable {options.get('name') or ''} is created anew on every call of the "
+                "model or loss. Create layers, variables and metrics once, in __init__ or build. "
+                "To change a shape during a run, use runner.rebuild()."
+            )
+
+        with tf.variable_creator_scope(refuse):
+            yield
+
+    def variable(self, value: Any, dtype: Any) -> tf.Variable:
+        """A variable of our own, with a copy on each replica."""
+        with tf.device(self.group.host):
+            value = tf.constant(value, dtype)
+        with self.group.strategy.scope():
+            return tf.Variable(value, trainable=False)
+
+    def zeros_like(self, spec: Any) -> tf.Variable:
+        return self.variable(np.zeros(spec.shape, spec.dtype.as_numpy_dtype), spec.dtype)
+
+    def is_summed(self, variable: tf.Variable) -> bool:
+        """Whether the user declared that the replicas' changes to a variable add up."""
+        return id(variable) in self._summed
+
+    def adopt(self, variables: Iterable[Any]) -> None:
+        """Takes in variables that were made before the task function ran, where that can work."""
+        own = {id(variable) for variable in self.made} | {id(seed) for seed, _ in self.seeds}
+        for variable in variables:
+            if id(paths.backing(variable)) in own:
+                continue
+            if self.group.replicas > 1:
+                raise UsageError(
+                    f"The variable {getattr(variable, 'path', variable.name)} was made outside "
+                    "the task function, so the replicas have no copies of it. Create the model, "
+                    "the optimizer and the metrics inside the function."
+                )
+            self._note(paths.backing(variable), variable.name)
+
+    def remember_values(self) -> None:
+        """Makes the variables' present values the ones that `restore` goes back to."""
+        self._first_values = {id(v): self.group.parts(v)[0].read_value() for v in self.made}
+
+    def restore(self, variables: Iterable[tf.Variable]) -> None:
+        """Undoes what the call that built the model did to `variables`, and forgets the rest."""
+        values, self._first_values = self._first_values or {}, None
+        for variable in variables:
+            for part in self.group.parts(variable):
+                part.assign(values[id(variable)])
+
+    def _create(self, create: Any, **options: Any) -> tf.Variable:
+        summed = options.get("aggregation") == tf.VariableAggregation.SUM
+        if options.get("synchronization") != tf.VariableSynchronization.ON_READ:
+            # A write then stays on its replica. The update's one reduce reconciles them.
+            options["aggregation"] = tf.VariableAggregation.NONE
+        if callable(options.get("initial_value")):
+            # Each kind of device draws other numbers from a seed, so the host draws for all.
+            with tf.init_scope(), tf.device(self.group.host):
+                options["initial_value"] = options["initial_value"]()
+        variable = create(**options)
+        if summed:
+            self._summed.add(id(variable))
+        with tf.init_scope():
+            self._note(variable, options.get("name"))
+        return variable
+
+    def _note(self, variable: tf.Variable, name: str | None) -> None:
+        value = self.group.parts(variable)[0].read_value()
+        if name in internals.SEED_STATE_NAMES:
+            self.seeds.append((variable, int(np.ravel(value)[0])))
+        else:
+            self.made.append(variable)
+            if self._first_values is not None:
+                self._first_values[id(variable)] = value
+
+
+def claim(parts: Iterable[tuple[str, Any]]) -> None:
+    """Marks a task's parts as taken, and refuses one that an earlier run has."""
+    parts = list(parts)
+    for kind, part in parts:
+        if _claimed.get(id(part)) is part:
+            raise UsageError(
+                f"This task's {kind} already belongs to an earlier run, and its variables are "
+                "tied to that run. Create it inside the task function, so that every call makes "
+                "a new one. To carry weights over, use runner.rebuild() or Config(init_from=...)."
+            )
+    _claimed.update({id(part): part for _, part in parts})

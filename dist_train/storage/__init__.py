@@ -1,0 +1,1 @@
+"""Everything that a format version covers. Importing it does not load TensorFlow."""

@@ -1,0 +1,124 @@
+"""Finds task functions by name, and names them so that another process can find them."""
+
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from dist_train.errors import UsageError, suggest
+
+RECIPES = (
+    "autoencoder",
+    "digits",
+    "fashion_mnist",
+    "gan",
+    "language_model",
+    "low_rank",
+    "microbatch",
+)
+
+TaskFunction = Callable[..., Any]
+_FORMS = "A task is file.py:function, module:function or a recipe's name"
+
+
+def load(task: str | TaskFunction) -> TaskFunction:
+    """The function that `task` is or names. Errors in the user's own module pass through."""
+    if not isinstance(task, str):
+        if not callable(task):
+            raise UsageError(
+                f"Give the task function itself, not a {type(task).__name__}: the runner has "
+                "to call it inside the strategy's scope."
+            )
+        return task
+    check(task)
+    source, _, name = (f"dist_train.recipes.{task}:{task}" if task in RECIPES else task).rpartition(
+        ":"
+    )
+    module = _from_file(source) if source.endswith(".py") else _from_module(source)
+    try:
+        function = functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        own = [
+            n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
+        ]
+        raise UsageError(f"{source} has no function {name!r}. {suggest(name, own)}") from None
+    if not callable(function):
+        raise UsageError(
+            f"{task} is a {type(function).__name__}, not a function that returns a Task."
+        )
+    return function
+
+
+def check(task: str) -> None:
+    """Refuses what can be seen to be wrong without importing anything."""
+    source, _, name = task.rpartition(":")
+    if task in RECIPES:
+        return
+    if not source or not name:
+        raise UsageError(f"Unknown task {task!r}. {_FORMS}. {suggest(task, RECIPES)}")
+    if "<" in name:
+        raise UsageError(f"{task} is a local function, which cannot be imported. Give --task.")
+    if source.endswith(".py") and not os.path.isfile(source):
+        raise UsageError(f"The task's file {source} does not exist. {_FORMS}.")
+
+
+def reference(task: str | TaskFunction) -> str:
+    """The name under which a workdir records a task."""
+    if isinstance(task, str):
+        source, _, name = task.rpartition(":")
+        return f"{os.path.abspath(source)}:{name}" if source.endswith(".py") else task
+    while isinstance(task, functools.partial):
+        task = task.func
+    named: Any = task if inspect.isroutine(task) else type(task)
+    module, name = named.__module__, named.__qualname__
+    if module == f"dist_train.recipes.{name}":
+        return str(name)
+    path = getattr(sys.modules.get(module), "__file__", None)
+    return f"{os.path.abspath(path) if path and '.' not in module else module}:{name}"
+
+
+def is_plain(task: str | TaskFunction) -> bool:
+    """Whether `reference` says all there is to say, as it does not of a partial or an object."""
+    return isinstance(task, str) or inspect.isfunction(task)
+
+
+def identity(task: str) -> str:
+    """What stays the same when a task's code moves to another folder or machine."""
+    source, _, name = task.rpartition(":")
+    stem = os.path.basename(source)[:-3] if source.endswith(".py") else source.rpartition(".")[2]
+    return f"{stem}:{name}" if stem else name
+
+
+def _from_file(path: str) -> Any:
+    path = os.path.abspath(path)
+    name = os.path.basename(path)[:-3]
+    if getattr(sys.modules.get(name), "__file__", None) == path:
+        return sys.modules[name]
+    if name in sys.modules:
+        name = f"dist_train_task_{name}"
+    if os.path.dirname(path) not in sys.path:  # As for a script, its neighbours can be imported.
+        sys.path.append(os.path.dirname(path))
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _from_module(name: str) -> Any:
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise UsageError(f"The task's module {name!r} is not installed. {_FORMS}.") from None

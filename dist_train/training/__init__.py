@@ -1,0 +1,1 @@
+"""Python's side of a run. Read controller.py first."""

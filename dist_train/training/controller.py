@@ -1,0 +1,178 @@
+"""The controller: Python's part of training, between calls of the compiled loop."""
+
+import contextlib
+import dataclasses
+import time
+from typing import Any
+
+import tensorflow as tf
+
+from dist_train import hooks
+from dist_train.errors import DivergedError, Interrupted
+from dist_train.host import console, signals
+from dist_train.storage.progress import Window
+from dist_train.storage.records import finite
+from dist_train.training.display import Display, Meter
+from dist_train.training.run_files import RunFiles
+from dist_train.training.run_state import RunState
+from dist_train.training.schedule import Schedule
+
+
+class Controller:
+    """One call of `Runner.train`.
+
+    It alternates between the compiled loop, which makes updates up to the next step at which
+    something is due, and what is due there: records, evaluations, hooks and checkpoints.
+
+    Attributes:
+        save_soon: Whether to save before the next update.
+    """
+
+    def __init__(self, run: RunState, schedule: Schedule, files: RunFiles) -> None:
+        self.save_soon = False
+        self._run = run
+        self._config, self._group = run.config, run.group
+        self._progress, self._cursor = run.progress, run.progress.cursor
+        self._schedule = schedule
+        self._files = files
+        self._unsaved = files.saver.is_empty
+        self._history: list[dict[str, Any]] = []
+        self._meter = Meter()
+        self._last_step = run.last_step(schedule)
+        quiet = run.config.quiet or not run.group.is_chief
+        self._display = Display(self._cursor.step, self._last_step, quiet)
+
+    def train(self, runner: Any) -> list[dict[str, Any]]:
+        files = self._files
+        files.set_status(step=self._cursor.step, last_step=self._last_step, finished=False)
+        with (
+            signals.deferred(),
+            contextlib.closing(self._display),
+            files.running(self._progress.records),
+        ):
+            try:
+                self._loop(runner)
+            except tf.errors.ResourceExhaustedError:
+                if self._group.size > 1 and self._config.accumulation_steps == "auto":
+                    files.note_out_of_memory(dataclasses.asdict(self._run.engine.tuned))
+                raise
+            files.set_status(finished=self._schedule.is_complete(self._progress))
+        return self._history
+
+    def _loop(self, runner: Any) -> None:
+        progress = self._progress
+        while True:
+            self._raise_events(runner)
+            # Workers differ only in their clocks and signals, and settle those here.
+            stopped = progress.stopped_under is not None
+            own = signals.stop_requested.is_set(), self._files.saver.is_overdue(), stopped
+            asked, overdue, any_stopped = self._group.gather(own).max(axis=0)
+            if any_stopped and not stopped:
+                runner.stop()
+            over = self._schedule.is_over(progress) and not progress.pending
+            if over and (closing := self._due(epoch_ended=False)):
+                progress.pending = closing
+                continue
+            if self._unsaved and (over or asked or overdue or self.save_soon):
+                self._save()
+            if over or asked:
+                break
+            self._advance()
+        self._files.saver.finish()
+        if not over:
+            signals.stop_requested.clear()
+            resumable = " Run again to resume." if self._config.workdir else ""
+            self._display.say(f"Stopped at step {self._cursor.step}.{resumable}")
+            raise Interrupted
+
+    def _advance(self) -> None:
+        """One call of the compiled loop."""
+        engine, cursor, window = self._run.engine, self._cursor, self._progress.window
+        warm = engine.is_warm  # A loop's first call is mostly compilation, and is not timed.
+        if not warm:
+            self._run.prepare(engine)
+            self._announce()
+        self._progress.stopped_under = None
+        self._files.profiler.switch(self._schedule.is_profiling(cursor.step))
+        count = min(engine.updates_per_call(), self._schedule.updates_to_next_event(cursor.step))
+
+        began = time.perf_counter()
+        stats = engine.advance(cursor, count, window)
+        seconds = float(self._group.gather([time.perf_counter() - began]).max())
+
+        signals.note_progress()
+        self._unsaved, self.save_soon = True, self._schedule.save_is_due(cursor.step)
+        if stats.diverged:
+            self._record_training()
+            raise DivergedError(
+                f"The run diverged at step {cursor.step}: {self._config.max_nonfinite} updates in "
+                "a row were not finite, and none of them was applied. Lower the learning rate, "
+                "clip the gradients, or look for NaNs in the data."
+            )
+        if warm:
+            engine.observe(stats.updates, seconds)
+            self._meter.add(stats.examples, seconds, engine.seconds_waited())
+        loss = window.losses()["loss"]
+        self._files.set_status(step=cursor.step, loss=finite(loss))
+        self._display.advance(cursor.step, loss, stats.examples / seconds, stats.updates / seconds)
+        self._progress.pending = self._due(bool(stats.ended))
+
+    def _raise_events(self, runner: Any) -> None:
+        """Works through the pending events. A signal during an evaluation leaves it pending."""
+        run, progress, cursor = self._run, self._progress, self._cursor
+        while progress.pending:
+            kind, engine = progress.pending[0], run.engine
+            values: dict[str, Any] = {}
+            if kind == "train":
+                values = self._record_training()
+            elif kind == "eval":
+                scores = engine.evaluate(None, self._anyone_asks_to_stop)
+                if scores is None:
+                    return
+                values, progress.evaluated_at = self._record("eval", scores), cursor.step
+            progress.pending.pop(0)
+            run.hooks.fire(runner, hooks.Event(kind, cursor.step, cursor.epoch, values))
+            self._unsaved = True
+            if kind == "eval" and engine is run.engine and (best := run.beats_best(values)):
+                self._save(best)
+
+    def _due(self, epoch_ended: bool) -> list[str]:
+        due = self._schedule.due(self._progress, epoch_ended, self._run.engine.can_evaluate)
+        return [kind for kind in due if kind != "epoch" or self._run.hooks.hooks]
+
+    def _anyone_asks_to_stop(self) -> bool:
+        return bool(self._group.gather([signals.stop_requested.is_set()]).any())
+
+    def _save(self, best: dict[str, Any] | None = None) -> None:
+        self._run.save(self._files.saver, best)
+        self._unsaved = False
+
+    def _record_training(self) -> dict[str, Any]:
+        engine, window = self._run.engine, self._progress.window
+        values: dict[str, Any] = window.losses() | engine.training_scores()
+        if window.skipped:
+            values["skipped_updates"] = window.skipped
+            if self._group.is_chief and not engine.scales_loss:
+                console.warn(
+                    f"{window.skipped} non-finite updates were skipped by step {self._cursor.step}"
+                )
+        self._progress.window = Window()
+        return self._record("train", values | self._meter.take())
+
+    def _record(self, split: str, values: dict[str, Any]) -> dict[str, Any]:
+        position = {"step": self._cursor.step, "epoch": self._cursor.epoch, "split": split}
+        record = position | values | {"time": time.time()}
+        self._files.record(record)
+        self._display.record(record)
+        self._history.append(record)
+        self._progress.records += 1
+        return values
+
+    def _announce(self) -> None:
+        engine = self._run.engine
+        self._display.say(engine.describe())
+        if engine.draws_statefully and self._config.workdir and self._group.is_chief:
+            console.warn(
+                "the task draws from tf.random, whose state cannot be saved, so a resumed run "
+                "will draw differently. keras.random resumes exactly."
+            )

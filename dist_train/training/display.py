@@ -1,0 +1,99 @@
+"""What a run shows as it goes: a progress bar or plain lines, and its speed."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from tqdm import tqdm
+
+from dist_train.host import console
+from dist_train.storage.records import scores
+
+_LINE_SECONDS = 30
+
+
+class Display:
+    """A progress bar on a terminal, and plain lines elsewhere."""
+
+    def __init__(self, step: int, last_step: int | None, quiet: bool) -> None:
+        self._quiet = quiet
+        self._last_step = last_step
+        self._on_terminal = sys.stderr.isatty()
+        self._shown = time.monotonic()
+        self._pace = ""
+        self._bar = tqdm(
+            initial=step,
+            total=last_step,
+            disable=quiet or not self._on_terminal,
+            bar_format="{percentage:3.0f}%|{bar}| {n}/{total} {desc}"
+            if last_step
+            else "step {n} {desc}",
+            dynamic_ncols=True,
+            leave=False,
+        )
+
+    def advance(
+        self, step: int, loss: float, examples_per_second: float, updates_per_second: float
+    ) -> None:
+        self._pace = f"{examples_per_second:,.0f} examples/s"
+        if self._last_step and step < self._last_step:
+            self._pace += (
+                f", {tqdm.format_interval((self._last_step - step) / updates_per_second)} left"
+            )
+        self._bar.set_description_str(f"loss {loss:.4g}, {self._pace}", refresh=False)
+        self._bar.update(step - self._bar.n)
+        if not self._on_terminal and time.monotonic() - self._shown > _LINE_SECONDS:
+            self._line(step, f"train  loss {loss:.4g}  {self._pace}")
+
+    def record(self, record: Mapping[str, Any]) -> None:
+        shown = {n: v for n, v in scores(record).items() if isinstance(v, float | int)}
+        shown.pop("examples_per_second", None)
+        text = "  ".join(f"{name} {value:.4g}" for name, value in shown.items())
+        if record["split"] == "eval":
+            self._line(record["step"], f"eval   {text}")
+        elif not self._on_terminal:
+            self._line(record["step"], f"train  {text}  {self._pace}")
+
+    def say(self, message: str) -> None:
+        if not self._quiet:
+            console.say(message)
+
+    def close(self) -> None:
+        self._bar.close()
+
+    def _line(self, step: int, text: str) -> None:
+        self._shown = time.monotonic()
+        self.say(f"step {step}{f'/{self._last_step}' if self._last_step else ''}  {text}")
+
+
+class Meter:
+    """Times the compiled loop: its speed since the last record, and its wait for input."""
+
+    def __init__(self) -> None:
+        self._examples = self._seconds = 0.0
+        self._watched = self._waited = 0.0
+        self._warned = False
+
+    def add(self, examples: float, seconds: float, waited: float) -> None:
+        self._examples += examples
+        self._seconds += seconds
+        self._watched += seconds
+        self._waited += waited
+        if self._watched > 5:
+            share, self._watched, self._waited = self._waited / self._watched, 0.0, 0.0
+            if share > 0.3 and not self._warned:
+                self._warned = True
+                console.warn(
+                    f"the devices spend {share:.0%} of their time waiting for input. Cache the "
+                    "data, map it in parallel, or move preprocessing into the model."
+                )
+
+    def take(self) -> dict[str, float]:
+        speed = (
+            {"examples_per_second": round(self._examples / self._seconds, 1)}
+            if self._seconds
+            else {}
+        )
+        self._examples = self._seconds = 0.0
+        return speed

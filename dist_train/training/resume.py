@@ -1,0 +1,76 @@
+"""Decides where a run starts, and refuses to resume it as something else."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from dist_train.config import Config
+from dist_train.errors import UsageError
+from dist_train.storage import checkpoint
+from dist_train.task import loading
+from dist_train.task import params as parameters
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """What a runner is built from.
+
+    Attributes:
+        first_params: The parameters that the run began with.
+        params: The parameters now, which rebuilds may have changed.
+        changes: What the user has knowingly changed since the checkpoint.
+    """
+
+    first_params: dict[str, Any]
+    params: dict[str, Any]
+    changes: tuple[str, ...] = ()
+
+
+def identity(task: str, params: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    """The settings that decide what a run learns, as opposed to how fast."""
+    facts = {"task": loading.identity(task), "seed": config.seed, "batch_size": config.batch_size}
+    if config.batch_size is None:  # Then this is what sets the size of an update.
+        facts["accumulation_steps"] = config.accumulation_steps
+    else:
+        facts["shuffle"] = config.shuffle
+    return facts | {"params": parameters.encode(dict(params))}
+
+
+def plan(
+    function: loading.TaskFunction,
+    task: str,
+    given: Mapping[str, Any],
+    config: Config,
+    stored: checkpoint.Checkpoint | None,
+) -> Start:
+    if stored is None:
+        params = parameters.complete(function, given)
+        return Start(params, params)
+    was, current = stored.manifest["identity"], stored.manifest["params"]
+    same_task = was["task"] == loading.identity(task)
+    inherited = parameters.revive(was["params"]) if same_task else {}
+    # Naming a value that a rebuild has since set is no change.
+    asked = {
+        name: value
+        for name, value in given.items()
+        if name not in inherited or parameters.encode(value) != current.get(name)
+    }
+    first = parameters.complete(function, inherited | asked)
+    now = identity(task, first, config)
+    changed = {n: first[n] for n, v in now["params"].items() if was["params"].get(n, v) != v}
+    changes = [
+        f"{name}: {was['params'][name]!r} before, {now['params'][name]!r} now" for name in changed
+    ]
+    changes += [
+        f"{name}: {was[name]!r} before, {value!r} now"
+        for name, value in now.items()
+        if name != "params" and was.get(name, value) != value
+    ]
+    if changes and not config.allow_changes:
+        raise UsageError(
+            f"The run in {config.workdir} was started differently:\n  "
+            + "\n  ".join(changes)
+            + "\nUse another workdir, or set allow_changes to go on with the new settings."
+        )
+    rebuilt = parameters.revive(current) if same_task else {}
+    return Start(first, first | rebuilt | changed, tuple(changes))

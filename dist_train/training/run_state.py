@@ -1,0 +1,175 @@
+"""A run as it stands: its engine, parameters, progress and hooks. A checkpoint holds one."""
+
+import copy
+import dataclasses
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dist_train import hooks as hooking
+from dist_train.config import Config
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.engine import autotune
+from dist_train.engine.engine import Engine
+from dist_train.engine.named_variables import WEIGHTS, NamedVariables
+from dist_train.errors import UsageError
+from dist_train.host import console
+from dist_train.model.built_task import BuiltTask
+from dist_train.storage import checkpoint
+from dist_train.storage.progress import Progress
+from dist_train.task import loading
+from dist_train.task import params as parameters
+from dist_train.training import resume
+from dist_train.training.saving import Saver
+from dist_train.training.schedule import Schedule
+
+
+class RunState:
+    """Builds a task, afresh or from a checkpoint, and again on a rebuild."""
+
+    def __init__(
+        self,
+        task: str | loading.TaskFunction,
+        params: Mapping[str, Any],
+        config: Config,
+        group: WorkerGroup,
+        hooks: Sequence[hooking.Hook],
+        stored: checkpoint.Checkpoint | None,
+        memory_note: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.config = config
+        self.name = loading.reference(task)
+        self._function = loading.load(task)
+        self.group = group
+        start = resume.plan(self._function, self.name, params, config, stored)
+        self.first_params, self.params, self.changes = (
+            start.first_params,
+            start.params,
+            start.changes,
+        )
+        manifest = copy.deepcopy(stored.manifest) if stored else {}
+        self.progress = Progress.from_json(manifest["progress"]) if stored else Progress()
+        given = None
+        if config.init_from and not stored:
+            given = functools.partial(self._first_weights, checkpoint.find(config.init_from))
+        carried = stored.tensors if stored else {}
+        earlier = [] if self.changes else [manifest.get("choices"), memory_note]
+        tuned = autotune.TunedSettings.reused(earlier, config, group)
+        self.engine = self._build(self.params, carried, given, tuned)
+        if stored:
+            self._check_fit(stored)
+        stopper = (
+            [hooking.EarlyStopping(config.monitor, config.patience, mode=config.monitor_mode)]
+            if config.patience
+            else []
+        )
+        self.hooks = hooking.HookList([*hooks, *stopper])
+        self.hooks.use(self.engine.built.task.hooks, manifest.get("hooks", {}))
+        self._check_monitors()
+
+    def prepare(self, engine: Engine) -> None:
+        cursor = self.progress.cursor
+        engine.prepare(cursor, Schedule(self.config).last_step(cursor, engine.pipeline) or 0)
+
+    def last_step(self, schedule: Schedule) -> int | None:
+        """The step at which `schedule` ends, if it can be known. Refuses one that cannot end."""
+        schedule.check(self.engine.pipeline)
+        return schedule.last_step(self.progress.cursor, self.engine.pipeline)
+
+    def beats_best(self, scores: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The new best, if an evaluation's `scores` make one."""
+        monitor, best = self.config.monitor, self.progress.best
+        score = hooking.read_score(scores, monitor)
+        sign = hooking.sign(monitor, self.config.monitor_mode)
+        beaten = not best or best["monitor"] != monitor or sign * score < sign * best["score"]
+        if beaten and math.isfinite(score):
+            return {"step": self.progress.cursor.step, "monitor": monitor, "score": score}
+        return None
+
+    def save(self, saver: Saver, best: dict[str, Any] | None = None) -> None:
+        """Hands a snapshot to `saver`. `best` is the score that this checkpoint is the best by."""
+        name = saver.next_name(self.progress.cursor.step)
+        if best:
+            self.progress.best = best | {"checkpoint": name}
+        if self.config.workdir:
+            saver.save(name, self.engine.state.snapshot(), self.manifest())
+
+    def rebuild(self, params: Mapping[str, Any], weights: Any) -> None:
+        """Swaps in a new engine, once it is known to work."""
+        changed = parameters.complete(self._function, self.params | dict(params))
+        for name, value in params.items():
+            if self.config.workdir and parameters.is_opaque(parameters.encode(value)):
+                raise UsageError(
+                    f"A checkpoint cannot record {name}, a {type(value).__name__}, so the run "
+                    "could not resume. Use numbers, text, lists and tuples; arrays go in weights."
+                )
+        given = None if weights is None else lambda state: state.given(weights)
+        engine = self._build(changed, self.engine.state.snapshot(), given, None)
+        self.prepare(engine)
+        self.hooks.use(engine.built.task.hooks, self.hooks.states())
+        self.engine, self.params = engine, changed
+
+    def manifest(self) -> dict[str, Any]:
+        """Everything but the tensors."""
+        return {
+            "identity": resume.identity(self.name, self.first_params, self.config),
+            "params": parameters.encode(self.params),
+            "progress": dataclasses.asdict(self.progress),
+            "choices": dataclasses.asdict(self.engine.tuned),
+            "hooks": self.hooks.states(),
+            "shards": self.engine.pipeline.source.shards,
+        }
+
+    def check_weights(self, stored: checkpoint.Checkpoint, fix: str, prefix: str = WEIGHTS) -> None:
+        found = self.engine.state.differences(stored.tensors, prefix)
+        # The loss scale comes and goes with the precision, which a resume may change.
+        if differences := [line for line in found if "/loss_scale" not in line]:
+            listed = "\n  ".join(differences[:10])
+            raise UsageError(
+                f"The task no longer builds what {stored.path} holds:\n  {listed}\n{fix}"
+            )
+
+    def _build(
+        self,
+        params: Mapping[str, Any],
+        carried: Any,
+        given: Any,
+        tuned: autotune.TunedSettings | None,
+    ) -> Engine:
+        built = BuiltTask(self._function, params, self.config, self.group)
+        return Engine(built, carried, given, tuned)
+
+    def _check_fit(self, stored: checkpoint.Checkpoint) -> None:
+        if self.config.allow_changes:
+            return
+        fix = "Use another workdir, or set allow_changes to keep what still fits."
+        self.check_weights(stored, fix)
+        self.check_weights(stored, fix, "optimizer/")
+        shards = stored.manifest["shards"]
+        if self.progress.cursor.position and self.engine.pipeline.source.shards != shards:
+            raise UsageError(
+                f"This epoch's per_worker data was divided among {shards} workers. Resume with "
+                "as many, or set allow_changes to repeat or miss some of it."
+            )
+
+    def _first_weights(
+        self, source: checkpoint.Checkpoint, state: NamedVariables
+    ) -> dict[str, Any]:
+        stored = source.tensors
+        names = [name for name in state.variables if name.startswith(WEIGHTS)]
+        fitting = [
+            name for name in names if name in stored and stored[name].shape == state.shape(name)
+        ]
+        if not fitting:
+            raise UsageError(f"No weight in {source.path} fits this model. Check init_from.")
+        if left := [name for name in names if name not in fitting]:
+            console.warn(f"init_from has nothing that fits {', '.join(left)}, so they start fresh")
+        return {name: stored[name] for name in fitting}
+
+    def _check_monitors(self) -> None:
+        stoppers = [hook for hook in self.hooks.hooks if isinstance(hook, hooking.EarlyStopping)]
+        if stoppers and not self.engine.can_evaluate:
+            raise UsageError("Early stopping watches evaluations, but the task has no eval_data.")
+        for monitor in {self.config.monitor, *(stopper.monitor for stopper in stoppers)} - {"loss"}:
+            hooking.read_score(self.engine.evaluator.blank_scores(), monitor)

@@ -1,0 +1,37 @@
+"""What an update reports to Python."""
+
+from typing import Any, NamedTuple, Self
+
+import tensorflow as tf
+
+
+class UpdateStats(NamedTuple):
+    """One objective's counts and losses for one update, or for several added up."""
+
+    updates: Any = 0
+    examples: Any = 0
+    skipped: Any = 0  # Not finite.
+    ended: Any = 0  # The last of its epoch.
+    diverged: Any = 0
+    counted: Any = 0  # Part of the reported loss.
+    penalty: Any = 0
+    totals: Any = ()
+    weights: Any = ()
+
+    def vector(self, is_real: tf.Tensor) -> tf.Tensor:
+        """The fields end to end, or zeros for an update that came after the clock had halted."""
+        scalars = tf.stack([tf.cast(value, tf.float32) for value in self[:-2]])
+        vector = tf.concat([scalars, self.totals, self.weights], 0)
+        return tf.where(is_real, vector, tf.zeros_like(vector))
+
+    @classmethod
+    def of(cls, vector: Any) -> Self:
+        scalars = len(cls._fields) - 2
+        middle = (vector.shape[0] + scalars) // 2
+        return cls._make(
+            [*(vector[n] for n in range(scalars)), vector[scalars:middle], vector[middle:]]
+        )
+
+    @classmethod
+    def size(cls, terms: int) -> int:
+        return len(cls._fields) - 2 + 2 * terms

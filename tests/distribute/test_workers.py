@@ -1,0 +1,79 @@
+"""Several worker processes on loopback."""
+
+import json
+import signal
+
+import worker_cases
+from helpers import assert_close, assert_identical, config
+from processes import (
+    SMALL,
+    TESTS,
+    final_tensors,
+    finish,
+    need_programs,
+    records,
+    run,
+    start_group,
+    wait_for_pid,
+)
+
+
+def test_two_workers_give_the_known_answers(tmp_path):
+    (tmp_path / "ids.txt").write_text("".join(f"{n}\n" for n in range(11)))
+    group = start_group(
+        tmp_path,
+        program=[TESTS / "distribute/worker_cases.py"],
+        env={"TFDS_DATA_DIR": tmp_path / "tfds"},
+    )
+    expected = worker_cases.comparable(tmp_path / "alone", lambda k, **more: config(2, k, **more))
+    outputs = [finish(worker) for worker in group]
+    first, second = (json.loads((tmp_path / f"{index}.json").read_text()) for index in range(2))
+
+    assert [first.pop("loaded"), second.pop("loaded")] == [[0, 1, 4, 5, 8, 9], [2, 3, 6, 7, 10, 11]]
+    assert first == second
+    for name, values in expected.items():
+        assert_close(first["comparable"][name], values)
+    assert len(records(tmp_path / "run")) == len(records(tmp_path / "alone/run"))
+    assert first["mean of means"] == -1
+    assert first["5 and 2"] == [6, [2] * 14 + [0] * 2]
+    assert first["3 and 0"] == [4, [2] * 6 + [0] * 10]
+    assert first["one file"] == [9, [3] * 11 + [0] * 5]
+    assert first["kept in rows"]
+    assert "per_worker" in first["different data"]
+    assert first["digits"] == 1438
+    assert sum("Downloading and preparing" in output for output in outputs) == 1
+
+
+def test_a_signal_to_any_worker_stops_all_and_one_process_goes_on(tmp_path, cli, two_worker_result):
+    workdir, marker = tmp_path / "run", tmp_path / "marker"
+    group = start_group("train", SMALL, f"--workdir={workdir}", env={"ACT": f"1 6 wait {marker}"})
+    assert wait_for_pid(marker) == group[1].pid
+    group[1].send_signal(signal.SIGTERM)
+    outputs = [finish(worker, 75) for worker in group]
+    assert "Stopped at step 6" in outputs[0]
+    cli("train", f"--workdir={workdir}", "--cpu_devices=2")
+    assert_identical(final_tensors(workdir), two_worker_result)
+
+
+PROBE = """
+import json, os, socket, sys
+cluster = {"worker": [sys.argv[1] + ":2222"]}
+os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}})
+import dist_train as dt
+from dist_train import strategy
+strategy.create(dt.Config(strategy="multi_worker"))
+hosts = "127.0.0.1", "192.0.2.1"
+print("open:", [socket.socket().connect_ex((host, 2222)) == 0 for host in hosts])
+"""
+
+
+def test_a_loopback_groups_port_is_closed_to_other_interfaces():
+    """In a network namespace of its own, whose second interface leads nowhere."""
+    need_programs("unshare", "ip", root=True)
+    network = (
+        "ip link set lo up && ip link add name one type veth peer name two && ip addr add "
+        '192.0.2.1/32 dev one && ip link set dev one up && exec "$@"'
+    )
+    prefix = ["unshare", "--net", "sh", "-c", network, "sh"]
+    assert "open: [True, False]" in run("127.0.0.1", program=["-c", PROBE], prefix=prefix)
+    assert "open: [True, True]" in run("192.0.2.1", program=["-c", PROBE], prefix=prefix)

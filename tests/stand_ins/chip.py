@@ -1,0 +1,93 @@
+"""Stands in for a TPU's chips: runs the programs that `TPUStrategy` traces on JAX's CPU devices.
+
+Each program is the StableHLO that `check --target` gives to the TPU compiler, with one replica
+on each device and a real all-reduce between them. TensorFlow's own TPU runtime takes no part.
+"""
+
+import functools
+import pathlib
+import pickle
+import re
+import subprocess
+import threading
+import weakref
+
+import tensorflow as tf
+
+from dist_train.check import compiler
+from dist_train.compat.programs import HOST, Program
+
+_lock = threading.Lock()
+
+
+@functools.cache
+def _server():
+    script = pathlib.Path(__file__).with_name("chip_server.py")
+    command = [compiler.python("tpu"), "-I", script, compiler.SCRIPT]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def _execute(text, replicas, *arrays):
+    with _lock:
+        server = _server()
+        pickle.dump((text, replicas, arrays), server.stdin)
+        server.stdin.flush()
+        return pickle.load(server.stdout)
+
+
+def install(strategy):
+    """Takes over at the point where `strategy` would hand a traced program to the TPU runtime."""
+    extended, replicas = strategy.extended, strategy.num_replicas_in_sync
+    trace, create = extended.tpu_run, extended._create_variable
+    variables = weakref.WeakValueDictionary()  # By the id of the handle that a program captures.
+
+    def create_variable(*arguments, **options):
+        variable = create(*arguments, **options)
+        variables[id(variable._packed_variable.packed_handle)] = variable
+        return variable
+
+    def run(*arguments):
+        def replicated():
+            return trace(*arguments)
+
+        traced = tf.function(replicated, autograph=False).get_concrete_function()
+        (program,) = Program.on_tpu(traced.graph)
+        outer = {id(inner): external for external, inner in traced.graph.captures}
+
+        def copies(argument):
+            given = [outer.get(id(tensor), tensor) for tensor in argument.op.inputs]
+            if argument.dtype == tf.resource:
+                return variables[id(given[0])].values
+            return [tf.get_static_value(t) if t.graph is traced.graph else t for t in given]
+
+        if not program.arguments[1:] and not program.outputs:
+            return None
+        sources = [copies(argument) for argument in program.arguments]
+        values = [[_read(copy) for copy in source] for source in sources]
+        text = program.lower()
+        written = [int(n) for n in re.findall(r"parameter_number = (\d+)", text)]
+        results = [*program.outputs, *(values[n][0] for n in written)]
+        with tf.device(HOST):
+            flat = tf.numpy_function(
+                functools.partial(_execute, text, replicas),
+                tf.nest.flatten(values),
+                [result.dtype for result in results for _ in range(replicas)],
+            )
+        flat = [tf.ensure_shape(t, results[n // replicas].shape) for n, t in enumerate(flat)]
+        count = len(program.outputs) * replicas
+        for copy, value in zip((c for n in written for c in sources[n]), flat[count:], strict=True):
+            with tf.device(copy.device):
+                copy.assign(value)
+        if count:
+            return tf.nest.pack_sequence_as(traced.structured_outputs, flat[:count], True)
+        return None
+
+    extended.tpu_run, extended._create_variable = run, create_variable
+    return strategy
+
+
+def _read(copy):
+    if not isinstance(copy, tf.Variable):
+        return tf.convert_to_tensor(copy)
+    with tf.device(copy.device):
+        return copy.read_value()

@@ -1,0 +1,114 @@
+"""The graph of a run's compiled loop on fake GPUs, as TensorFlow partitions it, and its traffic.
+
+A process must set `environment()` before it imports TensorFlow. No GPU kernel runs.
+"""
+
+import collections
+import contextlib
+import os
+import pathlib
+import re
+import tempfile
+
+
+def environment():
+    folder = tempfile.mkdtemp(prefix="dist-train-graphs-")
+    names = {"PREFIX": folder, "NAME_FILTER": "_loop_", "GROUPS": "main"}
+    return {f"TF_DUMP_GRAPH_{name}": value for name, value in names.items()}
+
+
+def partition(action):
+    """Calls `action`, such as `runner.train`, and stops it as its loop is about to run a kernel."""
+    import tensorflow as tf
+    from google.protobuf import text_format
+    from tensorflow.python.eager import cancellation
+
+    folder = pathlib.Path(os.environ["TF_DUMP_GRAPH_PREFIX"])
+    manager = cancellation.CancellationManager()
+    manager.start_cancel()
+    with (
+        contextlib.suppress(tf.errors.CancelledError),
+        cancellation.CancellationManagerContext(manager),
+    ):
+        action()
+    nodes = {}
+    for path in folder.iterdir():
+        if "after_partition_passes" in path.name:
+            text = path.read_text().split("\nlibrary {")[0]
+            graph = text_format.Parse(text, tf.compat.v1.GraphDef())
+            nodes |= {node.name: node for node in graph.node}
+        path.unlink()
+    return Partitioned(nodes)
+
+
+class Partitioned:
+    """Every device's nodes by name, with each `_Recv` joined to its `_Send`."""
+
+    def __init__(self, nodes):
+        self.nodes = nodes
+        sends = {_attr(n, "tensor_name"): n.name for n in nodes.values() if n.op.endswith("Send")}
+        self._inputs = {
+            name: [re.sub(r"^\^|:\d+$", "", each) for each in node.input]
+            + ([sends[_attr(node, "tensor_name")]] if node.op.endswith("Recv") else [])
+            for name, node in nodes.items()
+        }
+        users = collections.defaultdict(list)
+        for name, inputs in self._inputs.items():
+            for source in inputs:
+                if not nodes[source].op.endswith("Exit") or source.count("/") > 2:
+                    users[source].append(name)
+        self.loop = [nodes[n] for n in _reached(self._named("Enter"), users)]
+
+    def named(self, op):
+        return [node for node in self.loop if node.op == op]
+
+    def ancestors(self, node):
+        """What `node` has to wait for, within one update."""
+        within = {
+            name: [i for i in inputs if not re.match(r"while/next_iteration", i)]
+            for name, inputs in self._inputs.items()
+        }
+        return [self.nodes[name] for name in _reached([node.name], within)]
+
+    def copies_to_host(self):
+        """The tensors that the loop copies from a GPU's memory to the host's. Each is a stall.
+
+        A `_HostSend` is none: its tensor, such as a string, is in host memory already.
+        """
+        return [
+            s.input[0] for s, r in self._transfers() if r.op == "_HostRecv" or "CPU" in r.device
+        ]
+
+    def relays(self):
+        """The tensors that the loop copies from one GPU to another, outside a collective."""
+        return [s.input[0] for s, r in self._transfers() if "GPU" in r.device != s.device]
+
+    def _transfers(self):
+        """Each `_Send` of data from a GPU, with its receiver."""
+        receivers = {self._inputs[name][-1]: n for name, n in self.nodes.items() if "Recv" in n.op}
+        return [
+            (node, receivers[node.name])
+            for node in self.named("_Send")
+            if "GPU" in node.device and not _is_signal(self.nodes[self._inputs[node.name][0]])
+        ]
+
+    def _named(self, op):
+        return [name for name, node in self.nodes.items() if node.op == op]
+
+
+def _attr(node, name):
+    return node.attr[name].s.decode()
+
+
+def _is_signal(node):
+    """Whether `node` is the empty tensor that carries a control edge to another device."""
+    return node.op == "Const" and bool(re.search(r"/_\d+$", node.name))
+
+
+def _reached(starts, edges):
+    seen, waiting = set(), list(starts)
+    while waiting:
+        if (name := waiting.pop()) not in seen:
+            seen.add(name)
+            waiting += edges[name]
+    return seen
