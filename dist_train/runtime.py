@@ -101,3 +101,8 @@ def prepare_for_tpu(tpu: str) -> None:
         return  # Making the strategy reports the missing TPU.
     os.environ.setdefault("NEXT_PLUGGABLE_DEVICE_USE_C_API", "true")
     os.environ.setdefault("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", libtpu.get_library_path())
+
+
+def holds_local_tpu() -> bool:
+    """Whether importing TensorFlow takes this host's chips for this process."""
+    return "NEXT_PLUGGABLE_DEVICE_USE_C_API" in os.environ

@@ -3,10 +3,12 @@ import os
 import signal
 
 import filelock
+import numpy as np
 import pytest
 
 import dist_train  # noqa: F401  # isort: skip  (It sets the environment for TensorFlow.)
 import processes
+from stand_ins import gcs
 
 from dist_train.cli.main import main
 from dist_train.distribute import strategy
@@ -63,3 +65,37 @@ def two_worker_result(tmp_path_factory):
                 f"--workdir={shared / 'unbroken'}",
             )
     return processes.final_tensors(shared / "unbroken")
+
+
+@pytest.fixture(scope="session")
+def prepared(tmp_path_factory):
+    """The folder of `datasets.Numbers`, in five files, for each of TFDS's formats."""
+    import datasets
+    import tensorflow_datasets as tfds
+
+    folders = {}
+    for form in ("tfrecord", "array_record"):
+        builder = datasets.Numbers(data_dir=tmp_path_factory.mktemp(form), file_format=form)
+        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(num_shards=5))
+        folders[form] = builder.data_dir
+    return folders
+
+
+@pytest.fixture(scope="session")
+def fashion_files(tmp_path_factory):
+    """Random images, in the four files of Fashion-MNIST."""
+    folder, random = tmp_path_factory.mktemp("fashion"), np.random.default_rng(0)
+    for stem, count in (("train", 256), ("t10k", 8)):
+        (folder / f"{stem}-images-idx3-ubyte").write_bytes(bytes(16) + random.bytes(count * 784))
+        labels = random.integers(0, 10, count, "uint8").tobytes()
+        (folder / f"{stem}-labels-idx1-ubyte").write_bytes(bytes(8) + labels)
+    return str(folder)
+
+
+@pytest.fixture
+def bucket():
+    """The Cloud Storage emulator. Give its `environment` to the processes that use it."""
+    processes.need(gcs.is_isolated(), "a network of its own: run it under unshare --net")
+    processes.need_programs("openssl")
+    with gcs.serving() as serving:
+        yield serving

@@ -102,6 +102,10 @@ def regression(width: int = 4, lr: float = 0.05, count: int = 23):
     )
 
 
+def changed(**fields):
+    return lambda: dt.Task(**vars(regression()) | {name: make() for name, make in fields.items()})
+
+
 def reference(task, start, whole_batches, loss, build=None):
     """The weights after plain eager updates on one device, one for each whole batch.
 

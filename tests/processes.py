@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pathlib
+import re
 import shutil
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import time
 import psutil
 import pytest
 
+from dist_train.check import compiler
 from dist_train.storage import checkpoint
 from dist_train.storage.workdir import Workdir
 
@@ -113,3 +115,12 @@ def need_programs(*names, root=False):
     need(not root or os.geteuid() == 0, "root")
     for name in names:
         need(shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin"), name)
+
+
+def need_compiler(platform):
+    need(compiler.is_installed(platform), f"the compiler that `make {platform}-compiler` installs")
+
+
+def result_of(output):
+    """The JSON that a script of cases has printed after the word RESULT."""
+    return json.loads(re.search("^RESULT (.*)", output, re.MULTILINE)[1])

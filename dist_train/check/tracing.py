@@ -17,7 +17,6 @@ from dist_train.compat import internals, xla
 from dist_train.compat.made_up_tpu import made_up_tpu
 from dist_train.compat.programs import Program
 from dist_train.config import Config
-from dist_train.data import batching
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute import device_policy
@@ -60,11 +59,9 @@ def build(
 def programs(engine: Engine, pipeline: InputPipeline, training: bool) -> Iterator[Program]:
     """What one replica runs for the first update, and on a TPU for a short last one too."""
     built, reader = engine.built, pipeline.reader()
-    readers = [reader]
-    layout, size = pipeline.layout, pipeline.source.size
-    if reader.next_rows is not None and layout.batch_size and size and size > layout.stride:
-        last = batching.row_counts(layout, size % layout.stride or layout.stride)
-        readers += [Reader(reader.iterator, last)] * (not np.array_equal(last, reader.next_rows))
+    readers, last = [reader], pipeline.last_row_counts()
+    if not (reader.next_rows is None or last is None or np.array_equal(last, reader.next_rows)):
+        readers.append(Reader(reader.iterator, last))
     with built.tracing():
         analyses = built.analyses if training else built.analyse(pipeline, training=False)
     for each in readers:

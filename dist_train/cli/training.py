@@ -5,7 +5,7 @@ import importlib
 import json
 import signal
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dist_train import errors, runtime
@@ -13,7 +13,7 @@ from dist_train.cli import options
 from dist_train.config import FIELDS, HARDWARE, Config, Kind, merge
 from dist_train.errors import UsageError
 from dist_train.host import console, hardware, signals
-from dist_train.storage import sweep_files
+from dist_train.storage import files, sweep_files
 from dist_train.storage.workdir import Workdir
 from dist_train.sweeps.plan import Search
 from dist_train.task import loading
@@ -100,7 +100,7 @@ def sweep(given: dict[str, Any]) -> int:
     from dist_train.sweeps import driver, plan
 
     options.require(given, "workdir")
-    earlier = sweep_files.stored_sweep(given["workdir"])
+    earlier = _stored(given, sweep_files.stored_sweep)
     task, params, config = _task_and_config(given, earlier)
     function = loading.load(task)
     space: dict[str, Any] = {}
@@ -145,13 +145,33 @@ def report(given: dict[str, Any]) -> None:
     print(reports.write(given["workdir"], given.get("to")))
 
 
-def _earlier_run(given: Mapping[str, Any]) -> dict[str, Any] | None:
-    return Workdir(given["workdir"]).description() if given.get("workdir") else None
-
-
-def _start_tensorflow(settings: Mapping[str, Any]) -> None:
-    if settings.get("tpu") or settings.get("strategy", "auto") in ("auto", "tpu"):
+def _choose_plugin(settings: Mapping[str, Any]) -> None:
+    """Comes first in a command, since reading a gs:// workdir imports TensorFlow."""
+    elsewhere = any(settings.get(name) for name in ("cpu_devices", "gpus", "target"))
+    if not elsewhere and settings.get("strategy", "auto") in ("auto", "tpu"):
         runtime.prepare_for_tpu(settings.get("tpu") or "local")
+
+
+def _earlier_run(given: Mapping[str, Any]) -> dict[str, Any] | None:
+    return _stored(given, lambda path: Workdir(path).description())
+
+
+def _stored(given: Mapping[str, Any], read: Callable[[str], Any]) -> Any:
+    """Reads the workdir's record, and sets TensorFlow up for the devices that the run will use."""
+    workdir = given.get("workdir")
+    if workdir and not files.is_remote(workdir):
+        earlier = read(workdir)
+        _choose_plugin(merge(earlier["config"] if earlier else {}, given))
+        return earlier
+    _choose_plugin(given)
+    earlier = read(workdir) if workdir else None
+    pod = merge(earlier["config"], given).get("tpu") if earlier else None
+    if pod not in (None, "local", given.get("tpu")) and runtime.holds_local_tpu():
+        raise UsageError(f"This run is for the pod slice {pod}. Give --tpu={pod} again.")
+    return earlier
+
+
+def _start_tensorflow() -> None:
     with runtime.quiet_start():
         importlib.import_module("tensorflow").config.list_physical_devices()
 
@@ -177,7 +197,7 @@ def _task_and_config(
     if flagged.get("workdir"):
         Workdir(flagged["workdir"]).check_writable()
 
-    _start_tensorflow(settings)
+    _start_tensorflow()
     if settings.get("cpu_devices") and not hardware.worker_count():
         from dist_train.distribute import strategy
 
@@ -198,10 +218,11 @@ def _task_and_config(
 
 def _open(given: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
     options.require(given, "workdir")
+    _choose_plugin(settings)
     task = given.get("task") or Workdir(given["workdir"]).required_description()["task"]
     loading.check(task)
     texts = options.pairs("set", given.get("set", ()))
-    _start_tensorflow(settings)
+    _start_tensorflow()
     from dist_train.runner import Runner
 
     params = {

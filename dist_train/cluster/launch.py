@@ -27,6 +27,7 @@ _SCOPE = {
         "spot",
         "queued",
         "keep",
+        "preflight",
         "queue_timeout",
     ),
     ("slurm", "kubernetes"): ("gpus_per_worker", "cpus_per_worker", "memory"),
@@ -121,6 +122,7 @@ class Settings:
     spot: bool = setting(False, "tpu: create a spot TPU", bool)
     queued: bool = setting(False, "tpu: ask through a queued resource", bool)
     keep: bool = setting(False, "tpu: do not delete it at the end", bool)
+    preflight: bool = setting(True, "tpu: check the task here before making a pod slice", bool)
     queue_timeout: float | None = setting(
         None, "tpu: seconds to wait for capacity. Unset: no limit", float
     )

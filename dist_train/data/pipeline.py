@@ -125,6 +125,14 @@ class InputPipeline:
             return height is not None and height % layout.replicas == 0
         return layout.stride % (layout.micro_batches * layout.replicas) == 0
 
+    def last_row_counts(self) -> np.ndarray | None:
+        """How an epoch's last update is divided, as [replica, micro-batch], if that is known."""
+        size, stride = self.source.size, self.layout.stride
+        if not size or self.format.batched:
+            return None
+        with tf.device(self._group.host):
+            return batching.row_counts(self.layout, size % stride or stride)
+
     def sample(self, rows: int) -> tuple[tf.Tensor, ...]:
         """The leaves of a micro-batch made of the first elements, to build the model with."""
         with tf.device(self._group.host):

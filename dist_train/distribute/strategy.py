@@ -69,7 +69,8 @@ def adopt(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:
 def describe(strategy: tf.distribute.Strategy) -> str:
     count = strategy.num_replicas_in_sync
     replicas = f"{count} {device_type(strategy)} replica{'s' * (count > 1)}"
-    return f"{type(strategy).__name__} on {replicas}".replace("CollectiveAllReduce", "MultiWorker")
+    kind = type(strategy).__name__.removesuffix("V2").replace("CollectiveAllReduce", "MultiWorker")
+    return f"{kind} on {replicas}"
 
 
 def device_type(strategy: tf.distribute.Strategy) -> str:
@@ -180,7 +181,8 @@ def _tpu(name: str) -> tf.distribute.Strategy:
     if name == "local" and not tf.config.list_physical_devices("TPU"):
         raise UsageError(
             "TensorFlow sees no TPU on this machine. On a TPU VM, install "
-            "launch/requirements-tpu.txt; for a pod slice, set tpu to its name."
+            "launch/requirements-tpu.txt, and in a program call dist_train.runtime.prepare_for_tpu"
+            '("local") before importing TensorFlow. For a pod slice, set tpu to its name.'
         )
     resolver = tf.distribute.cluster_resolver.TPUClusterResolver(name)
     tf.config.experimental_connect_to_cluster(resolver)

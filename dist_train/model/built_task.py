@@ -142,6 +142,8 @@ class BuiltTask:
             v for analysis in self.analyses for v in analysis.state + analysis.metric_variables
         )
         for analysis in self.analyses:
+            if self.group.policy.static_shapes:
+                tpu_limits.check_epoch(analysis, pipeline)
             if not analysis.dense and not analysis.sparse:
                 which = f" of {analysis.objective.name!r}" if len(self.objectives) > 1 else ""
                 raise UsageError(

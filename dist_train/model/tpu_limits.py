@@ -39,6 +39,12 @@ def check_data(pipeline: InputPipeline, on_pod: bool) -> None:
         )
 
 
+def check_epoch(analysis: GraphAnalysis, pipeline: InputPipeline) -> None:
+    """Where the data's size is known, an epoch's last update is judged before its first is made."""
+    if (last := pipeline.last_row_counts()) is not None:
+        check_row_counts(analysis, last)
+
+
 def check_row_counts(analysis: GraphAnalysis, row_counts: np.ndarray) -> None:
     """Replicas with different row counts take different branches, and so could never meet."""
     if analysis.syncs and (row_counts != row_counts[0]).any():

@@ -24,15 +24,13 @@ def awkward():
 
 @pytest.fixture
 def stand_in(tmp_path, monkeypatch):
-    """Puts one of this folder's stand-in programs on the PATH, and returns its state folder."""
+    """Puts a stand-in program on the PATH, and returns its state folder."""
 
     def install(name):
         folder = tmp_path / f"{name}-state"
         folder.mkdir()
         program = folder / name
-        program.write_text(
-            f"#!{sys.executable}\n" + (TESTS / f"cluster/stand_in_{name}.py").read_text()
-        )
+        program.write_text(f"#!{sys.executable}\n" + (TESTS / f"stand_ins/{name}.py").read_text())
         program.chmod(0o755)
         monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
         return folder

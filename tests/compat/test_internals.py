@@ -2,14 +2,14 @@
 
 import contextlib
 import re
+from unittest import mock
 
 import keras
 import pytest
 import tensorflow as tf
-from dist_train.check.tpu_trace import made_up_tpu
 from processes import ROOT
 
-from dist_train.compat import internals
+from dist_train.compat import collectives, internals
 
 pytestmark = pytest.mark.core
 
@@ -81,11 +81,13 @@ def test_optimizers():
     assert stand_in.numpy() == 1
     assert internals.optimized_variables(optimizer)[0] is stand_in
     assert internals.learning_rate_source(optimizer) is schedule
+    before = optimizer._distribution_strategy
     with (
-        internals.optimizer_strategy([optimizer], None),
-        pytest.raises(AttributeError, match="extended"),
+        collectives.local_updates([optimizer]),
+        mock.patch.object(before.extended, "update") as spy,
     ):
         optimizer.apply([tf.zeros([])], [stand_in])
+    assert not spy.called and optimizer._distribution_strategy is before
 
 
 def test_datasets():
@@ -110,11 +112,6 @@ def test_custom_gradients():
     recorded = set(names)
     internals.forget_custom_gradients(names)
     assert not recorded & set(internals.ops._gradient_registry.list())
-
-
-def test_unpacked_variables():
-    with made_up_tpu(2).scope():
-        assert tf.Variable(1.0)._packed_variable is None
 
 
 def test_ops_can_share_a_stack_trace():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-import tensorflow_datasets as tfds
+from datasets import COUNT
 from helpers import config, regression, scalar_task, trained, w
 
 import dist_train as dt
@@ -11,41 +11,6 @@ from dist_train.data import tfds_source
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.strategy import create
 from dist_train.distribute.worker_group import group_of
-
-COUNT = 23
-
-
-class Numbers(tfds.core.GeneratorBasedBuilder):
-    VERSION = tfds.core.Version("1.0.0")
-
-    def _info(self):
-        features = {
-            "id": np.int64,
-            "more": {"twice": np.float32},
-            "image": tfds.features.Image(shape=(2, 2, 1)),
-        }
-        return tfds.core.DatasetInfo(
-            builder=self,
-            features=tfds.features.FeaturesDict(features),
-            supervised_keys=("id", "id"),
-        )
-
-    def _split_generators(self, downloads):
-        return {"train": self._generate_examples()}
-
-    def _generate_examples(self):
-        for n in range(COUNT):
-            yield n, {"id": n, "more": {"twice": 2.0 * n}, "image": np.full((2, 2, 1), n, "uint8")}
-
-
-@pytest.fixture(scope="module")
-def prepared(tmp_path_factory):
-    folders = {}
-    for form in ("tfrecord", "array_record"):
-        builder = Numbers(data_dir=tmp_path_factory.mktemp(form), file_format=form)
-        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(num_shards=5))
-        folders[form] = builder.data_dir
-    return folders
 
 
 @pytest.fixture(

@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from dist_train.check.tpu_trace import made_up_tpu
 from helpers import config, regression, trained, weights
 
 import dist_train as dt
+from dist_train.compat.made_up_tpu import made_up_tpu
 from dist_train.model.analysis import nodes
 from dist_train.storage.progress import Cursor
 
@@ -145,7 +145,7 @@ def test_training_and_evaluation_trace_under_the_real_tpu_strategy(options):
     engine = traced(config(None, 4, batch_size=16, **options), task, strategy=made_up_tpu(2))
     feed = engine.evaluator.arrange(engine.built.eval_pipeline, engine.pipeline)
     training = operations(engine.train_loop.function)
-    evaluation = operations(engine.evaluator.loop(feed, feed.iterator()).function)
+    evaluation = operations(engine.evaluator.loop(feed, feed.reader()).function)
     assert training["TPUReplicateMetadata"] and evaluation["TPUReplicateMetadata"]
     assert evaluation["CrossReplicaSum"] == 1
-    assert training["CrossReplicaSum"] == (9 if options else 1)  # And one gather per variable.
+    assert training["CrossReplicaSum"] == (2 if options else 1)  # And one gather for all.

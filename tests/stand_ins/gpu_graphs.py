@@ -62,22 +62,50 @@ class Partitioned:
     def named(self, op):
         return [node for node in self.loop if node.op == op]
 
-    def ancestors(self, node):
-        """What `node` has to wait for, within one update."""
-        within = {
-            name: [i for i in inputs if not re.match(r"while/next_iteration", i)]
+    def ancestors(self, nodes):
+        """What `nodes` have to wait for within one update. A collective waits for all members."""
+        members = collections.defaultdict(list)
+        for device in {node.device for node in self.loop}:
+            own = [n for n in self.loop if n.op.startswith("Collective") and n.device == device]
+            for rank, node in enumerate(sorted(own, key=_serial_number)):
+                members[rank].append(node.name)
+        edges = {
+            name: [] if name.startswith("while/next_iteration") else list(inputs)
             for name, inputs in self._inputs.items()
         }
-        return [self.nodes[name] for name in _reached([node.name], within)]
+        for names in members.values():
+            for name in names:
+                edges[name] += names
+        return [self.nodes[name] for name in _reached([node.name for node in nodes], edges)]
+
+    def summary(self):
+        first = [n for n in self.named("CollectiveReduceV2") if n.device.endswith("GPU:0")]
+        updates = [node for node in self.loop if "apply_update" in node.name]
+        devices = sorted({node.device for node in updates if "GPU" in node.device})
+
+        def count(nodes, *kinds):
+            return sum(node.op in kinds for node in self.ancestors(nodes))
+
+        return {
+            "copies_to_host": self.copies_to_host(),
+            "relays": self.relays(),
+            "all_reduces": len(first),
+            "gathers": len(self.named("CollectiveGatherV2")) // max(1, len(devices)),
+            "products_before_each_reduce": sorted(count([n], "MatMul") for n in first),
+            "inputs_reaching_each_update": [
+                count([n for n in updates if n.device == device], "IteratorGetNext")
+                for device in devices
+            ],
+        }
 
     def copies_to_host(self):
         """The tensors that the loop copies from a GPU's memory to the host's. Each is a stall.
 
-        A `_HostSend` is none: its tensor, such as a string, is in host memory already.
+        A `_HostSend` is none: its tensor, such as a string, is in host memory already. The
+        branch for a short update is not part of the steady loop.
         """
-        return [
-            s.input[0] for s, r in self._transfers() if r.op == "_HostRecv" or "CPU" in r.device
-        ]
+        found = [s for s, r in self._transfers() if r.op == "_HostRecv" or "CPU" in r.device]
+        return [send.input[0] for send in found if "cond/else/" not in send.input[0]]
 
     def relays(self):
         """The tensors that the loop copies from one GPU to another, outside a collective."""
@@ -98,6 +126,10 @@ class Partitioned:
 
 def _attr(node, name):
     return node.attr[name].s.decode()
+
+
+def _serial_number(node):
+    return node.op, int(re.search(r"(\d*)$", node.name.replace("V2", ""))[1] or 0)
 
 
 def _is_signal(node):

@@ -190,5 +190,5 @@ def test_a_large_embedding_has_no_dense_accumulator_and_the_dense_result(optimiz
         cut(data, 10),
         lambda model, batch: tf.reduce_mean((model(batch[0]) - batch[1]) ** 2),
     )
-    accumulators = runner.engine.train_loop.stages[0].packer.specs.gradients
+    accumulators = runner.engine.train_loop.steps[0].packer.specs.gradients
     assert max(spec.shape.num_elements() for spec in accumulators) == 12

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dist_train import errors
-from dist_train.cluster import process
+from dist_train.cluster import preflight, process
 from dist_train.cluster.bundle import Bundle
 from dist_train.cluster.launch import Launch
 from dist_train.cluster.targets.base import Target, Unreachable
@@ -18,6 +18,9 @@ from dist_train.host import console
 from dist_train.storage import files
 
 _POLL_SECONDS = float(os.environ.get("DIST_TRAIN_TPU_POLL_SECONDS", "30"))
+_SSH_OPTIONS = ("ServerAliveInterval=10", "ConnectTimeout=4")
+_SERVER = "dist_train.cluster.tpu_server"
+_FREE_CHIPS = "sudo -n systemctl stop tpu-runtime || true"  # A pod runtime's own, older server.
 _ARCHIVE = "dist-train-bundle.tar.gz"
 
 
@@ -27,6 +30,7 @@ class Tpu(Target):
         self._gcloud = Gcloud(launch)
         self._python = self.settings.python or "python3"
         self._contacted = False
+        self._servers: list[process.Worker] = []
 
     def check(self) -> None:
         self.settings.require("zone")
@@ -54,12 +58,14 @@ class Tpu(Target):
             shlex.join(copy),
             shlex.join(install),
             self.describe(self._ssh(bundle.run_command(self._python, process.AGENT)), spec),
-            f"  or, on a pod slice, the same with --tpu={self.launch.name}",
+            f"  or, on a pod slice, the same with --tpu={self.launch.name}, and {_SERVER} on each host",
         ]
         deletion = f"{shlex.join(gcloud.delete_command())}  # if this run created it"
         return "\n".join(lines if self.settings.keep else [*lines, deletion])
 
     def submit(self) -> int | None:
+        if self.settings.preflight and preflight.is_pod(self.settings.accelerator_type):
+            preflight.require_fit(self.launch)
         Bundle.pack(self.launch).store(self.launch)
         return super().submit()
 
@@ -72,20 +78,30 @@ class Tpu(Target):
         self._release()  # A supervisor that was killed could not.
 
     def start(self) -> list[process.Worker]:
+        self._end_servers()
         node, bundle = self._ready_node(), Bundle.load(self.launch)
+        hosts = len(node.get("networkEndpoints", ()))
         console.say(f"Setting up the TPU {self.launch.name}.")
-        for command in self._install_commands(bundle):
+        commands = list(self._install_commands(bundle, "all" if hosts > 1 else "0"))
+        if hosts > 1 and self._gcloud.is_ours(node):
+            commands.append(self._ssh(_FREE_CHIPS, "all"))
+        for command in commands:
             done = process.call(command, timeout=3600)
             if done.returncode:
                 kind = UsageError if done.returncode == errors.BAD_INPUT else Unreachable
                 raise kind(f"Setting up the TPU failed: {done.stderr[-2000:]}")
-        is_pod = len(node.get("networkEndpoints", ())) > 1
-        (spec,) = self.specs([":0"], f"--tpu={self.launch.name if is_pod else 'local'}")
-        return [
-            process.Worker(
-                self._ssh(bundle.run_command(self._python, process.AGENT)), spec, self.log(0)
-            )
-        ]
+        agent = bundle.run_command(self._python, process.AGENT)
+        (spec,) = self.specs([":0"], f"--tpu={self.launch.name if hosts > 1 else 'local'}")
+        server = {"arguments": ["-m", _SERVER], "environment": {}, "lease": spec["lease"]}
+        for host in range(hosts if hosts > 1 else 0):
+            log = self.launch / f"logs/server-{host}.log"
+            self._servers.append(process.Worker(self._ssh(agent, str(host)), server, log))
+        return [process.Worker(self._ssh(agent), spec, self.log(0))]
+
+    def must_restart(self) -> bool:
+        for server in self._servers:
+            server.tell("ping")
+        return any(server.poll() is not None for server in self._servers)
 
     def was_preempted(self, codes: Sequence[int]) -> bool:
         if super().was_preempted(codes):
@@ -99,6 +115,7 @@ class Tpu(Target):
             return False
 
     def finish(self, code: int) -> int:
+        self._end_servers()
         for _ in range(3):
             try:
                 self._release()
@@ -149,15 +166,21 @@ class Tpu(Target):
                 raise errors.Error(f"No TPU came within --queue_timeout. {name} was last {state}.")
             self.pause(0 if resource is None and asked else _POLL_SECONDS)
 
-    def _ssh(self, command: str) -> list[str]:
-        keep_alive = "--ssh-flag=-oServerAliveInterval=10"
+    def _end_servers(self) -> None:
+        for server in self._servers:
+            server.hang_up()
+        while self._servers:
+            self._servers.pop().end()
+
+    def _ssh(self, command: str, host: str = "0") -> list[str]:
+        flags = (f"--ssh-flag=-o{option}" for option in _SSH_OPTIONS)
         return self._gcloud.command(
-            NODES, "ssh", self.launch.name, "--worker=0", keep_alive, f"--command={command}"
+            NODES, "ssh", self.launch.name, f"--worker={host}", *flags, f"--command={command}"
         )
 
-    def _install_commands(self, bundle: Bundle) -> tuple[list[str], list[str]]:
+    def _install_commands(self, bundle: Bundle, hosts: str = "0") -> tuple[list[str], list[str]]:
         source = files.absolute(self.launch / "bundle.tar.gz")
         copy = self._gcloud.command(
-            NODES, "scp", source, f"{self.launch.name}:{_ARCHIVE}", "--worker=0"
+            NODES, "scp", source, f"{self.launch.name}:{_ARCHIVE}", f"--worker={hosts}"
         )
-        return copy, self._ssh(bundle.install_command(self._python, _ARCHIVE))
+        return copy, self._ssh(bundle.install_command(self._python, _ARCHIVE), hosts)

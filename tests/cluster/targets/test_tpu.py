@@ -1,11 +1,13 @@
-"""`launch --on=tpu`: a TPU's whole life, against a stand-in gcloud. Nothing touches gs://."""
+"""`launch --on=tpu`: a TPU's whole life, against a stand-in gcloud."""
 
 import json
+import os
 import sys
 import uuid
 
 import pytest
-from processes import finish, start, wait_for
+from processes import ROOT, finish, need_programs, run, start, wait_for
+from stand_ins import fake_devices
 
 from dist_train.cluster.targets import tpu
 
@@ -79,11 +81,52 @@ def test_a_spot_tpu_is_made_again_after_a_preemption_and_deleted_at_the_end(clou
 def test_a_pod_slice_through_a_long_queue_and_a_preemption(cloud):
     cloud.prepare(queue=["WAITING_FOR_RESOURCES"] * 12 + ["PROVISIONING"], runs=["preempt", 0])
     output = cloud.launch(
-        "--accelerator_type=v5litepod-32", TYPE[1], "--queued", "--max_restarts=0"
+        "--accelerator_type=v5litepod-32", TYPE[1], "--queued", "--max_restarts=0", "--nopreflight"
     )
     assert output.count("WAITING_FOR_RESOURCES") == 1
     assert cloud.changes == ["queued-resources create", "queued-resources delete"] * 2
     assert cloud["specs"][0]["arguments"][-1] == "--tpu=mine"
+    assert cloud["installed"] == cloud["freed"] == "all"
+    assert sorted(path.name for path in cloud.folder.glob("server-*")) == [
+        f"server-{host}" for host in range(4)
+    ]
+
+
+def test_what_cannot_run_on_a_pod_is_refused_before_one_is_made(cloud, bucket):
+    cloud.prepare()
+    arguments = cloud.arguments(
+        "--accelerator_type=v5litepod-16", TYPE[1], train=["--task=microbatch"]
+    )
+    assert "calls Python" in run(*arguments, env=bucket.environment, code=2)
+    assert cloud.changes == []
+
+
+@pytest.fixture
+def fake_libtpu(tmp_path):
+    """The environment of a machine whose libtpu package holds the fake devices."""
+    need_programs("cc")
+    (plugins := tmp_path / "site/plugins").mkdir(parents=True)
+    for kind in ("TPU", "TPU_SYSTEM"):
+        fake_devices.build(kind, plugins)
+    (tmp_path / "site/libtpu.py").write_text(f"get_library_path = lambda: {str(plugins)!r}")
+    return {"PYTHONPATH": f"{tmp_path / 'site'}:{ROOT}"}
+
+
+def test_the_plugin_is_loaded_before_a_gs_workdir_starts_tensorflow(cloud, bucket, fake_libtpu):
+    cloud.prepare(runs=["real"])
+    arguments = cloud.arguments(*TYPE, "--max_restarts=0", "--hang_timeout=30")
+    output = run(*arguments, env=bucket.environment | fake_libtpu, code=1)
+    assert any("run.json" in request.name for request in bucket.requests)
+    # The devices were found, and setting them up is the first thing that needs a chip.
+    assert "sees no TPU" not in output and "ConfigureDistributedTPU" in output
+
+
+def test_a_pods_server_starts_with_the_plugin(tmp_path, fake_libtpu):
+    (program := tmp_path / "start_grpc_tpu_worker").write_text("#!/bin/sh\nenv")
+    program.chmod(0o755)
+    environment = fake_libtpu | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    output = run(program=("-m", "dist_train.cluster.tpu_server"), env=environment)
+    assert f"TF_PLUGGABLE_DEVICE_LIBRARY_PATH={tmp_path}/site/plugins" in output
 
 
 @pytest.mark.parametrize(

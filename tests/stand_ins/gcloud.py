@@ -1,12 +1,14 @@
 """A gcloud with one zone in a JSON file. It accepts only flags that Google's reference lists.
 
 `script` in the file steers it: `create` errors to give first, the `queue` states to pass
-through, and the `runs` outcomes (`preempt`, or an exit code) of the training commands.
+through, and the `runs` outcomes (`preempt`, `real`, or an exit code) of the training commands.
 Setting up a VM is really run, in a folder that stands for its disk.
 """
 
 import argparse
+import contextlib
 import json
+import os
 import pathlib
 import shutil
 import subprocess
@@ -78,11 +80,27 @@ if verb == "delete":
 if verb == "scp":
     shutil.copy(given.names[0], folder / "disk" / given.names[1].partition(":")[2])
     end()
+if "systemctl" in given.command:
+    cloud["freed"] = given.worker
+    end()
 if not given.command.endswith("agent"):
+    cloud["installed"] = given.worker
     end(subprocess.call(given.command, shell=True, cwd=folder / "disk"))
 assert (folder / "disk" / given.command.split()[1]).exists(), "the code was not installed"
-cloud["specs"].append(json.loads(sys.stdin.readline()))
+line = sys.stdin.readline()
+if "tpu_server" in line:  # It runs beside the training command, and leaves the state to that.
+    (folder / f"server-{given.worker}").write_text(line)
+    sys.exit(bool(sys.stdin.read()))
+cloud["specs"].append(json.loads(line))
 outcome = script["runs"].pop(0)
+if outcome == "real":
+    options = {"shell": True, "cwd": folder / "disk", "stdin": subprocess.PIPE, "text": True}
+    agent = subprocess.Popen(given.command, **options)
+    while agent.poll() is None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(agent.stdin.fileno(), line.encode())
+        line = sys.stdin.readline()
+    outcome = agent.returncode
 if outcome == "preempt":
     cloud["tpu-vm"][0]["state"] = "PREEMPTED"
     for request in cloud["queued-resources"]:

@@ -1,0 +1,153 @@
+"""`dist-train check --target`, with the real compilers of chips that are not here."""
+
+import dataclasses
+import inspect
+import re
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from gates import gate_tasks
+from helpers import changed
+from processes import need_compiler
+
+import dist_train as dt
+from dist_train.check import compiler, offline, tracing
+
+V5E = compiler.Target.parse("v5e-8")
+
+
+def generated(spec, value):
+    return lambda: tf.data.Dataset.from_generator(
+        lambda: [(value, [0, 0])] * 9, output_signature=(spec, tf.TensorSpec([2]))
+    )
+
+
+def behind(function):
+    return lambda: keras.Sequential([keras.layers.Lambda(function), keras.layers.Dense(2)])
+
+
+def lacking(x):
+    return tf.strings.to_number(tf.strings.as_string(x))
+
+
+@pytest.mark.parametrize(
+    ("task", "target", "faults", "message"),
+    [
+        (changed(model=behind(lacking)), "v5e-8", ["operations"], "AsString"),
+        (
+            changed(train_data=generated(tf.TensorSpec([3]), [1, 2, 3])),
+            "v5e-32",
+            ["callbacks"],
+            "calls Python",
+        ),
+        (
+            changed(
+                model=behind(lambda x: tf.reduce_sum(x, 1)),
+                eval_data=lambda: None,
+                train_data=generated(tf.TensorSpec([None, 3]), [[1, 2, 3]]),
+            ),
+            "v5e-8",
+            ["shapes"],
+            "dynamic shapes",
+        ),
+        (
+            changed(
+                model=lambda: Words(),
+                eval_data=lambda: None,
+                train_data=lambda: (np.full((9, 3), "1"), np.ones((9, 2))),
+            ),
+            "v5e-8",
+            ["strings"],
+            "holds strings",
+        ),
+    ],
+)
+def test_what_a_tpu_would_reject_is_named(capsys, task, target, faults, message):
+    assert (
+        offline.check(task, {}, dt.Config(batch_size=32), compiler.Target.parse(target)).faults
+        == faults
+    )
+    assert message in capsys.readouterr().out
+
+
+class Words(tf.Module):
+    def __init__(self):
+        self.dense = keras.layers.Dense(2)
+
+    def __call__(self, x):
+        return self.dense(tf.strings.to_number(x))
+
+
+@pytest.mark.parametrize(
+    ("target", "precision"),
+    [("v5e-8", "float32"), ("v5e-8", "mixed_bfloat16"), ("h100", "mixed_bfloat16")],
+)
+def test_digits_compiles(cli, target, precision):
+    need_compiler(compiler.Target.parse(target).platform)
+    output = cli("check", "--task=digits", f"--target={target}", f"--precision={precision}")
+    assert re.search("training +compiles, and fits.*\n.*evaluation +compiles, and fits", output)
+
+
+def test_a_task_too_large_for_the_chip_fails_and_is_told_what_fits(capsys):
+    """Each example keeps a 4096² float32 matrix, 64 MiB, so 16 GiB hold 256 at the very most."""
+
+    need_compiler("tpu")
+
+    def model():
+        x = keras.Input((3,))
+        wide = keras.layers.Dense(4096)(x)
+        square = keras.ops.tanh(wide[:, :, None] * wide[:, None, :])
+        return keras.Model(
+            x, keras.ops.mean(keras.layers.Dense(2)(keras.ops.matmul(square, square)), 1)
+        )
+
+    def task():
+        data = np.ones((4096, 3), "float32"), np.ones((4096, 2), "float32")
+        return dt.Task(model=model(), optimizer=keras.optimizers.SGD(), loss="mse", train_data=data)
+
+    one_chip = dataclasses.replace(V5E, replicas=1)
+    assert offline.check(task, {}, dt.Config(batch_size=1024), one_chip).faults == ["training"]
+    output = capsys.readouterr().out
+    assert (
+        "does not fit" in output
+        and 16 <= int(re.search(r"micro_batch_size=(\d+)", output)[1]) <= 512
+    )
+
+
+@pytest.mark.parametrize(("target", "jit"), [("v5e-8", "auto"), ("h100", True)])
+def test_an_op_that_does_not_compile_is_named_with_the_users_line(capsys, target, jit):
+    config = dt.Config(batch_size=32, jit_compile=jit)
+    assert offline.check(
+        changed(model=behind(lacking)), {}, config, compiler.Target.parse(target)
+    ).faults
+    line = inspect.getsourcelines(lacking)[1] + 1
+    assert re.search(rf"op AsString .* made at {__file__}:{line}\b", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("task", ["cnn", "lstm"])
+def test_the_programs_have_their_collective_and_row_counts_and_compile_for_a_v5e(task):
+    need_compiler("tpu")
+    target, config = compiler.Target.parse("v5e-2"), dt.Config(batch_size=8, accumulation_steps=2)
+    engine = tracing.build(getattr(gate_tasks, task), {}, config, target)
+    full, short = (program.lower() for program in tracing.programs(engine, engine.pipeline, True))
+    assert full.count("stablehlo.all_reduce") == short.count("stablehlo.all_reduce") == 1
+    assert short.count("stablehlo.case") > full.count("stablehlo.case")  # On the row counts.
+    with compiler.started(target) as ask:
+        assert ask(text=short, replicas=2)["bytes"] > 0
+
+
+def test_variables_are_counted_once_since_they_are_updated_in_place(capsys):
+    """Adam's 48 MiB of weights and moments would come to 96 as both arguments and results."""
+    need_compiler("tpu")
+
+    def task():
+        data = (np.ones((2, 2048), "float32"),) * 2
+        model = keras.layers.Dense(2048)
+        return dt.Task(model=model, optimizer=keras.optimizers.Adam(), loss="mse", train_data=data)
+
+    assert not offline.check(
+        task, {}, dt.Config(batch_size=2), compiler.Target.parse("v5e-2")
+    ).faults
+    assert 48 <= float(re.search(r"fits: (\S+) MiB", capsys.readouterr().out)[1]) < 96

@@ -1,0 +1,102 @@
+"""Small tasks of each kind that the accelerator gates must carry. No size divides another."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import dist_train as dt
+
+layers = keras.layers
+
+
+def classifier(stack, x, optimizer=None, **fields):
+    y = np.random.default_rng(1).integers(0, 3, len(x))
+    return dt.Task(
+        **{
+            "model": keras.Sequential([*stack, layers.Dense(3)]),
+            "optimizer": optimizer or keras.optimizers.SGD(0.1, momentum=0.9),
+            "loss": keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+            "metrics": ["accuracy"],
+            "train_data": (x, y),
+            "eval_data": (x[:5], y[:5]),
+        }
+        | fields
+    )
+
+
+def normal(*shape, count=19):
+    return np.random.default_rng(0).normal(size=(count, *shape)).astype("float32")
+
+
+def dense(width=5, count=19):
+    stack = [layers.Dense(width, "tanh", kernel_regularizer="l2")]
+    adam = keras.optimizers.AdamW(0.01, global_clipnorm=0.5, use_ema=True)
+    return classifier(stack, normal(4, count=count), adam)
+
+
+def bare():
+    """No metric and no state, so nothing but the loop itself ties it to a device."""
+    return classifier([], normal(4), metrics=())
+
+
+def cnn(synchronized=False, count=19):
+    norm = layers.BatchNormalization(synchronized=synchronized)
+    stack = [layers.Conv2D(2, 3, use_bias=False), norm, layers.MaxPooling2D(), layers.Flatten()]
+    return classifier(stack, normal(6, 6, 1, count=count))
+
+
+def lstm():
+    tokens = np.random.default_rng(0).integers(1, 9, (19, 4)) * np.tri(19, 4, dtype=int)
+    return classifier([layers.Embedding(9, 3, mask_zero=True), layers.LSTM(3)], tokens)
+
+
+def large_table(count=19):
+    tokens = np.random.default_rng(0).integers(0, 9, (count, 3))
+    stack = [layers.Embedding(2**18, 4), layers.Flatten()]
+    return classifier(stack, tokens, keras.optimizers.SGD(0.1))
+
+
+def dropout():
+    return classifier([layers.Dense(8), layers.Dropout(0.5)], normal(4))
+
+
+def across_rows():
+    """Each of these ops gives a wrong answer, or none, on XLA's dynamic dimensions."""
+
+    def loss(y, out):
+        shifted = tf.concat([out[1:], out[:1]], 0)
+        first, _ = tf.split(tf.concat([out, out], 0), 2)
+        return tf.reduce_sum(tf.roll(out, 1, 0) * out[::-1] + shifted * first, -1)
+
+    return classifier([], normal(4), loss=loss)
+
+
+def uneven_batches():
+    """Batched by the user, with a size that only the data tells."""
+    made = dense()
+    batched = tf.data.Dataset.from_tensor_slices(made.train_data).batch(4).filter(lambda *_: True)
+    return dt.Task(**vars(made) | {"train_data": batched, "eval_data": batched.take(2)})
+
+
+def growing(width=3):
+    def grow(runner, event):
+        if event.kind == "epoch" and width == 3:
+            runner.rebuild({"width": 4})
+
+    return dt.Task(**vars(dense(width, count=16)) | {"hooks": [grow], "eval_data": None})
+
+
+def two_objectives():
+    first, second = layers.Dense(4), layers.Dense(1)
+    error = keras.metrics.Mean(name="error")
+
+    def judged(batch):
+        error.update_state(tf.abs(second(first(batch[0]))))
+        return (second(first(batch[0])) - 1) ** 2
+
+    objectives = [
+        dt.Objective(first, keras.optimizers.SGD(0.1), lambda b: (first(b[0]) - b[0]) ** 2),
+        dt.Objective(second, keras.optimizers.SGD(0.1), judged, metrics=[error]),
+    ]
+    data = (normal(4),)
+    return dt.Task(model=[first, second], objectives=objectives, train_data=data, eval_data=data)

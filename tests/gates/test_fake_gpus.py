@@ -1,0 +1,83 @@
+"""The loop on fake GPUs, as TensorFlow's own placer, optimizer and partitioner leave it."""
+
+import itertools
+import json
+import os
+
+import pytest
+from processes import TESTS, need_programs, result_of, run
+
+SETTINGS = {
+    "gpus": ["0,1", "0,1,2", "0,1,2,3"],
+    "precision": ["float32", "mixed_bfloat16", "mixed_float16"],
+    "reduce_dtype": ["float32", "bfloat16", "float16"],
+    "collective": ["nccl", "hierarchical"],
+    "shard_optimizer": [False, True],
+    "jit_compile": [False, True],
+}
+EVERY = [dict(zip(SETTINGS, each, strict=True)) for each in itertools.product(*SETTINGS.values())]
+
+
+def is_refused(case):
+    return case["collective"] == "hierarchical" and case["gpus"] == "0,1,2"
+
+
+def covering_all_pairs(cases):
+    pairs = [set(itertools.combinations(case.items(), 2)) for case in cases]
+    left = set().union(*pairs)
+    while left:
+        best = max(range(len(cases)), key=lambda n: len(pairs[n] & left))
+        left -= pairs[best]
+        yield cases[best]
+
+
+def partitioned(*cases):
+    need_programs("cc")
+    program = [TESTS / "gates/fake_gpu_cases.py"]
+    return result_of(run(*map(json.dumps, cases), program=program))
+
+
+ACCEPTED = [case for case in EVERY if not is_refused(case)]
+CHOSEN = ACCEPTED if os.environ.get("EVERY_GPU_SETTING") else list(covering_all_pairs(ACCEPTED))
+
+
+@pytest.mark.parametrize("cases", [CHOSEN[n : n + 15] for n in range(0, len(CHOSEN), 15)])
+def test_every_setting_places_and_all_replicas_reach_the_reduce(cases):
+    for case, found in zip(cases, partitioned(*cases), strict=True):
+        count = case["gpus"].count(",") + 1
+        assert found["inputs_reaching_each_update"] == [count] * count, case
+        assert found["copies_to_host"] == [], case
+        assert found["gathers"] == case["shard_optimizer"], case
+        if case["collective"] == "nccl":
+            assert found["relays"] == [], case
+
+
+def test_the_steady_loop_never_waits_for_a_device_or_relays_through_one():
+    two = {"gpus": "0,1", "accumulation_steps": 2}
+    cases = [
+        two | {"task": "dense", "jit_compile": False, "params": {"count": 24}},
+        two | {"task": "dense", "jit_compile": False},
+        two | {"task": "dropout", "jit_compile": True, "batch_size": 7},
+        two | {"task": "cnn", "params": {"synchronized": True}},
+        two | {"task": "large_table", "jit_compile": True},
+        two | {"task": "two_objectives", "jit_compile": True},
+        two | {"task": "uneven_batches", "jit_compile": True, "batch_size": None},
+        two | {"task": "dense", "jit_compile": True, "action": "evaluate"},
+    ]
+    for case, found in zip(cases, partitioned(*cases), strict=True):
+        assert found["all_reduces"] and not found["copies_to_host"] + found["relays"], case
+
+
+def test_buffers_are_reduced_as_their_gradients_appear_and_bad_settings_are_refused():
+    deep = {"task": "deep", "gpus": "0,1", "accumulation_steps": 2, "jit_compile": False}
+    default, small, odd, ring = partitioned(
+        deep,
+        deep | {"pack_megabytes": 2},
+        {"gpus": "0,1,2", "collective": "hierarchical"},
+        {"gpus": "0,1", "collective": "ring"},
+    )
+    assert (default["all_reduces"], small["all_reduces"]) == (1, 4)
+    # The last layers' buffer waits for the fewest products, and each one after it for more.
+    waits = small["products_before_each_reduce"]
+    assert len(set(waits)) == 4
+    assert "leave one of 3 out" in odd["refused"] and "several workers" in ring["refused"]

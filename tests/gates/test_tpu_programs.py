@@ -1,0 +1,116 @@
+"""Runs the programs that `TPUStrategy` traces, and compares them with the same task on CPUs."""
+
+import dataclasses
+import functools
+
+import numpy as np
+import pytest
+from gates import gate_tasks
+from helpers import config, trained
+from processes import need_compiler
+from stand_ins import chip
+
+import dist_train as dt
+from dist_train.compat.made_up_tpu import made_up_tpu
+from dist_train.recipes import RECIPES
+from dist_train.task import loading
+
+TIMED = ("time", "examples_per_second")
+
+
+@pytest.fixture(scope="module")
+def tpu():
+    need_compiler("tpu")
+    return chip.install(made_up_tpu.__wrapped__(2))
+
+
+def assert_same_run(actual, expected, tolerance=1e-5):
+    ours, theirs = (runner.engine.state.snapshot() for runner in (actual, expected))
+    assert ours.keys() == theirs.keys()
+    for name in theirs:
+        np.testing.assert_allclose(ours[name], theirs[name], tolerance, tolerance, err_msg=name)
+    for one, other in zip(actual.history, expected.history, strict=True):
+        scores = [{n: v for n, v in record.items() if n not in TIMED} for record in (one, other)]
+        assert scores[0] == pytest.approx(scores[1], rel=tolerance, abs=tolerance)
+
+
+def on_both(tpu, task, settings, **options):
+    """The CPU uses XLA, whose random numbers are those of the stand-in chip."""
+    on_tpu = dataclasses.replace(settings, cpu_devices=None, jit_compile="auto")
+    return trained(task, on_tpu, strategy=tpu, **options), trained(task, settings, **options)
+
+
+@pytest.mark.parametrize(
+    ("task", "settings"),
+    [
+        pytest.param("dense", {"epochs": 2, "shard_optimizer": True}, marks=pytest.mark.core),
+        ("cnn", {}),
+        ("lstm", {"accumulation_steps": 1}),
+        ("large_table", {"batch_size": 7}),
+        ("dropout", {"jit_compile": True}),
+        ("across_rows", {"batch_size": 14, "accumulation_steps": 1}),
+        ("uneven_batches", {"batch_size": None}),
+        ("two_objectives", {}),
+        ("growing", {"epochs": 2}),
+        ("bare", {"accumulation_steps": "auto", "steps_per_loop": "auto"}),
+    ],
+)
+def test_a_tpu_program_trains_and_scores_as_cpus_do(tpu, task, settings):
+    settings = config(2, 2, **{"batch_size": 8, "shuffle": True} | settings)
+    assert_same_run(*on_both(tpu, getattr(gate_tasks, task), settings))
+
+
+def test_bfloat16_agrees_to_its_own_rounding(tpu):
+    settings = config(2, 2, batch_size=8, precision="mixed_bfloat16", reduce_dtype="bfloat16")
+    on_tpu, on_cpus = on_both(tpu, gate_tasks.bare, settings)
+    assert on_tpu.task.model.layers[0].compute_dtype == "bfloat16"
+    assert_same_run(on_tpu, on_cpus, tolerance=2**-8)
+
+
+def test_a_synchronised_batch_norm_matches_or_is_refused_before_training(tpu):
+    task = functools.partial(gate_tasks.cnn, synchronized=True)
+    assert_same_run(*on_both(tpu, task, config(2, 2, batch_size=8), params={"count": 18}))
+    with pytest.raises(dt.UsageError, match="an update of 3 examples does not"):
+        dt.Runner(task, config(None, 2, batch_size=8), strategy=tpu)
+
+
+def test_a_checkpoint_moves_from_a_tpu_to_cpus_and_back(tpu, tmp_path):
+    def task():
+        return dt.Task(**vars(gate_tasks.dense()) | {"eval_data": None})
+
+    def settings(steps, replicas, **more):
+        return config(replicas, 2, batch_size=8, shuffle=True, steps=steps, **more)
+
+    trained(task, settings(1, None, workdir=tmp_path, shard_optimizer=True), strategy=tpu)
+    trained(task, settings(2, 1, workdir=tmp_path))
+    back = trained(task, settings(4, None, workdir=tmp_path), strategy=tpu)
+    unbroken = trained(task, settings(4, 2))
+    back.history = unbroken.history = []
+    assert_same_run(back, unbroken)
+
+
+def test_a_divergence_lands_on_its_update(tpu):
+    def task():
+        x = gate_tasks.normal(4, count=64)
+        x[16:] = np.nan
+        return gate_tasks.classifier([], x, eval_data=None)
+
+    runner = dt.Runner(task, config(None, batch_size=8, max_nonfinite=2), strategy=tpu)
+    with pytest.raises(dt.DivergedError, match="at step 4"):
+        runner.train()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe(tpu, recipe, fashion_files):
+    params = {
+        "fashion_mnist": {"files": fashion_files},
+        "language_model": {"blocks": 1, "length": 16, "width": 16},
+        "microbatch": {"width": 16},
+    }.get(recipe, {})
+    defaults = loading.load(recipe).config_defaults
+    sizes = {name: defaults.get(name) for name in ("batch_size", "accumulation_steps")}
+    runners = on_both(tpu, recipe, config(2, steps=2, jit_compile=True, **sizes), params=params)
+    # Adam turns the rounding of a gradient near zero into a step, so the scores are compared.
+    for one, other in zip(*(runner.history for runner in runners), strict=True):
+        assert one["loss"] == pytest.approx(other["loss"], rel=1e-4)
+    assert runners[0].history[-1]["split"] == "eval"
