@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: install demo test tpu-compiler test-oldest lint benchmark
+.PHONY: install demo quick test tpu-compiler gpu-compiler test-oldest lint benchmark
 
 install: $(VENV)/installed
 
@@ -15,11 +15,23 @@ $(VENV)/installed: pyproject.toml constraints.txt
 demo: install
 	$(BIN)/dist-train train --task=digits --cpu_devices=2
 
+quick: install
+	$(BIN)/python $(PYTEST) -m "not slow"
+
 test: install
 	$(BIN)/python $(PYTEST)
 
 tpu-compiler: install
 	$(BIN)/dist-train check --install_compiler
+
+gpu-compiler: install
+	$(BIN)/dist-train check --install_compiler --target=h100
+
+# What a TPU VM gets. It has TensorFlow's TPU build, and dist_train comes from the checkout.
+$(VENV)-tpu/installed: dist_train/cluster/requirements-tpu.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile -r $<
+	touch $@
 
 # TensorFlow 2.20 is the oldest that we support, and the newest that TPUs get.
 $(VENV)-oldest/tensorflow: constraints.txt
@@ -40,6 +52,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 benchmark: install
 	$(BIN)/python benchmarks/speed.py

@@ -70,6 +70,33 @@ WORKLOADS = {
 }
 
 
+def weight_shapes(name):
+    """The weights in Keras's order and layout, so that every peer starts from the same values."""
+
+    def dense(*sizes):
+        return [shape for pair in zip(sizes, sizes[1:], strict=False) for shape in (pair, pair[1:])]  # noqa: RUF007
+
+    width, heads, words = WIDTH, HEADS, VOCABULARY
+    norm, projection = [(width,)] * 2, (width, heads, width // heads)
+    block = [
+        *norm,
+        *[projection] * 3,
+        (heads, width // heads, width),
+        *norm,
+        *dense(width, 4 * width, width),
+    ]
+    return {
+        "tiny": dense(10, 32, 3, 32, 10),
+        "mlp": dense(784, 1280, 1280, 10),
+        "cnn": [(3, 3, 1, 32), (32,), (3, 3, 32, 64), (64,), *dense(1600, 128, 10)],
+        "transformer": [(words, width), *block, *block, *dense(width, words)],
+        "embedding": [
+            (ROWS, ROW_WIDTH),
+            *dense(LOOKUPS * ROW_WIDTH, 64, 10),
+        ],
+    }[name]
+
+
 def first_weights(shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
     """Weights in Keras's order and layout. Vectors start at 0.1, so that gains are not zero."""
     random = np.random.default_rng(1)

@@ -13,38 +13,11 @@ from torch.nn import functional
 PROCESSES = workloads.REPLICAS
 
 
-def _shapes(name):
-    """The weights in Keras's order and layout, so that both start from the same values."""
-
-    def dense(*sizes):
-        return [shape for pair in zip(sizes, sizes[1:], strict=False) for shape in (pair, pair[1:])]  # noqa: RUF007
-
-    width, heads, words = workloads.WIDTH, workloads.HEADS, workloads.VOCABULARY
-    norm, projection = [(width,)] * 2, (width, heads, width // heads)
-    block = [
-        *norm,
-        *[projection] * 3,
-        (heads, width // heads, width),
-        *norm,
-        *dense(width, 4 * width, width),
-    ]
-    return {
-        "tiny": dense(10, 32, 3, 32, 10),
-        "mlp": dense(784, 1280, 1280, 10),
-        "cnn": [(3, 3, 1, 32), (32,), (3, 3, 32, 64), (64,), *dense(1600, 128, 10)],
-        "transformer": [(words, width), *block, *block, *dense(width, words)],
-        "embedding": [
-            (workloads.ROWS, workloads.ROW_WIDTH),
-            *dense(workloads.LOOKUPS * workloads.ROW_WIDTH, 64, 10),
-        ],
-    }[name]
-
-
 class Network(torch.nn.Module):
     def __init__(self, name):
         super().__init__()
         self.name = name
-        values = map(torch.from_numpy, workloads.first_weights(_shapes(name)))
+        values = map(torch.from_numpy, workloads.first_weights(workloads.weight_shapes(name)))
         self.weights = torch.nn.ParameterList(
             v.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
             if v.ndim == 4

@@ -77,7 +77,15 @@ def install(platform: str = "tpu") -> None:
         console.say(f"Installing the {name} in {home}.")
         for command in (
             [sys.executable, "-m", "venv", home],
-            [python(platform), "-m", "pip", "install", "--quiet", *_PACKAGES[platform]],
+            [
+                python(platform),
+                "-m",
+                "pip",
+                "install",
+                "--quiet",
+                "--no-compile",
+                *_PACKAGES[platform],
+            ],
         ):
             if subprocess.call(command):
                 raise Error(f"`{' '.join(command)}` failed. The {name} needs Linux on x86-64.")

@@ -4,6 +4,7 @@
 class Findings:
     def __init__(self) -> None:
         self.faults: list[str] = []
+        self.lines: list[str] = []
 
     def ok(self, topic: str, text: str) -> None:
         self._show("ok", topic, text)
@@ -17,11 +18,17 @@ class Findings:
         self._show("FAULT", topic, text)
 
     def conclude(self) -> "Findings":
-        print(f"Failed: {', '.join(self.faults)}." if self.faults else "Passed.")
+        self._print(
+            f"Failed: {', '.join(dict.fromkeys(self.faults))}." if self.faults else "Passed."
+        )
         return self
 
     def _show(self, verdict: str, topic: str, text: str) -> None:
-        print(f"{verdict:6}{topic:12}{text}", flush=True)
+        self._print(f"{verdict:6}{topic:12}{text}")
+
+    def _print(self, line: str) -> None:
+        self.lines.append(line)
+        print(line, flush=True)
 
 
 def size(count: float) -> str:

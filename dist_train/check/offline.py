@@ -120,7 +120,7 @@ def _verdict(
             text = program.lower()
         except (ValueError, TypeError, tf.errors.OpError) as error:
             return _Verdict(error=str(error))
-        answer = ask(text=text, replicas=replicas) if ask else {"bytes": 0}
+        answer: dict[str, Any] = ask(text=text, replicas=replicas) if ask else {"bytes": 0}
         if "error" in answer and "RESOURCE_EXHAUSTED" not in answer["error"]:
             return _Verdict(error=answer["error"])
         needed = answer["bytes"] if "bytes" in answer else _stated_need(answer["error"], target)

@@ -34,6 +34,9 @@ COMMANDS = {
     "check": Command(
         "Try a task here, or compile it for a TPU or GPU", training.CHECK, training.check
     ),
+    "selftest": Command(
+        "Test dist_train on this machine's devices", training.SELFTEST, training.selftest
+    ),
     "launch": Command(
         "Run `-- train ...` under a supervisor, here or on a cluster",
         launching.LAUNCH,

@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import json
+import os
 import signal
 import sys
 from collections.abc import Callable, Mapping
@@ -36,6 +37,7 @@ _SCORING = (
     "precision",
     "jit_compile",
 )
+_SELFTEST_REPORT = "dist-train-selftest.txt"
 _ONE_TIME = ("allow_changes", "profile_steps", "quiet")
 
 TRAIN = _TASK | options.of_fields(Config)
@@ -56,6 +58,9 @@ CHECK = TRAIN | {
     ),
     "install_compiler": options.switch("Set up the target's compiler in an environment of its own"),
     "compile": options.Option("With --target: also run the compiler", Kind(bool), True),
+}
+SELFTEST = options.of_fields(Config, (*HARDWARE, "collective", "jit_compile")) | {
+    "to": options.text("The report", _SELFTEST_REPORT)
 }
 REPORT = {
     "workdir": options.text("The run or sweep"),
@@ -135,6 +140,23 @@ def check(given: dict[str, Any]) -> int:
         if target
         else local.check(task, params, config)
     )
+    return errors.CRASHED if findings.faults else errors.DONE
+
+
+def selftest(given: dict[str, Any]) -> int:
+    path = files.absolute(given.pop("to", _SELFTEST_REPORT))
+    if not os.path.isdir(os.path.dirname(path)) or os.path.exists(path):
+        raise UsageError(
+            f"The report cannot go to {path}. Give --to a new file in an existing folder."
+        )
+    _choose_plugin(given)
+    _start_tensorflow()
+    from dist_train.check import selftest as test
+
+    findings = test.run(Config(**given))
+    if hardware.worker_index() == 0:
+        files.write(path, "\n".join([*findings.lines, ""]).encode())
+        console.say(f"Wrote {path}.")
     return errors.CRASHED if findings.faults else errors.DONE
 
 

@@ -106,6 +106,24 @@ def optimized_variables(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables) if optimizer.built else []
 
 
+def slot_lists(optimizer: Any) -> dict[str, Any]:
+    """The attributes of an optimizer that hold one slot for each variable that it was built on."""
+    count = len(optimized_variables(optimizer))
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, list | tuple)
+        and len(value) == count
+        and name not in ("_variables", "_trainable_variables")
+    }
+
+
+def attributes(owner: Any) -> dict[str, Any]:
+    """A layer's or module's attributes, without its library's own bookkeeping."""
+    hidden = "_" if isinstance(owner, keras.Layer) else "_self_"
+    return {name: value for name, value in vars(owner).items() if not name.startswith(hidden)}
+
+
 def learning_rate_source(optimizer: Any) -> Any:
     """The variable, schedule or function behind an optimizer's learning rate."""
     return optimizer._learning_rate

@@ -12,6 +12,8 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
+from dist_train.compat import internals
+
 HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 _CLUSTER = "_tpu_replicate"
 _PLACEMENT = (_CLUSTER, "_class", "_output_shapes", "_tpu_input_identity", "_tpu_output_identity")
@@ -74,7 +76,8 @@ class Program:
             graph, names = tf.compat.v1.get_default_graph(), [t.name for t in self.outputs]
             arguments = [*values, *(graph.capture(variable.handle) for variable in stand_ins)]
             mapped = {f"input_{n}:0": value for n, value in enumerate(arguments)}
-            tf.graph_util.import_graph_def(definition, mapped, name="")
+            with internals.one_stack_trace():
+                tf.graph_util.import_graph_def(definition, mapped, name="")
             return [graph.get_tensor_by_name(name) for name in names]
 
         with tf.init_scope(), tf.device(HOST), _registered(definition.library.function):

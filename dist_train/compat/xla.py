@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_train.compat import programs
+from dist_train.compat import internals, programs
 
 _recorders: list[list[Any]] = []
 
@@ -16,11 +16,12 @@ def function(body: Callable[..., Any], signature: Sequence[Any] | None = None) -
     """`body` as one XLA program."""
 
     def traced(*arguments: Any) -> Any:
-        with recording():  # Functions within this one are part of its program.
-            inner = tf.function(body, autograph=False).get_concrete_function(*arguments)
-        if _recorders:
-            _recorders[-1].append(inner)
-        return _call_by_name(inner, arguments)
+        with internals.one_stack_trace():
+            with recording():  # Functions within this one are part of its program.
+                inner = tf.function(body, autograph=False).get_concrete_function(*arguments)
+            if _recorders:
+                _recorders[-1].append(inner)
+            return _call_by_name(inner, arguments)
 
     traced.__name__ = body.__name__  # Profiles and errors go by it.
     return tf.function(traced, signature, autograph=False, jit_compile=True)

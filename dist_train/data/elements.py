@@ -85,7 +85,10 @@ def peek(source: Source, count: int, name: str) -> tuple[Any, list[Any]]:
     if source.size == 0:
         raise UsageError(f"{name} is empty. Check its split, paths and filters.")
     elements = source.elements(Order(0, zero, shuffle=False), zero)
-    first = list(elements.take(count))
+    iterator = iter(elements.take(count))
+    # On a pod, reading past the end would be an error on the remote host.
+    taken = (iterator.get_next_as_optional() for _ in range(count))
+    first = [element.get_value() for element in taken if element.has_value()]
     spec = elements.element_spec
     if any(leaf.shape.rank is None for leaf in tf.nest.flatten(spec)) and first:
         # Python functions lose shapes. Take the rank from the data, and let every size vary.

@@ -45,6 +45,9 @@ class InputPipeline:
         layout: How an update is divided.
     """
 
+    _distributed: Any  # The dataset that starts at `_start`.
+    _start: tuple[int, int] | None
+
     def __init__(
         self,
         data: Any,
@@ -202,7 +205,7 @@ class InputPipeline:
 
         if self._feeds_from_one_host():
             return stream(tf.distribute.InputContext()).batch(group.replicas, drop_remainder=True)
-        options = _TO_DEVICE
+        options = _TO_DEVICE if len(group.hosts) == 1 else _ON_HOST
         if group.policy.is_host:
             # Replicas that can each look up their own rows need no thread to deal them out.
             indexed = isinstance(self.source, IndexedSource) and not self.format.varying
@@ -254,8 +257,8 @@ class InputPipeline:
         self.layout = layout
         self._delivery = delivery_for(self._group, self.rows)
         self._epochs: dict[tuple[int, range], Any] = {}
-        self._distributed: Any = None
-        self._start: tuple[int, int] | None = None
+        self._distributed = None
+        self._start = None
 
     def _layout_of(self, host: int) -> BatchLayout:
         """With `per_worker` data, each host fills its own part of an update."""

@@ -33,6 +33,8 @@ class Engine:
         is_warm: Whether the training loop has run, and so has been compiled.
     """
 
+    _reader_at: tuple[int, int] | None  # The epoch and position that `_reader` has reached.
+
     def __init__(
         self,
         built: BuiltTask,
@@ -142,7 +144,7 @@ class Engine:
         self.is_warm = False
         self._loops: dict[bytes, Loop] = {}
         self._reader: Reader | None = None
-        self._reader_at: tuple[int, int] | None = None
+        self._reader_at = None
 
     def training_scores(self) -> dict[str, Any]:
         """The metrics since the last call, which start afresh, and the learning rate."""

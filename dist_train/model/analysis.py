@@ -145,7 +145,8 @@ def _trace(
         group.policy.runs_ahead and (group.replicas > 1 or pipeline.is_bounded)
     )
     may_be_sparse = not (group.policy.static_shapes or local.asked_to_sync)
-    dense, sparse, lookups, products = [], [], [], {}
+    dense: list[tuple[int, Any]] = []
+    sparse, lookups, products = [], [], {}
     for divisor, gradients in enumerate(result.gradients):
         for variable, gradient in zip(variables, gradients, strict=True):
             if gradient is None:

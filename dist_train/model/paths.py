@@ -63,10 +63,7 @@ def optimizer_variables(
         for variable in inner.variables:
             unnamed.pop(id(variable), None)
     named: dict[str, tuple[Any, str | None]] = {}
-    for attribute, slots in vars(optimizer).items():
-        parallel = isinstance(slots, list | tuple) and len(slots) == len(served)
-        if not parallel or attribute == "_variables":
-            continue
+    for attribute, slots in internals.slot_lists(optimizer).items():
         for slot, owner in zip(slots, served, strict=True):
             if id(slot) in unnamed:
                 prefix = re.sub("[/:]", "_", getattr(owner, "path", owner.name)) + "_"
@@ -96,8 +93,8 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _members(f"{name}/{index}".lstrip("/"), member)
 
 
-def _attributes(value: Any, hidden: str) -> list[tuple[str, Any]]:
-    return list(_members("", {n: v for n, v in vars(value).items() if not n.startswith(hidden)}))
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    return list(_members("", internals.attributes(value)))
 
 
 def _children(value: Any) -> list[tuple[str, Any]]:
@@ -105,12 +102,12 @@ def _children(value: Any) -> list[tuple[str, Any]]:
         return _layer_children(value)
     if isinstance(value, tf.Module):
         # The order of tf.Module.variables: a module's own, by name, then its submodules'.
-        return sorted(_attributes(value, "_self_"), key=lambda pair: not is_variable(pair[1]))
+        return sorted(_attributes(value), key=lambda pair: not is_variable(pair[1]))
     return []
 
 
 def _layer_children(layer: keras.Layer) -> list[tuple[str, Any]]:
-    attributes = _attributes(layer, "_")
+    attributes = _attributes(layer)
     attribute_of = {id(value): name for name, value in reversed(attributes)}
     sublayers = internals.sublayers(layer)
     inherited = {id(weight) for sublayer in sublayers for weight in sublayer.weights}

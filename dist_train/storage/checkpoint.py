@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from dist_train.errors import UsageError
 from dist_train.host import console
@@ -75,6 +74,8 @@ def _read_manifest(path: str) -> dict[str, Any]:
 
 def read(path: str) -> Checkpoint:
     """Loads one checkpoint. TensorFlow checks each tensor against its CRC as it reads."""
+    import tensorflow as tf
+
     manifest = _read_manifest(path)
     try:
         reader = tf.train.load_checkpoint(files.join(path, "tensors"))
@@ -214,6 +215,8 @@ class Writer:
 
 
 def _save_bundle(prefix: str, tensors: Mapping[str, Any]) -> None:
+    import tensorflow as tf
+
     try:
         with tf.device("/CPU:0"):
             tf.raw_ops.SaveV2(

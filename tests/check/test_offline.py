@@ -82,11 +82,17 @@ class Words(tf.Module):
 
 @pytest.mark.parametrize(
     ("target", "precision"),
-    [("v5e-8", "float32"), ("v5e-8", "mixed_bfloat16"), ("h100", "mixed_bfloat16")],
+    [("v5e-2", "float32"), ("v5e-8", "mixed_bfloat16"), ("h100", "mixed_bfloat16")],
 )
 def test_digits_compiles(cli, target, precision):
     need_compiler(compiler.Target.parse(target).platform)
-    output = cli("check", "--task=digits", f"--target={target}", f"--precision={precision}")
+    output = cli(
+        "check",
+        "--task=digits",
+        f"--target={target}",
+        f"--precision={precision}",
+        "--accumulation_steps=1",
+    )
     assert re.search("training +compiles, and fits.*\n.*evaluation +compiles, and fits", output)
 
 

@@ -1,5 +1,6 @@
 """Pins each private name, so that an upgrade fails here first and says what moved."""
 
+import ast
 import contextlib
 import re
 from unittest import mock
@@ -14,16 +15,68 @@ from dist_train.compat import collectives, internals
 pytestmark = pytest.mark.core
 
 
-def test_no_other_module_uses_private_names():
-    private = re.compile(
-        r"keras\.src|tensorflow\.python|__internal__|\b(layer|optimizer|dataset|strategy|variable)\._[a-z]"
-    )
-    users = [
-        path.name
-        for path in (ROOT / "dist_train").rglob("*.py")
-        if private.search(path.read_text())
-    ]
-    assert users == ["internals.py"]
+def private_uses(path):
+    """Imports of other projects' inner modules, and underscored attributes and names."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            names = [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+            yield from filter(re.compile(r"keras\.src|tensorflow\.|jax\._src").match, names)
+        elif isinstance(node, ast.Attribute) and re.match(r"_[a-z]|__internal__", node.attr):
+            yield node.attr
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"_[a-z]\w*_?", str(node.value)):
+            yield node.value
+
+
+def test_no_module_outside_compat_uses_private_names():
+    sources = [p for p in (ROOT / "dist_train").rglob("*.py") if p.parent.name != "compat"]
+    defined = r"def (_\w+)|\b(?:self|opened|mapped)\.(_\w+)[^=\n]* = |^ +(_\w+): "
+    text = "".join(path.read_text() for path in sources)
+    ours = {"".join(groups) for groups in re.findall(defined, text, re.MULTILINE)}
+    ours |= {"_replace", "_make", "_fields"}  # Of named tuples, which document them.
+    found = {(path.name, name) for path in sources for name in private_uses(path)}
+    assert not {pair for pair in found if pair[1] not in ours}
+
+
+def test_seed_states_are_known_by_name():
+    names = []
+
+    def note(create, **options):
+        names.append(options["name"])
+        return create(**options)
+
+    with tf.variable_creator_scope(note):
+        keras.random.SeedGenerator(1), tf.random.Generator.from_seed(1)
+    assert tuple(names) == internals.SEED_STATE_NAMES
+
+
+def test_a_graph_can_have_its_own_seed():
+    def draw(seed):
+        def traced():
+            internals.seed_graph(seed)
+            return tf.random.uniform([])
+
+        return tf.function(traced, autograph=False)()
+
+    assert draw(1) != draw(2)
+
+
+def test_determinism_is_off_by_default():
+    assert not internals.is_deterministic()
+
+
+def test_called_graphs():
+    graph = tf.function(lambda x: tf.cond(x > 0, lambda: tf.sin(x), lambda: x))
+    inner = internals.called_graphs(graph.get_concrete_function(tf.ones([])).graph)
+    assert "Sin" in {op.type for each in inner for op in each.get_operations()}
+
+
+def test_the_attributes_of_modules_and_optimizers():
+    module, optimizer = tf.Module(), keras.optimizers.Adam()
+    module.weight = weight = keras.Variable(1.0)
+    optimizer.build([weight])
+    assert internals.attributes(module)["weight"] is weight
+    assert not any(name.startswith("_self") for name in internals.attributes(module))
+    assert [len(slots) for slots in internals.slot_lists(optimizer).values()] == [1, 1]
 
 
 def test_masks():

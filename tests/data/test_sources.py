@@ -47,7 +47,7 @@ def updates(feed, epoch=0, position=0, leaf=0):
     while True:
         own = [next(shares) for _ in range(feed.layout.replicas)]
         pieces = [
-            feed.cut(share, index)[leaf]
+            share.micro_batch(index, feed.format)[leaf]
             for index in range(feed.layout.micro_batches)
             for share in own
         ]

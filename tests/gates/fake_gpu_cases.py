@@ -13,16 +13,23 @@ from gates import gate_tasks
 from stand_ins import fake_devices
 
 
-def deep(count=16):
-    """Six kernels of 1 MiB."""
-    stack = [keras.layers.Dense(512, "relu", name=f"layer{n}") for n in range(6)]
-    return gate_tasks.classifier(stack, gate_tasks.normal(512, count=count))
+def deep():
+    """Twelve kernels of 9 MiB, which are about as many bytes as ResNet-50's gradients."""
+    stack = [keras.layers.Dense(1536, "relu") for _ in range(12)]
+    return gate_tasks.classifier(stack, gate_tasks.normal(1536), keras.optimizers.SGD())
 
 
 def partition(task="bare", params=None, action="train", **settings):
     config = dt.Config(**{"batch_size": 12, "quiet": True} | settings)
+    make = deep if task == "deep" else getattr(gate_tasks, task)
+
+    def build():
+        """Without XLA, the argmax in Keras's accuracy goes through the host."""
+        made = make(**params or {})
+        return made if config.jit_compile is True else dt.Task(**vars(made) | {"metrics": ()})
+
     try:
-        runner = dt.Runner(deep if task == "deep" else getattr(gate_tasks, task), config, params)
+        runner = dt.Runner(build, config)
     except dt.UsageError as error:
         return {"refused": str(error)}
     return gpu_graphs.partition(getattr(runner, action)).summary()

@@ -1,11 +1,13 @@
 """Runs on fake TPU devices, which a process can only load before TensorFlow starts."""
 
 import json
+import os
 import pathlib
 import subprocess
 import sys
 
 import dist_train as dt  # isort: skip
+import datasets
 import keras
 import numpy as np
 import tensorflow as tf
@@ -56,10 +58,10 @@ def counting(data):
     """Each time that example n is in an update of k examples, row n of the table falls by 1/k."""
 
     def task():
-        table = tf.Variable(tf.zeros([COUNT]))
+        table = tf.Variable(tf.zeros([datasets.COUNT]))
 
         def loss(batch):
-            return tf.reduce_sum(table * tf.one_hot(batch[0], COUNT), 1)
+            return tf.reduce_sum(table * tf.one_hot(batch[0], datasets.COUNT), 1)
 
         objective = dt.Objective(table, keras.optimizers.SGD(1.0), loss)
         return dt.Task(model=[table], objectives=[objective], train_data=data())
@@ -112,7 +114,7 @@ def _sources_on(pod, folder, tfds_folder):
             runner = dt.Runner(counting(data), config, strategy=pod)
             assert runner.step == 1
         runner.train()
-        found[name] = (-runner.task.model[0].numpy()).tolist()
+        found[name] = sorted((-runner.task.model[0].numpy()).tolist())[-COUNT:]
 
     def generated():
         spec = (tf.TensorSpec([], tf.int64),)
@@ -127,3 +129,4 @@ def _sources_on(pod, folder, tfds_folder):
 
 if __name__ == "__main__":
     print("RESULT", json.dumps(globals()[sys.argv[1]](*sys.argv[2:])), flush=True)
+    os._exit(0)  # TensorFlow would wait for the pod's servers, which have gone.

@@ -50,6 +50,13 @@ def lstm():
     return classifier([layers.Embedding(9, 3, mask_zero=True), layers.LSTM(3)], tokens)
 
 
+def transformer():
+    x = keras.Input((3, 4))
+    attended = x + layers.MultiHeadAttention(2, 2, use_bias=False)(x, x, use_causal_mask=True)
+    block = keras.Model(x, layers.Flatten()(layers.LayerNormalization()(attended)))
+    return classifier([block], normal(3, 4, count=20))
+
+
 def large_table(count=19):
     tokens = np.random.default_rng(0).integers(0, 9, (count, 3))
     stack = [layers.Embedding(2**18, 4), layers.Flatten()]

@@ -70,14 +70,12 @@ def test_the_steady_loop_never_waits_for_a_device_or_relays_through_one():
 
 def test_buffers_are_reduced_as_their_gradients_appear_and_bad_settings_are_refused():
     deep = {"task": "deep", "gpus": "0,1", "accumulation_steps": 2, "jit_compile": False}
-    default, small, odd, ring = partitioned(
+    default, odd, ring = partitioned(
         deep,
-        deep | {"pack_megabytes": 2},
         {"gpus": "0,1,2", "collective": "hierarchical"},
         {"gpus": "0,1", "collective": "ring"},
     )
-    assert (default["all_reduces"], small["all_reduces"]) == (1, 4)
+    assert default["all_reduces"] == 5  # Four of 27 MiB, and the last layer's.
     # The last layers' buffer waits for the fewest products, and each one after it for more.
-    waits = small["products_before_each_reduce"]
-    assert len(set(waits)) == 4
+    assert len(set(default["products_before_each_reduce"])) == 5
     assert "leave one of 3 out" in odd["refused"] and "several workers" in ring["refused"]

@@ -35,5 +35,5 @@ def test_on_a_pod_each_source_gives_each_example_once_across_a_resume(tmp_path, 
     assert "calls Python" in found.pop("generator")
     # The hosts of per_worker give 4 and 3 examples while they last: updates of 7, 7, 4 and 3.
     uneven = sorted(np.repeat([1 / 7, 1 / 4, 1 / 3], [14, 4, 3]))
-    assert sorted(found.pop("per_worker")) == pytest.approx(uneven)
+    assert found.pop("per_worker") == pytest.approx(uneven)
     assert found == {name: pytest.approx([1 / 7] * 21) for name in found} and len(found) == 4

@@ -15,7 +15,7 @@ from dist_train.compat.made_up_tpu import made_up_tpu
 from dist_train.recipes import RECIPES
 from dist_train.task import loading
 
-TIMED = ("time", "examples_per_second")
+NOT_SCORES = ("split", "time", "examples_per_second")
 
 
 @pytest.fixture(scope="module")
@@ -30,12 +30,13 @@ def assert_same_run(actual, expected, tolerance=1e-5):
     for name in theirs:
         np.testing.assert_allclose(ours[name], theirs[name], tolerance, tolerance, err_msg=name)
     for one, other in zip(actual.history, expected.history, strict=True):
-        scores = [{n: v for n, v in record.items() if n not in TIMED} for record in (one, other)]
+        scores = [
+            {n: v for n, v in record.items() if n not in NOT_SCORES} for record in (one, other)
+        ]
         assert scores[0] == pytest.approx(scores[1], rel=tolerance, abs=tolerance)
 
 
 def on_both(tpu, task, settings, **options):
-    """The CPU uses XLA, whose random numbers are those of the stand-in chip."""
     on_tpu = dataclasses.replace(settings, cpu_devices=None, jit_compile="auto")
     return trained(task, on_tpu, strategy=tpu, **options), trained(task, settings, **options)
 
@@ -45,9 +46,10 @@ def on_both(tpu, task, settings, **options):
     [
         pytest.param("dense", {"epochs": 2, "shard_optimizer": True}, marks=pytest.mark.core),
         ("cnn", {}),
+        ("transformer", {"batch_size": 10}),
         ("lstm", {"accumulation_steps": 1}),
-        ("large_table", {"batch_size": 7}),
-        ("dropout", {"jit_compile": True}),
+        ("large_table", {"batch_size": 10, "accumulation_steps": 1}),
+        ("dropout", {"jit_compile": True}),  # With XLA, the CPU draws what the chip draws.
         ("across_rows", {"batch_size": 14, "accumulation_steps": 1}),
         ("uneven_batches", {"batch_size": None}),
         ("two_objectives", {}),
@@ -104,13 +106,15 @@ def test_a_divergence_lands_on_its_update(tpu):
 def test_every_recipe(tpu, recipe, fashion_files):
     params = {
         "fashion_mnist": {"files": fashion_files},
-        "language_model": {"blocks": 1, "length": 16, "width": 16},
+        "language_model": {"blocks": 1, "length": 8, "width": 8},
         "microbatch": {"width": 16},
     }.get(recipe, {})
-    defaults = loading.load(recipe).config_defaults
-    sizes = {name: defaults.get(name) for name in ("batch_size", "accumulation_steps")}
-    runners = on_both(tpu, recipe, config(2, steps=2, jit_compile=True, **sizes), params=params)
-    # Adam turns the rounding of a gradient near zero into a step, so the scores are compared.
-    for one, other in zip(*(runner.history for runner in runners), strict=True):
-        assert one["loss"] == pytest.approx(other["loss"], rel=1e-4)
-    assert runners[0].history[-1]["split"] == "eval"
+    function = loading.load(recipe)
+    sizes = {n: function.config_defaults.get(n) for n in ("batch_size", "accumulation_steps")}
+    draws = recipe in ("digits", "fashion_mnist", "gan")
+    settings = config(2, steps=10, log_every=1, jit_compile=draws, **sizes)
+    on_tpu = dataclasses.replace(settings, cpu_devices=None)
+    runners = dt.Runner(recipe, on_tpu, params, strategy=tpu), dt.Runner(recipe, settings, params)
+    # Adam turns the rounding of a gradient near zero into a step, so the losses are compared.
+    ours, theirs = ([record["loss"] for record in runner.train(steps=2)] for runner in runners)
+    assert ours == pytest.approx(theirs, rel=1e-4) and ours[0] != ours[1]

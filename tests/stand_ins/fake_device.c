@@ -1,5 +1,6 @@
 // A TensorFlow pluggable device whose memory is the host's. It holds and copies tensors, and
 // computes nothing. KIND is its device type, and the environment variable FAKE_<KIND>S its count.
+#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -35,9 +36,11 @@ static void make_token_with(Device device, const void* options, void** made, TF_
 static SE_EventStatus complete(Device device, SP_Event event) { return SE_EVENT_COMPLETE; }
 static uint64_t no_time(SP_Timer timer) { return 0; }
 static TF_Bool call_now(Device device, SP_Stream stream, SE_StatusCallbackFn callback, void* data) {
-  TF_Status* status = TF_NewStatus();
+  // Looked up here, since linking against TensorFlow takes ten seconds.
+  void* tensorflow = dlopen("libtensorflow_framework.so.2", RTLD_LAZY | RTLD_NOLOAD);
+  TF_Status* status = ((TF_Status* (*)(void))dlsym(tensorflow, "TF_NewStatus"))();
   callback(data, status);
-  TF_DeleteStatus(status);
+  ((void (*)(TF_Status*))dlsym(tensorflow, "TF_DeleteStatus"))(status);
   return 1;
 }
 

@@ -16,9 +16,7 @@ def build(kind, folder):
     newer = ["-DHAS_STREAM_OPTIONS"] * ("create_stream_with_options" in header.read_text())
     source, library = pathlib.Path(__file__).with_name("fake_device.c"), f"{folder}/lib{kind}.so"
     flags = ["-shared", "-fPIC", f"-I{include}", f'-DKIND="{kind}"', *newer]
-    subprocess.run(
-        ["cc", *flags, source, *tf.sysconfig.get_link_flags(), "-o", library], check=True
-    )
+    subprocess.run(["cc", *flags, source, "-ldl", "-o", library], check=True)
     return library
 
 

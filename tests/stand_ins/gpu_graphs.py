@@ -83,17 +83,19 @@ class Partitioned:
         updates = [node for node in self.loop if "apply_update" in node.name]
         devices = sorted({node.device for node in updates if "GPU" in node.device})
 
-        def count(nodes, *kinds):
-            return sum(node.op in kinds for node in self.ancestors(nodes))
+        def count(nodes, kinds):
+            return sum(bool(re.search(kinds, node.op)) for node in self.ancestors(nodes))
 
         return {
             "copies_to_host": self.copies_to_host(),
             "relays": self.relays(),
             "all_reduces": len(first),
             "gathers": len(self.named("CollectiveGatherV2")) // max(1, len(devices)),
-            "products_before_each_reduce": sorted(count([n], "MatMul") for n in first),
+            "products_before_each_reduce": sorted(
+                count([n], "MatMul|Conv2D|Einsum") for n in first
+            ),
             "inputs_reaching_each_update": [
-                count([n for n in updates if n.device == device], "IteratorGetNext")
+                count([n for n in updates if n.device == device], "^IteratorGetNext$")
                 for device in devices
             ],
         }

@@ -10,7 +10,7 @@ from helpers import config, scalar_task
 from processes import SMALL, finish, is_alive, records, start, wait_for, wait_for_pid
 
 import dist_train as dt
-from dist_train.report import html
+from dist_train import report
 
 CALLS = []
 
@@ -126,7 +126,7 @@ class Page(html.parser.HTMLParser):
         super().__init__()
         self.tags, self.sources, self.text = set(), [], []
         with open(path, encoding="utf-8") as file:
-            self.pipeline(file.read())
+            self.feed(file.read())
 
     def handle_starttag(self, tag, attributes):
         self.tags.add(tag)
@@ -139,7 +139,7 @@ class Page(html.parser.HTMLParser):
 def test_parameter_values_stay_text_in_the_page_and_the_csv(tmp_path):
     labels = ["<script>alert(1)</script>", "=1+1", "$\\frac{$", 'a,"b"\nc']
     dt.sweep(bowl, settings(tmp_path), {"label": labels})
-    page = Page(html.write(str(tmp_path)))
+    page = Page(report.write(str(tmp_path)))
     assert "script" not in page.tags and set(labels) <= set(page.text)
     assert len(page.sources) == 2 and all(
         source.startswith("data:image/") for source in page.sources

@@ -15,7 +15,7 @@ from dist_train.distribute import device_policy
 from dist_train.distribute.worker_group import group_of
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def gpus():
     strategy = collectives.mirrored_strategy(["/CPU:0", "/CPU:1"], 500)
     group_of(strategy).policy = device_policy.GPU
@@ -35,7 +35,7 @@ def scores(runner):
     [
         pytest.param(gate_tasks.dense, {"shard_optimizer": True}, marks=pytest.mark.core),
         (gate_tasks.dropout, {"jit_compile": True}),
-        (functools.partial(gate_tasks.cnn, True), {}),
+        (functools.partial(gate_tasks.cnn, True, 22), {}),
         (gate_tasks.large_table, {}),
         (gate_tasks.two_objectives, {}),
         (gate_tasks.uneven_batches, {"batch_size": None}),

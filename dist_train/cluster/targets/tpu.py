@@ -58,7 +58,8 @@ class Tpu(Target):
             shlex.join(copy),
             shlex.join(install),
             self.describe(self._ssh(bundle.run_command(self._python, process.AGENT)), spec),
-            f"  or, on a pod slice, the same with --tpu={self.launch.name}, and {_SERVER} on each host",
+            f"  or, on a pod slice, the same with --tpu={self.launch.name}",
+            f"  beside {_SERVER} on each host",
         ]
         deletion = f"{shlex.join(gcloud.delete_command())}  # if this run created it"
         return "\n".join(lines if self.settings.keep else [*lines, deletion])

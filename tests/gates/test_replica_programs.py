@@ -1,0 +1,17 @@
+"""benchmarks/replica_programs.py, with JAX's CPU in place of a GPU."""
+
+import os
+import subprocess
+
+from processes import ROOT, need_compiler, run
+
+from dist_train.check import compiler
+
+
+def test_an_exported_gpu_program_reaches_the_cpus_losses_without_tensorflow(tmp_path):
+    need_compiler("tpu")
+    script, only = ROOT / "benchmarks/replica_programs.py", ("--workloads", "cnn")
+    run("export", tmp_path, *only, program=[script])
+    command = [compiler.python("tpu"), script, "run", tmp_path, *only, "--rounds=1"]
+    table = subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, text=True)
+    assert "| cnn | dist_train | cpu |" in table and "| cnn | JAX | cpu |" in table
