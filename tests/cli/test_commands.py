@@ -67,7 +67,7 @@ def test_the_docs_name_every_flag():
         (["train", "--workdir=nothing/here"], "holds no run"),
         (["eval", "--workdir=nothing/here"], "holds no run"),
         (["status", "--workdir=nothing/here"], "holds no run"),
-        (["check", SMALL, "--target=h100"], "is not a TPU"),
+        (["check", SMALL, "--target=a100"], "is not a TPU or a GPU"),
         (["launch", "--", "train", SMALL], "needs a --workdir"),
     ],
 )
