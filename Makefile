@@ -3,7 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n auto --maxprocesses=4 --dist=worksteal
 
-.PHONY: install demo quick test tpu-compiler gpu-compiler test-oldest lint benchmark
+KUBERNETES := $(VENV)-kubernetes
+export KUBERNETES_PROGRAMS ?= $(abspath $(KUBERNETES))/bin
+
+.PHONY: kubernetes install demo quick test tpu-compiler gpu-compiler test-oldest lint benchmark
 
 install: $(VENV)/installed
 
@@ -31,6 +34,14 @@ gpu-compiler: install
 $(VENV)-tpu/installed: dist_train/cluster/requirements-tpu.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile -r $<
+	touch $@
+
+# A real API server, for the tests. It needs micromamba.
+kubernetes: $(KUBERNETES)/installed
+
+$(KUBERNETES)/installed:
+	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge \
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd
 	touch $@
 
 # TensorFlow 2.20 is the oldest that we support, and the newest that TPUs get.

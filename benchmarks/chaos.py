@@ -58,7 +58,7 @@ def task(end_file: str):
     )
 
 
-class RunState:
+class SupervisedRun:
     def __init__(self, workdir, workers):
         self.workdir = workdir
         self.end_file = workdir.parent / f"end-{workers}"
@@ -145,7 +145,7 @@ class RunState:
 
 def torment(folder, workers, kills, seed):
     chance = random.Random(seed * 2 + workers)
-    run, cut_short = RunState(folder / f"killed-{workers}", workers), 0
+    run, cut_short = SupervisedRun(folder / f"killed-{workers}", workers), 0
     try:
         for kill in range(kills):
             run.wait_until_training()
@@ -164,7 +164,7 @@ def torment(folder, workers, kills, seed):
         killed = run.result()
     finally:
         run.supervisor.kill()
-    same = killed == RunState(folder / f"unbroken-{workers}", workers).result()
+    same = killed == SupervisedRun(folder / f"unbroken-{workers}", workers).result()
     verdict = "bit-identical" if same else "DIFFERENT"
     print(
         f"{workers} worker(s), {killed[1][-1][0]} updates, {kills} kills, "
@@ -174,7 +174,7 @@ def torment(folder, workers, kills, seed):
 
 
 def time_recovery(folder):
-    run = RunState(folder / "frozen", 2)
+    run = SupervisedRun(folder / "frozen", 2)
     try:
         for number in (signal.SIGKILL, signal.SIGSTOP):
             run.wait_until_training()

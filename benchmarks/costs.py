@@ -26,7 +26,7 @@ import dist_train as dt
 from dist_train.distribute import strategy
 from dist_train.recipes.builders import FashionMnistFiles
 from dist_train.recipes.fashion_mnist import fashion_mnist
-from dist_train.storage import checkpoint, files
+from dist_train.storage import checkpoint, checkpoint_writer, files
 from dist_train.storage.workdir import Workdir
 
 MLP = WORKLOADS["mlp"]
@@ -148,7 +148,10 @@ def save_pause(given, folder):
     """What a save adds to the five updates of `mlp` that follow it."""
     engine = (runner := dt.Runner(mlp, ours.config(MLP, jit_compile=False))).engine
     runner.train(5)
-    writer, manifest = checkpoint.Writer(Workdir(str(folder)), 1), {"progress": {"best": None}}
+    writer, manifest = (
+        checkpoint_writer.Writer(Workdir(str(folder)), 1),
+        {"progress": {"best": None}},
+    )
 
     def save(wait):
         writer.save(writer.next_name(0), engine.state.snapshot(), manifest)
@@ -187,7 +190,7 @@ def resume_time(given, folder):
         "epoch": epoch,
         "position": done * MLP.batch_size,
     }
-    writer = checkpoint.Writer(Workdir(settings[100_000].workdir), 1)
+    writer = checkpoint_writer.Writer(Workdir(settings[100_000].workdir), 1)
     writer.save("step-000100000", stored.tensors, stored.manifest)
     writer.wait()
     rounds = [

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from dist_train.errors import UsageError, suggest
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_TRUTH = {"true": True, "on": True, "yes": True, "1": True}
-_TRUTH |= {"false": False, "off": False, "no": False, "0": False}
+TRUTH = {"true": True, "on": True, "yes": True, "1": True}
+TRUTH |= {"false": False, "off": False, "no": False, "0": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Kind:
 
     holds: type | None = None
     least: float = 1
+    most: float = 2**62
     words: tuple[str, ...] = ()
     optional: bool = False
     pattern: str = ".+"
@@ -39,14 +40,16 @@ class Kind:
             value = os.fspath(value)
         if (value is None and self.optional) or (isinstance(value, str) and value in self.words):
             return value
-        if self.holds is bool and isinstance(value, bool | str) and str(value).lower() in _TRUTH:
-            return _TRUTH[str(value).lower()]
+        if self.holds is bool and isinstance(value, bool | str) and str(value).lower() in TRUTH:
+            return TRUTH[str(value).lower()]
         if self.holds is str and isinstance(value, str):
             if re.fullmatch(self.pattern, value, re.DOTALL):
                 return value
         elif self.holds in (int, float) and not isinstance(value, bool):
             family = numbers.Integral if self.holds is int else numbers.Real
             number: Any = value
+            if isinstance(value, family) and self.holds is int and number > self.most:
+                raise UsageError(f"{name}={value!r} is too large. The limit is {self.most:,}.")
             if isinstance(value, family) and number >= self.least:
                 return self.holds(number)
         raise UsageError(f"{name}={value!r} is not valid. It takes: {self.describe()}.")
@@ -88,10 +91,17 @@ class Config:
     """How to train a task. docs/configuration.md describes every field."""
 
     batch_size: int | None = setting(
-        None, "Examples per update, over all devices. Unset: the data is batched already", int
+        None,
+        "Examples per update, over all devices. Unset: the data is batched already",
+        int,
+        most=2**26,
     )
     accumulation_steps: int | str = setting(
-        1, "Micro-batches per update; auto finds what fits in memory", int, words=("auto",)
+        1,
+        "Micro-batches per update; auto finds what fits in memory",
+        int,
+        words=("auto",),
+        most=2**20,
     )
     micro_batch_size: int | None = setting(
         None, "Instead of accumulation_steps: the most examples a replica takes at once", int
@@ -107,7 +117,9 @@ class Config:
         words=("auto", "one_device", "mirrored", "multi_worker", "tpu"),
     )
     tpu: str | None = setting(None, "The TPU's name, or local", str)
-    cpu_devices: int | None = setting(None, "Train on this many logical CPU replicas", int)
+    cpu_devices: int | None = setting(
+        None, "Train on this many logical CPU replicas", int, most=1024
+    )
     gpus: str | None = setting(
         None, "The GPUs to use, as in 0,2. Unset: all", str, pattern=r"\d+(,\d+)*"
     )

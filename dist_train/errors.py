@@ -7,6 +7,7 @@ DONE = 0
 CRASHED = 1
 BAD_INPUT = 2
 DIVERGED = 3
+UNAVAILABLE = 69
 STOPPED = 75
 
 
@@ -29,7 +30,17 @@ class DivergedError(Error, ArithmeticError):
 
 
 class StorageError(Error, OSError):
-    """The workdir could not be written. Earlier checkpoints are whole."""
+    """The workdir could not be read or written. Earlier checkpoints are whole."""
+
+
+class UnavailableError(StorageError):
+    """A remote store did not answer. Nothing is lost, and a supervisor restarts for free."""
+
+    exit_code = UNAVAILABLE
+
+
+class DamagedError(UsageError):
+    """A file was read to its end, and is not what was written."""
 
 
 class Interrupted(SystemExit):

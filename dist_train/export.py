@@ -75,6 +75,8 @@ def _input_spec(runner: Runner, model: Any) -> Any:
 
 
 def _saved_model(model: Any, spec: Any, to: str) -> None:
+    if os.path.isfile(to):
+        raise UsageError(f"{to} is a file. Name a new folder for a SavedModel, or a .keras file.")
     if files.listdir(to) and not files.exists(files.join(to, "saved_model.pb")):
         raise UsageError(f"{to} holds other files. Name a new folder, or a .keras file.")
     options = {"training": False} if takes_training(model) else {}
@@ -90,4 +92,12 @@ def _saved_model(model: Any, spec: Any, to: str) -> None:
         for value in vars(layer).values()
         if isinstance(value, tf.saved_model.experimental.TrackableResource)
     ]
-    tf.saved_model.save(archive, to, signatures=traced)
+    is_new = not files.listdir(to)
+    with storage_errors(to):
+        try:
+            with files.tensorflow_errors(to):
+                tf.saved_model.save(archive, to, signatures=traced)
+        except OSError:
+            if is_new:  # Half an export would be taken for someone else's files next time.
+                files.remove_tree(to)
+            raise

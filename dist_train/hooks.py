@@ -99,11 +99,11 @@ class HookList:
             if name in states:
                 hook.set_state(states[name])
 
-    def fire(self, runner: Any, event: Event) -> None:
-        index = 0
-        while index < len(self.hooks):  # Looked up afresh, since a hook may rebuild.
-            self.hooks[index](runner, event)
-            index += 1
+    def fire(self, runner: Any, event: Event, firing: dict[str, Any]) -> None:
+        """Calls the hooks from number `firing["done"]` on, and keeps that count true."""
+        while firing["done"] < len(self.hooks):  # Looked up afresh, since a hook may rebuild.
+            self.hooks[firing["done"]](runner, event)
+            firing["done"] += 1
 
     def states(self) -> dict[str, Any]:
         states = {name: hook.get_state() for name, hook in self._stateful().items()}

@@ -49,19 +49,18 @@ class Runner:
     ) -> None:
         self._set_up(config or Config(), strategy)
         config, files = self.config, self._files
-        with files.locked():
-            stored = files.saver.load()
-            self._run = run = RunState(
-                task, params or {}, config, self._group, hooks, stored, files.memory_note()
-            )
-            if config.epochs is not None:
-                Schedule(config).check(run.engine.pipeline)
-            if stored:
-                self._announce_resume()
-            if run.changes:  # Until this is saved, the checkpoints describe the old run.
+        stored = files.load()
+        self._run = run = RunState(
+            task, params or {}, config, self._group, hooks, stored, files.memory_note()
+        )
+        if config.epochs is not None:
+            Schedule(config).check(run.engine.pipeline)
+        if stored:
+            self._announce_resume()
+        if run.changes:  # Until this is saved, the checkpoints describe the old run.
+            with files.running(run):
                 run.save(files.saver)
                 files.saver.finish()
-            files.describe(run.name, parameters.encode(run.first_params))
 
     @classmethod
     def open(
@@ -183,7 +182,7 @@ class Runner:
             self._controller.save_soon = True
             self._files.mark("rebuild", self.step, params=parameters.encode(params))
         else:
-            with self._files.running(self._run.progress.records):
+            with self._files.running(self._run):
                 self._run.rebuild(params, weights)
                 self._files.mark("rebuild", self.step, params=parameters.encode(params))
                 self._run.save(self._files.saver)
@@ -205,10 +204,12 @@ class Runner:
 
     def _announce_resume(self) -> None:
         progress = self._run.progress
-        if self.is_complete and not progress.pending:
+        if self.is_complete and not (progress.pending or progress.firing):
             self._say(f"The run ended at step {self.step}. A larger steps or epochs extends it.")
             return
-        self._files.mark("resume", self.step, devices=strategies.describe(self.strategy))
+        self._files.mark_when_running(
+            "resume", self.step, devices=strategies.describe(self.strategy)
+        )
         self._say(f"Resuming from step {self.step}.")
         if progress.cursor.position and not self.engine.pipeline.source.seekable:
             self._say(

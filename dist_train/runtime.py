@@ -17,6 +17,8 @@ _M_MMAP_MAX = -4
 def set_default_environment() -> None:
     """Sets the variables that TensorFlow reads on import, where they are unset."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # A cached size or absence would hide what another process has just written to gs://.
+    os.environ.setdefault("GCS_STAT_CACHE_MAX_AGE", "0")
     if platform.machine() == "x86_64":
         # TensorFlow leaves oneDNN off on AMD processors, where it is also the faster choice.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")

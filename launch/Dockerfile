@@ -13,4 +13,6 @@ RUN useradd --create-home --uid 1000 trainer
 USER trainer
 WORKDIR /home/trainer
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here.
+ENV PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENTRYPOINT ["dist-train"]

@@ -12,6 +12,7 @@ from stand_ins import gcs
 
 from dist_train.cli.main import main
 from dist_train.distribute import strategy
+from dist_train.host import signals
 
 os.environ.pop("TF_CONFIG", None)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -33,7 +34,7 @@ def cli(capsys):
     """Runs a command in this process, checks its exit code, and returns what it printed."""
 
     def run(*arguments, code=0):
-        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        handlers = {number: signal.getsignal(number) for number in signals.SIGNALS}
         try:
             actual = main(["dist-train", *map(str, arguments)])
         finally:

@@ -124,3 +124,16 @@ def need_compiler(platform):
 def result_of(output):
     """The JSON that a script of cases has printed after the word RESULT."""
     return json.loads(re.search("^RESULT (.*)", output, re.MULTILINE)[1])
+
+
+def contents(folder):
+    """Every file under `folder`, with its bytes and the time that it was last written."""
+    found = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    return {str(p.relative_to(folder)): (p.read_bytes(), p.stat().st_mtime_ns) for p in found}
+
+
+def is_idle(pid):
+    """Whether a process has gone, or uses next to no CPU for half a second."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).cpu_percent(0.5) < 3
+    return True

@@ -123,5 +123,20 @@ def greedy():
     return dt.Task(model=[weight], objectives=[objective], train_data=(np.arange(32.0),))
 
 
+@dt.defaults(batch_size=2, shuffle=False, jit_compile=False, log_every=1)
+def blocking(marker: str = ""):
+    """Its input stops for good after a few updates."""
+
+    def elements():
+        for _ in range(40):
+            yield np.ones(3, "float32"), np.ones(1, "float32")
+        time.sleep(10**6)
+
+    spec = tf.TensorSpec([3]), tf.TensorSpec([1])
+    data = tf.data.Dataset.from_generator(elements, output_signature=spec)
+    hooks = [lambda runner, event: event.step > 15 and first_time(marker)]
+    return dt.Task(**vars(small()) | {"train_data": data, "eval_data": None, "hooks": hooks})
+
+
 def broken():
     return {}["the user's own mistake"]

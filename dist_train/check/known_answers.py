@@ -47,7 +47,8 @@ def _runner(
             model=model(), optimizer=optimizer(), loss=lambda _, out: out, train_data=tuple(data)
         )
 
-    return Runner(task, dataclasses.replace(config, **{"batch_size": len(x)} | settings))
+    settings.setdefault("batch_size", len(x))
+    return Runner(task, dataclasses.replace(config, **settings))
 
 
 def _copies(runner: Runner) -> list[float]:
@@ -106,7 +107,11 @@ def a_divergence_lands_on_its_update(config: Config) -> Answer:
 
 def a_checkpoint_resumes(config: Config) -> Answer:
     with tempfile.TemporaryDirectory() as folder:
-        options = {"optimizer": lambda: _SGD(0.1, 0.9), "batch_size": 2, "workdir": folder}
+        options: dict[str, Any] = {
+            "optimizer": lambda: _SGD(0.1, 0.9),
+            "batch_size": 2,
+            "workdir": folder,
+        }
         _runner(config, [1] * 4, **options).train(steps=1)
         return _trained(config, [1] * 4, **options), -0.29
 

@@ -9,6 +9,7 @@ from dist_train.errors import UsageError
 
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(?:\s*=\s*|\s+(?!--|#)|(?=\s)|$)")
+_PATHS = ("workdir", "init_from", "to", "task", "flagfile", "code", "requirements", "ssh_config")
 _BARE_VALUE_END = re.compile(r"\s+(?:#|--[A-Za-z])|$")
 
 
@@ -45,23 +46,39 @@ def read(path: str) -> list[str]:
             if match[0] == name:
                 flags.append(name)
             else:
-                value, rest = _value(rest)
+                commented = rest.startswith("#") and match[0][-1].isspace()
+                value, rest = ("", "") if commented else _value(rest, f"{path}, line {number}")
+                if name.lstrip("-") in _PATHS:
+                    value = _with_variables(value, f"{path}, line {number}")
                 flags.append(f"{name}={value}")
             rest = rest.strip()
     return flags
 
 
-def _value(text: str) -> tuple[str, str]:
+def _value(text: str, where: str) -> tuple[str, str]:
     """Splits a value from the rest of its line. Backslashes are kept, for Windows paths."""
     key = re.match(r"\w+=", text)  # As in --set=name="some text".
     for start in (0, *([key.end()] if key else ())):
         closing = _QUOTES.get(text[start : start + 1])
         end = text.find(closing, start + 1) if closing else -1
+        if closing and end < 0:
+            raise UsageError(f"{where}: a quote is opened and never closed. Close or remove it.")
         if end > 0 and not text[end + 1 : end + 2].strip():
             return text[:start] + text[start + 1 : end], text[end + 1 :]
     bare = _BARE_VALUE_END.search(text)
     assert bare
+    if text[: bare.start()].endswith("\\"):
+        raise UsageError(f"{where}: the value ends in a backslash. Remove it, or quote the value.")
     return text[: bare.start()], text[bare.start() :]
+
+
+def _with_variables(path: str, where: str) -> str:
+    expanded = os.path.expandvars(path)
+    if unset := re.search(r"\$\{?([A-Za-z_]\w*)", expanded):
+        raise UsageError(
+            f"{where}: the variable {unset[1]} is not set. Set it, or write the path out."
+        )
+    return expanded
 
 
 def _text(path: str) -> str:

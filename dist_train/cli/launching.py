@@ -47,6 +47,12 @@ def launch(given: dict[str, Any]) -> int:
         raise UsageError(
             f"{workdir} is running already. End it with `dist-train stop`, or choose another."
         )
+    if settings.on in ("local", "slurm") and not files.is_remote(workdir):
+        from dist_train.storage import checkpoint
+
+        Workdir(workdir).check_available("run", lambda: bool(checkpoint.names(Workdir(workdir))))
+    target = target_of(target.pinned())
+    target.check_in_place()
     with storage_errors(target.launch.home):
         target.launch.store()
     code = target.submit()
@@ -86,7 +92,7 @@ def logs(given: dict[str, Any]) -> None:
 def stop(given: dict[str, Any]) -> None:
     workdir, target = _find(given)
     active = bool(target and target.is_active())
-    if target and (active or target.settings.on == "tpu"):
+    if target and (active or target.leaves_resources):
         target.stop()
     elif active := workdir.is_live():
         while workdir.is_live():

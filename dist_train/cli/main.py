@@ -11,6 +11,7 @@ from absl import app, flags, logging
 import dist_train
 from dist_train import errors
 from dist_train.cli import launching, options, training
+from dist_train.host import console
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,7 @@ COMMANDS = {
         "Write an HTML page about a run or a sweep", training.REPORT, training.report
     ),
 }
+_WORKING = ("train", "sweep", "launch", "check", "selftest", "export", "eval")
 _HELP = {"--help", "-h", "-help", "--helpfull", "--helpshort", "help"}
 
 
@@ -91,11 +93,13 @@ def main(argv: list[str]) -> int:
     try:
         return dispatch(argv[1:])
     except errors.Error as error:
-        print(f"error: {error}", file=sys.stderr)
+        console.say(f"error: {error}")
         return error.exit_code
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As when piped into `head`.
+        if argv[1:2] and argv[1] in _WORKING:  # Then the work was cut short.
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return errors.DONE
 

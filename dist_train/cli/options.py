@@ -72,9 +72,12 @@ def define(options: Mapping[str, Option]) -> flags.FlagValues:
 
 def parse(options: Mapping[str, Option], arguments: Sequence[str]) -> dict[str, Any]:
     """The flags that `arguments` gives, and no defaults."""
-    values = define(options)
+    values, expanded = define(options), flagfile.expand(arguments)
+    _check_values(options, expanded)
+    if len({each for each in arguments if each.startswith("--workdir=")}) > 1:
+        raise UsageError("--workdir is given twice. Give one.")
     try:
-        stray = values(["dist-train", *flagfile.expand(arguments)])[1:]
+        stray = values(["dist-train", *expanded])[1:]
     except flags.UnrecognizedFlagError as error:
         raise UsageError(
             f"Unknown flag --{error.flagname}. {suggest(error.flagname, options)}"
@@ -84,6 +87,16 @@ def parse(options: Mapping[str, Option], arguments: Sequence[str]) -> dict[str, 
     if stray:
         raise UsageError(f"Unexpected argument {stray[0]!r}. Flags are written --name=value.")
     return {name: values[name].value for name in options if values[name].present}
+
+
+def _check_values(options: Mapping[str, Option], arguments: Sequence[str]) -> None:
+    """An unset shell variable leaves a flag with no value, or with the next flag as its value."""
+    for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        option = options.get(argument[2:]) if argument.startswith("--") else None
+        takes_value = option is not None and not (option.kind and option.kind.holds is bool)
+        swallows = takes_value and following.lstrip("-").partition("=")[0] in options
+        if argument == "--workdir=" or (swallows and following.startswith("--")):
+            raise UsageError(f"{argument.rstrip('=')} has no value. Give it one, or leave it out.")
 
 
 def describe(options: Mapping[str, Option]) -> str:
@@ -99,14 +112,14 @@ def describe(options: Mapping[str, Option]) -> str:
     return "\n".join(lines)
 
 
-def pairs(flag: str, texts: Iterable[str]) -> dict[str, str]:
-    """Reads repeated `name=value` flags."""
-    found = {}
+def pairs(flag: str, texts: Iterable[str], join: bool = False) -> dict[str, str]:
+    """Reads repeated `name=value` flags. A later value wins, or with `join` follows a comma."""
+    found: dict[str, str] = {}
     for given in texts:
         name, has_value, value = given.partition("=")
-        if not has_value or not name.strip():
+        if not has_value or not (name := name.strip()):
             raise UsageError(f"--{flag}={given} needs a name and a value: --{flag}=name=value.")
-        found[name.strip()] = value
+        found[name] = f"{found[name].rstrip(',')},{value}" if join and name in found else value
     return found
 
 

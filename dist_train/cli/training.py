@@ -109,12 +109,16 @@ def sweep(given: dict[str, Any]) -> int:
     task, params, config = _task_and_config(given, earlier)
     function = loading.load(task)
     space: dict[str, Any] = {}
-    for name, values in options.pairs("grid", given.get("grid", ())).items():
+    for name, values in options.pairs("grid", given.get("grid", ()), join=True).items():
         space[name] = [
             plan.parse_value(function, name, value) for value in parameters.split(values)
         ]
     for name, span in options.pairs("space", given.get("space", ())).items():
+        if name in space:
+            raise UsageError(f"{name} is in both --grid and --space. Keep one.")
         space[name] = plan.Range.parse(function, name, span)
+    for name in space.keys() & options.pairs("set", given.get("set", ())).keys():
+        raise UsageError(f"{name} is both swept and fixed by --set. Keep one.")
     search = {f.name: given[f.name] for f in dataclasses.fields(Search) if f.name in given}
     if earlier:
         params = parameters.revive(earlier["params"]) | params

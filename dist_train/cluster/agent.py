@@ -47,6 +47,15 @@ def _start(spec: Mapping[str, Any], heartbeat: str) -> "subprocess.Popen[bytes]"
     )
 
 
+def _is_frozen(pid: int) -> bool:
+    """Whether the kernel is not letting a process run: it is stopped, or stuck in a device."""
+    try:
+        with open(f"/proc/{pid}/stat") as status:
+            return status.read().rpartition(")")[2].split()[0] in "TtD"
+    except OSError:
+        return True
+
+
 def _watch(
     worker: "subprocess.Popen[bytes]", spec: Mapping[str, Any], heartbeat: int
 ) -> str | None:
@@ -75,7 +84,8 @@ def _watch(
         for index, (count, (reason, limit)) in enumerate(
             zip((beat[:20], beat[20:], heard), limits.items(), strict=True)
         ):
-            if count != counts[index]:
+            # A hook that holds the GIL starves the heartbeat, and is left to the second limit.
+            if count != counts[index] or (index == 0 and not _is_frozen(worker.pid)):
                 counts[index], changed[index] = count, now
             elif limit and now - changed[index] > limit:
                 return f"{reason} for {limit:g} s"

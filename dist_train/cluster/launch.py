@@ -18,7 +18,10 @@ _REMOTE = TARGETS[1:]
 _SCOPE = {
     ("ssh",): ("hosts", "ssh_config"),
     ("slurm",): ("partition", "time", "workers_per_host"),
-    ("kubernetes",): ("image", "volume", "mount", "namespace", "context", "secret"),
+    ("kubernetes",): (
+        *("image", "volume", "mount", "namespace", "context", "secret"),
+        *("service_account", "run_as_user", "limits"),
+    ),
     ("tpu",): (
         "zone",
         "project",
@@ -48,7 +51,7 @@ class Settings:
 
     on: str = setting("local", "Where to run", words=TARGETS)
     workers: int | None = setting(
-        None, "Worker processes. Unset: 1, or one for each of --hosts", int
+        None, "Worker processes. Unset: 1, or one for each of --hosts", int, most=4096
     )
     detach: bool = setting(False, "Supervise in the background", bool)
     dry_run: bool = setting(False, "Print what would be run, and contact nothing", bool)
@@ -113,6 +116,13 @@ class Settings:
     mount: str = setting("/mnt/shared", "kubernetes: where the volume appears", str, pattern="/.*")
     namespace: str | None = setting(None, "kubernetes: the namespace", str)
     context: str | None = setting(None, "kubernetes: kubectl's context", str)
+    service_account: str | None = setting(None, "kubernetes: the pods' service account", str)
+    run_as_user: int | None = setting(
+        None,
+        "kubernetes: a user id, with the security context that restricted namespaces need",
+        int,
+    )
+    limits: bool = setting(False, "kubernetes: make the cores and memory limits too", bool)
     secret: tuple[str, ...] = _repeated("kubernetes: a Secret to take environment variables from")
 
     zone: str | None = setting(None, "tpu: the zone", str)
@@ -220,6 +230,9 @@ class Launch:
     @property
     def is_supervised(self) -> bool:
         return is_locked(self / "lock")
+
+    def with_settings(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
 
     def record(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}

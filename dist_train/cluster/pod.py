@@ -14,7 +14,8 @@ from dist_train.cluster import process
 from dist_train.cluster.launch import Launch
 from dist_train.cluster.supervisor import supervise
 from dist_train.cluster.targets.base import Target
-from dist_train.cluster.targets.kubernetes import PORT
+from dist_train.cluster.targets.kubernetes_manifests import PORT
+from dist_train.host import hardware
 from dist_train.storage import files
 
 
@@ -27,6 +28,11 @@ class Pod(Target):
         self._looked = 0.0
 
     def start(self) -> list[process.Worker]:
+        if self.settings.gpus_per_worker and not hardware.visible_gpus():
+            raise errors.UsageError(
+                "This pod was given GPUs, but nvidia-smi shows none. On GKE the image must search "
+                "/usr/local/nvidia, as launch/Dockerfile does."
+            )
         files.makedirs(self._attempts)
         self._attempt = self._latest()
         if files.exists(self._mark(self._attempt)):
@@ -45,16 +51,23 @@ class Pod(Target):
         if time.monotonic() - self._looked < 1:
             return False
         self._looked = time.monotonic()
-        return self._latest() > self._attempt
+        return self._was_overtaken()
 
     def was_preempted(self, codes: Sequence[int]) -> bool:
         # The pod that opened the next attempt has paid for it.
-        return self._latest() > self._attempt or super().was_preempted(codes)
+        return self._was_overtaken() or super().was_preempted(codes)
 
     def finish(self, code: int) -> int:
         if code == errors.DONE:
             files.write(files.join(self._attempts, "done"), b"")
         return code
+
+    def _was_overtaken(self) -> bool:
+        """A look that fails is no reason to end a worker. The next one may succeed."""
+        try:
+            return self._latest() > self._attempt
+        except OSError:
+            return False
 
     def _is_done(self) -> bool:
         return files.exists(files.join(self._attempts, "done"))

@@ -50,6 +50,9 @@ def _keep_running(target: Target, echo: bool) -> int:
         began = time.monotonic()
         try:
             codes = _attempt(target, echo)
+        except errors.UnavailableError as error:
+            console.warn(str(error))
+            codes = [errors.UNAVAILABLE]
         except Unreachable as error:
             console.warn(str(error))
             codes = [errors.CRASHED]
@@ -65,7 +68,8 @@ def _keep_running(target: Target, echo: bool) -> int:
             launch.update_state(
                 phase="restarting", preemptions=launch.state().get("preemptions", 0) + 1
             )
-            console.say("The group was preempted. Restarting it from the last checkpoint.")
+            cause = "lost its storage" if errors.UNAVAILABLE in codes else "was preempted"
+            console.say(f"The group {cause}. Restarting it from the last checkpoint.")
             target.pause(settings.backoff)
             continue
         if restarts == settings.max_restarts:
@@ -98,7 +102,7 @@ def _attempt(target: Target, echo: bool) -> list[int]:
             time.sleep(0.1)
             codes = [worker.poll() for worker in workers]
             if echo:
-                sys.stderr.write(tails[0].read())
+                _echo(tails[0].read())
             stopping = target.should_stop() or errors.STOPPED in codes
             if set(codes) - {None, errors.DONE, errors.STOPPED}:
                 deadline = min(deadline, time.monotonic() + _LAST_WORDS_SECONDS)
@@ -115,8 +119,13 @@ def _attempt(target: Target, echo: bool) -> list[int]:
             worker.end()
     for tail, code in zip(tails[1:], codes[1:], strict=False):
         if echo and code not in (None, errors.DONE, errors.STOPPED):
-            sys.stderr.write("".join(tail.read().splitlines(True)[-15:]))
+            _echo("".join(tail.read().splitlines(True)[-15:]))
     return [code for code in codes if code is not None]
+
+
+def _echo(lines: str) -> None:
+    if lines:
+        console.say(lines.removesuffix("\n"))
 
 
 if __name__ == "__main__":

@@ -57,6 +57,12 @@ def tfds(
             f"{info.name} has no split {split!r} ({error}). It has {', '.join(info.splits)}, "
             "and takes slices such as train[:90%]."
         ) from None
+    missing = [each.filename for each in instructions[-1:] if not files.exists(each.filename)]
+    if missing:  # An object store cannot rename a folder in one step, so a kill can leave this.
+        raise UsageError(
+            f"{info.name} is only partly prepared: {missing[0]} is missing. Remove the folder "
+            f"{builder.data_dir}, and run again to prepare it anew."
+        )
     decode = _decoder(info, features or info.supervised_keys)
     if getattr(info.file_format, "value", None) == _ARRAY_RECORD:
         return _ArrayRecords(instructions).map(decode)

@@ -31,6 +31,7 @@ class Engine:
     Attributes:
         train_loop: The loop that made, or will make, the current update.
         is_warm: Whether the training loop has run, and so has been compiled.
+        is_whole: False after a failure in the middle of an update.
     """
 
     _reader_at: tuple[int, int] | None  # The epoch and position that `_reader` has reached.
@@ -43,7 +44,7 @@ class Engine:
         tuned: autotune.TunedSettings | None = None,
     ) -> None:
         cleanup.watch(self)
-        self.built = built
+        self.built, self.is_whole = built, True
         self.config, self.group = built.config, built.group
         self.pipeline = built.train_pipeline
         self.metrics = MetricState(built)
@@ -121,7 +122,10 @@ class Engine:
         self._reader_at = None if stale else (cursor.epoch, cursor.position)
         window.updates += int(last.updates)
         window.skipped += int(max(stats.skipped for stats in every))
-        self.is_warm = True
+        self.is_warm, self.is_whole = True, every[0].updates == last.updates
+        self.is_whole &= bool(last.updates) or not objectives_done
+        if failure is not None:
+            self.builder.rollback.roll_back_all()
         return every, failure
 
     def evaluate(self, data: Any, should_stop: Callable[[], bool]) -> dict[str, Any] | None:

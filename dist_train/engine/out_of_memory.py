@@ -30,9 +30,9 @@ def advance(engine: "Engine", cursor: Cursor, count: int, window: Window) -> Upd
         )
         if failure is None:
             return total
-        engine.builder.rollback.roll_back_all()
         if not isinstance(failure, tf.errors.ResourceExhaustedError):
             raise failure
+        engine.is_whole &= "apply_update" not in failure.message
         _shrink(engine, failure)
         objectives_done += sum(stats.updates > last.updates for stats in every)
         count = 1

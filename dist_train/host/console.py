@@ -1,13 +1,20 @@
 """Messages for the person at the terminal. They go to stderr, above any progress bar."""
 
+import os
 import sys
+from typing import TextIO
 
 from tqdm import tqdm
 
 
-def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
-    sys.stderr.flush()
+def say(message: str, stream: TextIO | None = None) -> None:
+    """A closed pipe or terminal is no reason to end a run, so it is replaced by /dev/null."""
+    stream = stream or sys.stderr
+    try:
+        tqdm.write(message, file=stream)
+        stream.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def warn(message: str) -> None:

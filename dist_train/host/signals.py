@@ -10,15 +10,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from dist_train.errors import Interrupted
+from dist_train.host import watchdog
 
 HEARTBEAT_VARIABLE = "DIST_TRAIN_HEARTBEAT"
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 stop_requested = threading.Event()
-_progress = 0
+_progress = _answered = 0
 
 
 def _on_signal(number: int, _: Any) -> None:
+    global _answered
+    _answered += 1
     # Schedulers repeat SIGTERM, but a second Ctrl-C means that the user will not wait.
     if number == signal.SIGINT and stop_requested.is_set():
         raise KeyboardInterrupt
@@ -26,17 +29,24 @@ def _on_signal(number: int, _: Any) -> None:
 
 
 def defer() -> dict[int, Any]:
-    """Turns SIGTERM and Ctrl-C into `stop_requested`, and returns the handlers replaced."""
+    """Turns SIGTERM, SIGHUP and Ctrl-C into `stop_requested`. Returns the handlers replaced."""
     if threading.current_thread() is not threading.main_thread():
         return {}
-    return {number: signal.signal(number, _on_signal) for number in _SIGNALS}
+    # Under nohup, SIGHUP is meant to be ignored.
+    ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+    return {n: signal.signal(n, _on_signal) for n in SIGNALS if n not in ignored}
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[None]:
     before = defer()
     try:
-        yield
+        with (
+            watchdog.watching(tuple(before), lambda: _answered)
+            if before
+            else contextlib.nullcontext()
+        ):
+            yield
     finally:
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -4,6 +4,7 @@ import base64
 import datetime
 import html
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,7 +57,8 @@ def write(workdir: str, to: str | None = None) -> str:
         *(f"<h2>{heading}</h2>{body}" for heading, body in sections.items()),
         "</html>",
     ]
-    path = files.absolute(to) if to else folder / "report.html"
+    read_only = not files.is_remote(folder.path) and not os.access(folder.path, os.W_OK)
+    path = files.absolute(to or "report.html") if to or read_only else folder / "report.html"
     with storage_errors(path):
         files.makedirs(path.rpartition("/")[0] or "/")
         files.write(path, "\n".join(page).encode())
@@ -71,7 +73,7 @@ def _run_sections(folder: Workdir) -> dict[str, str]:
                 charts.setdefault(name, {}).setdefault(record["split"], []).append(
                     (record["step"], value)
                 )
-    events = folder.lines("events.jsonl")
+    events = folder.events()
     marks = [(event["kind"], event["step"]) for event in events]
     if not charts:
         return {"Curves": "<p>There are no records yet.</p>"}

@@ -8,12 +8,19 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from dist_train.report.labels import shortened
+
 Curve = Sequence[tuple[float, float]]
 _MARKS = {"resume": ("restart", "#777777", ":"), "rebuild": ("rebuild", "#b5179e", "--")}
 
 
 def _plain(text: Any) -> str:
-    return " ".join(str(text).split())[:40].replace("$", r"\$")
+    return _distinct([text])[0]
+
+
+def _distinct(texts: Sequence[Any]) -> list[str]:
+    short = shortened([" ".join(str(text).split()) for text in texts], 40)
+    return [text.replace("$", r"\$") for text in short]
 
 
 def _panels(count: int) -> tuple[Figure, list[Any]]:
@@ -71,8 +78,10 @@ def scores_against_parameters(
     figure, panels = _panels(len(points))
     for panel, (name, trials) in zip(panels, points.items(), strict=True):
         numeric = all(type(value) in (int, float) for value, _, _ in trials)
+        labels = _distinct([value for value, _, _ in trials])
         placed: list[tuple[Any, float, str]] = [
-            (value if numeric else _plain(value), y, state) for value, y, state in trials
+            (value if numeric else label, y, state)
+            for label, (value, y, state) in zip(labels, trials, strict=True)
         ]
         for state, marker in (("finished", "o"), ("pruned", "x")):
             if own := [(x, y) for x, y, its in placed if its == state]:

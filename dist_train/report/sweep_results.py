@@ -8,6 +8,7 @@ from typing import Any
 
 from dist_train import hooks
 from dist_train.report import plots
+from dist_train.report.labels import shortened
 from dist_train.storage import files, sweep_files
 from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.task import params as parameters
@@ -59,7 +60,11 @@ def rows(trials: Sequence[Trial]) -> list[list[Any]]:
 
 
 def table(trials: Sequence[Trial], monitor: str) -> str:
-    cells = [[" ".join(show(cell).split())[:70] for cell in row] for row in rows(trials)]
+    columns = (
+        [" ".join(show(cell).split()) for cell in column]
+        for column in zip(*rows(trials), strict=True)
+    )
+    cells = list(zip(*(shortened(column, 70) for column in columns), strict=True))
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
     return "\n".join([f"Ranked by {monitor}:", *lines])

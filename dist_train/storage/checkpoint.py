@@ -1,27 +1,27 @@
-"""Checkpoints: TensorFlow's tensor bundle, and a manifest that is written last to commit it."""
+"""Finds and reads checkpoints: TensorFlow's tensor bundle, and a manifest that commits it."""
 
-import concurrent.futures
+import contextlib
 import dataclasses
 import hashlib
 import json
+import os
 import re
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from dist_train.errors import UsageError
+from dist_train.errors import DamagedError, UsageError
 from dist_train.host import console
 from dist_train.storage import files
-from dist_train.storage.workdir import FORMAT, METRICS, Workdir, check_format, storage_errors
+from dist_train.storage.workdir import Workdir, check_format
 
-_NAME = re.compile(r"step-(\d+)(?:\.(\d+))?")
-_MANIFEST = "manifest.json"
-_DAMAGED = "DAMAGED"
-
-
-class DamagedError(Exception):
-    """A checkpoint is not what was written."""
+MANIFEST = "manifest.json"
+INDEX, DATA = "tensors.index", "tensors.data-00000-of-00001"
+DAMAGED = "DAMAGED"  # Marks a checkpoint that was read whole, and was not what had been written.
+INCOMPLETE = "INCOMPLETE"  # Marks a folder that we are writing or removing.
+_NAME = re.compile(r"step-(\d{9,})(?:\.(\d+))?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Checkpoint:
     path: str
     manifest: dict[str, Any]
     tensors: dict[str, np.ndarray]
+    damaged: tuple[str, ...] = ()  # The newer checkpoints that were passed over.
 
     @property
     def name(self) -> str:
@@ -42,83 +43,125 @@ def order(name: str) -> tuple[int, int]:
     return int(match[1]), int(match[2] or 0)
 
 
-def _all_names(workdir: Workdir) -> list[str]:
-    return sorted(filter(_NAME.fullmatch, files.listdir(workdir / "checkpoints")), key=order)
+def folders(workdir: Workdir) -> dict[str, list[str]]:
+    """Each folder that is named like a checkpoint, oldest first, with the files in it."""
+    with files.explained("list", workdir / "checkpoints"):
+        found = sorted(filter(_NAME.fullmatch, files.listdir(workdir / "checkpoints")), key=order)
+        return {name: files.listdir(workdir / f"checkpoints/{name}") for name in found}
+
+
+def is_committed(inside: list[str]) -> bool:
+    return MANIFEST in inside and DAMAGED not in inside
 
 
 def names(workdir: Workdir) -> list[str]:
     """The committed checkpoints that are not known to be damaged, oldest first."""
-    listed = {name: files.listdir(workdir / f"checkpoints/{name}") for name in _all_names(workdir)}
-    return [
-        name for name, inside in listed.items() if _MANIFEST in inside and _DAMAGED not in inside
-    ]
+    return [name for name, inside in folders(workdir).items() if is_committed(inside)]
 
 
-def _digest(manifest: Mapping[str, Any]) -> str:
+def digest(manifest: Mapping[str, Any]) -> str:
     content = {key: value for key, value in manifest.items() if key != "sha256"}
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
-def _read_manifest(path: str) -> dict[str, Any]:
+def index_digest(folder: str) -> str:
+    """The index holds every tensor's checksum, so its own ties a manifest to its tensors."""
+    return hashlib.sha256(files.read(files.join(folder, INDEX))).hexdigest()
+
+
+def read_manifest(path: str) -> dict[str, Any]:
     try:
-        manifest: dict[str, Any] = json.loads(files.read(files.join(path, _MANIFEST)))
+        manifest: dict[str, Any] = files.read_json(files.join(path, MANIFEST))
         check_format(manifest, path)
-        if manifest["sha256"] != _digest(manifest):
-            raise DamagedError("its manifest does not match its checksum")
-    except UsageError:
-        raise
-    except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
-        raise DamagedError(f"its manifest is unreadable: {error}") from None
+        whole = manifest["sha256"] == digest(manifest)
+    except (DamagedError, KeyError, TypeError):
+        raise DamagedError("its manifest is unreadable") from None
+    if not whole:
+        raise DamagedError("its manifest does not match its checksum")
     return manifest
 
 
 def read(path: str) -> Checkpoint:
-    """Loads one checkpoint. TensorFlow checks each tensor against its CRC as it reads."""
+    """Loads one checkpoint. `DamagedError` means that its bytes were read, and are wrong."""
     import tensorflow as tf
 
-    manifest = _read_manifest(path)
-    try:
-        reader = tf.train.load_checkpoint(files.join(path, "tensors"))
-        tensors = {name: np.asarray(reader.get_tensor(name)) for name in manifest["tensors"]}
-    except (tf.errors.UnavailableError, tf.errors.PermissionDeniedError):
-        raise
-    except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
-        raise DamagedError(str(error).splitlines()[0]) from None
+    manifest = read_manifest(path)
+    with files.explained("read", path), _plain_copy(path) as folder:
+        # Format 1 has no such digest.
+        if manifest.get("index_sha256", found := index_digest(folder)) != found:
+            raise DamagedError("its tensors are not those that its manifest was written for")
+        try:  # TensorFlow checks each tensor against its CRC.
+            reader = tf.train.load_checkpoint(os.path.join(folder, "tensors"))
+            tensors = {name: np.asarray(reader.get_tensor(name)) for name in manifest["tensors"]}
+        except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
+            for _ in files.chunks(os.path.join(folder, DATA)):
+                pass  # TensorFlow reports a failed read as damage. This raises if it was one.
+            raise DamagedError(str(error).splitlines()[0]) from None
     return Checkpoint(path, manifest, tensors)
 
 
-def latest(workdir: Workdir, set_aside: bool = False) -> Checkpoint | None:
-    """The newest whole checkpoint. With `set_aside`, damaged ones are marked and left out."""
-    damaged = []
-    committed = names(workdir)
-    for name in reversed(_all_names(workdir)):
+@contextlib.contextmanager
+def _plain_copy(path: str) -> Iterator[str]:
+    """The tensors in a local folder with a plain name. TensorFlow takes a path for a pattern."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name in (INDEX, DATA):
+            source, target = files.join(path, name), os.path.join(folder, name)
+            if not files.exists(source):
+                raise DamagedError(f"it has no {name}")
+            if files.is_remote(path):
+                with open(target, "wb") as file:
+                    file.writelines(files.chunks(source))
+            else:
+                os.symlink(source, target)
+        yield folder
+
+
+def latest(workdir: Workdir) -> Checkpoint | None:
+    """The newest whole checkpoint. Nothing is written."""
+    listed = folders(workdir)
+    damaged: list[str] = []
+    for name, inside in reversed(listed.items()):
         path = workdir / f"checkpoints/{name}"
-        if name not in committed:
-            if set_aside and not files.exists(files.join(path, _DAMAGED)):
-                console.warn(f"checkpoint {name} is half-written, so the one before it is used")
-            continue
-        try:
-            found = read(path)
-        except DamagedError as error:
-            console.warn(f"checkpoint {name} is damaged ({error}), so the one before it is used")
-            damaged.append(path)
-            continue
-        for path in damaged if set_aside else ():
-            files.write(files.join(path, _DAMAGED), b"")
-        return found
+        if is_committed(inside):
+            try:
+                return dataclasses.replace(read(path), damaged=tuple(damaged))
+            except DamagedError as error:
+                console.warn(
+                    f"checkpoint {name} is damaged ({error}), so the one before it is used"
+                )
+                damaged.append(path)
+        elif DAMAGED not in inside:
+            console.warn(f"checkpoint {name} is half-written, so the one before it is used")
     if damaged:
         raise UsageError(
-            f"Every checkpoint in {workdir.path} is damaged. Restore one from a copy, or delete "
-            "the checkpoints folder to start again."
+            f"Every checkpoint in {workdir.path} is damaged. Restore one from a copy, or train in "
+            "another workdir."
+        )
+    unexplained = [name for name, inside in listed.items() if inside and INCOMPLETE not in inside]
+    if unexplained and not _was_cut_short_in_format_1(workdir):
+        raise UsageError(
+            f"{workdir / 'checkpoints'} holds {', '.join(unexplained[-3:])} without a usable "
+            f"{MANIFEST}. If the run was copied, copy those files too. Otherwise train in another "
+            "workdir."
         )
     return None
 
 
+def _was_cut_short_in_format_1(workdir: Workdir) -> bool:
+    """Format 1 did not mark a save in progress, so only the status tells of one."""
+    unfinished = workdir.last_status().get("state") in ("running", "failed")
+    return unfinished and (workdir.description() or {}).get("format") == 1
+
+
 def choose(workdir: Workdir, which: str) -> Checkpoint:
     """The `latest` or `best` checkpoint, or one by step or name."""
-    available = names(workdir)
     if which not in ("latest", "best"):
+        available = names(workdir)
         name = [n for n in available if which in (n, str(order(n)[0]))][-1:]
+        if not name:
+            raise UsageError(
+                f"No checkpoint is named {which!r}. Choose latest, best or one of {available}."
+            )
     elif (newest := latest(workdir)) is None:
         raise UsageError(f"{workdir.path} has no checkpoint yet. Train first, or check the path.")
     elif which == "latest":
@@ -126,13 +169,9 @@ def choose(workdir: Workdir, which: str) -> Checkpoint:
     elif best := newest.manifest["progress"]["best"]:
         name = [best["checkpoint"]]
     else:
-        raise UsageError(
-            "The run has no best checkpoint, since it was never evaluated. Use latest."
-        )
-    if not name:
-        raise UsageError(
-            f"No checkpoint is named {which!r}. Choose latest, best or one of {available}."
-        )
+        evaluated = newest.manifest["progress"]["evaluated_at"] is not None
+        cause = "no evaluation of it has a finite score" if evaluated else "it was never evaluated"
+        raise UsageError(f"The run has no best checkpoint, since {cause}. Use latest.")
     try:
         return read(workdir / f"checkpoints/{name[0]}")
     except DamagedError as error:
@@ -145,85 +184,3 @@ def find(path: str) -> Checkpoint:
     if _NAME.fullmatch(name):
         return choose(Workdir(parent), name)
     return choose(Workdir(path), "latest")
-
-
-class Writer:
-    """Writes checkpoints on a thread of its own, one at a time, and prunes old ones."""
-
-    def __init__(self, workdir: Workdir, keep: int) -> None:
-        self._workdir = workdir
-        self._keep = keep
-        self._saving: concurrent.futures.Future[None] | None = None
-
-    def next_name(self, step: int) -> str:
-        """A new name. A step can be saved twice, and the first save must outlive the second's."""
-        self.wait()
-        taken = [rank for at, rank in map(order, _all_names(self._workdir)) if at == step]
-        return f"step-{step:09d}" + (f".{max(taken) + 1}" if taken else "")
-
-    def save(self, name: str, tensors: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
-        """Starts a save, after the one before has ended. The arguments must not change."""
-        self.wait()
-        pool = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
-        self._saving = pool.submit(self._write, name, tensors, manifest)
-        pool.shutdown(wait=False)
-
-    def wait(self) -> None:
-        """Waits for the save in flight, and raises its error."""
-        saving, self._saving = self._saving, None
-        if saving:
-            saving.result()
-
-    def poll(self) -> None:
-        """Raises the last save's error as soon as there is one."""
-        if self._saving and self._saving.done():
-            self.wait()
-
-    def _write(self, name: str, tensors: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
-        path = self._workdir / f"checkpoints/{name}"
-        whole = {"format": FORMAT, **manifest, "tensors": list(tensors)}
-        with storage_errors(self._workdir.path):
-            try:
-                files.makedirs(path)
-                _save_bundle(files.join(path, "tensors"), tensors)
-                # The records that this checkpoint counts must be as lasting as it is.
-                written = [files.join(path, file) for file in files.listdir(path)]
-                for file in [*written, self._workdir / "checkpoints", self._workdir / METRICS]:
-                    if files.exists(file):
-                        files.sync(file)
-                files.write_json(files.join(path, _MANIFEST), whole | {"sha256": _digest(whole)})
-            except OSError:
-                files.remove_tree(path)
-                raise
-            self._prune()
-
-    def _prune(self) -> None:
-        by_step = {order(name)[0]: name for name in names(self._workdir)}
-        kept = set(list(by_step.values())[-self._keep :])
-        # Each kept checkpoint's best stays too, in case the run has to fall back to it.
-        for name in list(kept):
-            try:
-                best = _read_manifest(self._workdir / f"checkpoints/{name}")["progress"]["best"]
-            except DamagedError:
-                continue
-            kept |= {best["checkpoint"]} if best else set()
-        for name in set(_all_names(self._workdir)) - kept:
-            path = self._workdir / f"checkpoints/{name}"
-            if not files.exists(files.join(path, _DAMAGED)):
-                files.remove(files.join(path, _MANIFEST))
-                files.remove_tree(path)
-
-
-def _save_bundle(prefix: str, tensors: Mapping[str, Any]) -> None:
-    import tensorflow as tf
-
-    try:
-        with tf.device("/CPU:0"):
-            tf.raw_ops.SaveV2(
-                prefix=prefix,
-                tensor_names=list(tensors),
-                shape_and_slices=[""] * len(tensors),
-                tensors=[tf.convert_to_tensor(value) for value in tensors.values()],
-            )
-    except tf.errors.OpError as error:
-        raise OSError(re.sub(r"\{\{.*?\}\} |\s*\[Op:.*", "", error.message)) from None

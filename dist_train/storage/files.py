@@ -1,17 +1,24 @@
 """The file layer under every workdir: the local disk, or a URL such as `gs://`.
 
-Local paths use the standard library, so that commands which only look at a run do not have
-to import TensorFlow.
+Errors keep their kind. An absent file raises `FileNotFoundError`, a forbidden one
+`PermissionError`, and a store that does not answer `UnavailableError`. No other error is ever
+taken for absence. Local paths use the standard library, so that commands which only look at a run
+do not have to import TensorFlow.
 """
 
 import contextlib
 import json
 import os
 import posixpath
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
 from typing import Any
+
+from dist_train.errors import DamagedError, StorageError, UnavailableError
+
+_CHUNK = 2**22
 
 
 def is_remote(path: str) -> bool:
@@ -27,42 +34,80 @@ def join(*parts: str) -> str:
 
 
 @contextlib.contextmanager
-def _gfile() -> Iterator[Any]:
-    """TensorFlow's file systems, with their errors turned into Python's."""
+def tensorflow_errors(path: str) -> Iterator[Any]:
+    """Yields TensorFlow's file system, and turns its errors into Python's."""
     import tensorflow as tf
 
     try:
         yield tf.io.gfile
-    except tf.errors.NotFoundError as error:
-        raise FileNotFoundError(error.message) from None
     except tf.errors.OpError as error:
-        raise OSError(error.message) from None
+        message = re.sub(r"\{\{.*?\}\} |\s*\[Op:.*", "", error.message)
+        if isinstance(error, tf.errors.NotFoundError):
+            raise FileNotFoundError(message) from None
+        if isinstance(error, tf.errors.PermissionDeniedError | tf.errors.UnauthenticatedError):
+            raise PermissionError(message) from None
+        kinds = tf.errors
+        passing = kinds.UnavailableError | kinds.AbortedError | kinds.DeadlineExceededError
+        if is_remote(path) and isinstance(error, passing):  # The client has retried already.
+            raise UnavailableError(
+                f"{path} is not answering: {message[-300:]} Nothing is lost. Try again later."
+            ) from None
+        raise OSError(message) from None
+
+
+@contextlib.contextmanager
+def explained(action: str, path: str) -> Iterator[None]:
+    """Gives an `OSError` a message with its cause and its fix."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        forbidden = isinstance(error, PermissionError)
+        fix = "Get permission for it" if forbidden else "Free some space or fix the access"
+        raise StorageError(
+            f"Could not {action} {path}: {error}. Earlier checkpoints are whole. {fix}, and run "
+            "again to resume."
+        ) from None
 
 
 def exists(path: str) -> bool:
-    if not is_remote(path):
-        return os.path.exists(path)
-    with _gfile() as gfile:
-        return bool(gfile.exists(path))
+    try:
+        if is_remote(path):
+            with tensorflow_errors(path) as gfile:
+                return bool(gfile.exists(path))
+        os.stat(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def makedirs(path: str) -> None:
     if not is_remote(path):
         os.makedirs(path, exist_ok=True)
-        return
-    with _gfile() as gfile:
-        gfile.makedirs(path)
+    elif not _is_bucket(path):
+        with tensorflow_errors(path) as gfile:
+            gfile.makedirs(path)
 
 
 def listdir(path: str) -> list[str]:
     """The names in a directory, sorted. A missing directory has none."""
-    try:
-        if not is_remote(path):
+    if not is_remote(path):
+        try:
             return sorted(os.listdir(path))
-        with _gfile() as gfile:
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+    for _ in range(3):
+        with contextlib.suppress(FileNotFoundError), tensorflow_errors(path) as gfile:
             return sorted(name.rstrip("/") for name in gfile.listdir(path))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+        # TensorFlow's listing calls every failure "not found". `stat` tells them apart.
+        try:
+            with tensorflow_errors(path) as gfile:
+                if not gfile.stat(path).is_directory:
+                    return []
+        except FileNotFoundError:
+            return []
+    raise UnavailableError(f"{path} is there but cannot be listed. Nothing is lost. Try again.")
 
 
 def remove_tree(path: str) -> None:
@@ -70,8 +115,15 @@ def remove_tree(path: str) -> None:
         if not is_remote(path):
             shutil.rmtree(path)
             return
-        with _gfile() as gfile:
+        with tensorflow_errors(path) as gfile:
             gfile.rmtree(path)
+
+
+def remove_empty_folder(path: str) -> None:
+    if not _is_bucket(path):
+        remove_tree(path)
+    else:
+        remove(f"{path}/")  # The placeholder that other tools make for a folder.
 
 
 def remove(path: str) -> None:
@@ -79,36 +131,43 @@ def remove(path: str) -> None:
         if not is_remote(path):
             os.remove(path)
             return
-        with _gfile() as gfile:
+        with tensorflow_errors(path) as gfile:
             gfile.remove(path)
 
 
+def chunks(path: str) -> Iterator[bytes]:
+    """A file's content, read to its end and not to a size that may have been cached."""
+    with contextlib.ExitStack() as stack:
+        opener = stack.enter_context(tensorflow_errors(path)).GFile if is_remote(path) else open
+        file = stack.enter_context(opener(path, "rb"))
+        while len(chunk := file.read(_CHUNK)) == _CHUNK:
+            yield chunk
+        yield chunk
+
+
 def read(path: str) -> bytes:
-    if not is_remote(path):
-        with open(path, "rb") as file:
-            return file.read()
-    with _gfile() as gfile, gfile.GFile(path, "rb") as file:
-        return bytes(file.read())
+    return b"".join(chunks(path))
 
 
 def append(path: str, content: bytes) -> None:
+    """On an object store, this sends the whole file again."""
     if not is_remote(path):
         with open(path, "ab") as file:
             file.write(content)
-        return
-    with _gfile() as gfile, gfile.GFile(path, "ab") as file:
-        file.write(content)
+    else:
+        write(path, (read(path) if exists(path) else b"") + content)
 
 
 def write(path: str, content: bytes, durable: bool = True) -> None:
     """Replaces a file in one step: a reader, or a crash, finds the old content or the new."""
-    partial = f"{path}.{uuid.uuid4().hex[:8]}.partial"
+    partial = path if _is_bucket(path) else f"{path}.{uuid.uuid4().hex[:8]}.partial"
     try:
         if is_remote(path):
-            with _gfile() as gfile:
+            with tensorflow_errors(path) as gfile:
                 with gfile.GFile(partial, "wb") as file:
                     file.write(content)
-                gfile.rename(partial, path, overwrite=True)
+                if partial != path:
+                    gfile.rename(partial, path, overwrite=True)
             return
         with open(partial, "wb") as file:
             file.write(content)
@@ -118,8 +177,9 @@ def write(path: str, content: bytes, durable: bool = True) -> None:
         if durable:
             sync(os.path.dirname(path) or ".")
     except OSError:
-        with contextlib.suppress(OSError):
-            remove(partial)
+        if partial != path:
+            with contextlib.suppress(OSError):
+                remove(partial)
         raise
 
 
@@ -135,11 +195,23 @@ def sync(path: str) -> None:
 
 def read_json(path: str) -> Any:
     """A JSON file's content, or `None` if there is no such file."""
+    with explained("read", path):
+        try:
+            content = read(path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
     try:
-        return json.loads(read(path))
-    except (FileNotFoundError, NotADirectoryError):
-        return None
+        return json.loads(content)
+    except ValueError as error:
+        raise DamagedError(
+            f"{path} is damaged ({error}). Restore it from a copy, or move it away."
+        ) from None
 
 
 def write_json(path: str, value: Any, durable: bool = True) -> None:
     write(path, (json.dumps(value, indent=2) + "\n").encode(), durable)
+
+
+def _is_bucket(path: str) -> bool:
+    """Cloud Storage has no folders to make, and an upload appears whole or not at all."""
+    return path.startswith("gs://")

@@ -64,6 +64,8 @@ class Progress:
 
     Attributes:
         pending: The events that are due at this step and have not happened yet.
+        firing: The event whose hooks are being called: its `kind`, its `metrics`, and how many
+            hooks have returned as `done`.
         evaluated_at: The step of the last evaluation.
         best: The best evaluation so far: its `step`, `monitor` and `score`.
         stopped_under: The `[steps, epochs]` in force when a hook stopped the run.
@@ -73,6 +75,7 @@ class Progress:
     cursor: Cursor = dataclasses.field(default_factory=Cursor)
     window: Window = dataclasses.field(default_factory=Window)
     pending: list[str] = dataclasses.field(default_factory=list)
+    firing: dict[str, Any] | None = None
     evaluated_at: int | None = None
     best: dict[str, Any] | None = None
     stopped_under: list[int | None] | None = None

@@ -1,6 +1,7 @@
 """The files in which a sweep and its trials are recorded."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dist_train.storage import files
@@ -20,11 +21,16 @@ def trial_workdir(sweep: Workdir, number: int) -> Workdir:
 
 def stored_trials(sweep: Workdir) -> list[dict[str, Any]]:
     """Each trial's `number`, swept `values` and `state`, and once over its scores or error."""
-    found = (
-        files.read_json(sweep / f"trials/{name}/trial.json")
-        for name in files.listdir(sweep / "trials")
-    )
-    return sorted(filter(None, found), key=lambda trial: trial["number"])
+    with files.explained("list", sweep / "trials"):
+        names = files.listdir(sweep / "trials")
+    found = (files.read_json(sweep / f"trials/{name}/trial.json") for name in names)
+    ours = (t for t in found if isinstance(t, dict) and t.keys() >= {"number", "values", "state"})
+    return sorted(ours, key=lambda trial: trial["number"])
+
+
+def free_numbers(sweep: Workdir) -> Iterator[int]:
+    """The numbers whose folders are absent or empty, lowest first."""
+    return (n for n in itertools.count() if not files.listdir(trial_workdir(sweep, n).path))
 
 
 def store_trial(sweep: Workdir, trial: Mapping[str, Any]) -> None:
@@ -32,3 +38,12 @@ def store_trial(sweep: Workdir, trial: Mapping[str, Any]) -> None:
     with storage_errors(folder.path):
         files.makedirs(folder.path)
         files.write_json(folder / "trial.json", trial)
+
+
+def remove_untrained(sweep: Workdir, number: int) -> None:
+    """Forgets a trial that never began to train, and leaves any file that is not ours."""
+    folder = trial_workdir(sweep, number)
+    for name in ("error.txt", "log.txt", "lock", "trial.json"):
+        files.remove(folder / name)
+    if not files.listdir(folder.path):
+        files.remove_empty_folder(folder.path)

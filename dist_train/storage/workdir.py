@@ -1,7 +1,7 @@
 """A workdir's own files: what the run is, who is running it, and how it stands."""
 
 import contextlib
-import json
+import fcntl
 import os
 import socket
 import threading
@@ -11,11 +11,22 @@ from typing import Any
 
 import filelock
 
-from dist_train.errors import DivergedError, Interrupted, StorageError, UsageError
-from dist_train.storage import files
+from dist_train.errors import DamagedError, DivergedError, Interrupted, StorageError, UsageError
+from dist_train.storage import files, records
 
-FORMAT = 1
-METRICS = "metrics.jsonl"
+FORMAT = 2
+# What a run or a sweep writes beside its record. Without that record, these are someone else's.
+_RESERVED = {
+    "run": (
+        "checkpoints",
+        records.METRICS,
+        records.SEGMENTS,
+        "events.jsonl",
+        "status.json",
+        "stop",
+    ),
+    "sweep": ("trials", "results.csv", "results.png", "status.json", "stop"),
+}
 _BEAT_SECONDS = 2.0
 # A run that has not written its status for this long is taken for dead, where no lock tells.
 _SILENT_SECONDS = 5 * _BEAT_SECONDS
@@ -30,27 +41,19 @@ def check_format(stored: dict[str, Any], path: str) -> None:
 
 
 def is_locked(path: str) -> bool:
-    """Whether a live process holds the lock file at `path`."""
-    if not os.path.exists(path):
-        return False
+    """Whether a live process holds the lock file at `path`. Nothing is written."""
     try:
-        with filelock.FileLock(path, timeout=0):
-            return False
-    except filelock.Timeout:
+        with open(path, "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
         return True
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return False
 
 
-@contextlib.contextmanager
-def storage_errors(path: str) -> Iterator[None]:
-    try:
-        yield
-    except StorageError:
-        raise
-    except OSError as error:
-        raise StorageError(
-            f"Could not write to {path}: {error}. Earlier checkpoints are whole. Free some "
-            "space or fix the access, and run again to resume."
-        ) from None
+def storage_errors(path: str) -> contextlib.AbstractContextManager[None]:
+    return files.explained("write to", path)
 
 
 class Workdir:
@@ -59,6 +62,7 @@ class Workdir:
     def __init__(self, path: str) -> None:
         self.path = files.absolute(path)
         self.status: dict[str, Any] = {}  # What the next beat reports.
+        self._silent: dict[str, Any] | None = None  # A status that is known to be a dead run's.
 
     def __truediv__(self, name: str) -> str:
         return files.join(self.path, name)
@@ -69,9 +73,9 @@ class Workdir:
             stored = files.read_json(self / "run.json")
             if stored is not None:
                 check_format(stored, self.path)
-        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, OSError) as error:
+        except (DamagedError, KeyError, TypeError):
             raise UsageError(
-                f"{self / 'run.json'} cannot be read ({error}). Delete it, and give the task "
+                f"{self / 'run.json'} is damaged. Move it away, and give the task "
                 "and its flags again to resume from the checkpoints."
             ) from None
         return stored
@@ -87,40 +91,60 @@ class Workdir:
             stored = {"format": FORMAT, "task": task, "params": params, "config": config}
             files.write_json(self / "run.json", stored)
 
-    def lines(self, name: str) -> list[dict[str, Any]]:
-        """The objects in a JSON Lines file, without any that a crash cut short."""
-        found = []
-        with contextlib.suppress(FileNotFoundError):
-            for line in files.read(self / name).splitlines():
-                with contextlib.suppress(ValueError):
-                    found.append(json.loads(line))
-        return found
+    def check_available(self, kind: str, is_ours: Callable[[], bool]) -> None:
+        """Refuses a folder that a `run` or a `sweep` may not use. Nothing is written.
+
+        Args:
+            is_ours: Whether a folder that has lost its record can still be shown to be one.
+        """
+        self.check_writable()
+        with files.explained("read", self.path):
+            inside = files.listdir(self.path)
+            other = "sweep" if kind == "run" else "run"
+            if f"{other}.json" in inside:
+                raise UsageError(f"{self.path} holds a {other}. Give the {kind} another workdir.")
+            if self.is_live():
+                raise self._taken()
+            taken = [name for name in _RESERVED[kind] if name in inside]
+            if taken and f"{kind}.json" not in inside and not is_ours():
+                raise UsageError(
+                    f"{self.path} holds {', '.join(taken)}, which no {kind} of dist_train is known "
+                    f"to have made and which a {kind} would overwrite. Choose another workdir."
+                )
+
+    def events(self) -> list[dict[str, Any]]:
+        with files.explained("read", self.path):
+            lines = records.lines_of(self / "events.jsonl")
+        return list(filter(None, (records.parse(line, "kind", "step", "time") for line in lines)))
 
     def records(self, split: str | None = None) -> list[dict[str, Any]]:
-        return [record for record in self.lines(METRICS) if split in (None, record["split"])]
+        with files.explained("read", self.path):
+            return [each for each in records.read(self.path) if split in (None, each["split"])]
 
     def add_line(self, name: str, value: dict[str, Any]) -> None:
         with storage_errors(self.path):
-            files.append(self / name, json.dumps(value, allow_nan=False).encode() + b"\n")
+            files.append(self / name, records.as_line(value))
 
     def last_status(self) -> dict[str, Any]:
         try:
-            return files.read_json(self / "status.json") or {}
-        except ValueError:
+            status = files.read_json(self / "status.json")
+        except DamagedError:
             return {}
+        return status if isinstance(status, dict) and "updated" in status else {}
 
     def is_live(self) -> bool:
         if not files.is_remote(self.path):
             return is_locked(self / "lock")
         # Object stores have no locks and clocks differ, so watch for the next beat.
         first = self.last_status()
+        if first.get("state") != "running" or first == self._silent:
+            return False
         deadline = time.monotonic() + _SILENT_SECONDS
-        while first.get("state") == "running" and time.time() - first["updated"] < 600:
+        while time.time() - first["updated"] < 600 and time.monotonic() < deadline:
             time.sleep(_BEAT_SECONDS / 4)
             if (latest := self.last_status()) != first:
                 return latest.get("state") == "running"
-            if time.monotonic() > deadline:
-                break
+        self._silent = first
         return False
 
     def check_writable(self) -> None:
@@ -149,22 +173,11 @@ class Workdir:
                 lock.acquire()
             elif self.is_live():
                 raise filelock.Timeout(self.path)
-            files.write(self / "stop", b"", durable=False)  # Proves that we can write here.
-            files.remove(self / "stop")
         except filelock.Timeout:
-            holder = self.last_status()
-            who = (
-                f" (process {holder['pid']} on {holder['host']})"
-                if holder.get("state") == "running"
-                else ""
-            )
-            raise UsageError(
-                f"Another process is running in {self.path}{who}. End it with `dist-train "
-                "stop`, or choose another workdir."
-            ) from None
+            raise self._taken() from None
+        except StorageError:
+            raise
         except OSError as error:
-            if lock:
-                lock.release()
             raise UsageError(
                 f"The workdir {self.path} cannot be written: {error}. Choose another."
             ) from None
@@ -192,6 +205,8 @@ class Workdir:
                     if files.exists(self / "stop"):
                         on_stop()
 
+        with storage_errors(self.path):
+            files.remove(self / "stop")
         report("running")
         thread = threading.Thread(target=beat, daemon=True)
         thread.start()
@@ -209,3 +224,12 @@ class Workdir:
             over.set()
             thread.join()
             report(state)
+
+    def _taken(self) -> UsageError:
+        holder = self.last_status()
+        is_known = holder.get("state") == "running"
+        who = f" (process {holder['pid']} on {holder['host']})" if is_known else ""
+        return UsageError(
+            f"Another process is running in {self.path}{who}. End it with `dist-train stop`, or "
+            "choose another workdir."
+        )

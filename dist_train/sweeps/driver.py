@@ -1,7 +1,10 @@
 """Runs a sweep's trials, in this process or side by side."""
 
 import dataclasses
+import itertools
 import json
+import math
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,7 +14,7 @@ from dist_train.errors import UsageError
 from dist_train.host import console, hardware, signals
 from dist_train.report import sweep_results
 from dist_train.storage import files, sweep_files
-from dist_train.storage.workdir import FORMAT, Workdir
+from dist_train.storage.workdir import FORMAT, Workdir, storage_errors
 from dist_train.sweeps import parallel, plan, search
 from dist_train.sweeps import trial as trials
 from dist_train.task import loading
@@ -76,6 +79,12 @@ class _Sweep:
         self._space = {name: self._checked(name, values) for name, values in space.items()}
         if not self._space:
             raise UsageError("There is nothing to sweep. Give --grid=name=1,2,3 or --space.")
+        size = math.prod(map(len, self._space.values())) if how.search == "grid" else 0
+        if size > plan.MOST_TRIALS:
+            raise UsageError(
+                f"The grid has {size:,} trials, and the limit is {plan.MOST_TRIALS:,}. Use fewer "
+                "values, or search=random."
+            )
         self._stored_space = plan.encode_space(self._space)
         if how.search != "grid" or how.prune:
             search.optuna()
@@ -97,16 +106,22 @@ class _Sweep:
 
     def run(self) -> list[dict[str, Any]]:
         folder = self._folder
-        with signals.deferred(), folder.locked(), folder.running(signals.stop_requested.set):
-            self._describe()
-            if self._how.parallel > 1:
-                parallel.run(self._announced(), folder, self._config, self._how.parallel)
-            else:
-                self._run_here()
-            ranked = sweep_results.write(folder)
-            folder.status = {"finished": True}
+        folder.check_available("sweep", lambda: bool(sweep_files.stored_trials(folder)))
+        description, abandoned = self._describe()
+        with signals.deferred(), folder.locked():
+            with storage_errors(folder.path):
+                for trial in abandoned:
+                    sweep_files.remove_untrained(folder, trial["number"])
+                files.write_json(folder / "sweep.json", description)
+            with folder.running(signals.stop_requested.set):
+                if self._how.parallel > 1:
+                    parallel.run(self._announced(), folder, self._config, self._how.parallel)
+                else:
+                    self._run_here()
+                ranked = sweep_results.write(folder)
+                folder.status = {"finished": True}
         if not self._config.quiet:
-            print(sweep_results.table(ranked, self._config.monitor))
+            console.say(sweep_results.table(ranked, self._config.monitor), sys.stdout)
             console.say(f"Wrote results.csv and results.png to {folder.path}.")
         return [trial | {"values": self._values(trial)} for trial in ranked]
 
@@ -141,47 +156,63 @@ class _Sweep:
     def _settings(self, values: Mapping[str, Any]) -> tuple[dict[str, Any], Config]:
         return plan.apply(self._function, values, self._params, self._config)
 
-    def _describe(self) -> None:
+    def _describe(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        """The sweep's record, and the trials to forget. Refuses to mix two studies."""
         now = {
             "format": FORMAT,
             "task": loading.reference(self._task),
             "params": parameters.encode(dict(self._params)),
             "config": dataclasses.asdict(self._config),
             "space": self._stored_space,
+            "defaults": parameters.defaults(self._function),
+            "code": loading.code_digest(self._function),
             "search": dataclasses.asdict(self._how) | {"retry_failed": False},
         }
-        if self._folder.description():
-            raise UsageError(
-                f"{self._folder.path} holds a single run. Give the sweep another workdir."
-            )
-        was = sweep_files.stored_sweep(self._folder.path)
+        known = sweep_files.stored_trials(self._folder)
+        runs = [sweep_files.trial_workdir(self._folder, t["number"]).description() for t in known]
         # Until a trial has trained, whatever was wrong with the settings may be put right.
-        started = [
-            sweep_files.trial_workdir(self._folder, t["number"])
-            for t in sweep_files.stored_trials(self._folder)
-        ]
-        if was and any(folder.description() for folder in started):
-            old, new = self._identity(was), self._identity(now)
-            changes = [
-                f"{n}: {old.get(n)!r} before, {new.get(n)!r} now"
-                for n in new
-                if old.get(n, new[n]) != new[n]
-            ]
-            if changes:
-                listed = "\n  ".join(changes)
-                raise UsageError(
-                    f"The sweep in {self._folder.path} was started differently:\n  "
-                    f"{listed}\nUse another workdir."
+        if not any(runs) and not any(trial["state"] in ("finished", "pruned") for trial in known):
+            return now, known
+        if was := sweep_files.stored_sweep(self._folder.path):
+            changes = parameters.differences(self._identity(was), self._identity(now))
+            if was.get("code") not in (None, now["code"]) and not changes:
+                console.warn(
+                    "the task function has been edited since this sweep last ran, so its old and "
+                    "new trials may not be comparable"
                 )
-        else:
-            files.remove_tree(self._folder / "trials")
-        files.write_json(self._folder / "sweep.json", now)
+        else:  # The record is lost, but each trial has its own.
+            changes = [
+                f"trial {trial['number']}: {change}"
+                for trial, run in zip(known, runs, strict=True)
+                for change in (self._changes_of(trial, run) if run else ())
+            ]
+        if changes:
+            listed = "\n  ".join(changes[:10])
+            raise UsageError(
+                f"The sweep in {self._folder.path} was started differently:\n  "
+                f"{listed}\nUse another workdir."
+            )
+        return now, []
+
+    def _changes_of(self, trial: Mapping[str, Any], run: Mapping[str, Any]) -> list[str]:
+        if trial["values"].keys() != self._space.keys():
+            return [f"it sweeps {', '.join(trial['values'])}"]
+        params, config = self._settings(self._values(trial))
+        fixed = {n: v for n, v in dataclasses.asdict(config).items() if n not in _FREE_FIELDS}
+        changes = parameters.differences(run["params"], parameters.encode(params))
+        return changes + parameters.differences(run["config"], fixed)
 
     def _identity(self, stored: Mapping[str, Any]) -> dict[str, Any]:
         fixed = {n: v for n, v in stored["config"].items() if n not in _FREE_FIELDS}
         # A grid may grow, since its trials do not depend on one another.
         space = sorted(stored["space"]) if self._how.search == "grid" else stored["space"]
         method = stored["search"]["search"]
+        given = stored["space"].keys() | stored["params"].keys()
+        fixed |= {
+            f"the default of {name}": value
+            for name, value in stored.get("defaults", {}).items()
+            if name not in given
+        }
         return fixed | {
             "task": loading.identity(stored["task"]),
             "params": stored["params"],
@@ -202,7 +233,8 @@ class _Sweep:
             if not how.trials
             else []
         )
-        for number in range(len(known), how.trials or len(known) + len(fresh)):
+        count = how.trials - len(known) if how.trials else len(fresh)
+        for number in itertools.islice(sweep_files.free_numbers(self._folder), max(0, count)):
             if how.trials:
                 sign = hooks.sign(self._config.monitor, self._config.monitor_mode)
                 values = search.suggest(
@@ -221,6 +253,8 @@ class _Sweep:
 
     def _announced(self) -> Iterator[dict[str, Any]]:
         for trial in self._to_run():
+            if signals.stop_requested.is_set():
+                return
             if not self._config.quiet:
                 console.say(f"trial {trial['number']}: {sweep_results.label(trial)}")
             yield trial
@@ -231,5 +265,5 @@ class _Sweep:
         if self._most_cpus:
             strategy.logical_cpus(self._most_cpus)
         for trial in self._announced():
-            signals.raise_if_asked_to_stop()
             trials.run(self._task, *self._settings(self._values(trial)), trial, self._how.prune)
+        signals.raise_if_asked_to_stop()

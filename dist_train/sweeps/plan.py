@@ -11,6 +11,7 @@ from dist_train.task import loading
 from dist_train.task import params as parameters
 
 _CONFIG = "config."  # Marks a config field whose name the task uses too.
+MOST_TRIALS = 100_000
 OVER = ("finished", "pruned", "failed", "diverged")
 
 
@@ -19,9 +20,13 @@ class Search:
     """How a sweep picks and runs its trials."""
 
     search: str = setting("grid", "How to pick trials", words=("grid", "random", "bayesian"))
-    trials: int | None = setting(None, "How many trials a random or bayesian search runs", int)
+    trials: int | None = setting(
+        None, "How many trials a random or bayesian search runs", int, most=MOST_TRIALS
+    )
     prune: bool = setting(False, "End trials that score below the median so far", bool)
-    parallel: int = setting(1, "Trials at once, each in its own process with its own GPUs", int)
+    parallel: int = setting(
+        1, "Trials at once, each in its own process with its own GPUs", int, most=1024
+    )
     retry_failed: bool = setting(False, "Run the trials that failed again", bool)
 
     def __post_init__(self) -> None:
@@ -49,6 +54,15 @@ class Range:
         if len(parts) < 2 or parts[2:] not in ([], ["log"]):
             raise UsageError(f"--space={name}={text} should be LOW:HIGH or LOW:HIGH:log.")
         low, high = (parse_value(function, name, end) for end in parts[:2])
+        if (
+            (low, high) == (0, 1)
+            and {type(low), type(high)} == {int}
+            and not (config_field(function, name) or parameters.takes_only_integers(function, name))
+        ):
+            raise UsageError(
+                f"--space={name}={text} would give only 0 and 1. For all between, write 0.0:1.0; "
+                f"for those two, --grid={name}=0,1."
+            )
         return cls(low, high, len(parts) == 3)
 
 

@@ -10,7 +10,7 @@ from dist_train import errors, hooks, runtime
 from dist_train.config import Config
 from dist_train.host import console, signals
 from dist_train.storage import files, sweep_files
-from dist_train.storage.workdir import Workdir
+from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.sweeps import plan, search
 from dist_train.task import loading
 from dist_train.task import params as parameters
@@ -80,7 +80,8 @@ def run(
     except Exception as error:
         state = "diverged" if isinstance(error, errors.DivergedError) else "failed"
         result = {"state": state, "error": f"{type(error).__name__}: {error}"}
-        files.write(folder / "error.txt", traceback.format_exc().encode())
+        with storage_errors(folder.path):
+            files.write(folder / "error.txt", traceback.format_exc().encode())
         console.warn(f"trial {trial['number']} {state}; {folder / 'error.txt'} has the traceback")
     sweep_files.store_trial(sweep, {"number": trial["number"], "values": trial["values"], **result})
 

@@ -1,11 +1,14 @@
 """Finds task functions by name, and names them so that another process can find them."""
 
 import functools
+import hashlib
 import importlib
 import importlib.util
 import inspect
 import os
+import re
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +25,7 @@ RECIPES = (
 )
 
 TaskFunction = Callable[..., Any]
+_task_folders: set[str] = set()
 _FORMS = "A task is file.py:function, module:function or a recipe's name"
 
 
@@ -78,7 +82,8 @@ def reference(task: str | TaskFunction) -> str:
     if module == f"dist_train.recipes.{name}":
         return str(name)
     path = getattr(sys.modules.get(module), "__file__", None)
-    return f"{os.path.abspath(path) if path and '.' not in module else module}:{name}"
+    by_file = "." not in module or module.startswith("dist_train_tasks_")
+    return f"{os.path.abspath(path) if path and by_file else module}:{name}"
 
 
 def is_plain(task: str | TaskFunction) -> bool:
@@ -93,15 +98,29 @@ def identity(task: str) -> str:
     return f"{stem}:{name}" if stem else name
 
 
+def code_digest(function: TaskFunction) -> str | None:
+    """Tells whether a task function has been edited, where its source can be found."""
+    try:
+        return hashlib.sha256(inspect.getsource(function).encode()).hexdigest()[:16]
+    except (OSError, TypeError):
+        return None
+
+
 def _from_file(path: str) -> Any:
     path = os.path.abspath(path)
-    name = os.path.basename(path)[:-3]
+    folder, name = os.path.dirname(path), os.path.basename(path)[:-3]
     if getattr(sys.modules.get(name), "__file__", None) == path:
         return sys.modules[name]
+    _look_first_in(folder)
+    # As a member of a package that stands for its folder, the file can import `.neighbour` too.
+    package = f"dist_train_tasks_{hashlib.sha256(os.fsencode(folder)).hexdigest()[:8]}"
+    sys.modules.setdefault(package, types.ModuleType(package)).__path__ = [folder]
+    with open(path, "rb") as file:
+        is_relative = re.search(rb"^\s*from \.", file.read(), re.MULTILINE)
+    if is_relative or name in sys.modules:
+        name = f"{package}.{name.replace('.', '_')}"
     if name in sys.modules:
-        name = f"dist_train_task_{name}"
-    if os.path.dirname(path) not in sys.path:  # As for a script, its neighbours can be imported.
-        sys.path.append(os.path.dirname(path))
+        return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -111,6 +130,16 @@ def _from_file(path: str) -> Any:
         del sys.modules[name]
         raise
     return module
+
+
+def _look_first_in(folder: str) -> None:
+    """As for a script, a task's neighbours win over installed packages and other tasks' own."""
+    for name, module in list(sys.modules.items()):
+        home = os.path.dirname(getattr(module, "__dict__", {}).get("__file__") or "")
+        if home in _task_folders - {folder} and os.path.exists(f"{folder}/{name}.py"):
+            del sys.modules[name]
+    _task_folders.add(folder)
+    sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
 
 
 def _from_module(name: str) -> Any:

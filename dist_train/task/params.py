@@ -6,11 +6,14 @@ import inspect
 import math
 import numbers
 import os
+import pathlib
+import re
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from dist_train.config import TRUTH
 from dist_train.errors import UsageError, suggest
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -28,11 +31,29 @@ def complete(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str
             raise UsageError(
                 f"The task needs a value for {name!r}. Give --set={name}=... or params."
             )
-    return values | dict(given)
+    values |= given
+    # A path is stored as text, and has to come back as what the function expects.
+    paths = (n for n, v in values.items() if isinstance(v, str) and _takes_only_paths(known.get(n)))
+    return values | {name: pathlib.Path(values[name]).expanduser() for name in paths}
 
 
 def declared(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {n: p for n, p in inspect.signature(function).parameters.items() if p.kind in _NAMED}
+
+
+def defaults(function: Callable[..., Any]) -> dict[str, Any]:
+    """The function's default values, in stored form."""
+    known = declared(function).items()
+    return {name: encode(each.default) for name, each in known if each.default is not each.empty}
+
+
+def unknown(function: Callable[..., Any], names: Iterable[str]) -> list[str]:
+    return [] if takes_any(function) else [n for n in names if n not in declared(function)]
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    shared = (name for name in now if name in before and before[name] != now[name])
+    return [f"{name}: {before[name]!r} before, {now[name]!r} now" for name in shared]
 
 
 def takes_any(function: Callable[..., Any]) -> bool:
@@ -42,7 +63,12 @@ def takes_any(function: Callable[..., Any]) -> bool:
 
 def parse(function: Callable[..., Any], name: str, text: str) -> Any:
     """Reads a typed value, as the type that the parameter's annotation or default shows."""
-    allowed = _types(_parameter(function, name))
+    parameter = _parameter(function, name)
+    if _is_path(parameter) and text.lower() not in ("none", "null"):
+        return pathlib.Path(text).expanduser()
+    allowed = _types(parameter)
+    if bool in allowed and str not in allowed and text.lower() in TRUTH:
+        return TRUTH[text.lower()]
     try:
         value = _WORDS[text.lower()] if text.lower() in _WORDS else ast.literal_eval(text)
     except (ValueError, SyntaxError):
@@ -83,7 +109,8 @@ def split(text: str) -> list[str]:
                 parts.append("")
                 continue
         parts[-1] += character
-    return [part.strip() for part in parts]
+    # A comma at the end adds no value.
+    return [part.strip() for part in (parts if parts[-1].strip() else parts[:-1])]
 
 
 def encode(value: Any) -> Any:
@@ -140,6 +167,23 @@ def _parameter(function: Callable[..., Any], name: str) -> inspect.Parameter | N
     if name not in known and not takes_any(function):
         raise UsageError(f"The task has no parameter {name!r}. {suggest(name, known)}")
     return known.get(name)
+
+
+def _is_path(parameter: inspect.Parameter | None) -> bool:
+    if parameter is None:
+        return False
+    named = re.search(r"\bPath\b", str(parameter.annotation))
+    return bool(named) or isinstance(parameter.default, pathlib.PurePath)
+
+
+def _takes_only_paths(parameter: inspect.Parameter | None) -> bool:
+    return _is_path(parameter) and not re.search(
+        r"\bstr\b", str(parameter and parameter.annotation)
+    )
+
+
+def takes_only_integers(function: Callable[..., Any], name: str) -> bool:
+    return _types(_parameter(function, name)) - {types.NoneType} == {int}
 
 
 def _types(parameter: inspect.Parameter | None) -> set[type]:

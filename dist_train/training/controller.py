@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from dist_train import hooks
-from dist_train.errors import DivergedError, Interrupted
+from dist_train.errors import DivergedError, Interrupted, StorageError
 from dist_train.host import console, signals
 from dist_train.storage.progress import Window
 from dist_train.storage.records import finite
@@ -48,13 +48,12 @@ class Controller:
         with (
             signals.deferred(),
             contextlib.closing(self._display),
-            files.running(self._progress.records),
+            files.running(self._run),
         ):
             try:
                 self._loop(runner)
-            except tf.errors.ResourceExhaustedError:
-                if self._group.size > 1 and self._config.accumulation_steps == "auto":
-                    files.note_out_of_memory(dataclasses.asdict(self._run.engine.tuned))
+            except Exception as error:
+                self._keep_what_is_whole(error)
                 raise
             files.set_status(finished=self._schedule.is_complete(self._progress))
         return self._history
@@ -96,12 +95,12 @@ class Controller:
         self._files.profiler.switch(self._schedule.is_profiling(cursor.step))
         count = min(engine.updates_per_call(), self._schedule.updates_to_next_event(cursor.step))
 
-        began = time.perf_counter()
+        began, self._unsaved = time.perf_counter(), True
         stats = engine.advance(cursor, count, window)
         seconds = float(self._group.gather([time.perf_counter() - began]).max())
 
         signals.note_progress()
-        self._unsaved, self.save_soon = True, self._schedule.save_is_due(cursor.step)
+        self.save_soon = self._schedule.save_is_due(cursor.step)
         if stats.diverged:
             self._record_training()
             raise DivergedError(
@@ -120,21 +119,46 @@ class Controller:
     def _raise_events(self, runner: Any) -> None:
         """Works through the pending events. A signal during an evaluation leaves it pending."""
         run, progress, cursor = self._run, self._progress, self._cursor
+        self._call_hooks(runner)  # Those that a failure or a save has left to do.
         while progress.pending:
-            kind, engine = progress.pending[0], run.engine
-            values: dict[str, Any] = {}
+            kind, values = progress.pending[0], {}
             if kind == "train":
                 values = self._record_training()
             elif kind == "eval":
-                scores = engine.evaluate(None, self._anyone_asks_to_stop)
+                scores = run.engine.evaluate(None, self._anyone_asks_to_stop)
                 if scores is None:
                     return
                 values, progress.evaluated_at = self._record("eval", scores), cursor.step
             progress.pending.pop(0)
-            run.hooks.fire(runner, hooks.Event(kind, cursor.step, cursor.epoch, values))
             self._unsaved = True
-            if kind == "eval" and engine is run.engine and (best := run.beats_best(values)):
+            if run.hooks.hooks:
+                progress.firing = {"kind": kind, "metrics": values, "done": 0}
+            # The best is saved as it was scored, before a hook can change it.
+            if kind == "eval" and (best := run.beats_best(values)):
                 self._save(best)
+            self._call_hooks(runner)
+
+    def _call_hooks(self, runner: Any) -> None:
+        if firing := self._progress.firing:
+            cursor, self._unsaved = self._cursor, True
+            event = hooks.Event(firing["kind"], cursor.step, cursor.epoch, firing["metrics"])
+            self._run.hooks.fire(runner, event, firing)
+            self._progress.firing = None
+
+    def _keep_what_is_whole(self, error: Exception) -> None:
+        """Saves the last whole update on the way out. A group cannot: the others may be gone."""
+        if self._group.size > 1:
+            out_of_memory = isinstance(error, tf.errors.ResourceExhaustedError)
+            if out_of_memory and self._config.accumulation_steps == "auto":
+                self._files.note_out_of_memory(dataclasses.asdict(self._run.engine.tuned))
+            return
+        # A diverged state is not worth resuming, and a failed store would only fail again.
+        futile = isinstance(error, DivergedError | StorageError)
+        if self._unsaved and self._cursor.step and self._run.engine.is_whole and not futile:
+            try:
+                self._save()
+            except Exception as second:
+                console.warn(f"step {self._cursor.step} could not be saved: {second}")
 
     def _due(self, epoch_ended: bool) -> list[str]:
         due = self._schedule.due(self._progress, epoch_ended, self._run.engine.can_evaluate)

@@ -1,25 +1,20 @@
-"""The workdir's lock, which the chief takes on behalf of every worker."""
+"""Lets the chief take the workdir on behalf of every worker."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 
 from dist_train.distribute.worker_group import WorkerGroup
-from dist_train.errors import Error, UsageError
-from dist_train.storage.workdir import Workdir
+from dist_train.errors import BAD_INPUT, UNAVAILABLE, Error, UnavailableError, UsageError
 
 
-@contextlib.contextmanager
-def locked(workdir: Workdir | None, group: WorkerGroup) -> Iterator[None]:
-    """If the chief is refused, every worker raises, so that none waits for it."""
-    with contextlib.ExitStack() as stack:
-        refusal = None
-        try:
-            if workdir and group.is_chief:
-                stack.enter_context(workdir.locked())
-        except Error as error:
-            refusal = error
-        if group.gather([refusal is not None]).any():
-            raise refusal or UsageError(
-                "The first worker cannot use the workdir; its log says why."
-            )
-        yield
+def on_chief(action: Callable[[], object], group: WorkerGroup) -> None:
+    """Runs `action` on the chief. If it is refused, every worker raises, so that none waits."""
+    refusal = None
+    try:
+        if group.is_chief:
+            action()
+    except Error as error:
+        refusal = error
+    code = group.gather([refusal.exit_code if refusal else 0]).max()
+    if code:
+        kind = {BAD_INPUT: UsageError, UNAVAILABLE: UnavailableError}.get(code, Error)
+        raise refusal or kind("The first worker cannot use the workdir; its log says why.")

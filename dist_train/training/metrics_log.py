@@ -1,51 +1,107 @@
 """Writes a run's records to metrics.jsonl and TensorBoard."""
 
 import contextlib
-from collections.abc import Iterator
+import threading
+import time
+import uuid
 from typing import Any
 
 import tensorflow as tf
 
-from dist_train.storage import files
-from dist_train.storage.records import finite, scores
-from dist_train.storage.workdir import METRICS, Workdir, storage_errors
+from dist_train.storage import files, records
+from dist_train.storage.workdir import Workdir, storage_errors
+
+_LEAST_SECONDS = 5.0
+_GROWTH = 0.02  # Segments are this share of the run's age apart, so that a long run has few.
 
 
 class MetricsLog:
-    """Writes records to a workdir, starting after the first `records` that it holds."""
+    """Appends each record at once, after the first `count` that the workdir holds.
 
-    def __init__(self, workdir: Workdir, records: int) -> None:
+    Attributes:
+        count: The records so far. Fewer than asked for, if some have been lost.
+    """
+
+    def __init__(self, workdir: Workdir, count: int) -> None:
         self._workdir = workdir
         self._writers: dict[str, Any] = {}
-        # Records made after the checkpoint are about to be made again.
-        with storage_errors(workdir.path), contextlib.suppress(FileNotFoundError):
-            lines = files.read(workdir / METRICS).splitlines(keepends=True)
-            if len(lines) > records:
-                files.write(workdir / METRICS, b"".join(lines[:records]))
+        with storage_errors(workdir.path):  # Later records are about to be made again.
+            self.count = records.settle(workdir.path, count)
 
     def record(self, record: dict[str, Any]) -> None:
-        self._workdir.add_line(METRICS, finite(record))
-        split = record["split"]
-        with self._tensorboard():
-            if split not in self._writers:
-                self._writers[split] = tf.summary.create_file_writer(
-                    self._workdir / f"tensorboard/{split}"
-                )
-            with self._writers[split].as_default(record["step"]):
-                for name, value in scores(record).items():
-                    if isinstance(value, float | int):
-                        tf.summary.scalar(name, value)
-            self._writers[split].flush()
+        self._workdir.add_line(records.METRICS, record)
+        self.count += 1
+        self._to_tensorboard([record])
+
+    def flush(self) -> None:
+        """Makes the records as lasting as a checkpoint that counts them. Any thread may call."""
+        if files.exists(self._workdir / records.METRICS):
+            files.sync(self._workdir / records.METRICS)
 
     def close(self) -> None:
         while self._writers:
             with contextlib.suppress(tf.errors.OpError):  # Every record was flushed already.
                 self._writers.popitem()[1].close()
 
-    @contextlib.contextmanager
-    def _tensorboard(self) -> Iterator[None]:
-        with storage_errors(self._workdir.path), tf.device("/CPU:0"):
-            try:
-                yield
-            except tf.errors.OpError as error:
-                raise OSError(error.message) from None
+    def _to_tensorboard(self, batch: list[dict[str, Any]]) -> None:
+        path = self._workdir.path
+        with storage_errors(path), files.tensorflow_errors(path), tf.device("/CPU:0"):
+            for record in batch:
+                split = record["split"]
+                if split not in self._writers:
+                    self._writers[split] = tf.summary.create_file_writer(
+                        self._workdir / f"tensorboard/{split}",
+                        max_queue=10**6,
+                        filename_suffix=f".{uuid.uuid4().hex[:8]}.v2",
+                    )
+                with self._writers[split].as_default(record["step"]):
+                    for name, value in records.scores(record).items():
+                        if isinstance(value, float | int):
+                            tf.summary.scalar(name, value)
+            for writer in self._writers.values():
+                writer.flush()
+
+
+class RemoteMetricsLog(MetricsLog):
+    """For an object store: a thread sends the records in segments, and training never waits."""
+
+    def __init__(self, workdir: Workdir, count: int) -> None:
+        super().__init__(workdir, count)
+        self._waiting: list[dict[str, Any]] = []
+        self._sent = self.count
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._send_now_and_then, daemon=True)
+        self._thread.start()
+
+    def record(self, record: dict[str, Any]) -> None:
+        self._waiting.append(record)
+        self.count += 1
+
+    def flush(self) -> None:
+        with self._lock:
+            if not (batch := self._waiting[:]):
+                return
+            records.write_segment(self._workdir.path, self._sent, batch)
+            self._sent += len(batch)
+            del self._waiting[: len(batch)]
+            with contextlib.suppress(OSError):  # TensorBoard's copy is not worth a run.
+                self._to_tensorboard(batch)
+            super().close()  # An event file that stayed open would be sent whole each time.
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        # Every record that a checkpoint counts is in a segment, and segments are read too.
+        with contextlib.suppress(OSError):
+            self.flush()
+            records.settle(self._workdir.path, self.count)
+
+    def _send_now_and_then(self) -> None:
+        began = time.monotonic()
+        while not self._closed.wait(max(_LEAST_SECONDS, _GROWTH * (time.monotonic() - began))):
+            with contextlib.suppress(OSError):  # They wait for the next turn.
+                self.flush()
+
+
+def open_log(workdir: Workdir, count: int) -> MetricsLog:
+    return (RemoteMetricsLog if files.is_remote(workdir.path) else MetricsLog)(workdir, count)

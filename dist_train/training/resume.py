@@ -48,7 +48,8 @@ def plan(
         return Start(params, params)
     was, current = stored.manifest["identity"], stored.manifest["params"]
     same_task = was["task"] == loading.identity(task)
-    inherited = parameters.revive(was["params"]) if same_task else {}
+    removed = parameters.unknown(function, {**was["params"], **current}) if same_task else []
+    inherited = _without(removed, parameters.revive(was["params"])) if same_task else {}
     # Naming a value that a rebuild has since set is no change.
     asked = {
         name: value
@@ -58,19 +59,18 @@ def plan(
     first = parameters.complete(function, inherited | asked)
     now = identity(task, first, config)
     changed = {n: first[n] for n, v in now["params"].items() if was["params"].get(n, v) != v}
-    changes = [
-        f"{name}: {was['params'][name]!r} before, {now['params'][name]!r} now" for name in changed
-    ]
-    changes += [
-        f"{name}: {was[name]!r} before, {value!r} now"
-        for name, value in now.items()
-        if name != "params" and was.get(name, value) != value
-    ]
+    changes = parameters.differences(was["params"], now["params"])
+    changes += parameters.differences(_without(["params"], was), now)
+    changes += [f"{name}: a parameter before, and none now" for name in removed]
     if changes and not config.allow_changes:
         raise UsageError(
             f"The run in {config.workdir} was started differently:\n  "
             + "\n  ".join(changes)
             + "\nUse another workdir, or set allow_changes to go on with the new settings."
         )
-    rebuilt = parameters.revive(current) if same_task else {}
+    rebuilt = _without(removed, parameters.revive(current)) if same_task else {}
     return Start(first, first | rebuilt | changed, tuple(changes))
+
+
+def _without(names: list[str], values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if name not in names}

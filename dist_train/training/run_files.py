@@ -9,11 +9,13 @@ from typing import Any
 from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.host import signals
-from dist_train.storage import files
+from dist_train.storage import checkpoint, files
 from dist_train.storage.workdir import Workdir
+from dist_train.task import params as parameters
 from dist_train.training import lock
-from dist_train.training.metrics_log import MetricsLog
+from dist_train.training.metrics_log import MetricsLog, open_log
 from dist_train.training.profiling import Profiler
+from dist_train.training.run_state import RunState
 from dist_train.training.saving import Saver
 
 _MEMORY_NOTE = "out_of_memory.json"
@@ -28,26 +30,43 @@ class RunFiles:
         self._config = config
         self._group = group
         self._log: MetricsLog | None = None
+        self._marks: list[dict[str, Any]] = []
         self.saver = Saver(self.workdir, config, group)
         self.profiler = Profiler(self._own)
 
-    def locked(self) -> contextlib.AbstractContextManager[None]:
-        return lock.locked(self.workdir, self._group)
-
-    def describe(self, task: str, params: dict[str, Any]) -> None:
-        if self._own:
-            self._own.describe(task, params, dataclasses.asdict(self._config))
+    def load(self) -> checkpoint.Checkpoint | None:
+        """The checkpoint to resume from, if the workdir may be used. Nothing is written."""
+        if workdir := self.workdir:
+            lock.on_chief(
+                lambda: workdir.check_available("run", lambda: bool(checkpoint.names(workdir))),
+                self._group,
+            )
+        return self.saver.load()
 
     @contextlib.contextmanager
-    def running(self, records: int) -> Iterator[None]:
+    def running(self, run: RunState) -> Iterator[None]:
         """The time in which a runner changes its run. Saves have ended when it does."""
-        with self.locked(), contextlib.ExitStack() as stack:
-            self.saver.begin()
-            if self._own:
-                stack.enter_context(self._own.running(signals.stop_requested.set))
-                self._log = stack.enter_context(contextlib.closing(MetricsLog(self._own, records)))
+        with contextlib.ExitStack() as stack:
+
+            def begin() -> None:
+                if not (own := self._own):
+                    return
+                stack.enter_context(own.locked())
+                stack.enter_context(self.saver.writing())
+                params = parameters.encode(run.first_params)
+                own.describe(run.name, params, dataclasses.asdict(self._config))
+                stack.enter_context(own.running(signals.stop_requested.set))
+                log = stack.enter_context(contextlib.closing(open_log(own, run.progress.records)))
+                self._log, self.saver.before_commit = log, log.flush
+                run.progress.records = log.count
+
+            lock.on_chief(begin, self._group)
+            if not self._own:
+                stack.enter_context(self.saver.writing())
             stack.callback(self.saver.wait)
             stack.callback(self.profiler.switch, False)
+            while self._marks:
+                self.mark(**self._marks.pop(0))
             yield
 
     def record(self, record: dict[str, Any]) -> None:
@@ -60,6 +79,9 @@ class RunFiles:
             self._own.add_line(
                 "events.jsonl", {"kind": kind, "step": step, "time": time.time(), **facts}
             )
+
+    def mark_when_running(self, kind: str, step: int, **facts: Any) -> None:
+        self._marks.append({"kind": kind, "step": step, **facts})
 
     def set_status(self, **facts: Any) -> None:
         if self.workdir:

@@ -7,6 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from dist_train import hooks as hooking
 from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
@@ -59,6 +61,10 @@ class RunState:
         self.engine = self._build(self.params, carried, given, tuned)
         if stored:
             self._check_fit(stored)
+            self._show_edits(manifest.get("definition", {}))
+            other_task = manifest["identity"]["task"] != loading.identity(self.name)
+            if other_task or self.engine.state.differences(stored.tensors, WEIGHTS):
+                self.progress.best = None  # It was the best of another model.
         stopper = (
             [hooking.EarlyStopping(config.monitor, config.patience, mode=config.monitor_mode)]
             if config.patience
@@ -118,6 +124,7 @@ class RunState:
             "progress": dataclasses.asdict(self.progress),
             "choices": dataclasses.asdict(self.engine.tuned),
             "hooks": self.hooks.states(),
+            "definition": self._definition(),
             "shards": self.engine.pipeline.source.shards,
         }
 
@@ -139,6 +146,27 @@ class RunState:
     ) -> Engine:
         built = BuiltTask(self._function, params, self.config, self.group)
         return Engine(built, carried, given, tuned)
+
+    def _definition(self) -> dict[str, Any]:
+        """What can be seen of the task's own code, so that an edit is noticed."""
+        task, defaults = self.engine.built.task, parameters.defaults(self._function)
+        losses = tf.nest.flatten([task.loss, [each.loss for each in task.objectives]])
+        names = [
+            getattr(loss, "__name__", loss if isinstance(loss, str) else type(loss).__name__)
+            for loss in losses
+            if loss is not None
+        ]
+        facts = {"the loss": names, "the size of train_data": self.engine.pipeline.source.size}
+        return facts | {f"the default of {name}": value for name, value in defaults.items()}
+
+    def _show_edits(self, before: Mapping[str, Any]) -> None:
+        edits = parameters.differences(before, self._definition())
+        if edits and self.group.is_chief and not self.changes:
+            listed = "\n  ".join(edits)
+            console.warn(
+                f"the task has been edited since the last checkpoint:\n  {listed}\n"
+                "The run keeps the parameter values that it began with, unless they are given."
+            )
 
     def _check_fit(self, stored: checkpoint.Checkpoint) -> None:
         if self.config.allow_changes:

@@ -1,13 +1,15 @@
 """When and under which name checkpoints are saved. Every worker calls, and the chief writes."""
 
+import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
 from dist_train.storage import checkpoint
+from dist_train.storage.checkpoint_writer import Writer
 from dist_train.storage.workdir import Workdir
 
 
@@ -16,13 +18,13 @@ class Saver:
 
     def __init__(self, workdir: Workdir | None, config: Config, group: WorkerGroup) -> None:
         self._workdir = workdir
+        self._config = config
         self._group = group
-        self._interval = config.checkpoint_seconds
-        self._writer = None
-        if workdir and group.is_chief:
-            self._writer = checkpoint.Writer(workdir, config.keep_checkpoints)
+        self._writer: Writer | None = None
+        self._damaged: tuple[str, ...] = ()
         self._newest: str | None = None
         self._saved_at = time.monotonic()
+        self.before_commit: Callable[[], None] = lambda: None
 
     @property
     def is_empty(self) -> bool:
@@ -32,38 +34,50 @@ class Saver:
         """The latest checkpoint, which every worker must see."""
         if not self._workdir:
             return None
-        stored = checkpoint.latest(self._workdir, set_aside=self._group.is_chief)
+        stored = checkpoint.latest(self._workdir)
         seen = self._group.gather(checkpoint.order(stored.name) if stored else (-1, 0))
         if (seen != seen[0]).any():
             raise UsageError(
                 f"The workers see different checkpoints in {self._workdir.path}. Put the workdir "
                 "on storage that they share, such as NFS or gs://."
             )
-        self._newest = stored.name if stored else None
+        if stored:
+            self._newest, self._damaged = stored.name, stored.damaged
         return stored
 
-    def begin(self) -> None:
-        """Starts the timer, once it is sure that nobody else has saved since `load`."""
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """The time in which saves are made. Refuses if someone else has saved since `load`."""
         self._saved_at = time.monotonic()
-        if not (self._workdir and self._writer):
+        if not (self._workdir and self._group.is_chief):
+            yield
             return
-        if checkpoint.names(self._workdir)[-1:] not in ([], [self._newest]):
+        writer = Writer(self._workdir, self._config.keep_checkpoints)
+        for path in self._damaged:
+            writer.set_aside(path)
+        if writer.newest not in (None, self._newest):
             raise UsageError(
                 f"Another runner has trained in {self._workdir.path} since this one was made. "
                 "Make a new runner to go on from there."
             )
+        self._writer = writer
+        try:
+            yield
+        finally:
+            self._writer, self._newest = None, writer.newest or self._newest
 
     def is_overdue(self) -> bool:
         if self._writer:
             self._writer.poll()
-        return time.monotonic() - self._saved_at >= self._interval
+        return time.monotonic() - self._saved_at >= self._config.checkpoint_seconds
 
     def next_name(self, step: int) -> str:
+        self.wait()  # Before the next snapshot is taken, so that memory holds only one.
         return self._writer.next_name(step) if self._writer else ""
 
     def save(self, name: str, tensors: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
         if self._writer:
-            self._writer.save(name, tensors, manifest)
+            self._writer.save(name, tensors, manifest, self.before_commit)
         self._newest, self._saved_at = name, time.monotonic()
 
     def wait(self) -> None:

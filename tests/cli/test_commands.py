@@ -68,6 +68,14 @@ def test_the_docs_name_every_flag():
         (["eval", "--workdir=nothing/here"], "holds no run"),
         (["status", "--workdir=nothing/here"], "holds no run"),
         (["check", SMALL, "--target=a100"], "is not a TPU or a GPU"),
+        (["train", SMALL, "--workdir="], "--workdir has no value"),
+        (["train", SMALL, "--workdir", "--steps=3"], "--workdir has no value"),
+        (["train", SMALL, "--workdir=a", "--workdir=b"], "given twice"),
+        (["train", SMALL, "--batch_size=1e10"], "The limit is 67,108,864"),
+        (["train", SMALL, "--cpu_devices=10000"], "The limit is 1,024"),
+        (["sweep", SMALL, "--workdir=a", "--grid=lr=1,2", "--set=lr=3"], "both swept and fixed"),
+        (["sweep", SMALL, "--workdir=a", "--grid=lr=1", "--grid=lr=1"], "repeat"),
+        (["launch", "--on=slurm", "--time=2", "--", "train", "--workdir=a"], "no time to train"),
         (["launch", "--", "train", SMALL], "needs a --workdir"),
     ],
 )
@@ -115,6 +123,9 @@ def test_flag_files_as_people_save_them(tmp_path, encoding):
     [
         (b"\nepochs: 3", "line 2"),
         (b"--task=caf\xe9", "not UTF-8"),
+        (b'--task="a.py:f', "never closed"),
+        (b"--workdir=runs/a\\", "ends in a backslash"),
+        (b"--workdir=$NOT_SET/a", "NOT_SET is not set"),
         (b"--flagfile=a", "includes itself"),
     ],
 )
@@ -122,6 +133,12 @@ def test_bad_flag_files_are_named(tmp_path, content, message):
     (tmp_path / "a").write_bytes(content)
     with pytest.raises(dt.UsageError, match=message):
         flagfile.expand([f"--flagfile={tmp_path / 'a'}"])
+
+
+def test_a_flag_file_expands_variables_in_paths_alone_and_knows_a_comment_from_a_value(tmp_path):
+    (tmp_path / "a").write_text("--workdir=$HOME/a\n--set=note=$HOME\n--workdir= # later")
+    expected = [f"--workdir={os.environ['HOME']}/a", "--set=note=$HOME", "--workdir="]
+    assert flagfile.read(tmp_path / "a") == expected
 
 
 def test_set_reads_values_as_the_parameters_type():

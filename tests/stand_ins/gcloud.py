@@ -17,6 +17,8 @@ import sys
 folder = pathlib.Path(__file__).parent
 cloud = json.loads((folder / "cloud.json").read_text())
 script = cloud["script"]
+if sys.argv[1:4] == ["config", "get", "project"]:
+    sys.exit(print(script.get("project", "")))
 _, _, _, kind, verb, *rest = sys.argv
 FLAGS = {
     ("tpu-vm", "create"): "version accelerator-type labels network spot!",
@@ -44,11 +46,21 @@ def path(name):
     return f"projects/p/locations/{given.zone}/things/{name}"
 
 
+cloud["project"] = given.project
+if verb == "list" and script.get("list"):
+    end(1, script["list"].pop(0))
+if (
+    verb == "list" and kind == "tpu-vm"
+):  # It may run beside a training command, so it writes nothing.
+    sys.exit(print(json.dumps(cloud[kind])))
 if verb == "list":
     for request in cloud["queued-resources"] if kind == "queued-resources" else ():
         if request["state"]["state"] not in ("ACTIVE", "FAILED", "SUSPENDED"):
             state = script["queue"].pop(0) if script.get("queue") else "ACTIVE"
-            request["state"] = {"state": state, "failedData": {"error": {"message": "no luck"}}}
+            request["state"] = {
+                "state": state,
+                "failedData": {"error": {"message": script.get("why", "no luck")}},
+            }
             cloud["tpu-vm"] += [request["tpu"]["nodeSpec"][0]["node"]] * (state == "ACTIVE")
     end(0, json.dumps(cloud[kind]))
 if verb == "create":
@@ -70,6 +82,8 @@ if verb == "create":
     cloud["spot"] = given.spot
     end()
 if verb == "delete":
+    if script.get("delete"):
+        end(1, script["delete"].pop(0))
     if kind == "tpu-vm" and cloud["queued-resources"]:
         end(1, "FAILED_PRECONDITION: this node belongs to a queued resource")
     cloud[kind] = cloud["tpu-vm"] = []

@@ -34,7 +34,7 @@ from processes import (
 
 import dist_train as dt
 from dist_train.storage import checkpoint
-from dist_train.storage.workdir import Workdir
+from dist_train.storage.workdir import FORMAT, Workdir
 
 
 class Crash(Exception):
@@ -80,7 +80,7 @@ def test_a_broken_run_ends_identical_to_an_unbroken_one(tmp_path, params, extra)
         with pytest.raises(Crash):
             trained(tasks.everything, settings("broken"), params=params, hooks=crash_at(step))
     resumed = dt.Runner(tasks.everything, settings("broken"))
-    assert (resumed.step, resumed.params["width"]) == (18, params.get("grow_to", 6))
+    assert (resumed.step, resumed.params["width"]) == (20, params.get("grow_to", 6))
     resumed.train()
     assert_identical(final_tensors(tmp_path / "broken"), final_tensors(tmp_path / "whole"))
     assert records(tmp_path / "broken") == records(tmp_path / "whole")
@@ -215,8 +215,9 @@ def test_a_url_workdir_goes_through_tensorflows_file_layer(tmp_path):
 
 
 @pytest.mark.core
-def test_a_workdir_of_format_1_opens_whole(tmp_path):
-    shutil.copytree(TESTS / "fixtures/format_1", tmp_path / "run")
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_workdir_of_each_format_opens_whole(tmp_path, number):
+    shutil.copytree(TESTS / f"fixtures/format_{number}", tmp_path / "run")
     stored = final_tensors(tmp_path / "run")
     described = json.loads((tmp_path / "run/run.json").read_text())
     runner = dt.Runner(
@@ -224,7 +225,7 @@ def test_a_workdir_of_format_1_opens_whole(tmp_path):
     )
     assert (runner.step, runner.params["width"]) == (7, 7)
     assert_identical(runner.engine.state.snapshot(), stored)
-    expected = json.loads((TESTS / "fixtures/format_1_continued.json").read_text())
+    expected = json.loads((TESTS / "fixtures/continued.json").read_text())
     losses = {f"{r['split']} {r['step']}": r["loss"] for r in runner.train()}
     assert losses == pytest.approx(expected, rel=1e-4)
 

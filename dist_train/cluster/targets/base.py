@@ -30,6 +30,8 @@ class Unreachable(errors.Error):
 class Target:
     """Starts, watches and stops a launch's workers."""
 
+    leaves_resources = False  # Whether `stop` has something to remove after the run has ended.
+
     def __init__(self, launch: Launch) -> None:
         self.launch = launch
         self.settings = launch.settings
@@ -51,6 +53,13 @@ class Target:
 
     def is_active(self) -> bool:
         return self.launch.is_supervised
+
+    def pinned(self) -> Launch:
+        """The launch with the client's present defaults written in, since those can change."""
+        return self.launch
+
+    def check_in_place(self) -> None:
+        """Refuses what the target itself shows cannot work. Nothing has been recorded yet."""
 
     def submit(self) -> int | None:
         """Hands the stored launch over. Returns an exit code, or `None` to be supervised here."""
@@ -123,7 +132,8 @@ class Target:
 
     def was_preempted(self, codes: Sequence[int]) -> bool:
         """Whether an attempt that ended with `codes` was nobody's fault."""
-        return errors.STOPPED in codes and set(codes) <= {errors.DONE, errors.STOPPED}
+        stopped = errors.STOPPED in codes and set(codes) <= {errors.DONE, errors.STOPPED}
+        return stopped or errors.UNAVAILABLE in codes
 
     def finish(self, code: int) -> int:
         """Cleans up after the last attempt, and returns the supervisor's exit code."""

@@ -21,8 +21,15 @@ _NO_CAPACITY = re.compile(
     "no more capacity|insufficient capacity|stockout|try again (at a )?later", re.I
 )
 _PASSING = re.compile(
-    r"UNAVAILABLE|INTERNAL|DEADLINE_EXCEEDED|internal error|ConnectionError|no answer in", re.I
+    r"UNAVAILABLE|INTERNAL|DEADLINE_EXCEEDED|internal error|ConnectionError|no answer in"
+    r"|per minute|RATE_LIMIT|Bad Gateway|(HTTPError|code\W+)\s*50[0234]\b",
+    re.I,
 )
+_NOT_YET = re.compile("not supported when state is|another operation", re.I)
+
+
+class NotYet(Unreachable):
+    """The resource is in a state that it has to leave before it can be deleted."""
 
 
 class Gcloud:
@@ -62,9 +69,11 @@ class Gcloud:
     def delete_command(self) -> list[str]:
         return self.command(self.kind, "delete", self._name, *["--force"] * self._settings.queued)
 
-    def find(self, kind: str) -> dict[str, Any] | None:
+    def find(self, kind: str, timeout: float = 600) -> dict[str, Any] | None:
         """The resource, or `None`. A listing cannot mistake an error for absence."""
-        listed = json.loads(self._call(self.list_command(kind)) or "[]")
+        listed = json.loads(
+            self._check(process.call(self.list_command(kind), timeout=timeout)) or "[]"
+        )
         return next(
             (item for item in listed if item["name"].rpartition("/")[2] == self._name), None
         )
@@ -73,6 +82,14 @@ class Gcloud:
     def state(resource: dict[str, Any] | None) -> str:
         state = (resource or {}).get("state", "absent")
         return str(state["state"] if isinstance(state, dict) else state)
+
+    @staticmethod
+    def lacked_capacity(request: dict[str, Any]) -> bool:
+        return bool(_NO_CAPACITY.search(json.dumps(request["state"].get("failedData"))))
+
+    @staticmethod
+    def default_project() -> str | None:
+        return process.call(["gcloud", "config", "get", "project", "--quiet"]).stdout or None
 
     def is_ours(self, resource: dict[str, Any]) -> bool:
         nodes = (
@@ -109,6 +126,10 @@ class Gcloud:
         if not done.returncode:
             return str(done.stdout)
         failure = f"`{shlex.join(done.args[:5])}` failed: {done.stderr[-1000:]}"
+        if _NOT_YET.search(done.stderr):
+            raise NotYet(failure)
+        if _PASSING.search(done.stderr):
+            raise Unreachable(failure)
         if "quota" in done.stderr.lower():
             raise UsageError(f"{failure}\nAsk for more TPU quota, or choose another zone or type.")
-        raise Unreachable(failure) if _PASSING.search(done.stderr) else UsageError(failure)
+        raise UsageError(failure)

@@ -1,34 +1,25 @@
 """Workers as the pods of an Indexed Job, which find each other through a headless Service."""
 
-import base64
 import json
+import shlex
 import subprocess
-import uuid
 from typing import Any
-
-import yaml
 
 from dist_train import errors
 from dist_train.cluster import process
-from dist_train.cluster.bundle import Bundle
+from dist_train.cluster.launch import Launch
 from dist_train.cluster.targets.base import Target, Unreachable
+from dist_train.cluster.targets.kubernetes_manifests import WORKDIR, labels_of, manifests
 from dist_train.errors import UsageError
 from dist_train.host import console
 from dist_train.storage import files
 
-PORT = 2222
-_CONFIG_MAP_BYTES = 1_000_000
-# Server-side, since a client-side apply copies the bundle into an annotation of 256 kB at most.
-_APPLY = ("apply", "--server-side", "--filename=-")
-_LAUNCH_MOUNT = "/etc/dist-train"
-# Nothing that the user wrote is in here, so neither the shell nor Kubernetes can expand it.
-_START = (
-    'cd "$(mktemp -d)" && tar -xzmf "$DIST_TRAIN_LAUNCH/bundle.tar.gz" && '
-    'cp "$DIST_TRAIN_LAUNCH/launch.json" . && exec "$0" bootstrap.py dist_train.cluster.pod "$PWD"'
-)
+_CREATE = ("create", "--filename=-")  # Unlike apply, it never changes an object that is there.
 
 
 class Kubernetes(Target):
+    leaves_resources = True
+
     def check(self) -> None:
         self.settings.require("image")
         workdir, mount = self.launch.workdir, self.settings.mount.rstrip("/")
@@ -41,14 +32,38 @@ class Kubernetes(Target):
             )
 
     def plan(self) -> str:
-        return f"# {' '.join(self._kubectl(*_APPLY))}\n{self._manifests()}"
+        return f"# {' '.join(self._kubectl(*_CREATE))}\n{manifests(self.launch)}"
+
+    def pinned(self) -> Launch:
+        done = process.call(self._kubectl("config", "view", "--minify", "--output=json"))
+        if done.returncode:  # Inside a cluster there is no context, and nothing that could move.
+            return self.launch
+        (chosen,) = json.loads(done.stdout)["contexts"]
+        namespace = self.settings.namespace or chosen["context"].get("namespace") or "default"
+        return self.launch.with_settings(context=chosen["name"], namespace=namespace)
+
+    def check_in_place(self) -> None:
+        ours, others = self._objects()
+        if others:
+            raise UsageError(
+                f"The cluster has {' and '.join(others)} already, which this workdir's launch did "
+                "not make. Choose another --name."
+            )
+        if "Job" in ours and _outcome(ours["Job"]) is None:
+            raise UsageError(
+                f"The job {self.launch.name} is running already. End it with `dist-train stop` "
+                "where it was launched."
+            )
 
     def submit(self) -> int:
-        manifests = self._manifests()
-        self._delete()  # A Job cannot be changed, so an earlier one that has ended makes way.
-        done = process.call(self._kubectl(*_APPLY), manifests.encode())
+        objects = manifests(self.launch)
+        self.stop()  # A Job cannot be changed, so an earlier one that has ended makes way.
+        done = process.call(self._kubectl(*_CREATE), objects.encode())
         if done.returncode:
-            raise UsageError(f"Kubernetes refused the job: {done.stderr}")
+            self.stop()  # The other objects may have been made.
+            raise UsageError(f"Kubernetes refused the job, and nothing is left: {done.stderr}")
+        if done.stderr:  # Such as a security policy that will keep the pods from being made.
+            console.warn(done.stderr.removeprefix("Warning: "))
         console.say(f"Created the Kubernetes job {self.launch.name}.")
         return errors.DONE
 
@@ -63,7 +78,12 @@ class Kubernetes(Target):
         counts = ", ".join(
             f"{job['status'].get(key, 0)} {key}" for key in ("active", "succeeded", "failed")
         )
-        return f"job {self.launch.name} is {_outcome(job) or 'running'} (pods: {counts})"
+        state, status = _outcome(job), job["status"]
+        if not state and status.get("active", 0) + status.get("succeeded", 0) < self.launch.workers:
+            state = f"waiting: {self._why_no_pods(job)}"
+        elif not state:
+            state = "running" if status.get("ready") else "waiting: no pod has started"
+        return f"job {self.launch.name} is {state} (pods: {counts})"
 
     def logs(self, worker: int | None, follow: bool) -> None:
         selector = f"app.kubernetes.io/instance={self.launch.name}"
@@ -76,24 +96,49 @@ class Kubernetes(Target):
             raise Unreachable("kubectl could not read the logs.")
 
     def stop(self) -> None:
-        self._delete()
-
-    def _delete(self) -> None:
+        if not (ours := self._objects()[0]):
+            return
         # Pods get SIGTERM and their grace period, and this returns when they have gone.
-        selector = "--selector=" + ",".join(map("=".join, self._labels().items()))
-        done = process.call(
-            self._kubectl("delete", "job,service,configmap", selector, "--cascade=foreground")
-        )
-        if done.returncode:
-            raise Unreachable(f"kubectl could not delete the job: {done.stderr}")
+        names = [f"{kind.lower()}/{self.launch.name}" for kind in ours]
+        command = self._kubectl("delete", *names, "--ignore-not-found", "--cascade=foreground")
+        if (done := process.call(command, timeout=self.settings.grace + 600)).returncode:
+            raise Unreachable(
+                f"kubectl could not delete the job: {done.stderr}\nTo remove it, run: "
+                + shlex.join(command)
+            )
 
     def _job(self) -> dict[str, Any] | None:
-        done = process.call(
-            self._kubectl("get", "job", self.launch.name, "--ignore-not-found", "--output=json")
-        )
+        return self._objects()[0].get("Job")
+
+    def _objects(self) -> tuple[dict[str, Any], list[str]]:
+        """Of the objects with the launch's name: ours by kind, and the names of the others."""
+        found = self._get("job,service,configmap", self.launch.name, "--ignore-not-found")
+        by_kind = {item["kind"]: item for item in found}
+        # The first release marked no workdir on its objects, but its ConfigMap holds the record.
+        record = by_kind.get("ConfigMap", {}).get("data", {}).get("launch.json", "")
+        recorded = json.dumps({"workdir": self.launch.workdir})[1:-1] in record
+        ours, others = {}, []
+        for kind, item in by_kind.items():
+            metadata = item["metadata"]
+            workdir = metadata.get("annotations", {}).get(WORKDIR)
+            managed = labels_of(self.launch).items() <= metadata.get("labels", {}).items()
+            if managed and (workdir == self.launch.workdir or (workdir is None and recorded)):
+                ours[kind] = item
+            else:
+                others.append(f"the {kind} {metadata['name']}")
+        return ours, others
+
+    def _why_no_pods(self, job: dict[str, Any]) -> str:
+        about = f"--field-selector=involvedObject.uid={job['metadata']['uid']},reason=FailedCreate"
+        messages = [event["message"] for event in self._get("events", about)]
+        return messages[-1] if messages else "its pods have not been made yet"
+
+    def _get(self, *what: str) -> list[dict[str, Any]]:
+        done = process.call(self._kubectl("get", *what, "--output=json"))
         if done.returncode:
-            raise Unreachable(f"kubectl could not reach the cluster: {done.stderr}")
-        return json.loads(done.stdout) if done.stdout else None
+            raise Unreachable(f"kubectl could not ask the cluster: {done.stderr}")
+        found = json.loads(done.stdout or '{"items": []}')
+        return list(found.get("items", [found]))
 
     def _kubectl(self, *arguments: str) -> list[str]:
         chosen = {"context": self.settings.context, "namespace": self.settings.namespace}
@@ -102,122 +147,6 @@ class Kubernetes(Target):
             *(f"--{name}={value}" for name, value in chosen.items() if value),
             *arguments,
         ]
-
-    def _labels(self) -> dict[str, str]:
-        return {
-            "app.kubernetes.io/instance": self.launch.name,
-            "app.kubernetes.io/managed-by": "dist-train",
-        }
-
-    def _manifests(self) -> str:
-        launch, name = self.launch, self.launch.name
-        bundle = Bundle.pack(launch)
-        if len(bundle.content) > _CONFIG_MAP_BYTES:
-            raise UsageError(
-                "The code does not fit in a ConfigMap's 1 MB. Point --code at a smaller folder, "
-                "and put the rest in the image or on the volume."
-            )
-        labels = self._labels()
-        config_map = {
-            "data": {"launch.json": json.dumps(launch.record())},
-            "binaryData": {"bundle.tar.gz": base64.b64encode(bundle.content).decode()},
-        }
-        service = {
-            "clusterIP": "None",
-            "publishNotReadyAddresses": True,
-            "selector": dict(labels),
-            "ports": [{"name": "worker", "port": self.settings.port or PORT}],
-        }
-        job = {
-            "completionMode": "Indexed",
-            "completions": launch.workers,
-            "parallelism": launch.workers,
-            "backoffLimit": self.settings.max_restarts,
-            # Each pod's supervisor has done its own restarts by the time that it exits.
-            "podFailurePolicy": {
-                "rules": [
-                    {
-                        "action": "Ignore",
-                        "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}],
-                    },
-                    {
-                        "action": "Ignore",
-                        "onExitCodes": {"operator": "In", "values": [errors.STOPPED]},
-                    },
-                    {
-                        "action": "FailJob",
-                        "onExitCodes": {
-                            "operator": "In",
-                            "values": [errors.CRASHED, errors.BAD_INPUT, errors.DIVERGED],
-                        },
-                    },
-                ]
-            },
-            "template": {"metadata": {"labels": dict(labels)}, "spec": self._pod()},
-        }
-        objects: list[tuple[str, str, dict[str, Any]]] = [
-            ("v1", "ConfigMap", config_map),
-            ("v1", "Service", {"spec": service}),
-            ("batch/v1", "Job", {"spec": job}),
-        ]
-        documents = [
-            {
-                "apiVersion": version,
-                "kind": kind,
-                "metadata": {"name": name, "labels": dict(labels)},
-                **body,
-            }
-            for version, kind, body in objects
-        ]
-        return yaml.safe_dump_all(documents, sort_keys=False)
-
-    def _pod(self) -> dict[str, Any]:
-        settings, name = self.settings, self.launch.name
-        hosts = ",".join(f"{name}-{index}.{name}" for index in range(self.launch.workers))
-        environment = {
-            "DIST_TRAIN_LAUNCH": _LAUNCH_MOUNT,
-            "DIST_TRAIN_HOSTS": hosts,
-            "DIST_TRAIN_JOB": uuid.uuid4().hex[:12],
-        }
-        requests = {"cpu": settings.cpus_per_worker, "memory": settings.memory}
-        volumes: list[dict[str, Any]] = [{"name": "launch", "configMap": {"name": name}}]
-        mounts = [{"name": "launch", "mountPath": _LAUNCH_MOUNT}]
-        if settings.volume:
-            volumes.append(
-                {"name": "shared", "persistentVolumeClaim": {"claimName": settings.volume}}
-            )
-            mounts.append({"name": "shared", "mountPath": settings.mount})
-        if settings.gpus_per_worker:  # NCCL needs more shared memory than a pod's 64 MB.
-            volumes.append({"name": "shm", "emptyDir": {"medium": "Memory"}})
-            mounts.append({"name": "shm", "mountPath": "/dev/shm"})
-        container = {
-            "name": "worker",
-            "image": settings.image,
-            "command": [
-                "sh",
-                "-c",
-                _START.replace("$(", "$$("),
-                (settings.python or "python3").replace("$", "$$"),
-            ],
-            "env": [{"name": key, "value": value} for key, value in environment.items()],
-            "envFrom": [{"secretRef": {"name": secret}} for secret in settings.secret],
-            "ports": [{"name": "worker", "containerPort": settings.port or PORT}],
-            "resources": {
-                "requests": {key: str(value) for key, value in requests.items() if value},
-                "limits": {"nvidia.com/gpu": str(settings.gpus_per_worker)}
-                if settings.gpus_per_worker
-                else {},
-            },
-            "volumeMounts": mounts,
-        }
-        return {
-            "subdomain": name,
-            "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": settings.grace,
-            "automountServiceAccountToken": False,
-            "containers": [container],
-            "volumes": volumes,
-        }
 
 
 def _outcome(job: dict[str, Any]) -> str | None:

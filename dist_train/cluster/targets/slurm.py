@@ -19,6 +19,8 @@ from dist_train.host import console, signals
 from dist_train.storage import files
 from dist_train.storage.workdir import Workdir
 
+_SIGNAL_LEAD = 60  # Slurm may send a time limit's signal this many seconds early.
+
 
 class Slurm(Target):
     _out_of_time = False
@@ -27,6 +29,12 @@ class Slurm(Target):
         Workdir(self.launch.workdir).check_writable()
         if self.launch.workers % self.settings.workers_per_host:
             raise UsageError("--workers must be a multiple of --workers_per_host.")
+        if 0 < _seconds(self.settings.time) <= self.settings.grace + _SIGNAL_LEAD:
+            raise UsageError(
+                f"--time={self.settings.time} leaves no time to train: the job is told to save "
+                f"--grace={self.settings.grace} seconds before its end, and up to a minute sooner. "
+                "Raise --time, or lower --grace."
+            )
 
     def plan(self) -> str:
         hosts = [
@@ -165,3 +173,13 @@ class Slurm(Target):
             "-m",
             process.AGENT,
         ]
+
+
+def _seconds(limit: str | None) -> int:
+    """A time in sbatch's forms, or 0 where there is no limit or sbatch has to judge it."""
+    found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit or "")
+    if not found:
+        return 0
+    parts = list(map(int, found[2].split(":")))
+    units = (3600, 60, 1) if found[1] or len(parts) == 3 else (60, 1)
+    return int(found[1] or 0) * 86400 + sum(n * unit for n, unit in zip(parts, units, strict=False))

@@ -12,7 +12,7 @@ from dist_train.cluster import preflight, process
 from dist_train.cluster.bundle import Bundle
 from dist_train.cluster.launch import Launch
 from dist_train.cluster.targets.base import Target, Unreachable
-from dist_train.cluster.targets.gcloud import LOST, NODES, QUEUE, Gcloud
+from dist_train.cluster.targets.gcloud import LOST, NODES, QUEUE, Gcloud, NotYet
 from dist_train.errors import UsageError
 from dist_train.host import console
 from dist_train.storage import files
@@ -21,15 +21,19 @@ _POLL_SECONDS = float(os.environ.get("DIST_TRAIN_TPU_POLL_SECONDS", "30"))
 _SSH_OPTIONS = ("ServerAliveInterval=10", "ConnectTimeout=4")
 _SERVER = "dist_train.cluster.tpu_server"
 _FREE_CHIPS = "sudo -n systemctl stop tpu-runtime || true"  # A pod runtime's own, older server.
+_WATCH_SECONDS = 30
+_DELETE_TRIES = 10
 _ARCHIVE = "dist-train-bundle.tar.gz"
 
 
 class Tpu(Target):
+    leaves_resources = True
+
     def __init__(self, launch: Launch) -> None:
         super().__init__(launch)
         self._gcloud = Gcloud(launch)
         self._python = self.settings.python or "python3"
-        self._contacted = False
+        self._contacted, self._looked = False, 0.0
         self._servers: list[process.Worker] = []
 
     def check(self) -> None:
@@ -64,9 +68,14 @@ class Tpu(Target):
         deletion = f"{shlex.join(gcloud.delete_command())}  # if this run created it"
         return "\n".join(lines if self.settings.keep else [*lines, deletion])
 
-    def submit(self) -> int | None:
+    def pinned(self) -> Launch:
+        return self.launch.with_settings(project=self.settings.project or Gcloud.default_project())
+
+    def check_in_place(self) -> None:
         if self.settings.preflight and preflight.is_pod(self.settings.accelerator_type):
             preflight.require_fit(self.launch)
+
+    def submit(self) -> int | None:
         Bundle.pack(self.launch).store(self.launch)
         return super().submit()
 
@@ -76,7 +85,8 @@ class Tpu(Target):
 
     def stop(self) -> None:
         super().stop()
-        self._release()  # A supervisor that was killed could not.
+        if not self._release():  # A supervisor that was killed could not.
+            raise errors.Error("The TPU could not be deleted.")
 
     def start(self) -> list[process.Worker]:
         self._end_servers()
@@ -97,12 +107,25 @@ class Tpu(Target):
         for host in range(hosts if hosts > 1 else 0):
             log = self.launch / f"logs/server-{host}.log"
             self._servers.append(process.Worker(self._ssh(agent, str(host)), server, log))
+        self._looked = time.monotonic()
         return [process.Worker(self._ssh(agent), spec, self.log(0))]
 
     def must_restart(self) -> bool:
         for server in self._servers:
             server.tell("ping")
-        return any(server.poll() is not None for server in self._servers)
+        return any(server.poll() is not None for server in self._servers) or self._is_lost()
+
+    def _is_lost(self) -> bool:
+        """gcloud goes on trying to reach a preempted host, so the TPU's state is watched too."""
+        if time.monotonic() - self._looked < _WATCH_SECONDS:
+            return False
+        try:  # The workers are not pinged meanwhile, so this must end well within their lease.
+            node = self._gcloud.find(NODES, timeout=self.settings.hang_timeout / 3)
+        except errors.Error:
+            return False
+        finally:
+            self._looked = time.monotonic()
+        return node is None or self._gcloud.state(node) in LOST[NODES]
 
     def was_preempted(self, codes: Sequence[int]) -> bool:
         if super().was_preempted(codes):
@@ -117,26 +140,49 @@ class Tpu(Target):
 
     def finish(self, code: int) -> int:
         self._end_servers()
-        for _ in range(3):
+        return code if self._release() else code or errors.CRASHED
+
+    def _release(self) -> bool:
+        """Deletes the TPU if it is ours, however long that takes to become possible."""
+        name, by_hand = self.launch.name, shlex.join(self._gcloud.delete_command())
+        failures, told = 0, False
+        while failures < _DELETE_TRIES:
             try:
-                self._release()
-                return code
+                if not self.settings.keep and self._gcloud.delete_if_ours():
+                    console.say(f"Deleted the TPU {name}.")
+                return True
+            except NotYet:
+                if not told:
+                    console.say(
+                        f"The TPU {name} cannot be deleted while it is being made. Waiting until "
+                        f"it can. If you do not wait, it will cost money until you run: {by_hand}"
+                    )
+                    self.launch.update_state(phase="waiting to delete the TPU")
+                told = True
             except errors.Error as error:
                 console.warn(str(error))
+                failures += 1 if isinstance(error, Unreachable) else _DELETE_TRIES
+            time.sleep(_POLL_SECONDS * (failures < _DELETE_TRIES))
         console.say(
-            f"error: the TPU {self.launch.name} may still exist, and cost money. Delete it with: "
-            + shlex.join(self._gcloud.delete_command())
+            f"error: the TPU {name} may still exist, and cost money. Delete it with: {by_hand}"
         )
-        return code or errors.CRASHED
-
-    def _release(self) -> None:
-        if not self.settings.keep and self._gcloud.delete_if_ours():
-            console.say(f"Deleted the TPU {self.launch.name}.")
+        return False
 
     def _ready_node(self) -> dict[str, Any]:
+        """Waits for the TPU. An error that may pass is no failure of the run, and costs nothing."""
+        deadline = time.monotonic() + (self.settings.queue_timeout or math.inf)
+        while True:
+            try:
+                return self._await_node(deadline)
+            except Unreachable as error:
+                if time.monotonic() > deadline:
+                    raise errors.Error(f"No TPU came within --queue_timeout. {error}") from None
+                console.warn(f"{error}\nTrying again.")
+                self.pause(_POLL_SECONDS)
+
+    def _await_node(self, deadline: float) -> dict[str, Any]:
         """Finds the TPU, making it or making it again as needed, and waits until it is ready."""
         gcloud, name = self._gcloud, self.launch.name
-        deadline = time.monotonic() + (self.settings.queue_timeout or math.inf)
         self._contacted, shown, asked = False, None, False
         while True:
             node = gcloud.find(NODES)
@@ -148,7 +194,7 @@ class Tpu(Target):
             if resource is None:
                 asked = gcloud.create()
                 state = "CREATING" if asked else "waiting for capacity"
-            elif state == "FAILED" and asked:
+            elif state == "FAILED" and asked and not gcloud.lacked_capacity(resource):
                 raise UsageError(
                     f"The request for {name} failed: {resource['state'].get('failedData')}"
                 )
@@ -158,7 +204,9 @@ class Tpu(Target):
                         f"The TPU {name} is {state}. This run did not create it, so it is left "
                         "alone. Make it again yourself, or choose another --name."
                     )
-                continue
+                self.pause(_POLL_SECONDS * (state == "FAILED"))
+                if time.monotonic() <= deadline:
+                    continue
             if state != shown:
                 console.say(f"TPU {name}: {state}")
                 self.launch.update_state(phase=f"waiting for the TPU ({state})")

@@ -163,6 +163,26 @@ def test_what_we_did_not_create_is_never_deleted(cloud, cli, runs, code):
     assert cloud.changes == [] and len(cloud["tpu-vm"]) == 1
 
 
+def test_passing_errors_cost_no_restart_and_the_deletion_waits_until_it_can(cloud):
+    passing = ["Quota exceeded for limit 'Requests per minute'", "HTTPError 502: Bad Gateway"]
+    not_yet = ["DeleteQueuedResource is not supported when state is PROVISIONING"] * 12
+    script = {"queue": ["FAILED"], "why": "Insufficient capacity", "project": "first"}
+    cloud.prepare(list=passing, runs=[0], **script)
+    assert "Restart" not in cloud.launch(*TYPE, "--queued", "--max_restarts=0")
+    assert cloud.changes == ["queued-resources create", "queued-resources delete"] * 2
+    cloud.prepare(runs=[0], delete=not_yet, project="first")
+    assert cloud.launch(*TYPE, "--queued").count("Waiting until it can") == 1
+    assert not cloud["queued-resources"]
+
+
+def test_stop_goes_to_the_project_of_the_launch(cloud, cli):
+    cloud.prepare(runs=[0], project="first")
+    cloud.launch(*TYPE, "--queued")
+    cloud.prepare(project="second")
+    cli("stop", cloud.workdir)
+    assert cloud["project"] == "first"
+
+
 def test_keep(cloud):
     cloud.prepare(runs=[0])
     cloud.launch(*TYPE, "--keep")

@@ -1,0 +1,162 @@
+"""Writes checkpoints in the background, and removes only those that are provably ours."""
+
+import concurrent.futures
+import contextlib
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from dist_train.errors import DamagedError
+from dist_train.host import console
+from dist_train.storage import checkpoint, files
+from dist_train.storage.checkpoint import DAMAGED, INCOMPLETE, MANIFEST
+from dist_train.storage.workdir import FORMAT, Workdir, storage_errors
+
+_OUR_FILES = re.compile(r"tensors\.(index|data-).*|manifest\.json.*|INCOMPLETE")
+
+
+class Writer:
+    """Saves one checkpoint at a time, on a thread of its own. Its process must hold the lock.
+
+    The folder is listed once. From then on the writer knows what is there, so that a failed
+    listing can never make a checkpoint look absent.
+    """
+
+    def __init__(self, workdir: Workdir, keep: int) -> None:
+        self._workdir = workdir
+        self._keep = keep
+        self._saving: concurrent.futures.Future[None] | None = None
+        listed = checkpoint.folders(workdir)
+        self._ranks = dict(map(checkpoint.order, listed))  # The last rank in use, by step.
+        self._leftovers = [n for n, inside in listed.items() if _is_leftover(inside)]
+        self._committed = [n for n, inside in listed.items() if checkpoint.is_committed(inside)]
+        self._best_of: dict[str, str | None] = {}
+
+    @property
+    def newest(self) -> str | None:
+        return self._committed[-1] if self._committed else None
+
+    def set_aside(self, path: str) -> None:
+        """Marks a checkpoint that has proved damaged. It is then neither used nor removed."""
+        if (name := path.rpartition("/")[2]) in self._committed:
+            with storage_errors(path):
+                files.write(files.join(path, DAMAGED), b"")
+            self._committed.remove(name)
+
+    def next_name(self, step: int) -> str:
+        """A new name. A step can be saved twice, and the first save must outlive the second's."""
+        rank = self._ranks[step] = self._ranks.get(step, -1) + 1
+        return f"step-{step:09d}" + (f".{rank}" if rank else "")
+
+    def save(
+        self,
+        name: str,
+        tensors: Mapping[str, Any],
+        manifest: Mapping[str, Any],
+        before_commit: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Starts a save, after the one before has ended. The arguments must not change."""
+        self.wait()
+        pool = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
+        self._saving = pool.submit(self._write, name, tensors, manifest, before_commit)
+        pool.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Waits for the save in flight, and raises its error."""
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def poll(self) -> None:
+        """Raises the last save's error as soon as there is one."""
+        if self._saving and self._saving.done():
+            self.wait()
+
+    def _write(
+        self,
+        name: str,
+        tensors: Mapping[str, Any],
+        manifest: Mapping[str, Any],
+        before_commit: Callable[[], None],
+    ) -> None:
+        path = self._path(name)
+        with storage_errors(self._workdir.path):
+            try:
+                files.makedirs(path)
+                files.append(files.join(path, INCOMPLETE), b"")
+                _save_bundle(files.join(path, "tensors"), tensors)
+                for part in (checkpoint.INDEX, checkpoint.DATA, ".."):
+                    files.sync(files.join(path, part))
+                before_commit()
+                whole = {"format": FORMAT, **manifest, "tensors": list(tensors)}
+                whole["index_sha256"] = checkpoint.index_digest(path)
+            except OSError:
+                with contextlib.suppress(OSError):  # On a full disk, this gives the space back.
+                    self._remove(name)
+                raise
+            sealed = whole | {"sha256": checkpoint.digest(whole)}
+            files.write_json(files.join(path, MANIFEST), sealed)
+        self._committed.append(name)
+        self._best_of[name] = _best_in(manifest)
+        try:
+            files.remove(files.join(path, INCOMPLETE))
+            self._prune()
+        except OSError as error:
+            console.warn(f"old checkpoints could not be removed yet: {error}")
+
+    def _prune(self) -> None:
+        by_step = {checkpoint.order(name)[0]: name for name in self._committed}
+        kept = list(by_step.values())[-self._keep :]
+        # Each kept checkpoint's best stays too, in case the run has to fall back to it.
+        needed = {*kept, *map(self._best, kept)}
+        for name in [name for name in self._committed if name not in needed]:
+            if self._is_ours(name):
+                files.append(files.join(self._path(name), INCOMPLETE), b"")
+                files.remove(files.join(self._path(name), MANIFEST))
+                self._leftovers.append(name)
+            self._committed.remove(name)
+        while self._leftovers:
+            self._remove(self._leftovers[-1])
+            self._leftovers.pop()
+
+    def _is_ours(self, name: str) -> bool:
+        """Whether the checkpoint has a whole manifest. Only ours can."""
+        if name not in self._best_of:
+            with contextlib.suppress(DamagedError):
+                self._best_of[name] = _best_in(checkpoint.read_manifest(self._path(name)))
+        return name in self._best_of
+
+    def _best(self, name: str) -> str | None:
+        return self._best_of[name] if self._is_ours(name) else None
+
+    def _remove(self, name: str) -> None:
+        """The mark goes last. A file that a user has put in the folder stays, with the folder."""
+        path = self._path(name)
+        inside = files.listdir(path)
+        for file in sorted(filter(_OUR_FILES.fullmatch, inside), key=INCOMPLETE.__eq__):
+            files.remove(files.join(path, file))
+        if all(map(_OUR_FILES.fullmatch, inside)):
+            files.remove_empty_folder(path)
+
+    def _path(self, name: str) -> str:
+        return self._workdir / f"checkpoints/{name}"
+
+
+def _is_leftover(inside: list[str]) -> bool:
+    return not inside or (INCOMPLETE in inside and MANIFEST not in inside)
+
+
+def _best_in(manifest: Mapping[str, Any]) -> str | None:
+    return (manifest["progress"]["best"] or {}).get("checkpoint")
+
+
+def _save_bundle(prefix: str, tensors: Mapping[str, Any]) -> None:
+    import tensorflow as tf
+
+    with files.tensorflow_errors(prefix), tf.device("/CPU:0"):
+        tf.raw_ops.SaveV2(
+            prefix=prefix,
+            tensor_names=list(tensors),
+            shape_and_slices=[""] * len(tensors),
+            tensors=[tf.convert_to_tensor(value) for value in tensors.values()],
+        )
