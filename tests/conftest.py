@@ -20,6 +20,13 @@ strategy.logical_cpus(8)
 gc.freeze()  # Spares each collection a walk over TensorFlow's modules.
 
 
+@pytest.fixture(autouse=True)
+def short_collections():
+    """The same for whatever earlier tests have left alive."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     """Keeps prepared data and launch records out of the user's own folders."""

@@ -8,6 +8,8 @@ from processes import SMALL, TESTS, records, run
 
 import dist_train as dt
 
+pytestmark = pytest.mark.slow
+
 LOAD = """
 import sys
 sys.modules["dist_train"] = None

@@ -75,6 +75,7 @@ def test_micro_batch_size_derives_the_accumulation():
     )
 
 
+@pytest.mark.slow
 def test_interleaved_runners_do_not_affect_each_other():
     import tasks
 
@@ -183,6 +184,7 @@ def test_profile_steps_writes_a_trace(tmp_path):
     assert b"MatMul" in trace.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_run_warns_when_its_input_starves_it(capsys):
     def slowly():
         while True:

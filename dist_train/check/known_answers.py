@@ -23,7 +23,7 @@ Answer = tuple[Any, Any]
 _SGD = keras.optimizers.SGD
 
 
-class _Scale(keras.Layer):
+class Scale(keras.Layer):
     def __init__(self, start: float = 0.0, **options: Any) -> None:
         super().__init__()
         initializer = keras.initializers.Constant(start)
@@ -38,7 +38,7 @@ def _runner(
     x: Any,
     weights: Any = None,
     optimizer: Callable[[], Any] = lambda: _SGD(1.0),
-    model: Callable[[], Any] = _Scale,
+    model: Callable[[], Any] = Scale,
     **settings: Any,
 ) -> Runner:
     def task() -> Task:
@@ -81,7 +81,7 @@ def clipping_comes_after_the_reduce(config: Config) -> Answer:
 
 def a_penalty_counts_once(config: Config) -> Answer:
     l2 = keras.regularizers.L2(0.1)
-    return _trained(config, [0] * 8, model=lambda: _Scale(2.0, regularizer=l2)), 1.6
+    return _trained(config, [0] * 8, model=lambda: Scale(2.0, regularizer=l2)), 1.6
 
 
 def a_sharded_optimizer_ticks_once_per_update(config: Config) -> Answer:
@@ -94,7 +94,7 @@ def gradients_travel_in_bfloat16(config: Config) -> Answer:
 
 
 def evaluation_counts_each_example_once(config: Config) -> Answer:
-    runner = _runner(config, [1] * 4, model=lambda: _Scale(1.0))
+    runner = _runner(config, [1] * 4, model=lambda: Scale(1.0))
     return runner.evaluate((np.arange(1.0, 8.0),) * 2)["loss"], 4
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -110,12 +111,13 @@ def _verdict(
     ask: _Ask | None,
     pipeline: InputPipeline,
     training: bool,
+    most_programs: int | None = None,
 ) -> _Verdict:
     """Compiles each program. All variables stay on the device while any one of them runs."""
     resident = sum(_bytes(variable) for variable in engine.state.variables.values())
     replicas = engine.group.replicas if target.platform == "tpu" else 1
     most = 0.0
-    for program in tracing.programs(engine, pipeline, training):
+    for program in itertools.islice(tracing.programs(engine, pipeline, training), most_programs):
         try:
             text = program.lower()
         except (ValueError, TypeError, tf.errors.OpError) as error:
@@ -157,7 +159,7 @@ def _report_memory(
 def _largest_micro_batch(
     findings: Findings,
     engine: Engine,
-    judge: Callable[[InputPipeline, bool], _Verdict],
+    judge: Callable[..., _Verdict],
     target: compiler.Target,
     needed: float,
 ) -> None:
@@ -167,7 +169,9 @@ def _largest_micro_batch(
 
     def fits(rows: int) -> bool:
         count = 2 if rows < share else 1
-        verdict = judge(engine.pipeline.arranged(count, count * rows * replicas), True)
+        # A TPU's programs for a short last update, which come after these, need less.
+        full = len(engine.built.objectives) if target.platform == "tpu" else None
+        verdict = judge(engine.pipeline.arranged(count, count * rows * replicas), True, full)
         return not verdict.error and verdict.needed <= target.memory
 
     rows = engine.pipeline.rows

@@ -59,5 +59,6 @@ def _shrink(engine: "Engine", error: tf.errors.ResourceExhaustedError) -> None:
     engine.tuned.micro_batches = count
     if engine.group.size > 1:  # The others wait in a collective, so the group has to restart.
         raise error
+    error.__traceback__ = None  # Its frames hold the failed call's prefetched input.
     engine.recut(count)
     console.warn(f"out of memory: going on with micro-batches of {engine.pipeline.rows} examples")

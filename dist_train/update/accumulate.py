@@ -156,7 +156,11 @@ class Accumulator:
                 run(lambda batch: add(batch, turn, is_full), (own,))
                 return Added((), [], [])  # type: ignore[arg-type]
 
-            self._sum(add_turn, self._count, (), [])
+            count = self._count
+            if not (is_full or self._group.size > 1 or context.pipeline.format.batched):
+                # A short update's last micro-batches are empty on the first replica, and so on all.
+                count = tf.math.count_nonzero(self._group.parts(batch.rows)[0], dtype=tf.int32)
+            self._sum(add_turn, count, (), [])
 
         run(lambda: keep(self._packer.zeros()))
         # Every replica must take the same branch, and only a lone worker sees all row counts.
@@ -214,4 +218,6 @@ def _plan(batch: ReplicaBatch) -> tuple[tf.Tensor, tf.Tensor]:
 
 
 def _is_full(batch: ReplicaBatch) -> tf.Tensor:
-    return tf.reduce_all(batch.rows == tf.shape(batch.leaves[0])[1])
+    with tf.device(batch.leaves[0].device):  # Elsewhere, asking for its shape would copy it.
+        capacity = tf.shape(batch.leaves[0])[1]
+    return tf.reduce_all(batch.rows == capacity)

@@ -32,6 +32,7 @@ def test_an_exact_task_passes_and_writes_nothing(cli, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_layers_that_explain_a_gap_are_named(capsys):
     assert not local.check(tasks.everything, {}, config(2, 2, batch_size=8)).faults
     assert re.search(

@@ -15,6 +15,8 @@ from processes import need_compiler
 import dist_train as dt
 from dist_train.check import compiler, offline, tracing
 
+pytestmark = pytest.mark.slow
+
 V5E = compiler.Target.parse("v5e-8")
 
 

@@ -1,6 +1,10 @@
 """`dist-train selftest`."""
 
+import pytest
+
 from dist_train.check import known_answers, selftest
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_report_holds_every_answer_and_a_wrong_one_fails(cli, tmp_path, monkeypatch):

@@ -83,11 +83,13 @@ def test_bad_input_exits_2_and_names_the_fix(cli, arguments, message):
     assert message in cli(*arguments, code=2)
 
 
+@pytest.mark.slow
 def test_the_users_own_error_shows_their_traceback():
     output = run("train", f"--task={TESTS}/tasks.py:broken", code=1)
     assert 'tasks.py", line' in output and 'KeyError: "the user\'s own mistake"' in output
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))

@@ -23,6 +23,8 @@ from dist_train.cluster import process
 from dist_train.errors import UsageError
 from dist_train.host import hardware
 
+pytestmark = pytest.mark.slow
+
 
 def state(workdir):
     return json.loads((workdir / "launch/state.json").read_text())

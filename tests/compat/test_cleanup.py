@@ -5,6 +5,8 @@ import json
 import pytest
 from processes import TESTS, run
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.core
 def test_xla_programs_go_with_their_runner_and_never_from_under_a_live_function():

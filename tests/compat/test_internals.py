@@ -29,10 +29,11 @@ def private_uses(path):
 
 def test_no_module_outside_compat_uses_private_names():
     sources = [p for p in (ROOT / "dist_train").rglob("*.py") if p.parent.name != "compat"]
-    defined = r"def (_\w+)|\b(?:self|opened|mapped)\.(_\w+)[^=\n]* = |^ +(_\w+): "
+    defined = r"def (_\w+)|\b(?:self|opened|mapped)\.(_\w+)(?=[^=\n]* = )|^ +(_\w+): "
     text = "".join(path.read_text() for path in sources)
     ours = {"".join(groups) for groups in re.findall(defined, text, re.MULTILINE)}
     ours |= {"_replace", "_make", "_fields"}  # Of named tuples, which document them.
+    ours |= {"_loss", "_exit"}  # The end of a score's name, and a documented function of `os`.
     found = {(path.name, name) for path in sources for name in private_uses(path)}
     assert not {pair for pair in found if pair[1] not in ours}
 

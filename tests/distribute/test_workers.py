@@ -3,7 +3,8 @@
 import json
 import signal
 
-import worker_cases
+import pytest
+from distribute import worker_cases
 from helpers import assert_close, assert_identical, config
 from processes import (
     SMALL,
@@ -16,6 +17,8 @@ from processes import (
     start_group,
     wait_for_pid,
 )
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_workers_give_the_known_answers(tmp_path):

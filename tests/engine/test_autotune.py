@@ -17,6 +17,7 @@ from dist_train.engine import autotune
 from dist_train.storage.progress import Cursor
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_shrinks_the_micro_batch_and_loses_nothing():
     # The cap is on address space, which further arenas and oneDNN's pool would hold on to.
     output = run(
@@ -49,6 +50,7 @@ def wide():
     return dt.Task(**vars(regression(count=24)) | {"model": keras.Sequential(layers)})
 
 
+@pytest.mark.slow
 def test_a_long_run_measures_without_touching_its_state_and_a_resume_reuses_the_choice(
     tmp_path, monkeypatch
 ):

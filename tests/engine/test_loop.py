@@ -119,6 +119,7 @@ def test_arrays_and_a_dataset_of_the_same_examples_score_the_same():
     assert runner.evaluate() == runner.evaluate(examples)
 
 
+@pytest.mark.slow
 def test_how_calls_are_cut_changes_nothing():
     one, many = (
         trained(regression, config(batch_size=4, epochs=3, steps_per_loop=n, log_every=7))

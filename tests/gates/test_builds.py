@@ -3,8 +3,11 @@
 import os
 import subprocess
 
+import pytest
 from processes import ROOT, SMALL, environment, need, run
 from stand_ins import gcs
+
+pytestmark = pytest.mark.slow
 
 DETERMINISTIC = """
 import dist_train as dt, tensorflow as tf

@@ -7,6 +7,8 @@ import os
 import pytest
 from processes import TESTS, need_programs, result_of, run
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = {
     "gpus": ["0,1", "0,1,2", "0,1,2,3"],
     "precision": ["float32", "mixed_bfloat16", "mixed_float16"],

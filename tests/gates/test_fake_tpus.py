@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from processes import TESTS, need_compiler, need_programs, result_of, run
 
+pytestmark = pytest.mark.slow
+
 CASES = [TESTS / "gates/fake_tpu_cases.py"]
 
 

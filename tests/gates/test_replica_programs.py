@@ -3,9 +3,12 @@
 import os
 import subprocess
 
+import pytest
 from processes import ROOT, need_compiler, run
 
 from dist_train.check import compiler
+
+pytestmark = pytest.mark.slow
 
 
 def test_an_exported_gpu_program_reaches_the_cpus_losses_without_tensorflow(tmp_path):

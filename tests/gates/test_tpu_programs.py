@@ -15,6 +15,8 @@ from dist_train.compat.made_up_tpu import made_up_tpu
 from dist_train.recipes import RECIPES
 from dist_train.task import loading
 
+pytestmark = pytest.mark.slow
+
 NOT_SCORES = ("split", "time", "examples_per_second")
 
 
@@ -111,6 +113,7 @@ def test_every_recipe(tpu, recipe, fashion_files):
     }.get(recipe, {})
     function = loading.load(recipe)
     sizes = {n: function.config_defaults.get(n) for n in ("batch_size", "accumulation_steps")}
+    sizes["batch_size"] = sizes["batch_size"] and 16
     draws = recipe in ("digits", "fashion_mnist", "gan")
     settings = config(2, steps=10, log_every=1, jit_compile=draws, **sizes)
     on_tpu = dataclasses.replace(settings, cpu_devices=None)

@@ -216,6 +216,7 @@ def test_synchronised_batch_norm_under_accumulation_ignores_the_replica_count():
 
 @pytest.mark.parametrize("batched", [False, True])
 @pytest.mark.core
+@pytest.mark.slow
 def test_padding_never_shows_when_lengths_vary(batched):
     random = np.random.default_rng(0)
     lengths = [3, 3, 1, 1, 5, 5, 2, 2]
@@ -313,6 +314,7 @@ def test_every_kind_of_metric_matches_keras_on_the_whole_data():
         )
 
 
+@pytest.mark.slow
 def test_evaluation_leaves_the_training_metrics_alone():
     with_evals = trained(regression, config(batch_size=5, eval_every=2)).history
     without = trained(regression, config(batch_size=5)).history
@@ -357,6 +359,7 @@ def test_unseeded_draws_differ_everywhere_and_repeat(draw):
     assert len(set(first)) == 8 and draws() == first
 
 
+@pytest.mark.slow
 def test_a_nonfinite_update_changes_nothing_and_several_end_the_run():
     def task(x):
         return scalar_task(

@@ -15,6 +15,8 @@ from processes import ROOT
 import dist_train as dt
 from dist_train.recipes import RECIPES
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
 import json, sys
 import dist_train

@@ -7,7 +7,6 @@ import runpy
 import sys
 
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="4", JAX_ENABLE_X64="1")
-os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # Compiling outweighs running.
 import jax
 import numpy as np
 

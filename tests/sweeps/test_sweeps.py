@@ -12,6 +12,8 @@ from processes import SMALL, finish, is_alive, records, start, wait_for, wait_fo
 import dist_train as dt
 from dist_train import report
 
+pytestmark = pytest.mark.slow
+
 CALLS = []
 
 

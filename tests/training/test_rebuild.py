@@ -94,6 +94,7 @@ def test_a_failed_rebuild_leaves_the_runner_as_it_was(runner):
     assert_identical(state(runner), state(trained(stack, runner.config)))
 
 
+@pytest.mark.slow
 def test_a_rebuild_between_calls_is_saved_with_a_rate_that_a_hook_set(tmp_path):
     runner = trained(regression, config(1, batch_size=8, workdir=tmp_path))
     runner.task.optimizer.learning_rate.assign(0.25)

@@ -60,6 +60,7 @@ def saved(workdir):
         ({"grow_to": 7}, {"shard_optimizer": True}),
     ],
 )
+@pytest.mark.slow
 def test_a_broken_run_ends_identical_to_an_unbroken_one(tmp_path, params, extra):
     def settings(name):
         return config(
@@ -87,6 +88,7 @@ def test_a_broken_run_ends_identical_to_an_unbroken_one(tmp_path, params, extra)
     assert dt.Runner(tasks.everything, settings("broken")).train() == []
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_other_layouts(tmp_path):
     common = {"batch_size": 5, "shuffle": True, "epochs": 3}
     for replicas, k, shard in ((2, 2, True), (1, 3, False), (3, 1, True)):
@@ -166,6 +168,7 @@ def test_a_run_with_no_whole_checkpoint_is_not_silently_restarted(tmp_path):
         dt.Runner(task, settings)
 
 
+@pytest.mark.slow
 def test_changes_are_refused_with_the_difference_unless_asked_for(tmp_path):
     first = trained(regression, config(batch_size=8, workdir=tmp_path), params={"width": 5})
     changed = {"batch_size": 4, "seed": 1, "epochs": 2, "workdir": tmp_path}
@@ -237,6 +240,7 @@ def test_a_later_format_is_refused(tmp_path, cli):
     assert "Upgrade dist_train" in cli("train", f"--workdir={tmp_path / 'run'}", code=2)
 
 
+@pytest.mark.slow
 def test_a_live_run_is_guarded_and_a_killed_one_resumes(tmp_path, cli):
     flags = SMALL, "--cpu_devices=2", "--checkpoint_every=3"
     cli("train", *flags, f"--workdir={tmp_path / 'whole'}")
@@ -257,6 +261,7 @@ def test_a_live_run_is_guarded_and_a_killed_one_resumes(tmp_path, cli):
 
 
 @pytest.mark.parametrize("how", ["SIGINT", "stop"])
+@pytest.mark.slow
 def test_a_request_to_stop_saves_and_exits_75(tmp_path, cli, how):
     process = start(
         "train",
@@ -279,6 +284,7 @@ def test_a_request_to_stop_saves_and_exits_75(tmp_path, cli, how):
     )
 
 
+@pytest.mark.slow
 def test_sigterm_in_an_evaluation_leaves_it_to_the_resume(tmp_path, cli):
     marker, workdir = tmp_path / "marker", tmp_path / "run"
     task = f"--task={TESTS / 'tasks.py'}:slow_evaluation"
@@ -301,6 +307,7 @@ def test_sigterm_in_an_evaluation_leaves_it_to_the_resume(tmp_path, cli):
     ]
 
 
+@pytest.mark.slow
 def test_a_full_disk_is_named_and_spares_earlier_checkpoints(tmp_path):
     need_programs("unshare", "mount", root=True)
     (tmp_path / "disk").mkdir()

@@ -77,6 +77,7 @@ def test_random_layouts_match_one_device(seed):
 
 
 @pytest.mark.parametrize("optimizer", SHARDABLE)
+@pytest.mark.slow
 def test_a_sharded_optimizer_matches_one_device(optimizer):
     task, data, loss = weighted_case(optimizer, 20, seed=3)
     jit = "auto" if optimizer == "adamw" else False
@@ -147,6 +148,7 @@ def test_16_bit_reduction_rounds_gradients_only(dtype, epsilon):
 @pytest.mark.parametrize(
     ("precision", "epsilon"), [("mixed_bfloat16", 2**-8), ("mixed_float16", 2**-11)]
 )
+@pytest.mark.slow
 def test_mixed_precision_stays_near_float32(precision, epsilon):
     task, _, _ = weighted_case("adagrad", 16, seed=2)
     mixed, full = (
@@ -174,6 +176,7 @@ def test_the_users_own_loss_scale_grows_on_schedule():
 @pytest.mark.parametrize(
     "optimizer", [lambda: optimizers.SGD(0.5), lambda: optimizers.Adam(0.1, global_clipnorm=0.1)]
 )
+@pytest.mark.slow
 def test_a_large_embedding_has_no_dense_accumulator_and_the_dense_result(optimizer):
     random = np.random.default_rng(0)
     data = random.integers(0, 9, (21, 3)), random.normal(size=(21, 1)).astype("float32")

@@ -126,6 +126,7 @@ def test_overflow_on_one_replica(jit):
 
 
 @either_way
+@pytest.mark.slow
 def test_dropout_masks_differ_and_repeat(jit):
     class Masks(keras.Layer):
         """Example i's gradient writes its dropout mask into row i of the table."""

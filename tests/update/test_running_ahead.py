@@ -14,6 +14,8 @@ from dist_train.compat import collectives
 from dist_train.distribute import device_policy
 from dist_train.distribute.worker_group import group_of
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="session")
 def gpus():
@@ -35,7 +37,7 @@ def scores(runner):
     [
         pytest.param(gate_tasks.dense, {"shard_optimizer": True}, marks=pytest.mark.core),
         (gate_tasks.dropout, {"jit_compile": True}),
-        (functools.partial(gate_tasks.cnn, True, 22), {}),
+        (functools.partial(gate_tasks.cnn, True, 18), {}),
         (gate_tasks.large_table, {}),
         (gate_tasks.two_objectives, {}),
         (gate_tasks.uneven_batches, {"batch_size": None}),

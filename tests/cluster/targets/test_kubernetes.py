@@ -55,6 +55,7 @@ def test_a_workdir_that_would_vanish_is_refused(project, cli):
     )
 
 
+@pytest.mark.slow
 def test_the_pods_restart_together_when_one_is_lost(
     tmp_path, project, cli, stand_in, awkward, two_worker_result
 ):

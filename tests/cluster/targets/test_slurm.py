@@ -14,6 +14,8 @@ import pytest
 from helpers import assert_identical
 from processes import final_tensors, need_programs, run, wait_for, wait_for_pid
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 ClusterName=test
 SlurmctldHost={host}(127.0.0.1)

@@ -19,6 +19,8 @@ from processes import (
     wait_for_pid,
 )
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def ssh_config(tmp_path):

@@ -92,6 +92,7 @@ def test_a_pod_slice_through_a_long_queue_and_a_preemption(cloud):
     ]
 
 
+@pytest.mark.slow
 def test_what_cannot_run_on_a_pod_is_refused_before_one_is_made(cloud, bucket):
     cloud.prepare()
     arguments = cloud.arguments(
@@ -112,6 +113,7 @@ def fake_libtpu(tmp_path):
     return {"PYTHONPATH": f"{tmp_path / 'site'}:{ROOT}"}
 
 
+@pytest.mark.slow
 def test_the_plugin_is_loaded_before_a_gs_workdir_starts_tensorflow(cloud, bucket, fake_libtpu):
     cloud.prepare(runs=["real"])
     arguments = cloud.arguments(*TYPE, "--max_restarts=0", "--hang_timeout=30")

@@ -47,6 +47,7 @@ def stacks_factors(runner):
         pytest.param(13, 500, True, marks=pytest.mark.core),
     ],
 )
+@pytest.mark.slow
 def test_any_number_of_spans_matches_one_device(k, count, jit):
     data = regression_data(count)
     runner = check_against_reference(
