@@ -83,7 +83,7 @@ class Writer:
         with storage_errors(self._workdir.path):
             try:
                 files.makedirs(path)
-                files.append(files.join(path, INCOMPLETE), b"")
+                files.touch(files.join(path, INCOMPLETE))
                 _save_bundle(files.join(path, "tensors"), tensors)
                 for part in (checkpoint.INDEX, checkpoint.DATA, ".."):
                     files.sync(files.join(path, part))
@@ -111,7 +111,7 @@ class Writer:
         needed = {*kept, *map(self._best, kept)}
         for name in [name for name in self._committed if name not in needed]:
             if self._is_ours(name):
-                files.append(files.join(self._path(name), INCOMPLETE), b"")
+                files.touch(files.join(self._path(name), INCOMPLETE))
                 files.remove(files.join(self._path(name), MANIFEST))
                 self._leftovers.append(name)
             self._committed.remove(name)

@@ -158,6 +158,11 @@ def append(path: str, content: bytes) -> None:
         write(path, (read(path) if exists(path) else b"") + content)
 
 
+def touch(path: str) -> None:
+    """Makes an empty file, with no temporary one beside it that a crash could leave."""
+    (write if is_remote(path) else append)(path, b"")
+
+
 def write(path: str, content: bytes, durable: bool = True) -> None:
     """Replaces a file in one step: a reader, or a crash, finds the old content or the new."""
     partial = path if _is_bucket(path) else f"{path}.{uuid.uuid4().hex[:8]}.partial"

@@ -46,20 +46,18 @@ class MetricsLog:
     def _to_tensorboard(self, batch: list[dict[str, Any]]) -> None:
         path = self._workdir.path
         with storage_errors(path), files.tensorflow_errors(path), tf.device("/CPU:0"):
-            for record in batch:
-                split = record["split"]
+            for split in dict.fromkeys(record["split"] for record in batch):
                 if split not in self._writers:
                     self._writers[split] = tf.summary.create_file_writer(
                         self._workdir / f"tensorboard/{split}",
                         max_queue=10**6,
                         filename_suffix=f".{uuid.uuid4().hex[:8]}.v2",
                     )
-                with self._writers[split].as_default(record["step"]):
-                    for name, value in records.scores(record).items():
-                        if isinstance(value, float | int):
-                            tf.summary.scalar(name, value)
-            for writer in self._writers.values():
-                writer.flush()
+                with self._writers[split].as_default():  # It flushes once, on the way out.
+                    for record in (each for each in batch if each["split"] == split):
+                        for name, value in records.scores(record).items():
+                            if isinstance(value, float | int):
+                                tf.summary.scalar(name, value, record["step"])
 
 
 class RemoteMetricsLog(MetricsLog):

@@ -59,15 +59,13 @@ def test_outages_and_refusals_lose_nothing(bucket, remote, cli, tmp_path):
         assert message in output and "damaged" not in output and "elete" not in output
         assert bucket.objects == before, pattern
 
-    # Listings that fail once training has begun keep old checkpoints, and never cost a new one.
-    begun = len(bucket.requests)
-
+    # Listings that fail while old checkpoints are being removed never cost the new one.
     def listings_fail(request):
-        saving = any(r.name.endswith("INCOMPLETE") for r in bucket.requests[begun:])
-        return 503 if saving and request.verb == "list" and "checkpoints" in request.name else None
+        saved = "b/run [1]/checkpoints/step-000000008/manifest.json" in bucket.objects
+        return 503 if saved and request.verb == "list" and "checkpoints" in request.name else None
 
     bucket.fault = listings_fail
-    remote("train", WORKDIR, "--steps=8", code=0)
+    assert "could not be removed yet" in remote("train", WORKDIR, "--steps=8")
     assert "step-000000008" in committed()[-1]
     bucket.fail("write .*step-000000010/manifest", 503)
     remote("train", WORKDIR, "--steps=12", code=69)
