@@ -3,10 +3,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := -m pytest -n auto --maxprocesses=4 --dist=worksteal
 
-KUBERNETES := $(VENV)-kubernetes
-export KUBERNETES_PROGRAMS ?= $(abspath $(KUBERNETES))/bin
+CLIENTS := $(VENV)-clusters
+export CLUSTER_PROGRAMS ?= $(abspath $(CLIENTS))/bin
 
-.PHONY: kubernetes install demo quick test tpu-compiler gpu-compiler test-oldest lint benchmark
+.PHONY: clusters install demo quick test tpu-compiler gpu-compiler test-oldest lint benchmark
 
 install: $(VENV)/installed
 
@@ -36,12 +36,12 @@ $(VENV)-tpu/installed: dist_train/cluster/requirements-tpu.txt
 	$(@D)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
-# A real API server, for the tests. It needs micromamba.
-kubernetes: $(KUBERNETES)/installed
+# A real Kubernetes API server, kubectl and gcloud, for the tests. It needs micromamba.
+clusters: $(CLIENTS)/installed
 
-$(KUBERNETES)/installed:
+$(CLIENTS)/installed:
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge \
-		kubernetes-server=1.34 kubernetes-client=1.34 etcd
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd google-cloud-sdk=588
 	touch $@
 
 # TensorFlow 2.20 is the oldest that we support, and the newest that TPUs get.

@@ -1,15 +1,15 @@
-"""Kills supervised runs at seeded random moments, and checks that they end bit-identical.
+"""Harms supervised runs at seeded random moments, and checks that they end bit-identical.
 
-    python benchmarks/chaos.py [--kills=50] [--seed=0]
+    unshare --net sh -c 'ip link set lo up && python benchmarks/chaos.py [--blows=200] [--seed=0]'
 
-Half of the kills go to a one-process run and half to a two-worker run. Every other one waits
-for a checkpoint to be half-written. `--freeze` instead times the recovery from one SIGSTOP.
+A blow is SIGKILL, every other one in the middle of a save; SIGTERM or SIGHUP; or, on the Cloud
+Storage emulator, an outage. `--freeze` instead times the recovery from one SIGSTOP.
 """
 
 import argparse
+import collections
 import concurrent.futures
 import contextlib
-import json
 import os
 import pathlib
 import random
@@ -21,7 +21,15 @@ import time
 
 import psutil
 
+sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
+from stand_ins import gcs
+
 from dist_train.storage.workdir import Workdir
+
+# Workers, whether the workdir is on gs://, and the share of the blows.
+SETTINGS = [(1, False, 0.3), (2, False, 0.1), (1, True, 0.5), (2, True, 0.1)]
+# The client gives up after about five seconds, so that some outages outlast it.
+RETRIES = {"GCS_RETRY_CONFIG_INIT_DELAY_TIME_US": "100000", "GCS_RETRY_CONFIG_MAX_RETRIES": "5"}
 
 
 def task(end_file: str):
@@ -59,118 +67,117 @@ def task(end_file: str):
 
 
 class SupervisedRun:
-    def __init__(self, workdir, workers):
-        self.workdir = workdir
-        self.end_file = workdir.parent / f"end-{workers}"
-        layout = "--cpu_devices=2" if workers == 1 else "--cpu_devices=1"
-        command = [
-            *(
-                sys.executable,
-                "-m",
-                "dist_train",
-                "launch",
-                f"--workers={workers}",
-                "--max_restarts=1000",
-                "--backoff=0",
-            ),
-            *(
-                "--",
-                "train",
-                f"--task={__file__}:task",
-                f"--workdir={workdir}",
-                "--steps=100000000",
-                f"--set=end_file={self.end_file}",
-                layout,
-            ),
-            *(
-                "--batch_size=32",
-                "--accumulation_steps=2",
-                "--nojit_compile",
-                "--log_every=7",
-                "--eval_every=90",
-                "--checkpoint_every=11",
-            ),
-        ]
-        self.supervisor = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+    """A run in `folder`, or in `bucket` if there is one."""
 
-    def wait_for(self, condition, pause=0.02):
+    def __init__(self, folder, workers, bucket=None, end=None):
+        folder.mkdir()
+        self.workdir, self.bucket, self.end_file = folder / "run", bucket, folder / "end"
+        if end:
+            self.end_file.write_text(str(end))
+        launch = "launch", f"--workers={workers}", "--max_restarts=1000", "--backoff=0"
+        train = [
+            *("train", f"--task={__file__}:task", f"--set=end_file={self.end_file}"),
+            *(f"--workdir={'gs://b/run' if bucket else self.workdir}", "--steps=100000000"),
+            *(f"--cpu_devices={2 // workers}", "--batch_size=32", "--accumulation_steps=2"),
+            *("--nojit_compile", "--log_every=7", "--eval_every=900", "--checkpoint_every=11"),
+        ]
+        environment = os.environ | {"XDG_STATE_HOME": str(folder)}
+        environment |= bucket.environment | RETRIES if bucket else {}
+        self._log = folder / "log"
+        with open(self._log, "w") as log:
+            command = sys.executable, "-m", "dist_train", *launch, "--", *train
+            self.supervisor = subprocess.Popen(command, stderr=log, env=environment)
+
+    def wait_for(self, condition, pause=0.05):
         while not (result := condition()):
             if self.supervisor.poll() is not None:
-                raise SystemExit(
-                    "The run ended too "
-                    f"soon:\n{(self.workdir / 'launch/logs/worker-0.log').read_text()[-3000:]}"
-                )
+                raise SystemExit(f"The run ended too soon:\n{self._log.read_text()[-3000:]}")
             time.sleep(pause)
         return result
 
     def wait_until_training(self):
-        """Returns once a record newer than this call has been written."""
-        since, path = time.time(), self.workdir / "metrics.jsonl"
-
-        def has_new_record():
-            with contextlib.suppress(OSError, ValueError, IndexError):
-                return json.loads(path.read_bytes().splitlines()[-1])["time"] > since
-
-        self.wait_for(has_new_record)
+        """Returns once a checkpoint newer than this call has been committed, with its step."""
+        before = self._checkpoints()[0]
+        return int(max(self.wait_for(lambda: self._checkpoints()[0] - before))[5:14])
 
     def half_written(self):
-        return {
-            folder
-            for folder in self.workdir.glob("checkpoints/*")
-            if not (folder / "manifest.json").exists()
-        }
+        committed, others = self._checkpoints()
+        return {name for name in others if name > max(committed, default="")}
+
+    def _checkpoints(self):
+        """The names of the committed checkpoints, and of the others."""
+        paths = []
+        if self.bucket:
+            paths = [name for name in list(self.bucket.objects) if "/step-" in name]
+        for folder in self.workdir.glob("checkpoints/*"):
+            paths.append(f"{folder}/{'manifest.json' * (folder / 'manifest.json').exists()}")
+        names = {path: path.split("/")[-2] for path in paths}
+        committed = {name for path, name in names.items() if path.endswith("manifest.json")}
+        return committed, set(names.values()) - committed
 
     def workers(self):
-        return [
-            worker
-            for agent in psutil.Process(self.supervisor.pid).children()
-            for worker in agent.children()
-        ]
-
-    def records(self):
-        return Workdir(str(self.workdir)).records()
+        agents = psutil.Process(self.supervisor.pid).children()
+        return [worker for agent in agents for worker in agent.children()]
 
     def result(self):
         from dist_train.storage import checkpoint
 
         if self.supervisor.wait():
-            raise SystemExit(f"The run in {self.workdir} ended with {self.supervisor.returncode}.")
+            raise SystemExit(f"The run failed:\n{self._log.read_text()[-3000:]}")
+        for name, content in self.bucket.objects.items() if self.bucket else ():
+            path = self.workdir.parent / name.removeprefix("b/")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not name.endswith("/"):
+                path.write_bytes(content)
         folder = Workdir(str(self.workdir))
-        tensors = {
-            name: value.tobytes()
-            for name, value in checkpoint.choose(folder, "latest").tensors.items()
-        }
-        return tensors, [(r["step"], r["split"], r["loss"], r["accuracy"]) for r in self.records()]
+        tensors = checkpoint.choose(folder, "latest").tensors
+        scores = [(r["step"], r["split"], r["loss"], r["accuracy"]) for r in folder.records()]
+        return {name: value.tobytes() for name, value in tensors.items()}, scores
 
 
-def torment(folder, workers, kills, seed):
-    chance = random.Random(seed * 2 + workers)
-    run, cut_short = SupervisedRun(folder / f"killed-{workers}", workers), 0
-    try:
-        for kill in range(kills):
-            run.wait_until_training()
-            group = run.workers()
-            left_over = run.half_written()
-            time.sleep(chance.uniform(0, 1.5))
-            in_a_save = kill % 2 == 0
-            if in_a_save:
-                run.wait_for(lambda old=left_over: run.half_written() - old, pause=0)
-            # The first worker is the one that saves.
-            (group[0] if in_a_save else chance.choice(group)).kill()
-            psutil.wait_procs(group, 60)
-            cut_short += bool(run.half_written() - left_over)
-        steps = max(record["step"] for record in run.records()) + 50
-        run.end_file.write_text(str(steps))
-        killed = run.result()
-    finally:
-        run.supervisor.kill()
-    same = killed == SupervisedRun(folder / f"unbroken-{workers}", workers).result()
-    verdict = "bit-identical" if same else "DIFFERENT"
-    print(
-        f"{workers} worker(s), {killed[1][-1][0]} updates, {kills} kills, "
-        f"{cut_short} of them during a save: {verdict}"
-    )
-    return same
+def strike(run, kind, chance):
+    """Deals one blow. Returns what it came to."""
+    group, left_over = run.workers(), run.half_written()
+    time.sleep(chance.uniform(0, 0.3))
+    if kind == "outage":
+        run.bucket.fail("", chance.choice([429, 500, 503]))
+        time.sleep(chance.choice([0.3, 0.3, 1, 1, 2, 8]))
+        run.bucket.fault = lambda request: None
+        return kind
+    if kind == "kill in a save":
+        run.wait_for(lambda: run.half_written() - left_over, pause=0.0005)
+    # The first worker is the one that saves.
+    victim = group[0] if kind == "kill in a save" else chance.choice(group)
+    number = chance.choice([signal.SIGTERM, signal.SIGHUP]) if kind == "signal" else signal.SIGKILL
+    with contextlib.suppress(psutil.NoSuchProcess):
+        victim.send_signal(number)
+    psutil.wait_procs(group, 120)
+    if kind == "signal":
+        return kind
+    return "kill in a save" if run.half_written() - left_over else "kill"
+
+
+def torment(folder, workers, in_cloud, blows, seed):
+    chance, dealt = random.Random(f"{seed} {workers} {in_cloud}"), collections.Counter()
+    kinds = ["kill in a save", "signal", "kill", *["outage"] * 5 * in_cloud]
+    name = f"{workers} worker(s){', gs://' * in_cloud}"
+    with gcs.serving() if in_cloud else contextlib.nullcontext() as bucket:
+        run = SupervisedRun(folder / f"harmed-{workers}{in_cloud}", workers, bucket)
+        try:
+            for blow in range(blows):
+                step = run.wait_until_training()
+                dealt[strike(run, kinds[blow % len(kinds)], chance)] += 1
+            # Far enough ahead that every worker reads it before the run gets there.
+            end = max(step, run.wait_until_training()) + 300
+            run.end_file.with_suffix(".new").write_text(str(end))
+            run.end_file.with_suffix(".new").replace(run.end_file)
+            harmed = run.result()
+        finally:
+            run.supervisor.kill()
+    unbroken = SupervisedRun(folder / f"unbroken-{workers}{in_cloud}", workers, end=end).result()
+    verdict = "bit-identical" if harmed == unbroken else "DIFFERENT"
+    print(f"{name}, {harmed[1][-1][0]} updates, {dict(dealt)}: {verdict}", flush=True)
+    return harmed == unbroken
 
 
 def time_recovery(folder):
@@ -190,17 +197,17 @@ def time_recovery(folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--blows", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--freeze", action="store_true")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, concurrent.futures.ThreadPoolExecutor() as pool:
         if given.freeze:
             return time_recovery(pathlib.Path(name))
-        shares = {1: given.kills // 2, 2: given.kills - given.kills // 2}
         runs = [
-            pool.submit(torment, pathlib.Path(name), workers, kills, given.seed)
-            for workers, kills in shares.items()
+            pool.submit(torment, pathlib.Path(name), workers, in_cloud, blows, given.seed)
+            for workers, in_cloud, share in SETTINGS
+            if (blows := round(share * given.blows))
         ]
         return not all([run.result() for run in runs])  # noqa: C419
 

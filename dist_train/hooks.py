@@ -99,12 +99,6 @@ class HookList:
             if name in states:
                 hook.set_state(states[name])
 
-    def fire(self, runner: Any, event: Event, firing: dict[str, Any]) -> None:
-        """Calls the hooks from number `firing["done"]` on, and keeps that count true."""
-        while firing["done"] < len(self.hooks):  # Looked up afresh, since a hook may rebuild.
-            self.hooks[firing["done"]](runner, event)
-            firing["done"] += 1
-
     def states(self) -> dict[str, Any]:
         states = {name: hook.get_state() for name, hook in self._stateful().items()}
         try:

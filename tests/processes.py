@@ -20,6 +20,7 @@ from dist_train.storage.workdir import Workdir
 
 TESTS = pathlib.Path(__file__).parent
 ROOT = TESTS.parent
+CLUSTER_PROGRAMS = pathlib.Path(os.environ.get("CLUSTER_PROGRAMS", ROOT / ".venv-clusters/bin"))
 SMALL = f"--task={TESTS / 'tasks.py'}:small"
 
 

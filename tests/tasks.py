@@ -40,6 +40,8 @@ def small(width: int = 4, lr: float = 0.05, note: str = ""):
                 file.write(str(os.getpid()))
             if action == "wait":  # For a signal, which ends the wait.
                 dt.signals.stop_requested.wait(120)
+            elif action == "raise":
+                raise ConnectionError("the hook's socket is dead")
             else:
                 os.kill(os.getpid(), getattr(signal, action))
 

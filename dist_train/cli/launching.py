@@ -14,7 +14,7 @@ from dist_train.cluster.targets import target_of
 from dist_train.cluster.targets.base import Target
 from dist_train.config import FIELDS, Config, Kind
 from dist_train.errors import UsageError
-from dist_train.host import console
+from dist_train.host import console, signals
 from dist_train.storage import files
 from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.task import loading
@@ -55,7 +55,11 @@ def launch(given: dict[str, Any]) -> int:
     target.check_in_place()
     with storage_errors(target.launch.home):
         target.launch.store()
-    code = target.submit()
+    with signals.deferred():  # A job that is being handed over could not be taken back.
+        code = target.submit()
+        if code is not None and signals.stop_requested.is_set():
+            target.stop()
+            signals.raise_if_asked_to_stop()
     return supervise(target, echo=True) if code is None else code
 
 

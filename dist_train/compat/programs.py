@@ -66,6 +66,7 @@ class Program:
     def lower(self, stage: str = "stablehlo") -> str:
         """The program as text. Raises `ValueError` if XLA lacks something that it uses."""
         definition = self._graph_def()
+        used = {name for node in definition.node for name in node.input}
         specs = [
             tf.TensorSpec([self.rows if n is None else n for n in tensor.shape], tensor.dtype)
             for tensor in self.inputs
@@ -75,7 +76,8 @@ class Program:
         def program(*values: tf.Tensor) -> list[tf.Tensor]:
             graph, names = tf.compat.v1.get_default_graph(), [t.name for t in self.outputs]
             arguments = [*values, *(graph.capture(variable.handle) for variable in stand_ins)]
-            mapped = {f"input_{n}:0": value for n, value in enumerate(arguments)}
+            mapped = {f"input_{n}": value for n, value in enumerate(arguments)}
+            mapped = {name: value for name, value in mapped.items() if name in used}
             with internals.one_stack_trace():
                 tf.graph_util.import_graph_def(definition, mapped, name="")
             return [graph.get_tensor_by_name(name) for name in names]
@@ -92,9 +94,6 @@ class Program:
         whole = self.operations[0].graph.as_graph_def()
         definition = tf.compat.v1.GraphDef(library=whole.library, versions=whole.versions)
         renamed = {tensor.name: f"input_{n}" for n, tensor in enumerate(self.arguments)}
-        for tensor in self.inputs:
-            node = definition.node.add(name=renamed[tensor.name], op="Placeholder")
-            node.attr["dtype"].type = tensor.dtype.as_datatype_enum
         inside = set(self.operations)
         for op in self.operations:
             node = definition.node.add(name=op.name, op=op.type, attr=op.node_def.attr)

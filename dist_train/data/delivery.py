@@ -48,7 +48,8 @@ class Delivery:
 class WithHostHeader(Delivery):
     """Keeps a batch's sizes on the host while its tensors are prefetched to a GPU.
 
-    The sizes travel as a string, since TensorFlow leaves strings in host memory.
+    The sizes travel as a string, since TensorFlow leaves strings in host memory. Most of its
+    kernels want int32 there too, so int32 data travels as int64.
     """
 
     def wrap(self, batches: tf.data.Dataset, replicas: int) -> tf.data.Dataset:
@@ -56,7 +57,8 @@ class WithHostHeader(Delivery):
             now = tf.zeros([], tf.float64) if internals.is_deterministic() else tf.timestamp()
             facts = [now, batch.more, batch.rows, *batch.extents]
             header = tf.concat([tf.reshape(tf.cast(f, tf.float64), [-1]) for f in facts], 0)
-            return batch, tf.io.serialize_tensor(header)
+            leaves = (tf.cast(x, tf.int64) if x.dtype == tf.int32 else x for x in batch.leaves)
+            return batch._replace(leaves=tuple(leaves)), tf.io.serialize_tensor(header)
 
         return batches.map(plain(add_header)).prefetch(2 * replicas)
 

@@ -57,7 +57,10 @@ class ElementFormat:
 
     def assemble(self, leaves: Sequence[tf.Tensor]) -> Any:
         """The micro-batch as the task sees it."""
-        tensors = list(leaves[: self._count])
+        tensors = [
+            tf.cast(leaf, tf.int32) if spec.dtype == tf.int32 else leaf  # See `WithHostHeader`.
+            for leaf, spec in zip(leaves, tf.nest.flatten(self.spec), strict=False)
+        ]
         for index, mask in zip(self._masked, leaves[self._count :], strict=True):
             # Layers understand one kind of mask on an input: over the steps of [batch, step, n].
             if index >= self._inputs or (tensors[index].shape.rank, mask.shape.rank) == (3, 2):

@@ -58,7 +58,7 @@ def tfds(
             "and takes slices such as train[:90%]."
         ) from None
     missing = [each.filename for each in instructions[-1:] if not files.exists(each.filename)]
-    if missing:  # An object store cannot rename a folder in one step, so a kill can leave this.
+    if missing:
         raise UsageError(
             f"{info.name} is only partly prepared: {missing[0]} is missing. Remove the folder "
             f"{builder.data_dir}, and run again to prepare it anew."
@@ -80,7 +80,7 @@ def _prepared(name: Any, data_dir: str | None) -> Any:
         return library.builder_from_directory(os.fspath(name))
     else:
         builder = _named_builder(library, os.fspath(name), data_dir)
-    if builder.is_prepared():
+    if _is_whole(builder):
         return builder
     if not sys.stderr.isatty():
         library.disable_progress_bar()
@@ -92,9 +92,21 @@ def _prepared(name: Any, data_dir: str | None) -> Any:
     elif hardware.worker_index() == 0:
         _download(builder)
     else:  # Object stores have no locks, so the other workers wait for the first.
-        while not builder.is_prepared():
+        while not _is_whole(builder):
             time.sleep(5)
     return library.builder_from_directory(builder.data_dir)
+
+
+def _mark(builder: Any) -> str:
+    """The file that shows a dataset to be one that we have begun to prepare, and not finished.
+
+    An object store cannot rename a folder in one step, so a kill can leave half of one in place.
+    """
+    return f"{builder.data_dir}.preparing"
+
+
+def _is_whole(builder: Any) -> bool:
+    return bool(builder.is_prepared()) and not files.exists(_mark(builder))
 
 
 def _named_builder(library: Any, name: str, data_dir: str | None) -> Any:
@@ -119,14 +131,23 @@ def _named_builder(library: Any, name: str, data_dir: str | None) -> Any:
 def _download(builder: Any) -> None:
     import requests
 
+    if _is_whole(builder):  # Another process has done it while we waited.
+        return
+    if builder.is_prepared():
+        files.remove_tree(builder.data_dir)
+    files.makedirs(os.path.dirname(builder.data_dir))
+    files.touch(_mark(builder))
     try:
-        if not builder.is_prepared():  # Another process may have done it while we waited.
-            builder.download_and_prepare()
+        builder.download_and_prepare()
     except requests.RequestException as error:
         raise UsageError(
             f"TFDS could not download {builder.name} ({error}). Prepare it on a machine with a "
             "network, and give its directory."
         ) from None
+    finally:
+        if not builder.is_prepared():  # Whatever is put there later is not ours.
+            files.remove(_mark(builder))
+    files.remove(_mark(builder))
 
 
 def _decoder(info: Any, chosen: Any) -> Callable[[tf.Tensor], Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from dist_train import hooks
-from dist_train.errors import DivergedError, Interrupted, StorageError
+from dist_train.errors import DivergedError, Error, Interrupted, StorageError
 from dist_train.host import console, signals
 from dist_train.storage.progress import Window
 from dist_train.storage.records import finite
@@ -38,6 +38,7 @@ class Controller:
         self._unsaved = files.saver.is_empty
         self._history: list[dict[str, Any]] = []
         self._meter = Meter()
+        self._in_step = run.group.size == 1  # Whether every worker knows of a failure.
         self._last_step = run.last_step(schedule)
         quiet = run.config.quiet or not run.group.is_chief
         self._display = Display(self._cursor.step, self._last_step, quiet)
@@ -142,12 +143,25 @@ class Controller:
         if firing := self._progress.firing:
             cursor, self._unsaved = self._cursor, True
             event = hooks.Event(firing["kind"], cursor.step, cursor.epoch, firing["metrics"])
-            self._run.hooks.fire(runner, event, firing)
+            while firing["done"] < len(self._run.hooks.hooks):  # A rebuild replaces the list.
+                self._together(self._run.hooks.hooks[firing["done"]], runner, event)
+                firing["done"] += 1
             self._progress.firing = None
 
+    def _together(self, hook: hooks.Hook, runner: Any, event: hooks.Event) -> None:
+        """Calls a hook. If it fails on any worker it fails on all, so that they can still save."""
+        failure: Exception | None = None
+        try:
+            hook(runner, event)
+        except Exception as error:
+            failure = error
+        if self._group.gather([failure is not None]).any():
+            self._in_step = True
+            raise failure or Error("A hook has failed on another worker; its log says why.")
+
     def _keep_what_is_whole(self, error: Exception) -> None:
-        """Saves the last whole update on the way out. A group cannot: the others may be gone."""
-        if self._group.size > 1:
+        """Saves the last whole update on the way out, unless other workers may be gone."""
+        if not self._in_step:
             out_of_memory = isinstance(error, tf.errors.ResourceExhaustedError)
             if out_of_memory and self._config.accumulation_steps == "auto":
                 self._files.note_out_of_memory(dataclasses.asdict(self._run.engine.tuned))
@@ -157,6 +171,7 @@ class Controller:
         if self._unsaved and self._cursor.step and self._run.engine.is_whole and not futile:
             try:
                 self._save()
+                self._files.saver.finish()
             except Exception as second:
                 console.warn(f"step {self._cursor.step} could not be saved: {second}")
 

@@ -81,6 +81,16 @@ def test_crashes_back_off_and_use_up_the_budget(tmp_path):
     assert "comes in 0.1 s" in output and "comes in 0.2 s" in output and "Giving up" in output
 
 
+def test_a_store_that_does_not_answer_costs_no_restart(tmp_path):
+    (tmp_path / "tensorflow.py").write_text(
+        "import os, sys\nos.mkdir(str(len(os.listdir())))\n"
+        "os._exit(69 if not os.path.exists('6') else 0)"
+    )
+    flags = "--max_restarts=0", "--backoff=0"
+    output = run("launch", *flags, "--", "train", SMALL, "--workdir=run", cwd=tmp_path)
+    assert output.count("lost its storage") > 1 and "restarts" not in state(tmp_path / "run")
+
+
 def test_a_killed_supervisor_leaves_no_orphans(tmp_path, cli):
     marker, workdir = tmp_path / "marker", f"--workdir={tmp_path / 'run'}"
     supervisor = start(
@@ -137,6 +147,18 @@ def test_a_busy_worker_is_not_taken_for_a_hung_one_but_a_stalled_one_is(tmp_path
     assert [worker.poll() for worker in workers] == [0, 1, 1]
     assert "made no update" in (tmp_path / "1").read_text()
     assert "supervisor has been silent" in (tmp_path / "2").read_text()
+
+
+def test_a_hook_that_holds_the_gil_is_left_alone(tmp_path):
+    holding = (
+        "from dist_train import signals; import signal; signals.start_heartbeat()\n"
+        "signal.setitimer(signal.ITIMER_REAL, 6); signal.signal(signal.SIGALRM, signal.SIG_DFL)\n"
+        "sum(range(10**12))"
+    )
+    spec = {"arguments": ["-c", holding], "environment": {}, "hang_timeout": 3}
+    worker = process.Worker.here(spec, tmp_path / "log")
+    wait_for(lambda: worker.poll() is not None)
+    assert "sign of life" not in (tmp_path / "log").read_text()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ layers = keras.layers
 
 
 def classifier(stack, x, optimizer=None, **fields):
-    y = np.random.default_rng(1).integers(0, 3, len(x))
+    y = np.random.default_rng(1).integers(0, 3, len(x)).astype("int32")
     return dt.Task(
         **{
             "model": keras.Sequential([*stack, layers.Dense(3)]),

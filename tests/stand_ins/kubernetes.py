@@ -3,12 +3,9 @@
 import contextlib
 import json
 import os
-import pathlib
 import subprocess
 
-from processes import free_ports, wait_for
-
-PROGRAMS = pathlib.Path(os.environ.get("KUBERNETES_PROGRAMS", "/nonexistent"))
+from processes import CLUSTER_PROGRAMS, free_ports, wait_for
 
 
 @contextlib.contextmanager
@@ -31,7 +28,7 @@ def serving(folder):
         "users": [{"name": "u", "user": {"token": "secret"}}],
     }
     config.write_text(json.dumps({"current-context": "a", "contexts": contexts, **members}))
-    own = {"KUBECONFIG": str(config), "PATH": f"{PROGRAMS}:{os.environ['PATH']}"}
+    own = {"KUBECONFIG": str(config), "PATH": f"{CLUSTER_PROGRAMS}:{os.environ['PATH']}"}
     own["KUBECACHEDIR"] = str(folder / "cache")
 
     def start(program, **flags):

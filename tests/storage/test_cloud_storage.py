@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from helpers import assert_identical
-from processes import SMALL, TESTS, environment, final_tensors, records
+from processes import SMALL, TESTS, environment, final_tensors, finish, records, run, start
 
 pytestmark = pytest.mark.slow
 QUICK_RETRIES = {"GCS_RETRY_CONFIG_INIT_DELAY_TIME_US": 1000, "GCS_RETRY_CONFIG_MAX_RETRIES": 2}
@@ -21,13 +21,13 @@ def remote(bucket):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=variables, **pipes) as child:
 
-        def run(*arguments, code=0):
+        def command_line(*arguments, code=0):
             print(json.dumps(arguments), file=child.stdin, flush=True)
             actual, output = json.loads(child.stdout.readline())
             assert actual == code, output
             return output
 
-        yield run
+        yield command_line
 
 
 def download(bucket, folder):
@@ -86,3 +86,25 @@ def test_a_record_each_update_costs_no_request(bucket, remote):
     metrics = bucket.objects["b/run [1]/metrics.jsonl"]
     assert len(metrics.splitlines()) == 301 and len(written) < 60
     assert sum(request.size for request in written if "metrics" in request.name) == 2 * len(metrics)
+
+
+def test_a_dataset_whose_preparation_was_killed_is_prepared_again(bucket):
+    program = [
+        "-c",
+        "import dist_train as dt, datasets\n"
+        "print('SIZE', dt.data.tfds(datasets.Numbers(data_dir='gs://b/data')).size)",
+    ]
+
+    def kill_before_the_shards_are_in_place(request):
+        if request.verb == "copy" and "1.0.0/numbers-train" in request.name:
+            first.kill()
+            return 503
+        return None
+
+    bucket.fault = kill_before_the_shards_are_in_place
+    first = start(program=program, env=bucket.environment)
+    finish(first, -9)
+    assert "b/data/numbers/1.0.0/dataset_info.json" in bucket.objects
+    bucket.fault = lambda request: None
+    assert "SIZE 23" in run(program=program, env=bucket.environment)
+    assert not any(name.endswith(".preparing") for name in bucket.objects)

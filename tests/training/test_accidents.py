@@ -3,12 +3,13 @@
 import functools
 import shutil
 import signal
+import subprocess
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import config, scalar_task, trained, w
+from helpers import config, regression, scalar_task, trained, w
 from processes import (
     SMALL,
     TESTS,
@@ -16,8 +17,10 @@ from processes import (
     final_tensors,
     finish,
     is_idle,
+    need_programs,
     records,
     start,
+    start_group,
     wait_for,
     wait_for_pid,
 )
@@ -178,3 +181,63 @@ def test_a_run_whose_input_blocks_can_be_ended(tmp_path, numbers, code):
         process.send_signal(number)
         wait_for(lambda: is_idle(process.pid))
     finish(process, code)
+
+
+@pytest.mark.slow
+def test_a_hook_that_fails_on_one_worker_lets_the_group_save(tmp_path):
+    act = {"ACT": f"1 6 raise {tmp_path / 'marker'}"}
+    chief, other = start_group("train", SMALL, f"--workdir={tmp_path}/run", env=act)
+    assert "socket is dead" in finish(other, 1) and "another worker" in finish(chief, 1)
+    assert final_tensors(tmp_path / "run")["optimizer/objective_0/iteration"] == 6
+
+
+def test_looking_at_a_run_writes_nothing_to_it(tmp_path, cli):
+    trained(ONES, settings(tmp_path / "run"))
+    (tmp_path / "run/lock").unlink(missing_ok=True)
+    before, workdir = contents(tmp_path / "run"), f"--workdir={tmp_path}/run"
+    assert "finished" in cli("status", workdir)
+    cli("logs", workdir)
+    cli("report", workdir, f"--to={tmp_path}/page.html")
+    assert contents(tmp_path / "run") == before
+
+
+def test_the_best_of_another_model_no_longer_applies(tmp_path):
+    def task(width=2):
+        made = regression(width)
+        scale = 1 if width == 2 else 100
+        return dt.Task(**vars(made) | {"eval_data": (made.eval_data[0], scale * made.eval_data[1])})
+
+    trained(task, settings(tmp_path, steps=1))
+    trained(task, settings(tmp_path, steps=2, allow_changes=True), params={"width": 3})
+    assert dt.Runner.open(tmp_path, "best", task=task).step == 2
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A disk of 1 MiB, with a function that fills it and one that frees it again."""
+    need_programs("mount", root=True)
+    (disk := tmp_path / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", disk], check=True)
+
+    def fill():
+        with pytest.raises(OSError, match="No space"):
+            (disk / "ballast").write_bytes(bytes(2**21))
+
+    yield disk, fill, (disk / "ballast").unlink
+    subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_a_full_disk_is_named_and_a_retry_works(small_disk):
+    disk, fill, free = small_disk
+    runner = trained(ONES, settings(None))
+    actions = [
+        lambda: export(runner, str(disk / "model")),
+        lambda: dt.sweep(ONES, settings(disk / "sweep"), {"epochs": [1]}),
+    ]
+    for action in actions:
+        fill()
+        with pytest.raises(dt.StorageError, match="Free some space"):
+            action()
+        free()
+        action()
+    assert tf.saved_model.load(str(disk / "model"))([2.0]) == -8

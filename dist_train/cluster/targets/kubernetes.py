@@ -60,7 +60,14 @@ class Kubernetes(Target):
         self.stop()  # A Job cannot be changed, so an earlier one that has ended makes way.
         done = process.call(self._kubectl(*_CREATE), objects.encode())
         if done.returncode:
-            self.stop()  # The other objects may have been made.
+            try:
+                self.stop()  # The other objects may have been made.
+            except Unreachable as error:
+                by_hand = shlex.join(["dist-train", "stop", f"--workdir={self.launch.workdir}"])
+                raise Unreachable(
+                    f"Creating the job failed: {done.stderr}\n{error}\nSome of it may be left. "
+                    f"To remove that, run: {by_hand}"
+                ) from None
             raise UsageError(f"Kubernetes refused the job, and nothing is left: {done.stderr}")
         if done.stderr:  # Such as a security policy that will keep the pods from being made.
             console.warn(done.stderr.removeprefix("Warning: "))

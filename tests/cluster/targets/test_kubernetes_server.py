@@ -4,7 +4,7 @@ import json
 import subprocess
 
 import pytest
-from processes import need, wait_for
+from processes import CLUSTER_PROGRAMS, need, wait_for
 from stand_ins import gcs, kubernetes
 
 pytestmark = pytest.mark.slow
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def kubectl(tmp_path, monkeypatch):
-    need((kubernetes.PROGRAMS / "kube-apiserver").exists(), "`make kubernetes`")
+    need((CLUSTER_PROGRAMS / "kube-apiserver").exists(), "`make clusters`")
     need(gcs.is_isolated(), "a network of its own: run it under unshare --net")
     (folder := tmp_path / "cluster").mkdir()
     with kubernetes.serving(folder) as environment:
