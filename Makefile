@@ -6,7 +6,7 @@ PYTEST := -m pytest -n auto --maxprocesses=4 --dist=worksteal
 CLIENTS := $(VENV)-clusters
 export CLUSTER_PROGRAMS ?= $(abspath $(CLIENTS))/bin
 
-.PHONY: clusters install demo quick test tpu-compiler gpu-compiler test-oldest lint benchmark
+.PHONY: clusters install demo quick test tpu-compiler gpu-compiler test-oldest test-libtpu lint benchmark
 
 install: $(VENV)/installed
 
@@ -22,7 +22,11 @@ quick: install
 	$(BIN)/python $(PYTEST) -m "not slow"
 
 test: install
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m "not libtpu"
+
+# Apart from the others, since the package index that CI uses does not serve libtpu.
+test-libtpu: tpu-compiler $(VENV)-tpu/installed
+	$(BIN)/python $(PYTEST) -m libtpu
 
 tpu-compiler: install
 	$(BIN)/dist-train check --install_compiler

@@ -118,6 +118,13 @@ def need_programs(*names, root=False):
         need(shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin"), name)
 
 
+def jax_python():
+    """An interpreter that has JAX. Either compiler's environment serves."""
+    platform = "tpu" if compiler.is_installed("tpu") else "gpu"
+    need_compiler(platform)
+    return compiler.python(platform)
+
+
 def need_compiler(platform):
     need(compiler.is_installed(platform), f"the compiler that `make {platform}-compiler` installs")
 

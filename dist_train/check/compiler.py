@@ -88,7 +88,10 @@ def install(platform: str = "tpu") -> None:
             ],
         ):
             if subprocess.call(command):
-                raise Error(f"`{' '.join(command)}` failed. The {name} needs Linux on x86-64.")
+                raise Error(
+                    f"`{' '.join(command)}` failed. The {name} needs Linux on x86-64, and a "
+                    "package index that serves those packages."
+                )
         open(_receipt(platform), "w").close()
     console.say(f"The {name} is ready.")
 

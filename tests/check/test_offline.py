@@ -84,7 +84,11 @@ class Words(tf.Module):
 
 @pytest.mark.parametrize(
     ("target", "precision"),
-    [("v5e-2", "float32"), ("v5e-8", "mixed_bfloat16"), ("h100", "mixed_bfloat16")],
+    [
+        pytest.param("v5e-2", "float32", marks=pytest.mark.libtpu),
+        pytest.param("v5e-8", "mixed_bfloat16", marks=pytest.mark.libtpu),
+        ("h100", "mixed_bfloat16"),
+    ],
 )
 def test_digits_compiles(cli, target, precision):
     need_compiler(compiler.Target.parse(target).platform)
@@ -98,6 +102,7 @@ def test_digits_compiles(cli, target, precision):
     assert re.search("training +compiles, and fits.*\n.*evaluation +compiles, and fits", output)
 
 
+@pytest.mark.libtpu
 def test_a_task_too_large_for_the_chip_fails_and_is_told_what_fits(capsys):
     """Each example keeps a 4096² float32 matrix, 64 MiB, so 16 GiB hold 256 at the very most."""
 
@@ -134,18 +139,28 @@ def test_an_op_that_does_not_compile_is_named_with_the_users_line(capsys, target
     assert re.search(rf"op AsString .* made at {__file__}:{line}\b", capsys.readouterr().out)
 
 
-@pytest.mark.parametrize("task", ["cnn", "lstm"])
-def test_the_programs_have_their_collective_and_row_counts_and_compile_for_a_v5e(task):
-    need_compiler("tpu")
+def full_and_short_programs(task):
     target, config = compiler.Target.parse("v5e-2"), dt.Config(batch_size=8, accumulation_steps=2)
     engine = tracing.build(getattr(gate_tasks, task), {}, config, target)
-    full, short = (program.lower() for program in tracing.programs(engine, engine.pipeline, True))
+    return [program.lower() for program in tracing.programs(engine, engine.pipeline, True)]
+
+
+@pytest.mark.parametrize("task", ["cnn", "lstm"])
+def test_the_programs_have_their_collective_and_row_counts(task):
+    full, short = full_and_short_programs(task)
     assert full.count("stablehlo.all_reduce") == short.count("stablehlo.all_reduce") == 1
     assert short.count("stablehlo.case") > full.count("stablehlo.case")  # On the row counts.
-    with compiler.started(target) as ask:
-        assert ask(text=short, replicas=2)["bytes"] > 0
 
 
+@pytest.mark.libtpu
+@pytest.mark.parametrize("task", ["cnn", "lstm"])
+def test_the_program_of_a_short_update_compiles_for_a_v5e(task):
+    need_compiler("tpu")
+    with compiler.started(compiler.Target.parse("v5e-2")) as ask:
+        assert ask(text=full_and_short_programs(task)[1], replicas=2)["bytes"] > 0
+
+
+@pytest.mark.libtpu
 def test_variables_are_counted_once_since_they_are_updated_in_place(capsys):
     """Adam's 48 MiB of weights and moments would come to 96 as both arguments and results."""
     need_compiler("tpu")

@@ -21,6 +21,7 @@ def test_a_run_trains_with_op_determinism_on():
     assert "w is -4.5" in run(program=["-c", DETERMINISTIC])
 
 
+@pytest.mark.libtpu
 def test_the_tensorflow_for_tpus_trains_on_a_cpu_though_it_has_no_xla_for_one():
     python = ROOT / ".venv-tpu/bin/python"
     need(os.path.exists(python), "the TPU requirements: make .venv-tpu/installed")

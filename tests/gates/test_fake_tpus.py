@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from processes import TESTS, need_compiler, need_programs, result_of, run
+from processes import TESTS, jax_python, need_programs, result_of, run
 
 pytestmark = pytest.mark.slow
 
@@ -25,14 +25,14 @@ def test_training_and_evaluation_get_as_far_as_needing_a_chip():
 
 
 def test_digits_reaches_its_usual_accuracy():
-    need_compiler("tpu")
+    jax_python()
     output = run("command_line", "train", "--task=digits", "--tpu=local", program=CASES)
     assert "TPUStrategy on 2 TPU replicas" in output
     assert float(re.findall(r"step 690/690  eval .* accuracy (\S+)", output)[0]) >= 0.97
 
 
 def test_on_a_pod_each_source_gives_each_example_once_across_a_resume(tmp_path, prepared):
-    need_compiler("tpu")
+    jax_python()
     found = result_of(run("on_a_pod", tmp_path, prepared["tfrecord"], program=CASES))
     assert "calls Python" in found.pop("generator")
     # The hosts of per_worker give 4 and 3 examples while they last: updates of 7, 7, 4 and 3.

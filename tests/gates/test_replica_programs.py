@@ -4,17 +4,15 @@ import os
 import subprocess
 
 import pytest
-from processes import ROOT, need_compiler, run
-
-from dist_train.check import compiler
+from processes import ROOT, jax_python, run
 
 pytestmark = pytest.mark.slow
 
 
 def test_an_exported_gpu_program_reaches_the_cpus_losses_without_tensorflow(tmp_path):
-    need_compiler("tpu")
+    python = jax_python()
     script, only = ROOT / "benchmarks/replica_programs.py", ("--workloads", "cnn")
     run("export", tmp_path, *only, program=[script])
-    command = [compiler.python("tpu"), script, "run", tmp_path, *only, "--rounds=1"]
+    command = [python, script, "run", tmp_path, *only, "--rounds=1"]
     table = subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, text=True)
     assert "| cnn | dist_train | cpu |" in table and "| cnn | JAX | cpu |" in table

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from gates import gate_tasks
 from helpers import config, trained
-from processes import need_compiler
+from processes import jax_python
 from stand_ins import chip
 
 import dist_train as dt
@@ -22,7 +22,7 @@ NOT_SCORES = ("split", "time", "examples_per_second")
 
 @pytest.fixture(scope="module")
 def tpu():
-    need_compiler("tpu")
+    jax_python()
     return chip.install(made_up_tpu.__wrapped__(2))
 
 

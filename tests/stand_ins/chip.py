@@ -13,6 +13,7 @@ import threading
 import weakref
 
 import tensorflow as tf
+from processes import jax_python
 
 from dist_train.check import compiler
 from dist_train.compat.programs import HOST, Program
@@ -23,7 +24,7 @@ _lock = threading.Lock()
 @functools.cache
 def _server():
     script = pathlib.Path(__file__).with_name("chip_server.py")
-    command = [compiler.python("tpu"), "-I", script, compiler.SCRIPT]
+    command = [jax_python(), "-I", script, compiler.SCRIPT]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 

@@ -8,6 +8,7 @@ import threading
 import urllib.parse
 
 from processes import CLUSTER_PROGRAMS
+
 from stand_ins import gcs
 
 _PLACE = re.compile(r"/v2/(projects/[^/]+/locations/[^/]+)/(\w+)(?:/([^:]+))?(:\w+)?")

@@ -43,7 +43,7 @@ def test_passing_errors_cost_nothing_and_the_tpu_is_deleted(zone, tmp_path):
     zone.errors["POST nodes"] = [(429, "RESOURCE_EXHAUSTED", per_minute)]
     zone.outcomes["POST nodes"] = ["There is no more capacity in the zone"]
     output = finish(launch(zone, "--spot"))
-    assert "Trying again" in output and "waiting for capacity" in output
+    assert "waiting for capacity" in output  # gcloud repeats the 429 by itself, without a word.
     assert zone.requests.count("POST nodes") == 3 and not zone.nodes
     copy, _, run = (tmp_path / "calls").read_text().rpartition("\nssh ")
     assert "bundle.tar.gz" in copy and "ConnectTimeout=4" in run and "cluster.agent" in run
