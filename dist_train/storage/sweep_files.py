@@ -30,7 +30,11 @@ def stored_trials(sweep: Workdir) -> list[dict[str, Any]]:
 
 def free_numbers(sweep: Workdir) -> Iterator[int]:
     """The numbers whose folders are absent or empty, lowest first."""
-    return (n for n in itertools.count() if not files.listdir(trial_workdir(sweep, n).path))
+    for number in itertools.count():
+        with files.explained("list", path := trial_workdir(sweep, number).path):
+            is_free = not files.listdir(path)
+        if is_free:
+            yield number
 
 
 def store_trial(sweep: Workdir, trial: Mapping[str, Any]) -> None:

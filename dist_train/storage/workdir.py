@@ -11,7 +11,7 @@ from typing import Any
 
 import filelock
 
-from dist_train.errors import DamagedError, DivergedError, Interrupted, StorageError, UsageError
+from dist_train.errors import DamagedError, DivergedError, Interrupted, UsageError
 from dist_train.storage import files, records
 
 FORMAT = 2
@@ -175,12 +175,13 @@ class Workdir:
                 raise filelock.Timeout(self.path)
         except filelock.Timeout:
             raise self._taken() from None
-        except StorageError:
-            raise
-        except OSError as error:
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise UsageError(
                 f"The workdir {self.path} cannot be written: {error}. Choose another."
             ) from None
+        except OSError:  # The store's fault, which may pass, and no reason to fail a trial.
+            with storage_errors(self.path):
+                raise
         try:
             yield
         finally:
