@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import unittest.mock
 
 import runtime_settings  # noqa: F401  # isort: skip  (It sets the environment.)
 import arena
@@ -24,6 +25,7 @@ from workloads import WORKLOADS
 
 import dist_train as dt
 from dist_train.distribute import strategy
+from dist_train.model import planning
 from dist_train.recipes.builders import FashionMnistFiles
 from dist_train.recipes.fashion_mnist import fashion_mnist
 from dist_train.storage import checkpoint, checkpoint_writer, files
@@ -212,7 +214,70 @@ def many_models(given, folder):
     )
 
 
+def large_models(given, folder):
+    """Resident memory from the 2nd to the 5th language model that XLA compiles in one process."""
+    settings = dt.Config(batch_size=8, steps=2, cpu_devices=2, jit_compile=True, quiet=True)
+    resident = []
+    for _ in range(5):
+        dt.Runner("language_model", settings, {"blocks": 4, "width": 256}).train(2)
+        resident.append(psutil.Process().memory_info().rss / MIB)
+    return f"{resident[-1] - resident[1]:+.0f} MiB"
+
+
+def self_check(given, folder):
+    """The self-check's share of the time to the first update, in a process that is warm."""
+    shares, verdict = {}, planning.settle
+
+    def settle(*arguments):
+        began = time.perf_counter()
+        analysis = verdict(*arguments)
+        spent.append(time.perf_counter() - began)
+        return analysis
+
+    with unittest.mock.patch.object(planning, "settle", settle):
+        for name in ("tiny", "mlp", "cnn", "transformer"):
+            spent = []
+            whole = [timed(lambda name=name: ours.build(WORKLOADS[name])(1)) for _ in range(3)]
+            shares[name] = max(part / total for part, total in zip(spent, whole, strict=True))
+    return ", ".join(f"{share:.1%} for {name}" for name, share in shares.items())
+
+
+def gathering(name: str = "mlp", whole: bool = True, to: str = ""):
+    hooks = [lambda runner, event: files.write_json(to, peak_bytes())] if to else []
+    return dataclasses.replace(ours.task(WORKLOADS[name]), whole_batch=whole, hooks=hooks)
+
+
+def whole_batch_time(given, folder):
+    """One loss on the whole-batch path and off it, in turns."""
+    ratios = {}
+    for name in ("mlp", "cnn", "transformer"):
+        settings = ours.config(WORKLOADS[name], jit_compile=False)
+        runners = [
+            dt.Runner(gathering, settings, {"name": name, "whole": x}) for x in (True, False)
+        ]
+        rounds = [[timed(lambda r=runner: r.train(20)) for runner in runners] for _ in range(8)]
+        ratios[name] = statistics.median(whole / apart for whole, apart in rounds[1:])
+    return ", ".join(f"{ratio:.2f}× for {name}" for name, ratio in ratios.items())
+
+
+def whole_batch_memory(given, folder):
+    """Peak memory of `cnn` on the whole-batch path, at one micro-batch size."""
+    peaks = []
+    for count in (2, 32):
+        command(
+            *("train", f"--task={__file__}:gathering", "--set=name=cnn", f"--set=to={folder}/peak"),
+            *(f"--batch_size={32 * count}", f"--accumulation_steps={count}", "--steps=4"),
+            "--cpu_devices=2",
+        )
+        peaks.append(json.loads((folder / "peak").read_text()) / MIB)
+    return f"{peaks[0]:.0f} MiB with 2 micro-batches, {peaks[1]:.0f} MiB with 32"
+
+
 CASES = [
+    large_models,
+    self_check,
+    whole_batch_time,
+    whole_batch_memory,
     many_models,
     first_update,
     memory_by_micro_batches,

@@ -168,6 +168,9 @@ class Config:
     profile_steps: str | None = setting(
         None, "Profile from one step to another, as in 10,20", str, pattern=r"\d+,\d+"
     )
+    self_check: bool = setting(
+        True, "Test on a few examples that the losses and metrics survive cutting a batch", bool
+    )
     quiet: bool = setting(False, "Print warnings only", bool)
 
     def __post_init__(self) -> None:

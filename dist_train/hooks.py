@@ -9,9 +9,13 @@ from typing import Any
 
 from dist_train.errors import UsageError, suggest
 
-_HIGH_IS_GOOD = re.compile(
-    r"acc|auc|precision|recall|f1|f_?beta|iou|io_u|r2|similarity|correlation|sensitivity"
-    r"|specificity|true_(pos|neg)"
+# The last such word in a score's name tells which way is better.
+_DIRECTION = re.compile(
+    r"(?<![a-z0-9])(?:(?P<high>[a-z0-9]*(?:acc|accuracy|auc|auroc|precision|recall|f1|f_?beta|io_?u"
+    r"|similarity|correlation|sensitivity|specificity|dice|psnr|ssim|bleu|ndcg)(?:score)?"
+    r"|r2(?:score)?|rouge[a-z]*|jaccard|mcc|mrr|kappa|reward|true_(?:pos|neg)[a-z]*)"
+    r"|[a-z0-9]*(?:loss|error|err|mae|mse|mape|msle|entropy|perplexity|divergence|hinge|distance)"
+    r"|ppl|nll|kld?|wer|cer|huber|poisson|log_?cosh|false_(?:pos|neg)[a-z]*)[0-9]*(?![a-z0-9])"
 )
 
 
@@ -45,14 +49,26 @@ def sign(monitor: str, mode: str) -> int:
     if mode not in ("auto", "min", "max"):
         raise UsageError(f"mode={mode!r} is not valid. It takes: auto, min, max.")
     if mode == "auto":
-        return -1 if _HIGH_IS_GOOD.search(monitor.lower()) and "loss" not in monitor else 1
+        mode = direction(monitor) or "min"
     return -1 if mode == "max" else 1
+
+
+def direction(monitor: str) -> str | None:
+    """`max` or `min`, if a score's name tells."""
+    words = list(_DIRECTION.finditer(monitor.lower()))
+    return ("max" if words[-1]["high"] else "min") if words else None
 
 
 def read_score(metrics: Mapping[str, Any], monitor: str) -> float:
     if monitor not in metrics:
         raise UsageError(f"No score is named {monitor!r}. {suggest(monitor, metrics)}")
-    return float(metrics[monitor])
+    if isinstance(metrics[monitor], list) and len(metrics[monitor]) != 1:
+        raise UsageError(
+            f"The score {monitor!r} has {len(metrics[monitor])} values, so it cannot say which "
+            'evaluation is best. Monitor one number, as F1Score(average="macro") gives.'
+        )
+    score = metrics[monitor]
+    return float(score[0] if isinstance(score, list) else score)
 
 
 class EarlyStopping:
@@ -62,6 +78,7 @@ class EarlyStopping:
         self, monitor: str = "loss", patience: int = 3, min_delta: float = 0.0, mode: str = "auto"
     ) -> None:
         self.monitor = monitor
+        self.mode = mode
         self.patience = patience
         self.min_delta = min_delta
         self._sign = sign(monitor, mode)

@@ -1,13 +1,14 @@
 """The runner: the object that programs train with."""
 
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import tensorflow as tf
 
 from dist_train import runtime
-from dist_train.compat import cleanup
+from dist_train.compat import cleanup, draws
 from dist_train.config import HARDWARE, Config, merge
 from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import group_of
@@ -50,9 +51,10 @@ class Runner:
         self._set_up(config or Config(), strategy)
         config, files = self.config, self._files
         stored = files.load()
-        self._run = run = RunState(
-            task, params or {}, config, self._group, hooks, stored, files.memory_note()
-        )
+        with self._generators.in_use():
+            self._run = run = RunState(
+                task, params or {}, config, self._group, hooks, stored, files.memory_note()
+            )
         if config.epochs is not None:
             Schedule(config).check(run.engine.pipeline)
         if stored:
@@ -90,9 +92,10 @@ class Runner:
         own: dict[str, Any] = {"workdir": None, "profile_steps": None, "allow_changes": True}
         runner = cls.__new__(cls)
         runner._set_up(Config(**merge(inherited, settings) | own), None)
-        runner._run = RunState(
-            task or described["task"], params or {}, runner.config, runner._group, (), stored
-        )
+        with runner._generators.in_use():
+            runner._run = RunState(
+                task or described["task"], params or {}, runner.config, runner._group, (), stored
+            )
         runner._run.check_weights(stored, "Give the task and parameters that it was trained with.")
         return runner
 
@@ -148,13 +151,15 @@ class Runner:
             self._run.progress.stopped_under = None
         self._controller = Controller(self._run, Schedule(self.config, until), self._files)
         try:
-            return self._controller.train(self)
+            with self._working():
+                return self._controller.train(self)
         finally:
             self._controller = None
 
     def evaluate(self, data: Any = None) -> dict[str, Any]:
         """Returns the loss and metrics on `data`, or on the task's `eval_data`."""
-        scores = self.engine.evaluate(data, should_stop=lambda: False)
+        with self._working():
+            scores = self.engine.evaluate(data, should_stop=lambda: False)
         assert scores is not None
         return scores
 
@@ -166,6 +171,8 @@ class Runner:
         self,
         params: Mapping[str, Any] | None = None,
         weights: Sequence[Any] | Mapping[str, Any] | None = None,
+        *,
+        fresh_optimizer: bool = False,
     ) -> None:
         """Calls the task function again and carries the run over. On failure nothing changes.
 
@@ -174,18 +181,29 @@ class Runner:
             weights: New values, as a list in the model's order or a dict by path. Their
                 optimizer slots start fresh. Weights left out or `None` keep the part of
                 their old values and slots that still fits.
+            fresh_optimizer: Whether the optimizers start anew, with their schedules at 0.
         """
         params = dict(params or {})
         cleanup.collect()
-        if self._controller:
-            self._run.rebuild(params, weights)
-            self._controller.save_soon = True
+        is_idle = self._controller is None
+        with self._files.running(self._run) if is_idle else contextlib.nullcontext():
+            with self._generators.in_use():
+                self._run.rebuild(params, weights, fresh_optimizer)
             self._files.mark("rebuild", self.step, params=parameters.encode(params))
-        else:
-            with self._files.running(self._run):
-                self._run.rebuild(params, weights)
-                self._files.mark("rebuild", self.step, params=parameters.encode(params))
+            if self._controller:
+                self._controller.save_soon = True
+            else:
                 self._run.save(self._files.saver)
+
+    @contextlib.contextmanager
+    def _working(self) -> Iterator[None]:
+        """The time in which control is ours, and not the user's program's."""
+        self._run.notices.compare(self.engine)
+        try:
+            with self._generators.in_use():
+                yield
+        finally:
+            self._run.notices.remember(self.engine)
 
     def _set_up(self, config: Config, strategy: tf.distribute.Strategy | None) -> None:
         if not isinstance(config, Config):
@@ -200,6 +218,7 @@ class Runner:
         self._group = group_of(self.strategy)
         self._files = RunFiles(config, self._group)
         self._controller = None
+        self._generators = draws.GlobalGenerators()
         self._say(f"Using {strategies.describe(self.strategy)}.")
 
     def _announce_resume(self) -> None:

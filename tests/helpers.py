@@ -112,7 +112,7 @@ def reference(task, start, whole_batches, loss, build=None):
     `loss(model, batch)` is the scalar objective, and `start` holds the first weights.
     """
     made = task()
-    model, optimizer = made.model, made.optimizer
+    model, optimizer = made.model, made.optimizer or made.objectives[0].optimizer
     (build or loss)(model, whole_batches[0])
     variables = model.weights if isinstance(model, keras.Layer) else model.variables
     for variable, value in zip(variables, start, strict=True):

@@ -1,5 +1,6 @@
 """Measures how far a task's update is from one device's on the whole batch."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dist_train.check import reference
 from dist_train.check.findings import Findings
+from dist_train.compat import draws, keras_passes
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine.engine import Engine
 from dist_train.model import paths
@@ -31,52 +34,58 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
             "exactness", "not compared, since no worker has the whole batch of per_worker data"
         )
         return
-    ours = _reduced_gradients(engine)
     device = group.host if group.policy.static_shapes else group.devices[0]
-    alone = dataclasses.replace(
-        config, accumulation_steps=1, micro_batch_size=None, shard_optimizer=False
-    )
-    alone = alone if config.batch_size else config
+    alone = dataclasses.replace(config, shard_optimizer=False, self_check=False)
+    if config.batch_size:
+        alone = dataclasses.replace(alone, accumulation_steps=1, micro_batch_size=None)
+    coarsest = [config.precision.removeprefix("mixed_"), config.reduce_dtype]
+    coarsest += [layer.compute_dtype for layer in paths.layers(engine.built.task.model).values()]
+    # GPUs and TPUs multiply float32 matrices in fewer bits.
+    rounding = max(_ROUNDING.get(name, 0) for name in [*coarsest, group.policy.matmul_dtype])
     try:
         built = BuiltTask(
             function, params, alone, WorkerGroup(tf.distribute.OneDeviceStrategy(device))
         )
         for own, theirs in zip(built.weights.values(), engine.built.weights.values(), strict=True):
             own.assign(group.parts(paths.backing(theirs))[0])
-        expected = _whole_batch_gradients(built, engine)
+        distance, worst = _distance(engine, built)
+        summary = f"the gradient is {distance:.1e} from one device's on the whole batch"
+        causes = _expected_causes(engine) if distance > rounding else []
+        if causes:  # They must not excuse anything else.
+            with contextlib.ExitStack() as stack:
+                for objective in engine.built.objectives:
+                    stack.enter_context(objective.plain())
+                distance, worst = _distance(engine, built, plain=True)
+            summary += f", since {'; '.join(causes)}. Without those it is {distance:.1e}"
     except tf.errors.ResourceExhaustedError:
         findings.note(
             "exactness",
-            (
-                "not compared, since the whole batch does not fit on one device. Try a "
-                "smaller batch_size"
-            ),
+            "not compared, since the whole batch does not fit on one device. Try a smaller "
+            "batch_size",
         )
         return
-
-    gaps = {name: float(np.linalg.norm(ours[name] - value)) for name, value in expected.items()}
-    distance = np.linalg.norm(list(gaps.values())) / max(
-        float(np.linalg.norm([np.linalg.norm(v) for v in expected.values()])), 1e-30
-    )
-    coarsest = [config.precision.removeprefix("mixed_"), config.reduce_dtype]
-    # GPUs and TPUs multiply float32 matrices in fewer bits.
-    coarsest.append(group.policy.matmul_dtype)
-    summary = f"the gradient is {distance:.1e} from one device's on the whole batch"
     if not np.isfinite(distance):
         findings.note("exactness", "not compared, since the first gradient is not finite")
-    elif distance <= max(_ROUNDING[name] for name in coarsest):
-        findings.ok("exactness", summary)
-    elif causes := _expected_causes(engine):
-        findings.note("exactness", f"{summary}. That is expected: {'; '.join(causes)}")
+    elif distance <= rounding:
+        (findings.note if causes else findings.ok)("exactness", summary)
     else:
-        worst = ", ".join(sorted(gaps, key=gaps.__getitem__, reverse=True)[:3])
         findings.fault(
             "exactness",
-            (
-                f"{summary}, most of all in {worst}. Look for a layer or loss that mixes "
-                "examples, or sums over them"
-            ),
+            f"{summary}, most of all in {worst}. Look for a layer or loss that mixes examples",
         )
+
+
+def _distance(engine: Engine, alone: BuiltTask, plain: bool = False) -> tuple[float, str]:
+    """The relative distance between the two gradients, and the variables that differ most."""
+    ours = _reduced_gradients(engine)
+    with contextlib.ExitStack() as stack:
+        for taken_out in (draws.made_constant, keras_passes.frozen_statistics) if plain else ():
+            stack.enter_context(taken_out())
+        expected = _whole_batch_gradients(alone, engine)
+    gaps = {name: float(np.linalg.norm(ours[name] - value)) for name, value in expected.items()}
+    size = max(float(np.linalg.norm([np.linalg.norm(v) for v in expected.values()])), 1e-30)
+    worst = ", ".join(sorted(gaps, key=gaps.__getitem__, reverse=True)[:3])
+    return float(np.linalg.norm(list(gaps.values()))) / size, worst
 
 
 def _named(
@@ -113,7 +122,7 @@ def _whole_batch_gradients(built: BuiltTask, engine: Engine) -> dict[str, np.nda
     found: dict[str, np.ndarray] = {}
     batch = next(iter(pipeline.local_dataset(0, 0)))
     pieces = [batch.micro_batch(index, pipeline.format) for index in np.flatnonzero(batch.rows)]
-    if not pipeline.format.varying:
+    if not (pipeline.format.varying or pipeline.format.kept_whole):
         pieces = [[tf.concat(column, 0) for column in zip(*pieces, strict=True)]]
     for analysis, own, optimizer in zip(
         built.analyses, engine.built.analyses, engine.optimizers, strict=True
@@ -124,24 +133,9 @@ def _whole_batch_gradients(built: BuiltTask, engine: Engine) -> dict[str, np.nda
             for v, twin in zip(analysis.variables, own.variables, strict=True)
             if id(twin) in trained
         ]
-        with (
-            built.group.strategy.scope(),
-            tf.device(built.group.devices[0]),
-            tf.GradientTape() as tape,
-        ):
-            passes = [
-                analysis.objective.run(pipeline.format.assemble(piece), True).terms
-                for piece in pieces
-            ]
-            loss = analysis.objective.penalty()
-            for name in analysis.terms:
-                total, weight = (
-                    tf.add_n([terms[name][part] for terms in passes]) for part in (0, 1)
-                )
-                loss += tf.cast(tf.math.divide_no_nan(total, weight), tf.float32)
-        gradients = tape.gradient(
-            loss, [paths.backing(v) for v in variables], unconnected_gradients="zero"
-        )
+        batches = [pipeline.format.assemble(piece) for piece in pieces]
+        with built.group.strategy.scope(), tf.device(built.group.devices[0]):
+            gradients = reference.gradients(built.task, analysis.objective, batches, variables)
         found |= {
             name: value.ravel()
             for name, value in _named(built, analysis, variables, gradients).items()

@@ -9,9 +9,10 @@ import tensorflow as tf
 from dist_train.check import exactness
 from dist_train.check.findings import Findings, size
 from dist_train.config import Config
+from dist_train.data import repeatability
 from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import group_of
-from dist_train.engine import autotune
+from dist_train.engine import autotune, caveats
 from dist_train.engine.engine import Engine
 from dist_train.host import hardware
 from dist_train.model.built_task import BuiltTask
@@ -39,6 +40,13 @@ def check(task: Any, params: Mapping[str, Any], config: Config) -> Findings:
         ),
     )
 
+    built = engine.built
+    for text in built.warnings:
+        findings.fault("task", text)
+    for text in built.notes + caveats.of_batch_norm(built, pipeline):
+        findings.note("task", text)
+    for text in repeatability.warnings(pipeline, reads_twice=True):
+        findings.fault("data", text)
     exactness.compare(findings, engine, function, params)
     _run(findings, engine, cursor)
     if not group.policy.static_shapes:

@@ -1,4 +1,4 @@
-"""Every private TensorFlow and Keras name that we use. tests/test_internals.py pins each."""
+"""Single uses of private TensorFlow and Keras names. tests/compat pins each."""
 
 import contextlib
 import itertools
@@ -48,9 +48,13 @@ def set_mask(tensor: Any, mask: Any) -> None:
     tensor._keras_mask = mask
 
 
-def take_added_losses(layer: keras.Layer) -> list[Any]:
-    """Returns and forgets what `add_loss` and activity regularisers have left on a layer."""
-    losses = [loss for part in layer._flatten_layers() for loss in part._get_own_losses()]
+def take_added_losses(layer: keras.Layer) -> dict[tuple[int, int], Any]:
+    """Returns and forgets what `add_loss` has left on a layer, by sublayer `id` and position."""
+    losses = {
+        (id(part), position): loss
+        for part in layer._flatten_layers()
+        for position, loss in enumerate(part._get_own_losses())
+    }
     layer._clear_losses()
     return losses
 
@@ -134,33 +138,6 @@ def share_decay_exclusion(optimizer: Any, variable: Any, stand_in: Any) -> None:
     excluded = getattr(optimizer, "_exclude_from_weight_decay", ())
     if optimizer._var_key(variable) in excluded:
         optimizer._exclude_from_weight_decay.add(optimizer._var_key(stand_in))
-
-
-def ends_in_batch(dataset: tf.data.Dataset) -> bool:
-    """Whether a dataset's last change of grouping was to batch it."""
-    while True:
-        kind = type(dataset).__name__.lower()
-        if "batch" in kind:
-            return "unbatch" not in kind
-        if "groupbywindow" in kind:  # As in bucket_by_sequence_length.
-            return True
-        inputs = dataset._inputs()
-        if not inputs or any(word in kind for word in ("flatmap", "interleave", "window")):
-            return False
-        dataset = inputs[0]
-
-
-def dataset_operations(dataset: tf.data.Dataset) -> set[str]:
-    """The kinds of op in a pipeline, in the pipelines that it captures too."""
-    serialized = dataset._as_serialized_graph(
-        external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
-    )
-    graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
-    return {
-        node.op
-        for nodes in (graph.node, *(f.node_def for f in graph.library.function))
-        for node in nodes
-    }
 
 
 @contextlib.contextmanager

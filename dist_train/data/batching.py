@@ -8,10 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.data.elements import ElementFormat, Leaves
-from dist_train.data.sources import DatasetSource, IndexedSource, Order, Source, numbered
+from dist_train.data.order import Order, numbered, plain
+from dist_train.data.sources import DatasetSource, IndexedSource, Source
 
 _BULK_VALUES = 2**16
-plain = tf.autograph.experimental.do_not_convert
+_UNEVEN = (
+    "A batch's members differ in length, though the first batch's did not. To have such batches "
+    "kept whole, start the data with one. The lengths:"
+)
 
 
 class ReplicaBatch(NamedTuple):
@@ -23,12 +27,15 @@ class ReplicaBatch(NamedTuple):
         extents: For batched data whose lengths vary, each micro-batch's own sizes after the
             row axis, per varying leaf.
         more: 1 if this worker has more data in this epoch, else 0.
+        shares: What each example carries of a whole-batch loss, whose slopes by the outputs
+            then follow the data in `leaves`.
     """
 
     leaves: Leaves
     rows: tf.Tensor
     extents: Leaves
     more: tf.Tensor
+    shares: Any = ()
 
     def micro_batch(self, index: Any, format: ElementFormat) -> list[tf.Tensor]:
         """The leaves of one micro-batch, cut down to their real sizes."""
@@ -42,21 +49,29 @@ class ReplicaBatch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class BatchLayout:
-    """How an update is divided. Without a `batch_size`, each element is a micro-batch."""
+    """How an update is divided.
+
+    Attributes:
+        batch_size: Unset: the elements are batches, and each is cut into `cuts` micro-batches.
+        piece: If set, replicas take this many examples in turn, and not an even share each. The
+            same examples then meet on any number of replicas.
+    """
 
     batch_size: int | None
     micro_batches: int
     replicas: int
+    piece: int | None = None
+    cuts: int = 1
 
     @property
     def stride(self) -> int:
         """The elements that one update takes from the source."""
-        return self.batch_size or self.micro_batches
+        return self.batch_size or self.micro_batches // self.cuts
 
     @property
     def rows(self) -> int:
         """The most examples that a replica takes at once, for unbatched data."""
-        return _ceil(_ceil(self.stride, self.micro_batches), self.replicas)
+        return self.piece or _ceil(_ceil(self.stride, self.micro_batches), self.replicas)
 
 
 def epoch_batches(
@@ -144,19 +159,28 @@ def _split(count: Any, parts: Any, index: Any) -> tuple[Any, Any]:
 def _plan(starts: Any, sizes: Any, replicas: int, own: range, width: Any) -> tuple[Any, Any]:
     """Each own replica's indices in the block, [replica, micro-batch, row], and its row counts."""
     offsets, rows = _split(sizes[None, :], replicas, tf.constant(list(own))[:, None])
-    indices = (starts + offsets)[..., None] + tf.range(width)
+    return _filled(starts + offsets, rows, width)
+
+
+def _filled(starts: Any, rows: Any, width: Any) -> tuple[Any, Any]:
+    indices = starts[..., None] + tf.range(width)
     filler = tf.where(rows[0, 0] > 0, indices[0, 0, 0], 0)
     return tf.where(tf.range(width) < rows[..., None], indices, filler), rows
 
 
 def _plan_rows(layout: BatchLayout, own: range, count: Any) -> tuple[Any, Any]:
-    # A short update uses fewer micro-batches, not smaller ones.
-    used = _ceil(tf.cast(count, tf.int64) * layout.micro_batches, layout.stride)
-    used = tf.maximum(tf.cast(used, tf.int32), 1)
     index = tf.range(layout.micro_batches)
-    starts, sizes = _split(count, used, index)
-    sizes = tf.where(index < used, sizes, 0)
-    indices, rows = _plan(starts, sizes, layout.replicas, own, layout.rows)
+    if layout.piece:
+        starts = (index * layout.replicas + tf.constant(list(own))[:, None]) * layout.piece
+        sizes = tf.clip_by_value(count - starts, 0, layout.piece)
+        indices, rows = _filled(starts, sizes, layout.piece)
+    else:
+        # A short update uses fewer micro-batches, not smaller ones.
+        used = _ceil(tf.cast(count, tf.int64) * layout.micro_batches, layout.stride)
+        used = tf.maximum(tf.cast(used, tf.int32), 1)
+        starts, sizes = _split(count, used, index)
+        sizes = tf.where(index < used, sizes, 0)
+        indices, rows = _plan(starts, sizes, layout.replicas, own, layout.rows)
     shape = [len(own), layout.micro_batches, layout.rows]
     return tf.ensure_shape(indices, shape), tf.ensure_shape(rows, shape[:2])
 
@@ -240,10 +264,13 @@ def _stacked_batches(
     def measure(element: Any) -> Any:
         leaves = format.flatten(element)
         extents = tuple(tf.shape(leaves[index])[1:] for index in format.varying)
-        return leaves, tf.shape(leaves[0])[0], extents
+        sizes = [tf.shape(leaf)[0] for leaf in leaves]
+        if len(sizes) > 1 and not format.is_fixed:
+            tf.debugging.Assert(tf.reduce_min(sizes) == tf.reduce_max(sizes), [_UNEVEN, sizes])
+        return leaves, sizes[0], extents
 
     batches = source.elements(order, start).map(_spread(measure, format.spec))
-    stacks = (batches.batch if format.is_fixed else batches.padded_batch)(layout.micro_batches)
+    stacks = (batches.batch if format.is_fixed else batches.padded_batch)(layout.stride)
     return stacks.map(plain(lambda *stack: (stack, tf.size(stack[1]))))
 
 
@@ -253,10 +280,11 @@ def _deal_batches(
     leaves, sizes, extents = stack
     height = leaves[0].shape[1] or tf.shape(leaves[0])[1]
     index = tf.range(layout.micro_batches)
-    present = tf.minimum(index, tf.size(sizes) - 1)
-    sizes = tf.where(index < count, tf.gather(sizes, present), 0)
-    width = _ceil(height, layout.replicas)
-    indices, rows = _plan(present * height, sizes, layout.replicas, own, width)
+    present = tf.minimum(index // layout.cuts, tf.size(sizes) - 1)
+    sizes = tf.where(index // layout.cuts < count, tf.gather(sizes, present), 0)
+    offsets, sizes = _split(sizes, layout.cuts, index % layout.cuts)
+    width = _ceil(_ceil(height, layout.cuts), layout.replicas)
+    indices, rows = _plan(present * height + offsets, sizes, layout.replicas, own, width)
     lead = [len(own), layout.micro_batches]
 
     def deal(leaf: tf.Tensor) -> tf.Tensor:

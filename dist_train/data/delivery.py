@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import internals
-from dist_train.data.batching import ReplicaBatch, empty_like, plain
+from dist_train.data.batching import ReplicaBatch, empty_like
+from dist_train.data.order import plain
 from dist_train.distribute.worker_group import WorkerGroup
 
 

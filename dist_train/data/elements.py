@@ -5,8 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_train.compat import internals
-from dist_train.data.sources import DatasetSource, Order, Source
+from dist_train.compat import datasets, internals
+from dist_train.data.order import Order
+from dist_train.data.sources import DatasetSource, Source
 from dist_train.errors import UsageError
 
 Leaves = tuple[tf.Tensor, ...]
@@ -17,11 +18,16 @@ class ElementFormat:
 
     Examples whose lengths vary get one more leaf for each varying one, which is true where
     the example is real. After padding it becomes that tensor's Keras mask.
+
+    Args:
+        kept_whole: The elements are batches that cannot be cut, such as a graph's nodes and
+            labels. Each travels as one example, with the shapes of its varying leaves.
     """
 
-    def __init__(self, spec: Any, batched: bool, keep_float64: bool) -> None:
+    def __init__(self, spec: Any, batched: bool, keep_float64: bool, kept_whole: bool) -> None:
         self.spec = spec
-        self.batched = batched
+        self.batched = batched = batched and not kept_whole
+        self.kept_whole = kept_whole
         self._keep_float64 = keep_float64
         specs = tf.nest.flatten(spec)
         for leaf in specs:
@@ -34,7 +40,7 @@ class ElementFormat:
         self.is_fixed = all(leaf.shape.is_fully_defined() for leaf in specs)
         self.shapes = [leaf.shape[1:] if batched else leaf.shape for leaf in specs]
         self.varying = [n for n, shape in enumerate(self.shapes) if not shape.is_fully_defined()]
-        self._masked = [] if batched else self.varying
+        self._masked = [] if batched or kept_whole else self.varying
         self._inputs = len(tf.nest.flatten(spec[0])) if isinstance(spec, tuple) else self._count
 
     def narrow(self, leaf: tf.Tensor) -> tf.Tensor:
@@ -53,15 +59,22 @@ class ElementFormat:
             axes = 1 + max(axis for axis, size in enumerate(sizes) if size is None)
             real = tf.ones(tf.shape(leaves[index])[:axes], tf.bool)
             leaves.append(tf.ensure_shape(real, sizes[:axes]))
+        if self.kept_whole:
+            leaves += [tf.shape(leaves[index], tf.int64) for index in self.varying]
         return tuple(leaves)
 
     def assemble(self, leaves: Sequence[tf.Tensor]) -> Any:
         """The micro-batch as the task sees it."""
         tensors = [
-            tf.cast(leaf, tf.int32) if spec.dtype == tf.int32 else leaf  # See `WithHostHeader`.
+            _as_int32(leaf) if spec.dtype == tf.int32 != leaf.dtype else leaf
             for leaf, spec in zip(leaves, tf.nest.flatten(self.spec), strict=False)
         ]
-        for index, mask in zip(self._masked, leaves[self._count :], strict=True):
+        if self.kept_whole:
+            tensors = [tensor[0] for tensor in tensors]
+            for index, size in zip(self.varying, leaves[self._count :], strict=True):
+                real = tf.slice(tensors[index], tf.zeros_like(size[0]), size[0])
+                tensors[index] = tf.ensure_shape(real, self.shapes[index])
+        for index, mask in zip(self._masked, leaves[self._count :], strict=False):
             # Layers understand one kind of mask on an input: over the steps of [batch, step, n].
             if index >= self._inputs or (tensors[index].shape.rank, mask.shape.rank) == (3, 2):
                 tensors[index] = tf.identity(tensors[index])
@@ -76,18 +89,40 @@ class ElementFormat:
         leaves = [column[0] if self.batched else tf.stack(column) for column in columns]
         return tuple(tf.gather(leaf, tf.range(rows) % leaf.shape[0]) for leaf in leaves)
 
+    def joined(self, elements: Sequence[Any]) -> Leaves:
+        """The leaves of one batch of `elements`, or of the first if they are batches that vary."""
+        columns = zip(*map(self.flatten, elements), strict=True)
+        if self.batched:
+            return tuple(tf.concat(column[:1] if self.varying else column, 0) for column in columns)
+        return tuple(map(_padded_stack, columns))
+
     def specs(self, rows: int) -> list[tf.TensorSpec]:
         """The leaves of a micro-batch of `rows` examples."""
         leaves = tf.function(self.flatten, autograph=False).get_concrete_function(self.spec).outputs
         return [tf.TensorSpec([rows, *leaf.shape[self.batched :]], leaf.dtype) for leaf in leaves]
 
 
+def _as_int32(leaf: tf.Tensor) -> tf.Tensor:
+    """Undoes `WithHostHeader`'s widening. The maximum keeps Grappler from undoing it any sooner."""
+    return tf.cast(tf.maximum(leaf, tf.int32.min), tf.int32)
+
+
+def _padded_stack(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    most = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
+    gaps = [[[0, n - own] for n, own in zip(most, t.shape, strict=True)] for t in tensors]
+    return tf.stack([tf.pad(t, g) if most else t for t, g in zip(tensors, gaps, strict=True)])
+
+
+def has_uneven_members(element: Any) -> bool:
+    """Whether a batch's members differ in length, so that it has no rows to be cut between."""
+    return len({leaf.shape[:1].num_elements() for leaf in tf.nest.flatten(element)}) > 1
+
+
 def peek(source: Source, count: int, name: str) -> tuple[Any, list[Any]]:
     """Returns the spec of a source's elements and up to `count` of the first."""
-    zero = tf.constant(0, tf.int64)
     if source.size == 0:
         raise UsageError(f"{name} is empty. Check its split, paths and filters.")
-    elements = source.elements(Order(0, zero, shuffle=False), zero)
+    elements = source.elements(Order.plain(), tf.constant(0, tf.int64))
     iterator = iter(elements.take(count))
     # On a pod, reading past the end would be an error on the remote host.
     taken = (iterator.get_next_as_optional() for _ in range(count))
@@ -123,7 +158,7 @@ def looks_batched(source: Source, spec: Any, element: Any, input_rank: int | Non
         return False
     if len({leaf.shape[0] for leaf in leaves} - {None}) > 1:
         return False
-    made_by_batching = isinstance(source, DatasetSource) and internals.ends_in_batch(source.dataset)
+    made_by_batching = isinstance(source, DatasetSource) and datasets.ends_in_batch(source.dataset)
     if input_rank is not None:
         if leaves[0].shape.rank >= input_rank:
             return True

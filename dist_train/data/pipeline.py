@@ -8,17 +8,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import internals
+from dist_train.compat import datasets, internals
 from dist_train.config import Config
 from dist_train.data import batching
 from dist_train.data.batching import BatchLayout
 from dist_train.data.delivery import Delivered, Reader, delivery_for
-from dist_train.data.elements import ElementFormat, looks_batched, peek
-from dist_train.data.sources import DatasetSource, IndexedSource, Order, Source, as_source
+from dist_train.data.elements import ElementFormat, has_uneven_members, looks_batched, peek
+from dist_train.data.order import Order, plain
+from dist_train.data.sources import DatasetSource, IndexedSource, Source, as_source
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
 
 _SAMPLE_SIZE = 2
+_CHECKED_EXAMPLES = 8
 _DEFAULT_EVAL_BATCH = 32
 # An iterator's spec includes the identity of its options, so new ones would cause a trace.
 _TO_DEVICE = tf.distribute.InputOptions()
@@ -43,6 +45,7 @@ class InputPipeline:
         source: The opened source. With `per_worker` data, this process's first part.
         format: The structure and shapes of its elements.
         layout: How an update is divided.
+        first: The first few elements.
     """
 
     _distributed: Any  # The dataset that starts at `_start`.
@@ -58,48 +61,57 @@ class InputPipeline:
         training: bool,
         input_rank: int | None = None,
         keep_float64: bool = False,
+        skips_passes: bool = False,
     ) -> None:
         self.name = name
-        self._group = group
+        self._group, self.host = group, group.host
         self._seed = config.seed
         self._sources: dict[int, Source] = {}  # By host, where each has its own data.
-        peeked = []
+        peeked, count = [], _CHECKED_EXAMPLES if training and config.batch_size else _SAMPLE_SIZE
         for index, host in enumerate(group.hosts, group.index):
             with tf.device(host):
                 self._sources[index] = as_source(data).open(index, group.size * len(group.hosts))
-                peeked.append(peek(self._sources[index], _SAMPLE_SIZE, name))
+                self._sources[index].skips_passes = skips_passes and self._sources[index].infinite
+                peeked.append(peek(self._sources[index], count, name))
             if self._sources[index].shards == 1:
                 break
         self.source = self._sources[group.index]
-        spec, self._first = next((pair for pair in peeked if pair[1]), peeked[0])
+        spec, self.first = next((pair for pair in peeked if pair[1]), peeked[0])
         expected = config.batch_size is None
-        seen = looks_batched(self.source, spec, next(iter(self._first), None), input_rank)
+        seen = looks_batched(self.source, spec, next(iter(self.first), None), input_rank)
         self.batching_is_assumed = seen is None
         batched = expected if seen is None else seen
         if training and batched != expected:
             raise UsageError((BATCHED_ALREADY if batched else NOT_BATCHED).format(name=name))
         if not training and self.source.infinite:
             raise UsageError(f"{name} never ends. Remove .repeat(), or add .take(n).")
-        self.format = ElementFormat(spec, batched, keep_float64)
+        uneven = batched and group.gather([any(map(has_uneven_members, self.first))]).any()
+        self.format = ElementFormat(spec, batched, keep_float64, bool(uneven))
         self._shuffle = config.shuffle and training and not batched
         # Sources that can seek run on from one epoch to the next without a new iterator.
         self.spans_epochs = training and self.source.seekable
         self.element_rows = self._agree_with_other_workers()
-        size = None if batched else config.batch_size or _DEFAULT_EVAL_BATCH
-        self._arrange(BatchLayout(size, 1, group.replicas))
+        size = self.source.batch_size or config.batch_size or _DEFAULT_EVAL_BATCH
+        if uneven:
+            size = self.source.joins or (config.accumulation_steps if training else group.replicas)
+        self._arrange(self._layout(1, None if self.format.batched else int(size), None))
 
-    def arranged(self, micro_batches: int, batch_size: int | None = None) -> "InputPipeline":
-        """The same data with each update cut into `micro_batches`."""
-        pipeline = copy.copy(self)
-        size = None if self.format.batched else batch_size or self.layout.batch_size
-        count = min(micro_batches, size or micro_batches)
-        pipeline._arrange(BatchLayout(size, count, self._group.replicas))
+    def arranged(
+        self, micro_batches: int, batch_size: int | None = None, piece: int | None = None
+    ) -> "InputPipeline":
+        """The same data with each update cut into `micro_batches`, or into pieces of `piece`."""
+        pipeline, size = copy.copy(self), self.layout.batch_size
+        if batch_size is None:
+            piece = piece or self.layout.piece
+        elif size and not self.source.batch_size:
+            size = batch_size
+        pipeline._arrange(self._layout(micro_batches, size, piece))
         return pipeline
 
     @property
     def examples_per_update(self) -> int:
         """Exact for unbatched data, and judged by the first element for batched data."""
-        return self.layout.batch_size or self.element_rows * self.layout.micro_batches
+        return self.layout.batch_size or self.element_rows * self.layout.stride
 
     @property
     def updates_per_epoch(self) -> int | None:
@@ -109,8 +121,12 @@ class InputPipeline:
     @property
     def rows(self) -> int:
         """The most examples that a replica takes at once."""
-        layout = self._layout_of(self._group.index)
-        return -(-self.element_rows // layout.replicas) if self.format.batched else layout.rows
+        return self._rows_on(self._group.index)
+
+    @property
+    def most_rows(self) -> int:
+        """The most that any worker's replicas take."""
+        return self._rows_on(0)
 
     @property
     def is_bounded(self) -> bool:
@@ -125,8 +141,8 @@ class InputPipeline:
             return False
         if self.format.batched:
             height = tf.nest.flatten(self.format.spec)[0].shape[0]
-            return height is not None and height % layout.replicas == 0
-        return layout.stride % (layout.micro_batches * layout.replicas) == 0
+            return height is not None and height % (layout.cuts * layout.replicas) == 0
+        return layout.stride == layout.micro_batches * layout.replicas * layout.rows
 
     def last_row_counts(self) -> np.ndarray | None:
         """How an epoch's last update is divided, as [replica, micro-batch], if that is known."""
@@ -139,7 +155,25 @@ class InputPipeline:
     def sample(self, rows: int) -> tuple[tf.Tensor, ...]:
         """The leaves of a micro-batch made of the first elements, to build the model with."""
         with tf.device(self._group.host):
-            return self.format.sample(self._first or [batching.empty_like(self.format.spec)], rows)
+            first = self.first[:_SAMPLE_SIZE] or [batching.empty_like(self.format.spec)]
+            return self.format.sample(first, rows)
+
+    def examples(self) -> tuple[tf.Tensor, ...]:
+        """The leaves of a few different examples, from all over the data where that is cheap."""
+        source = self.source
+        with tf.device(self._group.host):
+            if isinstance(source, IndexedSource) and not source.transforms:
+                keys = np.unique(np.linspace(0, source.size - 1, _CHECKED_EXAMPLES, dtype=int))
+                rows = tf.nest.flatten(source.load(tf.constant(keys)))
+                leaves = tuple(map(self.format.narrow, rows))
+            else:
+                leaves = self.format.joined(self.first) if self.first else self.sample(1)
+            return tuple(leaf[:_CHECKED_EXAMPLES] for leaf in leaves)
+
+    def own_operations(self) -> set[str]:
+        """The kinds of op in the maps that we run."""
+        graph = self._epoch_function(self._own_context()).graph.as_graph_def()
+        return {node.op for function in graph.library.function for node in function.node_def}
 
     def specs(self) -> list[tf.TensorSpec]:
         """The leaves of a full micro-batch."""
@@ -148,7 +182,7 @@ class InputPipeline:
     def calls_python(self) -> bool:
         """Whether reading the data needs the process that built the pipeline."""
         with tf.device(self._group.host):
-            operations = internals.dataset_operations(self.local_dataset(0, 0))
+            operations = datasets.operations(self.local_dataset(0, 0))
         return any("PyFunc" in kind for kind in operations)
 
     def reader(self, epoch: int = 0, position: int = 0) -> Reader:
@@ -181,7 +215,7 @@ class InputPipeline:
             start = position // self.layout.stride * self._layout_of(host).stride
         epochs = tf.data.Dataset.range(epoch, 2**28 if self.spans_epochs else epoch + 1)
         updates = epochs.flat_map(
-            batching.plain(lambda number: make(number, tf.cast(number == epoch, tf.int64) * start))
+            plain(lambda number: make(number, tf.cast(number == epoch, tf.int64) * start))
         )
         # A worker that has run out joins in with empty batches until all have. Never ending
         # also spares tf.distribute a collective per step to ask who has data.
@@ -249,6 +283,16 @@ class InputPipeline:
             self._epochs[host, own] = traced
         return self._epochs[host, own]
 
+    def _layout(self, micro_batches: int, size: int | None, piece: int | None) -> BatchLayout:
+        replicas, joins = self._group.replicas, self.source.joins
+        if size is None:
+            cuts = -(-micro_batches // joins) if joins else 1
+            return BatchLayout(None, cuts * (joins or micro_batches), replicas, cuts=cuts)
+        if piece := 1 if self.format.kept_whole else piece and min(piece, size):
+            share = -(-size // self.source.shards) * self.source.shards
+            return BatchLayout(size, -(-share // (piece * replicas)), replicas, piece)
+        return BatchLayout(size, min(micro_batches, size), replicas)
+
     def _arrange(self, layout: BatchLayout) -> None:
         if layout.batch_size is not None and layout.batch_size < self.source.shards:
             raise UsageError(
@@ -259,6 +303,11 @@ class InputPipeline:
         self._epochs: dict[tuple[int, range], Any] = {}
         self._distributed = None
         self._start = None
+
+    def _rows_on(self, host: int) -> int:
+        layout = self._layout_of(host)
+        parts = layout.cuts * layout.replicas
+        return -(-self.element_rows // parts) if self.format.batched else layout.rows
 
     def _layout_of(self, host: int) -> BatchLayout:
         """With `per_worker` data, each host fills its own part of an update."""
@@ -272,7 +321,7 @@ class InputPipeline:
 
     def _agree_with_other_workers(self) -> int:
         """Checks that the data is there and is shared. Returns the rows of one element."""
-        leaves = tf.nest.flatten(self._first)
+        leaves = tf.nest.flatten(self.first)
         rows = leaves[0].shape[0] if leaves and self.format.batched else len(leaves[:1])
         digest = 0
         if isinstance(self.source, DatasetSource) and self.source.shards == 1:

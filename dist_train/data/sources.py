@@ -2,40 +2,19 @@
 
 import copy
 import inspect
+import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import internals
+from dist_train.compat import draws, internals
+from dist_train.data.order import Order, numbered, plain
+from dist_train.data.own_pipeline import OwnPipeline
 from dist_train.errors import UsageError
 
 SHUFFLE_BUFFER = 10_000
-
-
-class Order(NamedTuple):
-    """The order of one epoch."""
-
-    seed: int
-    epoch: tf.Tensor
-    shuffle: bool
-
-    def key(self, purpose: int, index: Any) -> tf.Tensor:
-        """A stateless seed that is different for every purpose, index, epoch and run seed."""
-        first = self.seed * 2**30 + self.epoch * 4 + purpose
-        return tf.stack([first + tf.zeros_like(index, tf.int64), tf.cast(index, tf.int64)], -1)
-
-    def permutation(self, size: Any, index: Any = 0) -> tf.Tensor:
-        if not self.shuffle:
-            return tf.range(tf.cast(size, tf.int32))
-        draws = tf.random.stateless_uniform([size], self.key(0, index), dtype=tf.float64)
-        return tf.argsort(draws, stable=True)
-
-
-def numbered(dataset: tf.data.Dataset, start: Any = 0) -> tf.data.Dataset:
-    """`Dataset.enumerate`, without the graph rewrite that it would run at each epoch's start."""
-    return tf.data.Dataset.zip(tf.data.Dataset.range(start, tf.int64.max), dataset)
 
 
 class Source:
@@ -52,6 +31,9 @@ class Source:
     seekable = True  # Whether starting in mid-epoch avoids replaying it.
     shards = 1  # More than 1: each worker has data of its own.
     reads_local_files = False
+    skips_passes = False  # Whether endless data starts in its last pass, and not in its first.
+    batch_size: int | None = None  # Takes the place of the run's.
+    joins: int | None = None  # If set, an update is this many batches, and micro-batches cut them.
     _maps: tuple[Callable[..., Any], ...] = ()
 
     def map(self, function: Callable[..., Any]) -> Self:
@@ -81,10 +63,16 @@ class Source:
         return key
 
     def transform(self, element: Any, seed: tf.Tensor) -> Any:
+        graph, streams = tf.compat.v1.get_default_graph(), itertools.count(1)
+
+        def new_key() -> tf.Tensor | None:
+            return tf.add(seed, [0, next(streams) << 36]) if draws.runs_once_in(graph) else None
+
         for index, function in enumerate(self._maps):
             arguments = element if type(element) is tuple else (element,)
             seeded = {"seed": tf.add(seed, [0, index << 48])} if _takes_seed(function) else {}
-            element = internals.with_autograph(function)(*arguments, **seeded)
+            with draws.made_stateless(new_key):
+                element = internals.with_autograph(function)(*arguments, **seeded)
             element = tuple(element) if isinstance(element, list) else element
             element = tf.nest.map_structure(_as_tensor, element)
         return element
@@ -95,9 +83,10 @@ class Source:
         def finish(position: tf.Tensor, key: Any) -> Any:
             return self.transform(self.load(key), order.key(1, position))
 
-        finish = tf.autograph.experimental.do_not_convert(finish)
         threads = tf.data.AUTOTUNE if self.transforms else None
-        return numbered(self.keys(order, start), start).map(finish, num_parallel_calls=threads)
+        return numbered(self.keys(order, start), start).map(
+            plain(finish), num_parallel_calls=threads
+        )
 
 
 class IndexedSource(Source):
@@ -110,7 +99,7 @@ class IndexedSource(Source):
 
 
 class ArraySource(IndexedSource):
-    """Arrays in memory."""
+    """Arrays in memory, or mapped into it. Those are read row by row, and never copied whole."""
 
     def __init__(self, columns: Any) -> None:
         self._columns = columns
@@ -119,7 +108,7 @@ class ArraySource(IndexedSource):
         opened = copy.copy(self)
         with tf.device("/CPU:0"):
             opened._columns = _to_columns(self._columns)
-        lengths = [c.shape[0] if c.shape.rank else None for c in tf.nest.flatten(opened._columns)]
+        lengths = [c.shape[0] if len(c.shape) else None for c in tf.nest.flatten(opened._columns)]
         if len(set(lengths)) != 1 or lengths[0] is None:
             raise UsageError(
                 f"The arrays must have one row per example, but their lengths are {lengths}."
@@ -128,7 +117,13 @@ class ArraySource(IndexedSource):
         return opened
 
     def load(self, key: Any) -> Any:
-        return tf.nest.map_structure(lambda column: tf.gather(column, key), self._columns)
+        def rows(column: Any) -> tf.Tensor:
+            if tf.is_tensor(column):
+                return tf.gather(column, key)
+            read = tf.numpy_function(lambda at: np.asarray(column[at]), [key], column.dtype)
+            return tf.ensure_shape(read, [*key.shape, *column.shape[1:]])
+
+        return tf.nest.map_structure(rows, self._columns)
 
 
 class DatasetSource(Source):
@@ -153,6 +148,7 @@ class DatasetSource(Source):
         opened.dataset = self._make(worker, workers)
         if not isinstance(opened.dataset, tf.data.Dataset):
             raise UsageError(f"Expected a tf.data.Dataset, not {type(opened.dataset).__name__}.")
+        opened.pipeline = OwnPipeline(opened.dataset)
         count = int(opened.dataset.cardinality())
         opened.shards = workers if self._sharded else 1
         opened.infinite = count == tf.data.INFINITE_CARDINALITY
@@ -160,13 +156,10 @@ class DatasetSource(Source):
         return opened
 
     def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
-        elements = self.dataset
-        if order.shuffle:
-            seed = tf.random.stateless_uniform([], order.key(2, 0), 1, 2**31, tf.int64)
-            elements = elements.shuffle(self._shuffle_buffer, seed, reshuffle_each_iteration=False)
-        return elements.skip(start)
+        return self.pipeline.read(order, start, self._shuffle_buffer, self.skips_passes)
 
     dataset: tf.data.Dataset
+    pipeline: OwnPipeline
 
 
 def arrays(*columns: Any) -> Source:
@@ -202,7 +195,7 @@ def as_source(data: Any) -> Source:
         return dataset(data)
     if isinstance(data, tuple | list):
         return arrays(*data) if len(data) != 1 else ArraySource(tuple(data))
-    if isinstance(data, dict | np.ndarray | tf.Tensor):
+    if isinstance(data, dict | np.ndarray | tf.Tensor) or _is_table(data):
         return arrays(data)
     raise UsageError(
         f"Data cannot be a {type(data).__name__}. Give dist_train.data.tfds(...), a tuple of "
@@ -212,6 +205,10 @@ def as_source(data: Any) -> Source:
 
 def _takes_seed(function: Callable[..., Any]) -> bool:
     return "seed" in inspect.signature(function).parameters
+
+
+def _is_table(value: Any) -> bool:
+    return hasattr(value, "columns") and hasattr(value, "to_numpy")
 
 
 def _as_tensor(value: Any) -> Any:
@@ -226,6 +223,15 @@ def _to_columns(value: Any) -> Any:
         isinstance(value, list) and value and all(getattr(v, "ndim", 0) for v in value)
     ):
         return tuple(map(_to_columns, value))
+    if isinstance(value, np.memmap):
+        return value
+    if _is_table(value) and len(set(value.dtypes)) > 1:
+        if text := [str(name) for name, kind in value.dtypes.items() if kind.kind not in "biuf"]:
+            raise UsageError(
+                f"The table's columns {', '.join(text)} are not numbers. Encode them, or give the "
+                "columns as a dict."
+            )
+        value = value.to_numpy("float64", na_value=np.nan)
     try:
         return tf.convert_to_tensor(value if tf.is_tensor(value) else np.asarray(value))
     except (ValueError, TypeError) as error:

@@ -12,14 +12,8 @@ import filelock
 import numpy as np
 import tensorflow as tf
 
-from dist_train.data.sources import (
-    SHUFFLE_BUFFER,
-    ArraySource,
-    IndexedSource,
-    Order,
-    Source,
-    numbered,
-)
+from dist_train.data.order import Order, numbered
+from dist_train.data.sources import SHUFFLE_BUFFER, ArraySource, IndexedSource, Source
 from dist_train.errors import UsageError, suggest
 from dist_train.host import hardware
 from dist_train.storage import files
@@ -201,8 +195,7 @@ class _Records(Source):
     def open(self, worker: int, workers: int) -> Source:
         if self._cache is False or not self.size:
             return self
-        in_order = Order(0, tf.constant(0, tf.int64), shuffle=False)
-        records = self.keys(in_order, tf.constant(0, tf.int64))
+        records = self.keys(Order.plain(), tf.constant(0, tf.int64))
         examples = records.map(self._decode, num_parallel_calls=tf.data.AUTOTUNE)
         specs = tf.nest.flatten(examples.element_spec)
         if not all(isinstance(s, tf.TensorSpec) and s.shape.is_fully_defined() for s in specs):

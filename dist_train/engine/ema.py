@@ -24,9 +24,11 @@ def swapped_in(state: NamedVariables) -> Iterator[None]:
     try:
         for slot, weight in slots.items():
             state.write(weight, state.read(slot))
+        state.refresh_layers()
         yield
     finally:
         state.restore(live, live)
+        state.refresh_layers()
 
 
 def _slots(state: NamedVariables) -> dict[str, str]:

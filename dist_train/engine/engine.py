@@ -65,6 +65,9 @@ class Engine:
         ema.start_from_weights(state)
         slots = list(state.variables)[len(before) :]
         state.restore(values, [name for name in slots if state.owners.get(name) not in replaced])
+        state.restore_births(values, replaced)
+        if values:
+            state.refresh_layers()
 
         self.builder = StepBuilder(built, self.optimizers)
         self.evaluator = Evaluator(built, self.metrics, self.builder, self.tuned)
@@ -126,6 +129,8 @@ class Engine:
         self.is_whole &= bool(last.updates) or not objectives_done
         if failure is not None:
             self.builder.rollback.roll_back_all()
+        elif any(stats.skipped for stats in every):
+            self.builder.guard.explain(self.pipeline.name)
         return every, failure
 
     def evaluate(self, data: Any, should_stop: Callable[[], bool]) -> dict[str, Any] | None:
@@ -165,10 +170,6 @@ class Engine:
     def scales_loss(self) -> bool:
         """Whether skipped updates are routine, as they are while a loss scale settles."""
         return self.optimizers[0].scaler is not None
-
-    @property
-    def draws_statefully(self) -> bool:
-        return any(analysis.draws_statefully for analysis in self.built.analyses)
 
     def describe(self) -> str:
         count, tuned = self.pipeline.layout.micro_batches, self.tuned

@@ -1,5 +1,6 @@
 """Scores data through the same compiled loop that trains."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from dist_train.engine.metric_state import MetricState
 from dist_train.engine.step_builder import StepBuilder
 from dist_train.errors import UsageError
 from dist_train.host import signals
+from dist_train.model import planning
 from dist_train.model.built_task import BuiltTask
 from dist_train.storage.progress import Window
 
@@ -50,6 +52,12 @@ class Evaluator:
         if key not in self.loops:
             with built.tracing():
                 analyses = built.analyse(pipeline, training=False)
+                for whole in (analysis for analysis in analyses if analysis.outputs):
+                    if obstacle := planning.gathering_obstacle(whole, pipeline):
+                        raise UsageError(
+                            f"{pipeline.name} cannot be scored a whole batch at a time, since "
+                            f"{obstacle}. Give it the shapes of train_data."
+                        )
                 wanted = self._tuned.jit or built.config.jit_compile is True
                 possible = not (built.group.policy.static_shapes or pipeline.format.varying)
                 jit = bool(wanted and possible and not autotune.xla_obstacle(analyses))
@@ -87,6 +95,8 @@ class Evaluator:
                 raise UsageError(
                     f"{pipeline.name} was empty. A generator must start afresh each time."
                 )
+            if not math.isfinite(window.losses()["loss"]):
+                self._builder.guard.explain(pipeline.name)
             if last.ended:
                 return window.losses()
             signals.note_progress()

@@ -19,6 +19,7 @@ from dist_train.update.accumulate import Accumulator
 from dist_train.update.context import UpdateContext
 from dist_train.update.reduce import GradientPacker
 from dist_train.update.stats import UpdateStats
+from dist_train.update.whole_batch import WholeBatch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +27,7 @@ class ObjectiveStep:
     """One objective's part of an update. In evaluation, `apply` only reports."""
 
     context: UpdateContext
-    accumulator: Accumulator
+    accumulator: Accumulator | WholeBatch
     packer: GradientPacker
     apply: Callable[[list[tf.Tensor], list[Any]], tf.Tensor]
 

@@ -1,6 +1,6 @@
 """A run's tensors by name: what checkpoints hold and what a rebuild carries over."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,13 +8,13 @@ import tensorflow as tf
 
 from dist_train.engine.metric_state import MetricState
 from dist_train.errors import UsageError
-from dist_train.model import paths
+from dist_train.model import layers, paths
 from dist_train.model.built_task import BuiltTask
-from dist_train.model.variable_tracker import is_per_replica
 from dist_train.update.optimizer import Optimizer
 
 WEIGHTS = "model/"
 _CHOSEN = ".chosen"  # Beside a learning rate: the value that the task function gave it.
+_BORN = ".born"  # For a weight whose optimizer slots began in mid-run: the update before which.
 
 
 class NamedVariables:
@@ -33,6 +33,7 @@ class NamedVariables:
         self._group = built.group
         self._shards: dict[str, Any] = {}
         self._chosen: dict[str, np.ndarray] = {}
+        self._births: dict[str, tuple[Optimizer, int, str]] = {}  # With a position and a weight.
         self.owners: dict[str, str] = {}
         self.variables: dict[str, tf.Variable] = {}
         self._name(WEIGHTS, built.weights.items())
@@ -52,6 +53,9 @@ class NamedVariables:
         owners = {id(v): names[id(paths.backing(v))] for v in self._built.weights.values()}
         for variable, target in zip(optimizer.variables, optimizer.targets, strict=True):
             owners[id(variable)] = owners[id(target)] = names[id(paths.backing(variable))]
+        for position, variable in enumerate(optimizer.variables):
+            weight = owners[id(variable)]
+            self._births[f"optimizer/{objective}/{weight}{_BORN}"] = optimizer, position, weight
         for index, member in enumerate(optimizer.family):
             prefix = f"optimizer/{objective}{f'.{index}' if index else ''}/"
             for kind, (slot, owner) in paths.optimizer_variables(member, owners).items():
@@ -75,7 +79,7 @@ class NamedVariables:
         variable = self.variables[name]
         if name in self._shards:
             return self._shards[name].read(variable, tf.TensorShape(self.shape(name)))
-        if is_per_replica(variable):
+        if self._built.tracker.is_per_replica(variable):
             return self._metrics.read(variable)
         value = self._group.parts(variable)[0].read_value()
         with tf.device(
@@ -92,7 +96,27 @@ class NamedVariables:
             self._metrics.write(variable, value)
 
     def snapshot(self) -> dict[str, Any]:
-        return {name: self.read(name) for name in self.variables} | self._chosen
+        births = {name: own.births[n] for name, (own, n, _) in self._births.items()}
+        late = {name: np.int64(birth) for name, birth in births.items() if birth}
+        return {name: self.read(name) for name in self.variables} | self._chosen | late
+
+    def restore_births(self, values: Mapping[str, Any], replaced: Container[str]) -> None:
+        """Dates each weight's slots: as in `values`, or from now if they have started fresh."""
+        slots: dict[str, list[str]] = {}
+        for slot, weight in self.owners.items():
+            slots.setdefault(weight, []).append(slot)
+        now = {id(own): own.updates for own in {own for own, *_ in self._births.values()}}
+        for name, (optimizer, position, weight) in self._births.items():
+            own = slots.get(weight, ())
+            is_fresh = own and (weight in replaced or not any(slot in values for slot in own))
+            optimizer.births[position] = (
+                now[id(optimizer)] if is_fresh else int(values.get(name, 0))
+            )
+
+    def refresh_layers(self) -> None:
+        """Call it after writing weights."""
+        with tf.device(self._group.host):
+            layers.refresh(self._built.task.model)
 
     def restore(self, values: Mapping[str, Any], names: Iterable[str]) -> None:
         """Writes `values` to the variables in `names` that they hold something for.
@@ -117,7 +141,7 @@ class NamedVariables:
         there = {
             n: tuple(v.shape)
             for n, v in values.items()
-            if n.startswith(prefix) and not n.endswith(_CHOSEN)
+            if n.startswith(prefix) and not n.endswith((_CHOSEN, _BORN))
         }
         return [
             f"{name}: stored {there.get(name, 'nothing')}, now {here.get(name, 'nothing')}"

@@ -17,9 +17,11 @@ from dist_train.update.accumulate import Accumulator
 from dist_train.update.apply import Applier, report_only
 from dist_train.update.clock import Clock
 from dist_train.update.context import UpdateContext
+from dist_train.update.indices import IndexGuard
 from dist_train.update.optimizer import Optimizer
 from dist_train.update.reduce import GradientPacker
 from dist_train.update.rollback import StateRollback
+from dist_train.update.whole_batch import WholeBatch
 
 
 class StepBuilder:
@@ -29,6 +31,7 @@ class StepBuilder:
         self._built = built
         self._optimizers = optimizers
         self._clock = Clock(built.tracker)
+        self.guard = IndexGuard(built.tracker)
         self.rollback = StateRollback(built.analyses, built.tracker, built.group)
 
     def steps(
@@ -52,6 +55,7 @@ class StepBuilder:
                 pipeline=pipeline,
                 clock=self._clock,
                 rollback=self.rollback,
+                guard=self.guard,
                 analysis=analysis,
                 optimizer=self._optimizers[index],
                 index=index,
@@ -65,7 +69,8 @@ class StepBuilder:
             apply: Any = functools.partial(report_only, context, packer)
             if analysis.training:
                 apply = Applier(context, packer)
-            steps.append(ObjectiveStep(context, Accumulator(context, packer), packer, apply))
+            accumulator = (WholeBatch if analysis.outputs else Accumulator)(context, packer)
+            steps.append(ObjectiveStep(context, accumulator, packer, apply))
         return steps
 
     def dry_update(self, pipeline: InputPipeline, jit: bool) -> None:

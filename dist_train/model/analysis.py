@@ -6,26 +6,18 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_train.compat import internals, xla
+from dist_train.compat import draws, internals, xla
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.model import terms as loss_terms
 from dist_train.model.objective import BoundObjective
-from dist_train.model.variable_tracker import VariableTracker, is_per_replica
+from dist_train.model.outputs import OutputForm
+from dist_train.model.variable_tracker import VariableTracker
 
 # Below this many values, a dense accumulator costs less than keeping a table's rows apart.
 _SPARSE_FROM = 2**20
-_STATEFUL_RANDOM = {
-    "Multinomial",
-    "ParameterizedTruncatedNormal",
-    "RandomGamma",
-    "RandomPoissonV2",
-    "RandomShuffle",
-    "RandomStandardNormal",
-    "RandomUniform",
-    "RandomUniformInt",
-    "TruncatedNormal",
-}
+_READS_NO_VALUES = ("Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,13 +28,17 @@ class GraphAnalysis:
         variables: The variables to differentiate by. None in evaluation.
         terms: The names of the loss's terms.
         divisors: For each divisor, the positions in `terms` of the terms that share it.
+        summed: The positions in `terms` of those that are not divided.
+        divide_by_data: The scalar terms that are a mean over a count which the data decides.
+        outputs: For a whole-batch loss, the form of the outputs that it scores.
+        scored_leaves: For the same, the positions of the batch's leaves that it reads.
         dense: Each `(divisor, variable)` whose gradient is summed in place.
         sparse: Each `(divisor, variable)` whose gradient is kept as indexed slices.
         lookups: The slices per example for each of `sparse`, or 0 where only the data tells.
         pads_slices: Whether slices are padded to that bound, as a collective needs.
         products: The rows of `factors_of` per example, by position in `dense`, where known.
         captured: The variables that the pass reads or writes.
-        state: The written variables that all replicas must share, such as moving statistics.
+        state: The written variables whose changes are reduced, such as moving statistics.
         metric_variables: The written variables that each replica keeps for itself.
         seeds: The random generators that the pass draws from.
         syncs: Whether the pass talks to other replicas, as a synchronised batch norm does.
@@ -56,6 +52,10 @@ class GraphAnalysis:
     variables: list[Any]
     terms: list[str]
     divisors: list[list[int]]
+    summed: list[int]
+    divide_by_data: list[str]
+    outputs: OutputForm | None
+    scored_leaves: list[int]
     dense: list[tuple[int, Any]]
     sparse: list[tuple[int, Any]]
     lookups: list[int]
@@ -73,7 +73,15 @@ class GraphAnalysis:
     @property
     def draws_statefully(self) -> bool:
         """Whether the pass uses `tf.random`'s ops, whose state no checkpoint reaches."""
-        return bool(self.operations & _STATEFUL_RANDOM)
+        return bool(self.operations & draws.STATEFUL)
+
+    @property
+    def written(self) -> tuple[list[tf.Variable], list[tf.Variable]]:
+        return self.state, self.metric_variables
+
+    @property
+    def divisor_names(self) -> list[list[str]]:
+        return [[self.terms[position] for position in shared] for shared in self.divisors]
 
     @property
     def largest(self) -> int:
@@ -122,12 +130,23 @@ def _trace(
 ) -> GraphAnalysis:
     group, variables = tracker.group, objective.variables if training else []
     local = LocalReplicaContext(group.strategy, group.first_replica)
-    results = []
+    specs, results = pipeline.specs(), []
 
     def run(*leaves: tf.Tensor) -> list[Any]:
+        copies, forms = [], []
+
+        def pull(flat: list[tf.Tensor], form: OutputForm) -> Any:
+            copies.extend(map(tf.identity, leaves))
+            forms.append(form)
+            whole = pipeline.format.assemble(copies)
+            return objective.score_whole(whole, flat, form, training, variables)
+
         with local:
-            result = objective.run(pipeline.format.assemble(leaves), training, variables)
-        results.append(result)
+            batch = pipeline.format.assemble(leaves)
+            result = objective.run(
+                batch, training, variables, pull=pull if objective.whole else None
+            )
+        results.append((result, [n for n, copy in enumerate(copies) if _is_used(copy)], *forms))
         gradients = [g for own in result.gradients for g in own if g is not None]
         values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
         return [*values, *(term.total for term in result.terms.values())]
@@ -135,12 +154,12 @@ def _trace(
     def xla_objection() -> str | None:
         """Traces again, since some of TensorFlow builds other graphs for XLA."""
         with group.strategy.scope():
-            return xla.objection(run, pipeline.specs())
+            return xla.objection(run, specs)
 
     with tracker.closed():
-        function = tf.function(run, autograph=False).get_concrete_function(*pipeline.specs())
-    result = results.pop()
-    terms = list(result.terms)
+        function = tf.function(run, autograph=False).get_concrete_function(*specs)
+    result, scored_leaves, *form = results.pop()
+    terms, inputs = list(result.terms), {leaf.op for leaf in function.inputs[: len(specs)]}
     pads_slices = group.size > 1 or (
         group.policy.runs_ahead and (group.replicas > 1 or pipeline.is_bounded)
     )
@@ -168,20 +187,62 @@ def _trace(
         variables=variables,
         terms=terms,
         divisors=[[terms.index(name) for name in names] for names in result.divisors],
+        summed=[n for n, t in enumerate(result.terms.values()) if t.divisor == loss_terms.SUM],
+        divide_by_data=[
+            name
+            for name, term in result.terms.items()
+            if term.divisor == loss_terms.PER_EXAMPLE and _divides_by_data(term.values, inputs)
+        ],
+        outputs=form[0] if form else None,
+        scored_leaves=scored_leaves,
         dense=dense,
         sparse=sparse,
         lookups=lookups,
         pads_slices=pads_slices,
         products=products,
         captured=captured,
-        state=[variable for variable in written if not is_per_replica(variable)],
-        metric_variables=[variable for variable in written if is_per_replica(variable)],
+        state=[v for v in written if not tracker.writes_stay(v)],
+        metric_variables=[v for v in written if tracker.writes_stay(v)],
         seeds=[seed for seed in tracker.seeds if is_captured(seed[0])],
         syncs=local.asked_to_sync and group.replicas > 1,
         graph=function.graph,
         operations={node.op for node in nodes(function.graph)},
         xla_objection=xla_objection,
     )
+
+
+def _is_used(tensor: tf.Tensor) -> bool:
+    return any(op.type != "Identity" or _is_used(op.outputs[0]) for op in tensor.consumers())
+
+
+def _sources(tensor: tf.Tensor, follows: Callable[[Any], bool]) -> Iterator[Any]:
+    """The ops behind a tensor, as far back as `follows` lets the search go."""
+    seen, waiting = set(), [tensor.op]
+    while waiting:
+        if (op := waiting.pop()) not in seen:
+            seen.add(op)
+            yield op
+            waiting += [source.op for source in op.inputs if follows(op)]
+
+
+def _divides_by_data(value: Any, inputs: set[Any]) -> bool:
+    """Whether a scalar is a quotient whose divisor a few alike examples might not show to vary."""
+
+    def is_data(tensor: tf.Tensor) -> bool:
+        behind = _sources(tensor, lambda op: op.type not in _READS_NO_VALUES)
+        return any(op in inputs for op in behind)
+
+    def on_scalars(op: Any) -> bool:
+        return all(source.shape.rank == 0 for source in op.inputs)
+
+    def divides(op: Any) -> bool:
+        if op.type == "Mean" and op.inputs[0].shape.rank:
+            selected = any(each.type == "Where" for each in _sources(op.inputs[0], bool))
+            return selected and op.inputs[0].shape[0] is None
+        return op.type in ("RealDiv", "DivNoNan") and on_scalars(op) and is_data(op.inputs[1])
+
+    is_scalar = tf.is_symbolic_tensor(value) and value.shape.rank == 0
+    return is_scalar and any(map(divides, _sources(value, on_scalars)))
 
 
 def _among(handles: Sequence[tf.Tensor], group: WorkerGroup) -> Callable[[tf.Variable], bool]:

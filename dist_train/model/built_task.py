@@ -10,15 +10,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dist_train.compat import internals
+from dist_train.compat import draws, internals
 from dist_train.config import Config
 from dist_train.data.pipeline import BATCHED_ALREADY, NOT_BATCHED, InputPipeline
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
-from dist_train.model import paths, tpu_limits
+from dist_train.model import layers, paths, planning, third_member, tpu_limits
 from dist_train.model.analysis import GraphAnalysis, analyse
 from dist_train.model.objective import bind_objectives
+from dist_train.model.planning import Plan
+from dist_train.model.supervised import Supervised
 from dist_train.model.variable_tracker import VariableTracker, claim
 from dist_train.task import Task
 
@@ -35,6 +37,10 @@ class BuiltTask:
         weights: The model's variables by path, in the model's order.
         metrics: The metrics to report, by name.
         analyses: What each objective does in training.
+        plan: The choices that a resumed run keeps.
+        warnings: What will differ from the user's intent, or with the devices.
+        notes: What has been done to prevent that, where it has a cost.
+        device: Where the task runs eagerly.
     """
 
     def __init__(
@@ -43,11 +49,20 @@ class BuiltTask:
         params: Mapping[str, Any],
         config: Config,
         group: WorkerGroup,
+        plan: Plan | None = None,
     ) -> None:
+        self.plan, self.device = plan or Plan(), group.host
+        self.warnings: list[str] = []
+        self.notes: list[str] = []
         self.config = config
         self.group = group
         self._gradient_names: list[str] = []
         weakref.finalize(self, internals.forget_custom_gradients, self._gradient_names)
+        if (policy := keras.config.dtype_policy().name) not in ("float32", config.precision):
+            self.warn(
+                f"Keras's global policy is {policy}, but the task is built in {config.precision}. "
+                "Set precision in the config, or set the policy inside the task function"
+            )
         self.tracker = VariableTracker(config, group)
         with self.tracker.open():
             self.task: Task = function(**params)
@@ -71,8 +86,16 @@ class BuiltTask:
             self.eval_pipeline = self.open(self.task.eval_data, "eval_data", False)
         with self.tracing():
             self._build()
-        self.weights = paths.weights(self.task.model)
-        self.metrics = self._find_metrics()
+
+    def warn(self, text: str) -> None:
+        self.warnings += [text] * (text not in self.warnings)
+
+    @contextlib.contextmanager
+    def eagerly(self) -> Iterator[LocalReplicaContext]:
+        """Runs code on the first replica's variables."""
+        local = LocalReplicaContext(self.group.strategy, self.group.first_replica)
+        with self.tracker.open(), local, tf.device(self.device):
+            yield local
 
     def open(self, data: Any, name: str, training: bool) -> InputPipeline:
         wide = any(
@@ -86,6 +109,7 @@ class BuiltTask:
             training=training,
             input_rank=_input_rank(self.task),
             keep_float64=wide,
+            skips_passes=self.plan.skips_passes,
         )
         if self.group.policy.static_shapes:
             tpu_limits.check_data(pipeline, on_pod=len(self.group.hosts) > 1)
@@ -96,7 +120,12 @@ class BuiltTask:
         config = self.config
         if config.micro_batch_size and config.batch_size:
             at_once = config.micro_batch_size * self.group.replicas
-            return pipeline.arranged(-(-config.batch_size // at_once))
+            # Batch norm then meets the same examples on any number of replicas.
+            alone = any(
+                not each.synchronized for each in layers.batch_norms(self.task.model).values()
+            )
+            piece = config.micro_batch_size if alone else None
+            return pipeline.arranged(-(-config.batch_size // at_once), piece=piece)
         steps = config.accumulation_steps
         return pipeline.arranged(steps if isinstance(steps, int) else 1)
 
@@ -121,6 +150,9 @@ class BuiltTask:
     def _build(self) -> None:
         """Runs every objective once, eagerly, so that all variables exist before any trace."""
         pipeline, tracker = self.train_pipeline, self.tracker
+        is_cut = self.group.replicas > 1 or pipeline.layout.micro_batches > 1
+        if is_cut := is_cut or self.config.accumulation_steps == "auto":
+            layers.refuse_state_per_row(self.task.model)
         tracker.remember_values()
         existing = len(tracker.made)
         try:
@@ -137,13 +169,25 @@ class BuiltTask:
             first, *others = self.group.parts(variable)
             for other in others:
                 other.assign(first)
+        self.weights = paths.weights(self.task.model)
+        candidates = self._metrics_in_reach()
         self.analyses = self.analyse(pipeline, training=True)
         tracker.restore(
             v for analysis in self.analyses for v in analysis.state + analysis.metric_variables
         )
+        self.metrics = self._find_metrics(candidates)
+        self._reset_metrics()
+        for objective in self.objectives:
+            for text in objective.loss.warnings if isinstance(objective.loss, Supervised) else ():
+                self.warn(text)
+        if is_cut:
+            with draws.GlobalGenerators().in_use():
+                self.analyses = [planning.settle(self, analysis) for analysis in self.analyses]
         for analysis in self.analyses:
             if self.group.policy.static_shapes:
                 tpu_limits.check_epoch(analysis, pipeline)
+            if not analysis.terms:
+                raise UsageError("The task has no loss, and the model adds none with add_loss.")
             if not analysis.dense and not analysis.sparse:
                 which = f" of {analysis.objective.name!r}" if len(self.objectives) > 1 else ""
                 raise UsageError(
@@ -158,26 +202,59 @@ class BuiltTask:
         pipeline, group = self.train_pipeline, self.group
         devices = [group.host, *group.devices[: group.policy.runs_ahead]]
         attempts = list(itertools.product(devices, sorted({min(pipeline.rows, 2), pipeline.rows})))
-        for device, rows in attempts:
-            local = LocalReplicaContext(group.strategy, group.first_replica)
+        for self.device, rows in attempts:
             try:
-                with self.tracker.open(), local, tf.device(device):
+                with self.eagerly():
                     for objective in self.objectives:
-                        objective.run(pipeline.format.assemble(pipeline.sample(rows)), True)
+                        batch = pipeline.format.assemble(pipeline.sample(rows))
+                        objective.run(batch, True)
+                        if not isinstance(objective.loss, Supervised) and third_member.has_one(
+                            batch
+                        ):
+                            few = pipeline.examples() if rows <= 2 else pipeline.sample(rows)
+                            if doubt := third_member.settle(
+                                objective, pipeline.format.assemble(few)
+                            ):
+                                self.warn(doubt)
                 return
             except (ValueError, tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as e:
-                if (device, rows) == attempts[-1] or isinstance(e, UsageError):
+                if (self.device, rows) == attempts[-1] or isinstance(e, UsageError):
                     raise
 
-    def _find_metrics(self) -> dict[str, keras.Metric]:
+    def _metrics_in_reach(self) -> list[keras.Metric]:
+        """The metrics that the model holds. They and the losses' own are made known as such."""
+        held = [m for layer in paths.layers(self.task.model).values() for m in layer.metrics]
+        given = [m for objective in self.objectives for m in objective.loss.metrics.values()]
+        for metric in held + given:
+            variables = paths.metric_variables(metric)
+            if any(not variable.shape.is_fully_defined() for variable in variables) or (
+                not variables and any(metric is each for each in given)
+            ):
+                raise UsageError(
+                    f"The metric {metric.name!r} keeps its state in Python, or in a variable that "
+                    "changes shape, which a compiled loop cannot. Keep it in variables of a fixed "
+                    "shape, such as a histogram."
+                )
+            self.tracker.note_metric(variables)
+        return held
+
+    def _reset_metrics(self) -> None:
+        """Keras calls a metric's own `reset_state` before the first update too."""
+        for metric in filter(paths.resets_itself, self.metrics.values()):
+            with self.eagerly():
+                metric.reset_state()
+            for first, *others in map(self.group.parts, paths.metric_variables(metric)):
+                for other in others:
+                    other.assign(first)
+
+    def _find_metrics(self, held: list[keras.Metric]) -> dict[str, keras.Metric]:
         written = {
             id(variable) for analysis in self.analyses for variable in analysis.metric_variables
         }
         metrics = {
             metric.name: metric
-            for layer in paths.layers(self.task.model).values()
-            for metric in layer.metrics
-            if any(id(variable.value) in written for variable in metric.variables)
+            for metric in held
+            if any(id(variable) in written for variable in paths.metric_variables(metric))
         }
         for objective in self.objectives:
             for name, metric in objective.loss.metrics.items():

@@ -48,6 +48,21 @@ def layers(root: Any) -> dict[str, keras.Layer]:
     return {path: value for path, value in walk(root) if isinstance(value, keras.Layer)}
 
 
+def metric_variables(metric: keras.Metric) -> list[tf.Variable]:
+    """A metric's state. Keras does not list the raw `tf.Variable`s that it holds."""
+    found = list(map(backing, metric.variables))
+    for value in tf.nest.flatten(list(vars(metric).values())):
+        if isinstance(value, keras.Metric):
+            found += metric_variables(value)
+        elif isinstance(value, tf.Variable):
+            found.append(value)
+    return list({id(variable): variable for variable in found}.values())
+
+
+def resets_itself(metric: keras.Metric) -> bool:
+    return not type(metric).reset_state.__module__.startswith("keras.")
+
+
 def optimizer_variables(
     optimizer: Any, owners: Mapping[int, str]
 ) -> dict[str, tuple[Any, str | None]]:

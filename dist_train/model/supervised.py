@@ -1,16 +1,17 @@
 """The short form of a task (model, loss, metrics) as the loss function of an `Objective`."""
 
-import copy
+import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from dist_train.compat import internals
+from dist_train.compat import internals, keras_passes
 from dist_train.errors import UsageError, suggest
 from dist_train.model import terms
+from dist_train.model.heads import Head, heads, is_keras
 from dist_train.task import Task
 
 
@@ -21,8 +22,24 @@ def takes_training(function: Callable[..., Any]) -> bool:
     return "training" in parameters
 
 
+class Scored(NamedTuple):
+    """A head's loss values and weights, with the target and output as the loss saw them."""
+
+    values: tf.Tensor
+    weights: Any
+    masks: list[Any]
+    y: Any
+    output: Any
+
+
 class Supervised:
-    """Calls the model on `x`, scores each output against `y`, and updates the metrics."""
+    """Calls the model on `x`, scores each output against `y`, and updates the metrics.
+
+    Attributes:
+        warnings: What the task asks for and does not get. Calls add to it.
+    """
+
+    splits = True
 
     def __init__(self, task: Task) -> None:
         if not callable(task.model):
@@ -34,68 +51,123 @@ class Supervised:
         self._passes_training = takes_training(task.model)
         is_layer = isinstance(task.model, keras.Layer)
         self._model = task.model if is_layer else internals.with_autograph(task.model)
-        self._metrics_of: dict[Any, list[keras.Metric]] = {}
+        self._metrics_of: dict[str, list[keras.Metric]] = {}
+        self._wants_floats: set[str] = set()
         self.metrics: dict[str, keras.Metric] = {}  # Filled by the first call.
+        self.warnings = dict.fromkeys(_unused_settings(task))
 
     def __call__(self, batch: Any, training: bool) -> dict[str, terms.Weighted]:
-        if not isinstance(batch, tuple) or len(batch) not in (2, 3):
+        return self.score(batch, self.forward(batch, training), training)
+
+    def forward(self, batch: Any, training: bool) -> Any:
+        """The model's outputs."""
+        if not self._has_labels(batch) and (self._task.loss is not None or self._task.metrics):
             raise UsageError(
                 "Each element of the data must be a tuple (x, y) or (x, y, weight). Map it to "
                 "one, or choose features=(x, y) in dist_train.data.tfds."
             )
-        return self.score(batch, self.forward(batch[0], training))
-
-    def forward(self, x: Any, training: bool) -> Any:
-        """The model's outputs."""
+        x = batch[0] if isinstance(batch, tuple) else batch
         return self._model(x, training=training) if self._passes_training else self._model(x)
 
-    def score(self, batch: Any, outputs: Any) -> dict[str, terms.Weighted]:
+    def score(self, batch: Any, outputs: Any, training: bool) -> dict[str, terms.Weighted]:
         """Each output's loss. The metrics are updated on the way."""
-        task, y, weights = self._task, batch[1], terms.example_weights(batch)
-        if not tf.nest.is_nested(outputs) or not _is_per_output(task.loss):
-            values, weights, y, outputs = _score(task.loss, y, outputs, weights)
-            self._measure("", task.metrics, y, outputs, weights, values)
-            return {"": terms.Weighted(values, weights)}
-
-        names = list(outputs) if isinstance(outputs, Mapping) else list(range(len(outputs)))
-        if not isinstance(outputs, Mapping) and isinstance(y, Mapping):
-            names = list(getattr(task.model, "output_names", names))
-            outputs = dict(zip(names, outputs, strict=True))
-        if task.metrics and not isinstance(task.metrics, Mapping):
-            raise UsageError(f"With several outputs, metrics is a dict of lists, keyed by {names}.")
         result = {}
-        for position, name in enumerate(names):
-            loss, target, weight, factor, metrics = (
-                _pick(nest, names, position)
-                for nest in (task.loss, y, weights, task.loss_weights, task.metrics or None)
-            )
-            if loss is None:
+        for head in heads(self._task, batch, outputs) if self._has_labels(batch) else ():
+            scored = self._score(head)
+            self._measure(head, scored)
+            if head.loss is None:
                 continue
-            if target is None:
-                raise UsageError(f"The output {name!r} has a loss, but y has no such member.")
-            label = name if isinstance(name, str) else f"output_{name}"
-            values, weight, target, output = _score(loss, target, outputs[name], weight)
-            self._measure(f"{label}_", metrics or (), target, output, weight, values)
-            result[label] = terms.Weighted(values, weight, 1.0 if factor is None else factor)
+            weights = scored.weights
+            if scored.values.shape.rank == 0 and head.weights is not None:
+                weights = terms.combine(0, None, *scored.masks)
+                self.warnings[
+                    "the loss returns one number for the batch, so the data's sample weights "
+                    "do not reach it. Return a value per example"
+                ] = None
+            result[head.label] = terms.Weighted(scored.values, weights, head.factor)
         return result
 
-    def _measure(
-        self, prefix: str, wanted: Any, y: Any, output: Any, weights: Any, values: tf.Tensor
-    ) -> None:
+    def _has_labels(self, batch: Any) -> bool:
+        return isinstance(batch, tuple) and len(batch) in (2, 3)
+
+    def _score(self, head: Head) -> Scored:
+        loss, weights = _loss(head.loss), head.weights
+        masks = [internals.get_mask(head.output), internals.get_mask(head.y)]
+        y, output = tf.nest.map_structure(_widen, (head.y, head.output))
+        if all(tf.is_tensor(each) and each.shape.rank is not None for each in (y, output)):
+            token_axes = max((m.shape.rank for m in masks if m is not None), default=0)
+            if tf.is_tensor(weights) and weights.shape[-1] != 1:
+                token_axes = max(token_axes, weights.shape.rank)
+            y, output = _align(y, output, token_axes if loss is None or is_keras(loss) else 0)
+        if loss is None:  # Metrics alone, which have a value wherever a loss would.
+            first = tf.nest.flatten(output)[0]
+            values = first[..., 0] if first.shape.rank > 1 else first
+        else:
+            values = self._call(loss, head.label, y, output)
+        if not tf.is_tensor(values):
+            raise UsageError(
+                f"The loss returned {values!r}. Return a tensor, one value per example."
+            )
+        if values.shape.rank is None:
+            raise UsageError("The loss's rank is unknown. Give it a shape with tf.ensure_shape.")
+        masks.insert(0, internals.get_mask(values))
+        return Scored(values, terms.combine(values.shape.rank, weights, *masks), masks, y, output)
+
+    def _call(self, loss: Any, label: str, y: Any, output: Any) -> Any:
+        function, is_object = loss, isinstance(loss, keras.losses.Loss)
+        if is_object:
+            overridden = type(loss).__call__ is not keras.losses.Loss.__call__
+            function = keras_passes.unreduced(loss) if overridden else loss.call
+        function = function if is_keras(loss) else internals.with_autograph(function)
+        is_float = tf.is_tensor(output) and output.dtype.is_floating
+        dtype = output.dtype if is_float else getattr(loss, "dtype", tf.float32)
+        if is_object:
+            return function(*tf.nest.map_structure(lambda t: tf.cast(t, dtype), (y, output)))
+        if label not in self._wants_floats:
+            try:
+                return function(y, output)
+            except (TypeError, tf.errors.InvalidArgumentError):
+                # `fit` makes floats of labels, and a function that was written for it needs them.
+                if all(part.dtype == dtype for part in tf.nest.flatten(y)):
+                    raise
+                self._wants_floats.add(label)
+        return function(tf.nest.map_structure(lambda part: tf.cast(part, dtype), y), output)
+
+    def _measure(self, head: Head, scored: Scored) -> None:
+        prefix, (values, weights, _, y, output) = head.label and f"{head.label}_", scored
         if prefix not in self._metrics_of:
-            wanted = wanted if isinstance(wanted, list | tuple) else [wanted]
-            self._metrics_of[prefix] = [_metric(metric, y, output) for metric in wanted]
+            self._metrics_of[prefix] = [_metric(metric, y, output) for metric in head.metrics]
             for metric in self._metrics_of[prefix]:
                 if prefix + metric.name in self.metrics:
                     raise UsageError(f"Two metrics are named {metric.name!r}. Rename one.")
+                if any(metric is other for other in self.metrics.values()):
+                    raise UsageError(
+                        f"The metric {metric.name!r} is given for two outputs, whose scores it "
+                        "would mix. Make one for each."
+                    )
                 self.metrics[prefix + metric.name] = metric
         for metric in self._metrics_of[prefix]:
             weight = None if weights is None else tf.cast(weights, tf.float32)
             if isinstance(metric, keras.metrics.Mean):
                 weight = _per_token(weight, values)
             update = metric.update_state
-            update = update if _is_keras(metric) else internals.with_autograph(update)
+            update = update if is_keras(metric) else internals.with_autograph(update)
             update(y, output, **({} if weight is None else {"sample_weight": weight}))
+
+
+def _unused_settings(task: Task) -> list[str]:
+    methods = "train_step", "test_step", "compute_loss", "compute_metrics"
+    found = [
+        f"the model's own {name} is not used, since the task gives the loss and the metrics. "
+        "Write what it does as a dist_train.Objective"
+        for name in keras_passes.overrides(task.model, *methods)
+    ]
+    if any(getattr(loss, "reduction", None) == "sum" for loss in tf.nest.flatten(task.loss)):
+        found.append(
+            'the loss has reduction="sum", but its values are averaged over the batch. For their '
+            "sum, give it as a function: lambda y, output: loss(y, output)"
+        )
+    return found
 
 
 def _per_token(weights: Any, values: tf.Tensor) -> Any:
@@ -107,66 +179,22 @@ def _per_token(weights: Any, values: tf.Tensor) -> Any:
     return weights * tf.cast(tf.reduce_prod(tf.shape(values)[1:]), tf.float32)
 
 
-def _is_keras(value: Any) -> bool:
-    return isinstance(value, str) or getattr(value, "__module__", "").startswith("keras.")
-
-
-def _is_per_output(loss: Any) -> bool:
-    """A user's own lone loss sees all outputs at once."""
-    return tf.nest.is_nested(loss) or _is_keras(loss)
-
-
-def _pick(nest: Any, names: list[Any], position: int) -> Any:
-    """One output's member of a dict or list. A lone value serves every output."""
-    if isinstance(nest, Mapping):
-        return nest.get(names[position])
-    if isinstance(nest, list | tuple):
-        if len(nest) != len(names):
-            raise UsageError(f"The model has {len(names)} outputs, but a list has {len(nest)}.")
-        return nest[position]
-    return nest
-
-
 def _widen(tensor: Any) -> Any:
     if tf.is_tensor(tensor) and tensor.dtype in (tf.float16, tf.bfloat16):
         return tf.cast(tensor, tf.float32)
     return tensor
 
 
-def _score(loss: Any, y: Any, output: Any, weights: Any) -> tuple[tf.Tensor, Any, Any, Any]:
-    """Returns the loss's values and weights, and the target and output as it saw them."""
-    masks = [internals.get_mask(output), internals.get_mask(y)]
-    y, output = tf.nest.map_structure(_widen, (y, output))
+def _loss(loss: Any) -> Any:
     if isinstance(loss, str):
         try:
-            loss = keras.losses.get(loss)
+            return keras.losses.get(loss)
         except ValueError:
             names = [name for name in dir(keras.losses) if not name.startswith("_")]
             raise UsageError(f"Keras has no loss {loss!r}. {suggest(loss, names)}") from None
-    if not callable(loss) or isinstance(loss, type):
+    if loss is not None and (not callable(loss) or isinstance(loss, type)):
         raise UsageError(f"The loss must be a Keras loss, its name or a function, not {loss!r}.")
-    if tf.is_tensor(y) and tf.is_tensor(output) and None not in (y.shape.rank, output.shape.rank):
-        token_axes = max((m.shape.rank for m in masks if m is not None), default=0)
-        if tf.is_tensor(weights) and weights.shape[-1] != 1:
-            token_axes = max(token_axes, weights.shape.rank)
-        y, output = _align(y, output, token_axes if _is_keras(loss) else 0)
-
-    if isinstance(loss, keras.losses.Loss):
-        dtype = output.dtype if tf.is_tensor(output) and output.dtype.is_floating else loss.dtype
-        arguments = tf.nest.map_structure(lambda tensor: tf.cast(tensor, dtype), (y, output))
-        function = loss.call
-        if type(loss).__call__ is not keras.losses.Loss.__call__:
-            function = copy.copy(loss)
-            function.reduction = None
-    else:
-        function, arguments = loss, (y, output)
-    values = (function if _is_keras(loss) else internals.with_autograph(function))(*arguments)
-    if not tf.is_tensor(values):
-        raise UsageError(f"The loss returned {values!r}. Return a tensor, one value per example.")
-    if values.shape.rank is None:
-        raise UsageError("The loss's rank is unknown. Give it a shape with tf.ensure_shape.")
-    weights = terms.combine(values.shape.rank, weights, internals.get_mask(values), *masks)
-    return values, weights, y, output
+    return loss
 
 
 def _align(y: tf.Tensor, output: tf.Tensor, token_axes: int) -> tuple[tf.Tensor, tf.Tensor]:
@@ -197,7 +225,15 @@ def _metric(metric: Any, y: Any, output: Any) -> keras.Metric:
         names = [name for name in dir(keras.metrics) if not name.startswith("_")]
         raise UsageError(f"Keras has no metric {metric!r}. {suggest(str(metric), names)}") from None
     if not isinstance(found, keras.Metric):
-        found = keras.metrics.MeanMetricWrapper(found, name=getattr(found, "__name__", "metric"))
+        name = getattr(found, "__name__", getattr(found, "name", "metric"))
+        function = found if is_keras(found) else internals.with_autograph(found)
+        found = keras.metrics.MeanMetricWrapper(functools.partial(_per_row, function), name=name)
     if isinstance(metric, str):
         found.name = metric
     return found
+
+
+def _per_row(function: Callable[..., Any], y: Any, output: Any) -> tf.Tensor:
+    """A function that returns a batch's mean counts once for each of the batch's examples."""
+    values = tf.convert_to_tensor(function(y, output))
+    return tf.fill([terms.rows_of(output)], values) if values.shape.rank == 0 else values

@@ -11,6 +11,8 @@ from dist_train.compat import internals
 from dist_train.errors import UsageError
 
 PER_EXAMPLE = "per example"
+# How a scalar's values on the parts of a batch make up its value on the whole.
+MEAN, SUM = "mean", "sum"
 
 
 class Weighted(NamedTuple):
@@ -18,19 +20,23 @@ class Weighted(NamedTuple):
 
     values: Any
     weights: Any = None
-    factor: float = 1.0
+    factor: Any = 1.0
 
 
 class Term(NamedTuple):
     """A micro-batch's part of one mean. The update's mean is Σ total / Σ weight.
 
-    Terms with equal `divisor`s always have equal weights, so they can share one backward
-    pass and one accumulator.
+    Attributes:
+        divisor: Terms for which it is equal always have equal weights, so they can share one
+            backward pass and one accumulator. `SUM` is a term that is not divided, and `None`
+            one that is only reported.
+        values: What the loss returned.
     """
 
     total: tf.Tensor
     weight: tf.Tensor
     divisor: Hashable
+    values: Any = None
 
 
 def example_weights(batch: Any) -> Any:
@@ -47,8 +53,16 @@ def combine(rank: int, weights: Any, *masks: Any) -> Any:
     return functools.reduce(tf.multiply, [_extend(tf.cast(f, tf.float32), most) for f in factors])
 
 
-def read(result: Any, batch: Any, rows: tf.Tensor) -> dict[str, Term]:
-    """The terms of an objective's result, by name. A lone term's name is empty."""
+def read(
+    result: Any, batch: Any, rows: Any, kinds: Mapping[str, str], weighs: bool
+) -> dict[str, Term]:
+    """The terms of an objective's result, by name. A lone term's name is empty.
+
+    Args:
+        rows: The examples in the batch, as an int where that is known.
+        kinds: `MEAN` or `SUM`, for scalars that are not the mean under their weights.
+        weighs: Whether the batch's third member weights the values that have no weights.
+    """
     named = result if isinstance(result, Mapping) else {"": result}
     terms = {}
     for name, value in named.items():
@@ -58,9 +72,25 @@ def read(result: Any, batch: Any, rows: tf.Tensor) -> dict[str, Term]:
             value = tf.convert_to_tensor(value)
             target = batch[1] if isinstance(batch, tuple) and len(batch) > 1 else None
             masks = internals.get_mask(value), internals.get_mask(target)
-            value = value, combine(value.shape.rank, example_weights(batch), *masks)
-        terms[name] = _term(name, Weighted(*value), rows)
+            weights = example_weights(batch) if weighs else None
+            value = value, combine(value.shape.rank, weights, *masks)
+        weighted = Weighted(*value)
+        values = tf.convert_to_tensor(weighted.values)
+        if values.dtype != tf.float64:
+            values = tf.cast(values, tf.float32)
+        if not isinstance(weighted.factor, int | float) or weighted.factor != 1:
+            values *= tf.cast(weighted.factor, values.dtype)
+        if values.shape.rank == 0:
+            term = _scalar(name, values, weighted.weights, rows, kinds.get(name))
+        else:
+            term = _mean(name, values, weighted.weights, rows)
+        terms[name] = term._replace(values=values)
     return terms
+
+
+def rows_of(batch: Any) -> Any:
+    first = tf.nest.flatten(batch)[0]
+    return tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
 
 
 def _extend(tensor: tf.Tensor, rank: int) -> tf.Tensor:
@@ -69,30 +99,28 @@ def _extend(tensor: tf.Tensor, rank: int) -> tf.Tensor:
     return tensor
 
 
-def _term(name: str, weighted: Weighted, rows: tf.Tensor) -> Term:
-    values = tf.convert_to_tensor(weighted.values)
-    if values.dtype != tf.float64:
-        values = tf.cast(values, tf.float32)
-    values = values if weighted.factor == 1 else values * weighted.factor
-    count = tf.cast(rows, values.dtype)
-    scalar = values.shape.rank == 0
+def _scalar(name: str, value: tf.Tensor, weights: Any, rows: Any, kind: str | None) -> Term:
+    count = tf.cast(rows, value.dtype)
+    if kind == SUM:
+        return Term(value, count, SUM)
+    if kind == MEAN or weights is None:
+        return Term(value * count, count, PER_EXAMPLE)
+    weight = tf.reduce_sum(tf.stop_gradient(tf.cast(weights, value.dtype)))
+    return Term(tf.math.multiply_no_nan(value, weight), weight, (name,))
+
+
+def _mean(name: str, values: tf.Tensor, given: Any, rows: Any) -> Term:
     fixed = values.shape.rank is not None and values.shape[1:].is_fully_defined()
     items = math.prod(values.shape[1:]) if fixed else 1
-
-    if weighted.weights is None:
-        if scalar:
-            return Term(values * count, count, PER_EXAMPLE)
+    if given is None:
         if not fixed:
-            return Term(tf.reduce_sum(values), tf.cast(tf.size(values), values.dtype), name)
+            return Term(tf.reduce_sum(values), tf.cast(tf.size(values), values.dtype), (name,))
         # Some losses return a value per pair or per selected token rather than per row.
+        per_row = isinstance(rows, int) and values.shape[0] == rows
         length = tf.cast(tf.shape(values)[0], values.dtype)
-        return Term(tf.reduce_sum(values) / items, length, PER_EXAMPLE)
+        return Term(tf.reduce_sum(values) / items, length, PER_EXAMPLE if per_row else (name,))
 
-    weights = tf.stop_gradient(tf.cast(weighted.weights, values.dtype))
-    if scalar:
-        return Term(
-            tf.math.multiply_no_nan(values, tf.reduce_sum(weights)), tf.reduce_sum(weights), name
-        )
+    weights = tf.stop_gradient(tf.cast(given, values.dtype))
     while weights.shape.rank > values.shape.rank and weights.shape[-1] == 1:
         weights = weights[..., 0]
     if weights.shape.rank > values.shape.rank:
@@ -103,5 +131,5 @@ def _term(name: str, weighted: Weighted, rows: tf.Tensor) -> Term:
     spread = _extend(weights, values.shape.rank)
     total = tf.reduce_sum(tf.math.multiply_no_nan(values, spread))
     if fixed and weights.shape.rank == 1:
-        return Term(total / items, tf.reduce_sum(weights), id(weighted.weights))
-    return Term(total, tf.reduce_sum(tf.broadcast_to(spread, tf.shape(values))), name)
+        return Term(total / items, tf.reduce_sum(weights), id(given))
+    return Term(total, tf.reduce_sum(tf.broadcast_to(spread, tf.shape(values))), (name,))

@@ -18,11 +18,6 @@ from dist_train.model import paths
 _claimed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
-def is_per_replica(variable: tf.Variable) -> bool:
-    """True of metrics' variables, which each replica keeps for itself until they are read."""
-    return bool(variable.synchronization == tf.VariableSynchronization.ON_READ)
-
-
 class VariableTracker:
     """Makes one task's variables, and remembers what was asked of each.
 
@@ -30,12 +25,15 @@ class VariableTracker:
         made: The variables, in order, without the states of random generators.
         seeds: The states of random generators, each with a number that tells it apart.
         seed_generator: What unseeded `keras.random` calls draw from.
+        merges: By `id`, how a variable's changes on parts of a batch make up its change on the
+            whole: `sum`, `mean`, `max` or `min`. With `first`, one replica sees every example.
     """
 
     def __init__(self, config: Config, group: WorkerGroup) -> None:
-        self._precision = config.precision
+        self._precision: Any = config.precision
         self.group = group
-        self._summed: set[int] = set()
+        self.merges: dict[int, str] = {}
+        self._of_metrics: set[int] = set()
         self._first_values: dict[int, tf.Tensor] | None = None
         self.made: list[tf.Variable] = []
         self.seeds: list[tuple[tf.Variable, int]] = []
@@ -58,6 +56,7 @@ class VariableTracker:
             ):
                 yield
         finally:
+            self._precision = keras.config.dtype_policy()  # The task may have set its own.
             keras.config.set_dtype_policy(policy)
 
     @contextlib.contextmanager
@@ -85,8 +84,19 @@ class VariableTracker:
         return self.variable(np.zeros(spec.shape, spec.dtype.as_numpy_dtype), spec.dtype)
 
     def is_summed(self, variable: tf.Variable) -> bool:
-        """Whether the user declared that the replicas' changes to a variable add up."""
-        return id(variable) in self._summed
+        return self.merges.get(id(variable)) == "sum"
+
+    def is_per_replica(self, variable: tf.Variable) -> bool:
+        """True of metrics' variables, whose copies differ until they are read."""
+        on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
+        return on_read or id(variable) in self._of_metrics
+
+    def writes_stay(self, variable: tf.Variable) -> bool:
+        """Whether a micro-batch writes straight to its replica's copy, with no reduce."""
+        return self.is_per_replica(variable) and self.merges.get(id(variable)) != "mean"
+
+    def note_metric(self, variables: Iterable[tf.Variable]) -> None:
+        self._of_metrics.update(map(id, variables))
 
     def adopt(self, variables: Iterable[Any]) -> None:
         """Takes in variables that were made before the task function ran, where that can work."""
@@ -124,7 +134,7 @@ class VariableTracker:
                 options["initial_value"] = options["initial_value"]()
         variable = create(**options)
         if summed:
-            self._summed.add(id(variable))
+            self.merges[id(variable)] = "sum"
         with tf.init_scope():
             self._note(variable, options.get("name"))
         return variable

@@ -74,6 +74,8 @@ def _run_sections(folder: Workdir) -> dict[str, str]:
                     (record["step"], value)
                 )
     events = folder.events()
+    notices = dict.fromkeys(event["text"] for event in events if event["kind"] == "notice")
+    events = [event for event in events if event["kind"] != "notice"]
     marks = [(event["kind"], event["step"]) for event in events]
     if not charts:
         return {"Curves": "<p>There are no records yet.</p>"}
@@ -87,6 +89,8 @@ def _run_sections(folder: Workdir) -> dict[str, str]:
         ),
         "Curves": _image(plots.curves(charts, marks), f"{', '.join(charts)} against the step"),
     }
+    if notices:
+        sections["Notices"] = _table([("what the run said",), *((text,) for text in notices)])
     if events:
         listed = [
             (

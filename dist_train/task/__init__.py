@@ -21,6 +21,8 @@ class Objective:
             take the batch's third member and their Keras mask.
         name: Names the loss in reports and the optimizer in checkpoints.
         metrics: Keras metrics that `loss` updates.
+        forward: For a loss that compares examples, a function of one micro-batch that returns
+            the model's outputs. `loss(batch, outputs)` then sees the whole batch at once.
     """
 
     variables: Any
@@ -28,10 +30,13 @@ class Objective:
     loss: Callable[..., Any]
     name: str | None = None
     metrics: Sequence[Any] = ()
+    forward: Callable[..., Any] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.loss):
             raise UsageError(f"An Objective's loss is a function of the batch, not {self.loss!r}.")
+        if self.forward is not None and not callable(self.forward):
+            raise UsageError(f"forward is a function of the batch, not {self.forward!r}.")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,13 +50,15 @@ class Task:
             dict or list of these.
         optimizer: Any Keras optimizer.
         loss: A Keras loss, its name, or a function `(y_true, y_pred)`. For several outputs,
-            one for all or a dict or list that matches them.
+            one for all or a dict or list that matches them. `None` if `add_loss` gives it all.
         loss_weights: A factor for each output's loss, as a dict or list.
         metrics: Keras metrics or their names. For several outputs, a dict of such lists.
         objectives: `Objective`s, applied in order to each batch.
         train_data: A source from `dist_train.data`, a tuple of arrays or a `tf.data.Dataset`.
         eval_data: The same, and finite.
         hooks: Callables `(runner, event)`.
+        whole_batch: Whether the loss is computed once, on the outputs of the whole batch. With
+            `auto` it is wherever the micro-batches' losses would not add up to that.
     """
 
     model: Any
@@ -63,11 +70,14 @@ class Task:
     objectives: Sequence[Objective] = ()
     eval_data: Any = None
     hooks: Sequence[Hook] = ()
+    whole_batch: bool | str = "auto"
 
     def __post_init__(self) -> None:
-        short_form = (self.optimizer is not None, self.loss is not None)
-        if any(short_form) if self.objectives else not all(short_form):
+        short_form = (self.optimizer, self.loss)
+        if any(x is not None for x in short_form) if self.objectives else self.optimizer is None:
             raise UsageError("A Task takes either an optimizer and a loss, or objectives.")
+        if self.whole_batch not in ("auto", True, False):
+            raise UsageError(f'whole_batch is "auto", True or False, not {self.whole_batch!r}.')
         if not isinstance(self.objectives, Sequence) or not all(
             isinstance(objective, Objective) for objective in self.objectives
         ):

@@ -16,6 +16,7 @@ from dist_train.errors import UsageError, suggest
 
 RECIPES = (
     "autoencoder",
+    "contrastive",
     "digits",
     "fashion_mnist",
     "gan",

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from dist_train import hooks
+from dist_train.engine import caveats
 from dist_train.errors import DivergedError, Error, Interrupted, StorageError
 from dist_train.host import console, signals
 from dist_train.storage.progress import Window
@@ -56,6 +57,7 @@ class Controller:
             except Exception as error:
                 self._keep_what_is_whole(error)
                 raise
+            files.record_notices(self._run)
             files.set_status(finished=self._schedule.is_complete(self._progress))
         return self._history
 
@@ -92,6 +94,7 @@ class Controller:
         if not warm:
             self._run.prepare(engine)
             self._announce()
+        self._files.record_notices(self._run)
         self._progress.stopped_under = None
         self._files.profiler.switch(self._schedule.is_profiling(cursor.step))
         count = min(engine.updates_per_call(), self._schedule.updates_to_next_event(cursor.step))
@@ -152,7 +155,9 @@ class Controller:
         """Calls a hook. If it fails on any worker it fails on all, so that they can still save."""
         failure: Exception | None = None
         try:
+            self._run.notices.remember(self._run.engine)
             hook(runner, event)
+            self._run.notices.compare(self._run.engine)
         except Exception as error:
             failure = error
         if self._group.gather([failure is not None]).any():
@@ -210,8 +215,6 @@ class Controller:
     def _announce(self) -> None:
         engine = self._run.engine
         self._display.say(engine.describe())
-        if engine.draws_statefully and self._config.workdir and self._group.is_chief:
-            console.warn(
-                "the task draws from tf.random, whose state cannot be saved, so a resumed run "
-                "will draw differently. keras.random resumes exactly."
-            )
+        for find in (caveats.of_batch_norm, caveats.of_resuming):
+            for text in find(engine.built, engine.pipeline):
+                self._run.notices.warn(text)

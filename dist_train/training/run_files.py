@@ -80,6 +80,10 @@ class RunFiles:
                 "events.jsonl", {"kind": kind, "step": step, "time": time.time(), **facts}
             )
 
+    def record_notices(self, run: RunState) -> None:
+        while run.notices.unrecorded:
+            self.mark("notice", run.progress.cursor.step, text=run.notices.unrecorded.pop(0))
+
     def mark_when_running(self, kind: str, step: int, **facts: Any) -> None:
         self._marks.append({"kind": kind, "step": step, **facts})
 

@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from dist_train import hooks as hooking
+from dist_train.compat import keras_passes
 from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine import autotune
@@ -18,11 +19,13 @@ from dist_train.engine.named_variables import WEIGHTS, NamedVariables
 from dist_train.errors import UsageError
 from dist_train.host import console
 from dist_train.model.built_task import BuiltTask
+from dist_train.model.planning import Plan
 from dist_train.storage import checkpoint
 from dist_train.storage.progress import Progress
 from dist_train.task import loading
 from dist_train.task import params as parameters
 from dist_train.training import resume
+from dist_train.training.notices import Notices
 from dist_train.training.saving import Saver
 from dist_train.training.schedule import Schedule
 
@@ -58,7 +61,12 @@ class RunState:
         carried = stored.tensors if stored else {}
         earlier = [] if self.changes else [manifest.get("choices"), memory_note]
         tuned = autotune.TunedSettings.reused(earlier, config, group)
-        self.engine = self._build(self.params, carried, given, tuned)
+        # Before runs had a plan, endless data was shuffled in a way that cannot seek.
+        plan = Plan(**manifest.get("plan", {"skips_passes": not stored}))
+        plan.whole = {} if self.changes else plan.whole
+        self.engine = self._build(self.params, carried, given, tuned, plan)
+        self.notices = Notices(group.is_chief, config.quiet)
+        self.notices.of_task(self.engine)
         if stored:
             self._check_fit(stored)
             self._show_edits(manifest.get("definition", {}))
@@ -101,7 +109,7 @@ class RunState:
         if self.config.workdir:
             saver.save(name, self.engine.state.snapshot(), self.manifest())
 
-    def rebuild(self, params: Mapping[str, Any], weights: Any) -> None:
+    def rebuild(self, params: Mapping[str, Any], weights: Any, fresh_optimizer: bool) -> None:
         """Swaps in a new engine, once it is known to work."""
         changed = parameters.complete(self._function, self.params | dict(params))
         for name, value in params.items():
@@ -111,8 +119,16 @@ class RunState:
                     "could not resume. Use numbers, text, lists and tuples; arrays go in weights."
                 )
         given = None if weights is None else lambda state: state.given(weights)
-        engine = self._build(changed, self.engine.state.snapshot(), given, None)
+        carried = {
+            name: value
+            for name, value in self.engine.state.snapshot().items()
+            if not (fresh_optimizer and name.startswith("optimizer/"))
+        }
+        plan = dataclasses.replace(self.engine.built.plan, whole={})
+        engine = self._build(changed, carried, given, None, plan)
         self.prepare(engine)
+        self.notices.of_task(engine)
+        self._check_schedules(engine)
         self.hooks.use(engine.built.task.hooks, self.hooks.states())
         self.engine, self.params = engine, changed
 
@@ -123,6 +139,7 @@ class RunState:
             "params": parameters.encode(self.params),
             "progress": dataclasses.asdict(self.progress),
             "choices": dataclasses.asdict(self.engine.tuned),
+            "plan": dataclasses.asdict(self.engine.built.plan),
             "hooks": self.hooks.states(),
             "definition": self._definition(),
             "shards": self.engine.pipeline.source.shards,
@@ -143,9 +160,25 @@ class RunState:
         carried: Any,
         given: Any,
         tuned: autotune.TunedSettings | None,
+        plan: Plan,
     ) -> Engine:
-        built = BuiltTask(self._function, params, self.config, self.group)
+        built = BuiltTask(self._function, params, self.config, self.group, plan)
         return Engine(built, carried, given, tuned)
+
+    def _check_schedules(self, engine: Engine) -> None:
+        """A new phase's schedule starts at the run's step, which may be past its end."""
+        for old, new in zip(self.engine.optimizers, engine.optimizers, strict=False):
+            steps = 0, new.updates // 2, new.updates, 2 * new.updates + 10**6
+            with tf.device(self.group.host):
+                before, rates = (
+                    [keras_passes.scheduled_rate(own.inner, n) for n in steps] for own in (old, new)
+                )
+            has_run_out = rates[2] == rates[3] and len(set(rates)) > 1
+            if has_run_out and (rates != before or not rates[2]):
+                self.notices.warn(
+                    f"the learning rate's schedule goes on from update {new.updates}, where it has "
+                    f"ended at {rates[2]:g}. To start it anew, use rebuild(fresh_optimizer=True)"
+                )
 
     def _definition(self) -> dict[str, Any]:
         """What can be seen of the task's own code, so that an edit is noticed."""
@@ -199,5 +232,12 @@ class RunState:
         stoppers = [hook for hook in self.hooks.hooks if isinstance(hook, hooking.EarlyStopping)]
         if stoppers and not self.engine.can_evaluate:
             raise UsageError("Early stopping watches evaluations, but the task has no eval_data.")
-        for monitor in {self.config.monitor, *(stopper.monitor for stopper in stoppers)} - {"loss"}:
-            hooking.read_score(self.engine.evaluator.blank_scores(), monitor)
+        watched = {(self.config.monitor, self.config.monitor_mode)}
+        for monitor, mode in sorted(watched | {(each.monitor, each.mode) for each in stoppers}):
+            if monitor != "loss":
+                hooking.read_score(self.engine.evaluator.blank_scores(), monitor)
+            if mode == "auto" and not hooking.direction(monitor):
+                self.notices.warn(
+                    f"the name {monitor!r} does not tell which way is better, so the lowest score "
+                    "counts as the best. Say which with monitor_mode, or EarlyStopping's mode"
+                )

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -13,11 +13,20 @@ from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.update.context import UpdateContext
 from dist_train.update.cpu import onednn
 from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls
-from dist_train.update.micro_batch import Added, MicroBatch
-from dist_train.update.reduce import GradientPacker, Sums
+from dist_train.update.micro_batch import Added, MicroBatch, Shared
+from dist_train.update.reduce import Sums
 from dist_train.update.slices import SliceArrays
 
 Packed = tuple[list[tf.Tensor], list[Any]]  # The buffers of sums, and each sparse gradient.
+
+
+class Packer(Protocol):
+    @property
+    def specs(self) -> Sums: ...
+
+    def zeros(self) -> Sums: ...
+
+    def pack(self, sums: Sums, more: tf.Tensor) -> list[tf.Tensor]: ...
 
 
 class Accumulator:
@@ -26,7 +35,9 @@ class Accumulator:
     There is one loop, `_sum`. Its callers differ in how they cut out a micro-batch.
     """
 
-    def __init__(self, context: UpdateContext, packer: GradientPacker) -> None:
+    def __init__(
+        self, context: UpdateContext, packer: Packer, micro_batch: MicroBatch | None = None
+    ) -> None:
         self._context = context
         self._analysis = context.analysis
         self._group = context.group
@@ -35,7 +46,7 @@ class Accumulator:
         self._packer = packer
         self._deferred = DeferredMatmuls(context)
         self._slices = SliceArrays(context)
-        self._add = MicroBatch(context, self._deferred).add
+        self._add = (micro_batch or MicroBatch(context, self._deferred)).add
         self._totals = None
         if self._analysis.syncs and context.row_counts is None:
             # A loop around `strategy.run` would carry every replica's sums on one device.
@@ -56,18 +67,19 @@ class Accumulator:
     def _on_own(self, batch: ReplicaBatch) -> Packed:
         context = self._context
         replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-        step = context.clock.step.read_value()
+        shared = Shared(context.clock.step.read_value(), batch.shares)
         if self._analysis.syncs:
-            return self._static(batch, step, replica)
+            return self._static(batch, shared, replica)
         with LocalReplicaContext.here():
             if context.row_counts is not None:
-                return self._static(batch, step, replica)
+                return self._static(batch, shared, replica)
 
             @functools.cache
             def traced_add(rows: int | None) -> Any:
                 leaves = [tf.TensorSpec([rows, *x.shape[2:]], x.dtype) for x in batch.leaves]
-                scalars = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.int32)
-                signature = [self._deferred.without(self._packer.specs), leaves, *scalars]
+                given = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), shared)
+                sums = self._deferred.without(self._packer.specs)
+                signature = [sums, leaves, given, tf.TensorSpec([], tf.int32)]
                 return self._function(self._add, signature, onednn.function_attributes(context))
 
             def full() -> Packed:
@@ -79,10 +91,10 @@ class Accumulator:
                     return self._full(add, *arguments)
 
                 whole = accumulate if self._analysis.sparse else self._function(accumulate)
-                return whole(batch.leaves, batch.more, step, replica)
+                return whole(batch.leaves, batch.more, shared, replica)
 
             def ragged(plan: Any = None) -> Packed:
-                return self._ragged(traced_add(None), batch, plan or _plan(batch), step, replica)
+                return self._ragged(traced_add(None), batch, plan or _plan(batch), shared, replica)
 
             varies = context.pipeline.format.varying or not self._slices.are_fixed
             if context.always_full and not varies:
@@ -95,26 +107,28 @@ class Accumulator:
                 plan, is_full = _plan(batch), _is_full(batch)
             return ragged(plan) if varies else tf.cond(is_full, full, lambda: ragged(plan))
 
-    def _full(self, add: Any, leaves: Any, more: Any, step: Any, replica: Any) -> Packed:
+    def _full(self, add: Any, leaves: Any, more: Any, shared: Shared, replica: Any) -> Packed:
         """For micro-batches of one shape. XLA can compile this loop whole."""
-        leaves, step = self._kept_here((leaves, step))
+        leaves, shared = self._kept_here((leaves, shared))
 
         def add_turn(sums: Sums, turn: Any) -> Added:
-            return add(sums, [leaf[turn] for leaf in leaves], step, self._number(turn, replica))
+            return add(sums, [leaf[turn] for leaf in leaves], shared, self._number(turn, replica))
 
         return self._sum_and_pack(add_turn, self._count, more)
 
-    def _ragged(self, add: Any, batch: ReplicaBatch, plan: Any, step: Any, replica: Any) -> Packed:
+    def _ragged(
+        self, add: Any, batch: ReplicaBatch, plan: Any, shared: Shared, replica: Any
+    ) -> Packed:
         """For micro-batches of any shape. Each is cut to size, and empty ones are left out."""
-        batch, (order, count), step = self._kept_here((batch, plan, step))
+        batch, (order, count), shared = self._kept_here((batch, plan, shared))
 
         def add_turn(sums: Sums, turn: Any) -> Added:
             leaves = batch.micro_batch(order[turn], self._context.pipeline.format)
-            return add(sums, leaves, step, self._number(order[turn], replica))
+            return add(sums, leaves, shared, self._number(order[turn], replica))
 
         return self._sum_and_pack(add_turn, count, batch.more)
 
-    def _static(self, batch: ReplicaBatch, step: Any, replica: Any) -> Packed:
+    def _static(self, batch: ReplicaBatch, shared: Shared, replica: Any) -> Packed:
         """For a TPU, with a branch for each row count. XLA's dynamic sizes give wrong results."""
         sizes = np.unique(np.asarray(self._context.row_counts)).tolist()
 
@@ -122,7 +136,7 @@ class Accumulator:
             def add_rows(rows: int) -> Sums:
                 leaves = [leaf[turn][:rows] for leaf in batch.leaves]
                 number = self._number(turn, replica)
-                return self._add(sums, leaves, step, number).sums if rows else sums
+                return self._add(sums, leaves, shared, number).sums if rows else sums
 
             branches = [functools.partial(add_rows, rows) for rows in sizes]
             if len(branches) == 1:
@@ -146,8 +160,8 @@ class Accumulator:
             else:
                 leaves = batch.micro_batch(turn, context.pipeline.format)
             sums = tf.nest.map_structure(lambda total: total.read_value(), self._totals)
-            step = context.clock.step.read_value()
-            keep(self._add(sums, leaves, step, self._number(turn, replica)).sums)
+            shared = Shared(context.clock.step.read_value(), batch.shares)
+            keep(self._add(sums, leaves, shared, self._number(turn, replica)).sums)
 
         def loop(is_full: bool) -> None:
             own = run(self._kept_here, (batch,))

@@ -8,7 +8,6 @@ import tensorflow as tf
 from dist_train.compat import xla
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.model import paths
-from dist_train.model.objective import ADDED
 from dist_train.update.context import UpdateContext
 from dist_train.update.reduce import GradientPacker, Sums
 from dist_train.update.stats import UpdateStats
@@ -56,14 +55,14 @@ class Applier:
         unscaled = (_total(sums.gradients) + sparse_total) / least_divisor
         others = [penalty, *penalty_gradients.values(), sums.totals, sums.weights, *sums.changes]
         finite = tf.math.is_finite(unscaled + _total(others))
-        from_data = [index for index, name in enumerate(analysis.terms) if name != ADDED]
-        has_weight = tf.reduce_any(tf.gather(sums.weights, from_data) != 0)
+        from_data = [n for n, name in enumerate(analysis.terms) if not name.startswith("(")]
+        has_weight = tf.reduce_any(tf.gather(sums.weights, from_data or [0]) != 0)
         running = context.clock.is_running()
         counted = finite & has_weight & running
 
         def apply() -> None:
             for variable, change in zip(analysis.state, sums.changes, strict=True):
-                self._change(variable, change, sums.examples)
+                _change(context, variable, change, sums.examples)
             # Dividing here lets XLA fuse the division into the optimizer's own pass.
             gradients = self._gradients(sums, sparse, penalty_gradients)
             optimizer.apply(gradients, keep=counted if context.selects else None)
@@ -80,9 +79,8 @@ class Applier:
         diverged = optimizer.record(finite, has_weight, running) >= context.config.max_nonfinite
         ended = more == 0
         context.clock.tick(ended | diverged, context.is_last)
-        losses = (
-            tf.where(counted, v, tf.zeros_like(v)) for v in (penalty, sums.totals, sums.weights)
-        )
+        reported = penalty, _totals(context, sums), sums.weights
+        losses = (tf.where(counted, v, tf.zeros_like(v)) for v in reported)
         stats = UpdateStats(1, sums.examples, ~finite, ended, diverged, counted, *losses)
         return stats.vector(running)
 
@@ -93,7 +91,8 @@ class Applier:
         return tf.concat([tf.reshape(gradient, [-1]) for gradient in dense], 0)
 
     def _divisors(self, sums: Sums) -> list[tf.Tensor]:
-        weights = [sums.weights[terms[0]] for terms in self._analysis.divisors]
+        firsts, summed = (terms[0] for terms in self._analysis.divisors), self._analysis.summed
+        weights = [tf.ones([]) if term in summed else sums.weights[term] for term in firsts]
         return [tf.where(w == 0, 1.0, w) * self._context.loss_factor() for w in weights]
 
     def _penalty(self) -> tuple[tf.Tensor, dict[int, tf.Tensor]]:
@@ -105,7 +104,7 @@ class Applier:
         }
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(regularised)
-            penalty = self._analysis.objective.penalty()
+            penalty = self._analysis.objective.penalty(training=True)
         return penalty, tape.gradient(penalty, regularised, unconnected_gradients="zero")
 
     def _gradients(self, sums: Sums, sparse: list[Any], penalties: dict[int, Any]) -> list[Any]:
@@ -125,15 +124,6 @@ class Applier:
         for key, gradient in penalties.items():
             parts[key].append(gradient)
         return [own[0] if len(own) == 1 else tf.add_n(own) for own in parts.values()]
-
-    def _change(self, variable: tf.Variable, change: tf.Tensor, examples: tf.Tensor) -> None:
-        if not self._context.tracker.is_summed(variable):
-            change /= tf.cast(examples, change.dtype)
-        if variable.dtype == tf.bool:
-            variable.assign(tf.cast(variable, change.dtype) + change > 0.5)
-        else:
-            whole = change if variable.dtype.is_floating else tf.round(change)
-            variable.assign_add(tf.cast(whole, variable.dtype))
 
     def _should_compile(self) -> bool:
         group, wanted = self._context.group, self._context.config.jit_compile
@@ -160,10 +150,36 @@ def report_only(
 ) -> tf.Tensor:
     """In a replica: the `UpdateStats` of one evaluation batch, as a vector."""
     sums, more = packer.unpack(buffers)
-    running, penalty = context.clock.is_running(), context.analysis.objective.penalty()
+    running, penalty = context.clock.is_running(), context.analysis.objective.penalty(False)
+    for variable, change in zip(context.analysis.state, sums.changes, strict=True):
+        if context.tracker.is_per_replica(variable):  # A metric of the batch's own mean.
+            is_real = running & (sums.examples > 0)
+            change = tf.where(is_real, change, tf.zeros_like(change))
+            _change(context, variable, change, tf.maximum(sums.examples, 1))
     context.clock.tick(more == 0, context.is_last)
-    stats = UpdateStats(1, sums.examples, 0, more == 0, 0, 1, penalty, sums.totals, sums.weights)
-    return stats.vector(running)
+    losses = penalty, _totals(context, sums), sums.weights
+    return UpdateStats(1, sums.examples, 0, more == 0, 0, 1, *losses).vector(running)
+
+
+def _totals(context: UpdateContext, sums: Sums) -> tf.Tensor:
+    """The totals to report. A term that is a sum counts by its batch's size, as in Keras."""
+    if not (summed := context.analysis.summed):
+        return sums.totals
+    is_summed = [n in summed for n in range(len(context.analysis.terms))]
+    return tf.where(is_summed, sums.totals * sums.weights, sums.totals)
+
+
+def _change(context: UpdateContext, variable: Any, change: tf.Tensor, examples: Any) -> None:
+    if not context.tracker.is_summed(variable):
+        change /= tf.cast(examples, change.dtype)
+    if context.tracker.is_per_replica(variable):  # The copies are added when they are read.
+        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+        change = tf.where(tf.equal(replica, 0), change, tf.zeros_like(change))
+    if variable.dtype == tf.bool:
+        variable.assign(tf.cast(variable, change.dtype) + change > 0.5)
+    else:
+        whole = change if variable.dtype.is_floating else tf.round(change)
+        variable.assign_add(tf.cast(whole, variable.dtype))
 
 
 def _total(tensors: Sequence[tf.Tensor]) -> tf.Tensor:

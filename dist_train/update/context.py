@@ -1,18 +1,24 @@
 """What the parts of one objective's update are built from."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
+from dist_train.compat import internals
 from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.model.analysis import GraphAnalysis
 from dist_train.model.variable_tracker import VariableTracker
 from dist_train.update.clock import Clock
+from dist_train.update.indices import IndexGuard
 from dist_train.update.optimizer import Optimizer
 from dist_train.update.rollback import StateRollback
+
+_SEED_RANGE = 2**31 - 2  # Keras folds its seeds into this range.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -35,6 +41,7 @@ class UpdateContext:
     pipeline: InputPipeline
     clock: Clock
     rollback: StateRollback
+    guard: IndexGuard
     analysis: GraphAnalysis
     optimizer: Optimizer
     index: int
@@ -54,3 +61,25 @@ class UpdateContext:
             return 1.0
         prescale = 2.0 ** -(self.pipeline.examples_per_update - 1).bit_length()
         return self.optimizer.loss_scale() * prescale
+
+    def guarding_indices(self) -> contextlib.AbstractContextManager[list[tf.Tensor]]:
+        is_checked = self.group.policy.is_host and not self.jit
+        return contextlib.nullcontext([]) if is_checked else self.guard.watching()
+
+    def reseed(self, step: tf.Tensor, number: Any) -> None:
+        """In a replica: makes every draw a function of the seed, the step and the micro-batch."""
+        seed = self.config.seed, 2 * self.index + self.analysis.training
+        for state, identity in self.analysis.seeds:
+            mixed = np.random.SeedSequence([*seed, identity % 2**63]).generate_state(1)
+            words = [(int(mixed[0]) + step * 2654435761) % _SEED_RANGE]
+            # A generator counts its draws in the second word, so micro-batches are spaced apart.
+            words.append(tf.cast(number, tf.int64) * 2**16 % _SEED_RANGE)
+            words += words[:1] * (state.shape[0] - 2)
+            state.assign(tf.cast(tf.stack(words), state.dtype))
+        if self.analysis.draws_statefully:
+            # tf.random's ops number themselves per graph, so replicas would draw alike.
+            replica = tf.get_static_value(
+                tf.distribute.get_replica_context().replica_id_in_sync_group
+            )
+            mixed = np.random.SeedSequence([*seed, int(replica or 0)]).generate_state(1)
+            internals.seed_graph(int(mixed[0]))

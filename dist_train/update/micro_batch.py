@@ -1,17 +1,21 @@
 """One micro-batch's forward and backward pass, added to a replica's sums."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import internals
 from dist_train.update.context import UpdateContext
 from dist_train.update.cpu import onednn
 from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls
-from dist_train.update.reduce import Sums, sum_dtype
+from dist_train.update.reduce import Sums, change_dtype, sum_dtype
 
-_SEED_RANGE = 2**31 - 2  # Keras folds its seeds into this range.
+
+class Shared(NamedTuple):
+    """What all of a replica's micro-batches in one update are given."""
+
+    step: tf.Tensor
+    shares: Any = ()  # Of a whole-batch loss.
 
 
 class Added(NamedTuple):
@@ -34,38 +38,58 @@ class MicroBatch:
         self._context = context
         self._analysis = context.analysis
         self._deferred = deferred
-        self._seed = context.config.seed, 2 * context.index + context.analysis.training
 
-    def add(self, sums: Sums, leaves: Any, step: Any, number: Any) -> Added:
-        """Adds one micro-batch. `number` tells it from all the others in the update."""
+    def add(
+        self,
+        sums: Sums,
+        leaves: Any,
+        shared: Shared,
+        number: Any,
+        score: Callable[..., Any] | None = None,
+    ) -> Added:
+        """Adds one micro-batch. `number` tells it from all the others in the update.
+
+        Args:
+            score: Takes the outputs to a whole-batch loss, whose slopes are not known yet.
+        """
         context, analysis = self._context, self._analysis
-        self._reseed(step, number)
+        context.reseed(shared.step, number)
         before = [variable.read_value() for variable in analysis.state]
-        batch = context.pipeline.format.assemble(leaves)
-        result = analysis.objective.run(
-            batch, analysis.training, analysis.variables, context.loss_factor()
-        )
-        examples = tf.cast(tf.shape(leaves[0])[0], tf.float32)
+        rows, whole = tf.shape(leaves[0])[0], []
+
+        def pull(flat: list[tf.Tensor], _: Any) -> Any:
+            slopes, shares = score(flat) if score else (leaves[-len(flat) :], shared.shares)
+            whole.extend(shares.changes)
+            return [slope[:rows] for slope in slopes], shares
+
+        with context.guarding_indices() as poison:
+            result = analysis.objective.run(
+                context.pipeline.format.assemble(leaves),
+                analysis.training,
+                analysis.variables,
+                context.loss_factor(),
+                analysis.divisor_names,
+                pull if analysis.outputs else None,
+            )
+        examples = tf.cast(rows, tf.float32)
 
         # Moving statistics are treated like gradients: every micro-batch starts from the same
         # values, and the update applies the mean of their changes once.
-        changes = []
-        for variable, value in zip(analysis.state, before, strict=True):
-            dtype = sum_dtype(variable)
-            change = tf.cast(variable.read_value(), dtype) - tf.cast(value, dtype)
-            summed = context.tracker.is_summed(variable)
-            changes.append(change if summed else change * tf.cast(examples, dtype))
-            variable.assign(value)
+        changes = take_changes(context, before)
+        for n, variable in enumerate(analysis.state):
+            count = tf.cast(examples, changes[n].dtype)
+            changes[n] = changes[n] if context.tracker.is_summed(variable) else changes[n] * count
+            changes[n] = changes[n] + whole[n] * count if whole else changes[n]
 
         gradients = {
             (divisor, id(variable)): gradient
             for divisor, own in enumerate(result.gradients)
             for variable, gradient in zip(analysis.variables, own, strict=True)
         }
-        terms = result.terms.values()
+        terms = [result.terms[name] for name in analysis.terms]
         more = Sums(
             examples=examples,
-            totals=tf.stack([tf.cast(term.total, tf.float32) for term in terms]),
+            totals=sum(poison, tf.stack([tf.cast(term.total, tf.float32) for term in terms])),
             weights=tf.stack([tf.cast(term.weight, tf.float32) for term in terms]),
             changes=changes,
             gradients=[gradients[divisor, id(variable)] for divisor, variable in analysis.dense],
@@ -79,23 +103,6 @@ class MicroBatch:
         kept = [(tf.cast(g.indices, tf.int64), tf.cast(g.values, dtype)) for g, dtype in sparse]
         return Added(added, kept, self._deferred.factors(more.gradients))
 
-    def _reseed(self, step: tf.Tensor, number: tf.Tensor) -> None:
-        """Makes every random draw a function of the seed, the step and the micro-batch."""
-        for state, identity in self._analysis.seeds:
-            mixed = np.random.SeedSequence([*self._seed, identity % 2**63]).generate_state(1)
-            words = [(int(mixed[0]) + step * 2654435761) % _SEED_RANGE]
-            # A generator counts its draws in the second word, so micro-batches are spaced apart.
-            words.append(tf.cast(number, tf.int64) * 2**16 % _SEED_RANGE)
-            words += words[:1] * (state.shape[0] - 2)
-            state.assign(tf.cast(tf.stack(words), state.dtype))
-        if self._analysis.draws_statefully:
-            # tf.random's ops number themselves per graph, so replicas would draw alike.
-            replica = tf.get_static_value(
-                tf.distribute.get_replica_context().replica_id_in_sync_group
-            )
-            mixed = np.random.SeedSequence([*self._seed, int(replica or 0)]).generate_state(1)
-            internals.seed_graph(int(mixed[0]))
-
     def _plus(self, total: tf.Tensor, part: Any) -> tf.Tensor:
         if isinstance(part, tf.IndexedSlices):
             values = tf.cast(part.values, total.dtype)
@@ -103,3 +110,14 @@ class MicroBatch:
         if self._context.group.policy.is_host:
             part = onednn.unfused(part)
         return tf.ensure_shape(total + tf.cast(part, total.dtype), total.shape)
+
+
+def take_changes(context: UpdateContext, before: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Puts the variables of `GraphAnalysis.state` back, and returns how far they had moved."""
+    changes = []
+    for variable, value in zip(context.analysis.state, before, strict=True):
+        dtype, after = change_dtype(variable, context.group), variable.read_value()
+        exact = tf.int64 if variable.dtype.is_integer else dtype
+        changes.append(tf.cast(tf.cast(after, exact) - tf.cast(value, exact), dtype))
+        variable.assign(value)
+    return changes

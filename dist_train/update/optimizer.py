@@ -5,12 +5,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dist_train.compat import collectives, internals
+from dist_train.compat import collectives, internals, keras_passes
 from dist_train.config import Config
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
-from dist_train.model import paths
+from dist_train.model import layers, paths
 from dist_train.model.analysis import GraphAnalysis
 from dist_train.model.variable_tracker import VariableTracker
 from dist_train.update.sharding import OptimizerShards
@@ -28,6 +28,7 @@ class Optimizer:
         inner: The user's optimizer, without any `LossScaleOptimizer` around it.
         scaler: The `LossScaleOptimizer` that holds the loss scale, if there is one.
         streak: Non-finite updates in a row.
+        births: For each of `variables`, the update before which it had no slots.
     """
 
     def __init__(
@@ -49,7 +50,10 @@ class Optimizer:
             raise UsageError("float8 layers cannot be accumulated exactly. Use a mixed precision.")
         with tracker.open():
             fixed_scale = self.inner.loss_scale_factor
-            if not self.scaler and (fixed_scale or config.precision == "mixed_float16"):
+            in_float16 = layers.computes_in_float16(analysis.objective.parts)
+            if not self.scaler and (
+                fixed_scale or in_float16 or config.precision == "mixed_float16"
+            ):
                 self.scaler = keras.optimizers.LossScaleOptimizer(
                     self.inner, fixed_scale or 2.0**15
                 )
@@ -64,6 +68,7 @@ class Optimizer:
             for optimizer in filter(None, (self.scaler, self.inner)):
                 if not optimizer.built:
                     optimizer.build(self.targets)
+        self.births = [0] * len(self.variables)
         self.streak = tracker.variable(0, tf.int64)  # A GPU cannot hold an int32 variable.
 
     @property
@@ -84,8 +89,15 @@ class Optimizer:
         return tf.convert_to_tensor(self.scaler.dynamic_scale) if self.scaler else 1.0
 
     def learning_rate(self) -> float | None:
-        rate = getattr(self.inner, "learning_rate", None)
-        return None if rate is None else float(tf.convert_to_tensor(rate))
+        """The rate of the last update."""
+        if (rate := getattr(self.inner, "learning_rate", None)) is None:
+            return None
+        last = keras_passes.scheduled_rate(self.inner, max(self.updates - 1, 0))
+        return float(tf.convert_to_tensor(rate)) if last is None else last
+
+    @property
+    def updates(self) -> int:
+        return int(self.inner.iterations.numpy())
 
     def apply(self, gradients: list[Any], keep: tf.Tensor | None = None) -> None:
         """In a replica: clips and applies, with no further communication.
@@ -100,7 +112,19 @@ class Optimizer:
             written += [v for optimizer in self.family for v in optimizer.variables]
             distinct = {id(paths.backing(v)): paths.backing(v) for v in written}.values()
             undone = [(variable, variable.read_value()) for variable in distinct]
-        with LocalReplicaContext.here(), collectives.local_updates(self.family):
+        # Adam corrects its moments by their age, so those that began late count from then.
+        births = {
+            id(form): birth
+            for target, birth in zip(self.targets, self.births, strict=True)
+            for form in (target, paths.backing(target))
+            if birth
+        }
+        ageing = [each for each in self.family if isinstance(each, _CORRECT_BY_AGE)]
+        with (
+            LocalReplicaContext.here(),
+            collectives.local_updates(self.family),
+            keras_passes.counting_from(ageing, births),
+        ):
             if self.shards:
                 self.shards.apply(gradients)
             else:
@@ -158,3 +182,6 @@ def _zero_slices(gradient: Any, unless: tf.Tensor) -> Any:
 
 
 _NEED_KERAS_VARIABLES = (keras.optimizers.Muon, keras.optimizers.MultiOptimizer)
+_CORRECT_BY_AGE = tuple(
+    getattr(keras.optimizers, name) for name in ("Adam", "Adamax", "Adafactor", "Lamb", "Muon")
+)

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.update.context import UpdateContext
 
 
@@ -29,6 +30,12 @@ def sum_dtype(variable: Any) -> tf.DType:
     return tf.float64 if tf.as_dtype(variable.dtype) == tf.float64 else tf.float32
 
 
+def change_dtype(variable: Any, group: WorkerGroup) -> tf.DType:
+    """A counter's changes are summed exactly, where the device has a type for that."""
+    is_counter = variable.dtype.is_integer and not group.policy.static_shapes
+    return tf.float64 if is_counter else sum_dtype(variable)
+
+
 class GradientPacker:
     """Lays `Sums` out in buffers.
 
@@ -44,9 +51,8 @@ class GradientPacker:
 
         per_term = tf.TensorSpec([len(analysis.terms)])
         gradients = [like(variable) for _, variable in analysis.dense]
-        self.specs = Sums(
-            tf.TensorSpec([]), per_term, per_term, [*map(like, analysis.state)], gradients
-        )
+        changes = [tf.TensorSpec(v.shape, change_dtype(v, group)) for v in analysis.state]
+        self.specs = Sums(tf.TensorSpec([]), per_term, per_term, changes, gradients)
         self._group = group
         self._limit = group.pack_bytes(config)
         self._flat = [tf.TensorSpec([]), *tf.nest.flatten(self.specs)]  # `more` goes first.

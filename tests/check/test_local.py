@@ -2,9 +2,12 @@
 
 import re
 
+import drawn_tasks
+import keras
 import pytest
 import tasks
 import tensorflow as tf
+from gates import gate_tasks
 from helpers import changed, config
 from processes import SMALL
 
@@ -40,10 +43,30 @@ def test_layers_that_explain_a_gap_are_named(capsys):
     )
 
 
-def test_a_loss_that_mixes_examples_is_a_fault(capsys):
-    task = changed(loss=lambda: lambda y, out: tf.reduce_sum((y - out) ** 2))
-    assert local.check(task, {}, config(2, 2, batch_size=8)).faults == ["exactness"]
-    assert "dense.1/" in capsys.readouterr().out
+def test_a_model_that_mixes_examples_is_a_fault_that_dropout_does_not_excuse(capsys):
+    def model():
+        centred = keras.layers.Lambda(lambda x: x - tf.reduce_mean(x, 0))
+        return keras.Sequential([centred, keras.layers.Dropout(0.5), keras.layers.Dense(2)])
+
+    settings = config(2, 2, batch_size=8, self_check=False)
+    assert local.check(changed(model=model), {}, settings).faults == ["exactness"]
+    assert "dense/" in capsys.readouterr().out
+
+
+def test_a_train_step_that_is_not_used_is_a_fault():
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            raise AssertionError
+
+    task = changed(model=lambda: Own([keras.layers.Dense(2)]))
+    assert local.check(task, {}, config(1, batch_size=8)).faults == ["task"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", [gate_tasks.contrastive, drawn_tasks.Drawn(3).task])
+def test_the_reference_agrees_on_whole_batches_and_on_several_outputs(task, capsys):
+    assert not local.check(task, {}, config(2, 2, batch_size=8)).faults
+    assert float(re.search(r"gradient is (\S+) from", capsys.readouterr().out)[1]) < 1e-5
 
 
 def test_nonfinite_updates_are_a_fault(cli):

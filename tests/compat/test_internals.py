@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from processes import ROOT
 
-from dist_train.compat import collectives, internals
+from dist_train.compat import collectives, datasets, internals
 
 pytestmark = pytest.mark.core
 
@@ -94,7 +94,8 @@ def test_added_losses_and_sublayers():
     model = keras.Sequential([inner, keras.layers.Dense(1, kernel_regularizer="l2")])
     model(tf.constant([[3.0]]))
     assert inner in internals.sublayers(model)
-    assert (internals.take_added_losses(model), internals.take_added_losses(model)) == ([3], [])
+    assert internals.take_added_losses(model) == {(id(inner), 0): 3}
+    assert not internals.take_added_losses(model)
 
 
 def test_the_default_seed_generator():
@@ -152,8 +153,8 @@ def test_datasets():
         numbers.padded_batch(2),
         numbers.batch(2).unbatch(),
     )
-    assert list(map(internals.ends_in_batch, pipelines)) == [False, True, True, False]
-    assert "Abs" in internals.dataset_operations(pipelines[1])
+    assert list(map(datasets.ends_in_batch, pipelines)) == [False, True, True, False]
+    assert "Abs" in datasets.operations(pipelines[1])
 
 
 def test_custom_gradients():

@@ -75,7 +75,7 @@ def across_rows():
         first, _ = tf.split(tf.concat([out, out], 0), 2)
         return tf.reduce_sum(tf.roll(out, 1, 0) * out[::-1] + shifted * first, -1)
 
-    return classifier([], normal(4), loss=loss)
+    return classifier([], normal(4), loss=loss, whole_batch=False)
 
 
 def uneven_batches():
@@ -107,3 +107,36 @@ def two_objectives():
     ]
     data = (normal(4),)
     return dt.Task(model=[first, second], objectives=objectives, train_data=data, eval_data=data)
+
+
+def info_nce(first, second, log_scale):
+    logits = tf.matmul(first, second, transpose_b=True) * tf.exp(log_scale)
+    own = tf.range(tf.shape(logits)[0])
+    return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(own, logits))
+
+
+class Towers(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.tower = keras.Sequential([keras.Input((4,)), layers.Dense(3, "tanh")])
+        self.log_scale = self.add_weight((), "ones", name="log_scale")
+        self.calls = self.add_weight((), "zeros", trainable=False, name="calls")
+
+
+def contrastive():
+    """Its loss has a variable, a counter and a metric of its own."""
+    model, seen = Towers(), keras.metrics.Mean(name="batch_loss")
+
+    def loss(_, outputs):
+        model.calls.assign_add(1)
+        seen.update_state(value := info_nce(*outputs, model.log_scale))
+        return value
+
+    def forward(batch):
+        return [model.tower(view) for view in batch]
+
+    objective = dt.Objective(
+        model, keras.optimizers.SGD(0.1), loss, metrics=[seen], forward=forward
+    )
+    data = normal(4), normal(4) + normal(4)[::-1] / 2
+    return dt.Task(model=model, objectives=[objective], train_data=data, eval_data=data)

@@ -55,6 +55,7 @@ def on_both(tpu, task, settings, **options):
         ("across_rows", {"batch_size": 14, "accumulation_steps": 1}),
         ("uneven_batches", {"batch_size": None}),
         ("two_objectives", {}),
+        ("contrastive", {}),
         ("growing", {"epochs": 2}),
         ("bare", {"accumulation_steps": "auto", "steps_per_loop": "auto"}),
     ],
@@ -107,6 +108,7 @@ def test_a_divergence_lands_on_its_update(tpu):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe(tpu, recipe, fashion_files):
     params = {
+        "contrastive": {"files": fashion_files, "width": 4},
         "fashion_mnist": {"files": fashion_files},
         "language_model": {"blocks": 1, "length": 8, "width": 8},
         "microbatch": {"width": 16},
@@ -114,6 +116,7 @@ def test_every_recipe(tpu, recipe, fashion_files):
     function = loading.load(recipe)
     sizes = {n: function.config_defaults.get(n) for n in ("batch_size", "accumulation_steps")}
     sizes["batch_size"] = sizes["batch_size"] and 16
+    sizes["accumulation_steps"] = sizes["accumulation_steps"] or 2
     draws = recipe in ("digits", "fashion_mnist", "gan")
     settings = config(2, steps=10, log_every=1, jit_compile=draws, **sizes)
     on_tpu = dataclasses.replace(settings, cpu_devices=None)

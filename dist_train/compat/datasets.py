@@ -1,0 +1,164 @@
+"""Looks inside a `tf.data.Dataset`, and makes it again with some of its parts changed."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.ops import structured_function
+from tensorflow.python.data.util import structure
+
+from dist_train.compat import draws
+
+_Function = structured_function.StructuredFunctionWrapper
+# Constructors keep each argument under its own name, with these exceptions.
+_KEPT_AS = {"dataset": "_input_dataset", "options": "_options_attr"}
+_KEY = "dist_train_key"
+
+
+def kind(dataset: Any) -> str:
+    """The transformation that made a dataset, such as `Map`, `Shuffle` or `Repeat`."""
+    name = type(_unwrapped(dataset)).__name__
+    return name.strip("_").removeprefix("Parallel").removesuffix("Dataset")
+
+
+def inputs(dataset: Any) -> list[tf.data.Dataset]:
+    return list(_unwrapped(dataset)._inputs())
+
+
+def stages(dataset: Any) -> Iterator[tf.data.Dataset]:
+    """A dataset, and every one upstream of it."""
+    yield dataset
+    for each in inputs(dataset):
+        yield from stages(each)
+
+
+def argument(dataset: Any, name: str) -> Any:
+    """What the transformation was given, such as `buffer_size` or `count`."""
+    return getattr(_unwrapped(dataset), _KEPT_AS.get(name, f"_{name}"), None)
+
+
+def races(dataset: Any) -> bool:
+    """Whether a parallel transformation was allowed to yield in any order."""
+    return argument(dataset, "deterministic") in ("false", False)
+
+
+def shuffle_seeds(dataset: Any) -> tuple[int, int]:
+    """Zeros where neither the op nor the program gave a seed."""
+    return int(dataset._seed), int(dataset._seed2)
+
+
+def functions(dataset: Any) -> list[Any]:
+    """The concrete functions that a transformation calls."""
+    return [each.function for each in _unwrapped(dataset)._functions()]
+
+
+def remade(dataset: Any, sources: list[tf.data.Dataset], **changes: Any) -> tf.data.Dataset:
+    """The same transformation of `sources`, in a fixed order. No user code is traced again."""
+    dataset = _unwrapped(dataset)
+    replaced = {id(old): new for old, new in zip(inputs(dataset), sources, strict=True)}
+
+    def again(value: Any) -> Any:
+        return _caller(value) if isinstance(value, _Function) else replaced.get(id(value), value)
+
+    arguments = {}
+    for name, parameter in inspect.signature(type(dataset)).parameters.items():
+        value = True if name == "deterministic" else argument(dataset, name)
+        if value is not None or parameter.default is parameter.empty:
+            arguments[name] = tf.nest.map_structure(again, value)
+    return type(dataset)(**arguments | changes)
+
+
+def with_stateless_draws(dataset: Any, number: int) -> Callable[[tf.Tensor, Any], Any]:
+    """A map's function of a stateless seed and an element, with its random ops drawing from that.
+
+    Args:
+        number: Tells this map's draws from another's.
+    """
+    wrapper = _unwrapped(dataset)._map_func
+    function, graph = wrapper.function, wrapper.function.graph
+    definition = graph.as_graph_def()
+    placeholders = {tensor.op.name for tensor in graph.inputs}
+    nodes, twins = [node for node in definition.node if node.name not in placeholders], []
+    for index, node in enumerate(nodes):
+        if node.op in draws.STATELESS:
+            twins.append(_stateless_twin(graph.get_operation_by_name(node.name), [number, index]))
+            node.op = twins[-1].name.decode()
+            node.input.insert(0, _KEY)
+            node.attr.clear()
+    rewritten = tf.compat.v1.GraphDef(node=nodes, library=definition.library)
+    rewritten.versions.CopyFrom(definition.versions)
+    used = {name for node in nodes for name in node.input}
+
+    def call(key: tf.Tensor, element: Any) -> Any:
+        here = tf.compat.v1.get_default_graph()
+        given = structure.to_tensor_list(wrapper._input_structure, element)
+        values = [key, *given, *map(here.capture, function.captured_inputs)]
+        names = [_KEY, *(tensor.op.name for tensor in graph.inputs)]
+        for twin in twins:
+            twin.add_to_graph(here)
+        mapped = {name: value for name, value in zip(names, values, strict=True) if name in used}
+        results = tf.graph_util.import_graph_def(
+            rewritten, mapped, [tensor.name for tensor in graph.outputs]
+        )
+        for result, original in zip(results, graph.outputs, strict=True):
+            result.set_shape(original.shape)
+        return structure.from_compatible_tensor_list(wrapper.output_structure, results)
+
+    return call
+
+
+def _stateless_twin(op: tf.Operation, position: list[int]) -> Any:
+    """Ops that were given the same seeds, as for an image and its mask, go on drawing alike."""
+    seeds = [op.get_attr("seed"), op.get_attr("seed2")]
+    stream = hash(tuple(seeds if any(seeds) else position)) % 2**22 << 40
+    attributes = {name: op.get_attr(name) for name in op.node_def.attr}
+    names = [each.name for each in op.op_def.input_arg]
+
+    def draw(key: tf.Tensor, *values: tf.Tensor) -> tf.Tensor:
+        given = dict(zip(names, values, strict=True))
+        return draws.STATELESS[op.type](tf.add(key, [0, stream]), **given, **attributes)
+
+    specs = [tf.TensorSpec([2], tf.int64), *map(tf.TensorSpec.from_tensor, op.inputs)]
+    return tf.function(draw, autograph=False).get_concrete_function(*specs)
+
+
+def _unwrapped(dataset: Any) -> Any:
+    """A file reader such as `TFRecordDataset` only holds the dataset that does its work."""
+    return getattr(dataset, "_impl", dataset)
+
+
+def _caller(wrapper: Any) -> Callable[..., Any]:
+    def call(*parts: Any) -> Any:
+        unpacked = structured_function._should_unpack(wrapper._input_structure)
+        given = structure.to_tensor_list(wrapper._input_structure, parts if unpacked else parts[0])
+        results = wrapper.function(*given)
+        return structure.from_compatible_tensor_list(wrapper.output_structure, results)
+
+    return tf.autograph.experimental.do_not_convert(call)
+
+
+def ends_in_batch(dataset: tf.data.Dataset) -> bool:
+    """Whether a dataset's last change of grouping was to batch it."""
+    while True:
+        name = kind(dataset).lower()
+        if "batch" in name:
+            return "unbatch" not in name
+        if "groupbywindow" in name:  # As in bucket_by_sequence_length.
+            return True
+        if not inputs(dataset) or any(word in name for word in ("flatmap", "interleave", "window")):
+            return False
+        dataset = inputs(dataset)[0]
+
+
+def operations(dataset: tf.data.Dataset) -> set[str]:
+    """The kinds of op in a pipeline, in the pipelines that it captures too."""
+    serialized = dataset._as_serialized_graph(
+        external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
+    )
+    graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
+    return {
+        node.op
+        for nodes in (graph.node, *(f.node_def for f in graph.library.function))
+        for node in nodes
+    }

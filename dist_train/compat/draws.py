@@ -1,0 +1,195 @@
+"""Random draws: whose state they advance, and how to make them repeat or vanish."""
+
+import contextlib
+import functools
+import inspect
+import random
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from tensorflow.python.eager import context
+from tensorflow.python.ops import (
+    control_flow_v2_func_graphs,
+    gen_random_ops,
+    gen_stateless_random_ops,
+    gen_stateless_random_ops_v2,
+)
+
+from dist_train.compat import patching
+
+_draw = tf.random
+
+
+def _per_parameter(shape: Any, parameter: Any) -> tf.Tensor:
+    return tf.concat([tf.cast(shape, tf.int32), tf.shape(parameter)], 0)
+
+
+def _shuffled(key: Any, value: Any, **_: Any) -> tf.Tensor:
+    return tf.gather(value, tf.argsort(_draw.stateless_uniform(tf.shape(value)[:1], key)))
+
+
+# For each stateful op, the same distribution from a stateless seed and the op's own arguments.
+STATELESS: dict[str, Callable[..., tf.Tensor]] = {
+    "RandomUniform": lambda key, shape, dtype, **_: _draw.stateless_uniform(
+        shape, key, dtype=dtype
+    ),
+    "RandomUniformInt": lambda key, shape, minval, maxval, **_: _draw.stateless_uniform(
+        shape, key, minval, maxval, maxval.dtype
+    ),
+    "RandomStandardNormal": lambda key, shape, dtype, **_: _draw.stateless_normal(
+        shape, key, dtype=dtype
+    ),
+    "TruncatedNormal": lambda key, shape, dtype, **_: _draw.stateless_truncated_normal(
+        shape, key, dtype=dtype
+    ),
+    "RandomGamma": lambda key, shape, alpha, **_: _draw.stateless_gamma(
+        _per_parameter(shape, alpha), key, alpha, dtype=alpha.dtype
+    ),
+    "RandomPoissonV2": lambda key, shape, rate, dtype, **_: _draw.stateless_poisson(
+        _per_parameter(shape, rate), key, rate, dtype
+    ),
+    "Multinomial": lambda key, logits, num_samples, output_dtype, **_: _draw.stateless_categorical(
+        logits, num_samples, key, output_dtype or tf.int64
+    ),
+    "RandomShuffle": _shuffled,
+}
+STATEFUL = {*STATELESS, "ParameterizedTruncatedNormal", "SampleDistortedBoundingBoxV2"}
+_FUNCTIONS = {
+    "RandomUniform": "random_uniform",
+    "RandomUniformInt": "random_uniform_int",
+    "RandomStandardNormal": "random_standard_normal",
+    "TruncatedNormal": "truncated_normal",
+    "RandomGamma": "random_gamma",
+    "RandomPoissonV2": "random_poisson_v2",
+    "Multinomial": "multinomial",
+    "RandomShuffle": "random_shuffle",
+}
+
+
+def _filled(value: float) -> Callable[..., tf.Tensor]:
+    return lambda shape, dtype, **_: tf.fill(shape, tf.constant(value, dtype))
+
+
+# A uniform draw near 1 makes dropout keep everything.
+_CONSTANT: dict[Any, dict[str, Callable[..., tf.Tensor]]] = {
+    gen_stateless_random_ops_v2: {
+        "stateless_random_uniform_v2": _filled(0.98),
+        "stateless_random_normal_v2": _filled(0.5),
+        "stateless_truncated_normal_v2": _filled(0.5),
+        "stateless_random_uniform_int_v2": lambda shape, minval, **_: tf.fill(shape, minval),
+        "stateless_random_gamma_v3": lambda shape, alpha, **_: tf.broadcast_to(alpha, shape),
+    },
+    gen_stateless_random_ops: {
+        "stateless_multinomial": lambda logits, num_samples, output_dtype, **_: tf.tile(
+            tf.argmax(logits, 1, output_dtype)[:, None], [1, num_samples]
+        ),
+        "stateless_random_poisson": lambda shape, dtype, **_: tf.ones(shape, dtype),
+        "stateless_random_binomial": lambda shape, dtype, **_: tf.ones(shape, dtype),
+    },
+}
+
+
+@contextlib.contextmanager
+def made_stateless(new_key: Callable[[], tf.Tensor | None]) -> Iterator[None]:
+    """Has `tf.random`'s stateful ops draw from `new_key()`, wherever that returns a seed.
+
+    Ops that were given the same seed draw alike, as they would otherwise.
+    """
+    keys: dict[Hashable, Any] = {}
+
+    def draw(kind: str, signature: Any, original: Any, *arguments: Any, **options: Any) -> Any:
+        given = _by_name(signature, arguments, options)
+        seeds = given["seed"] or 0, given["seed2"] or 0
+        stream = (tf.compat.v1.get_default_graph(), seeds) if any(seeds) else len(keys)
+        if stream not in keys:
+            keys[stream] = new_key()
+        if keys[stream] is None:
+            return original(*arguments, **options)
+        return STATELESS[kind](tf.cast(keys[stream], tf.int64), **given)
+
+    with contextlib.ExitStack() as stack:
+        for kind, name in _FUNCTIONS.items():
+            wrapper = functools.partial(draw, kind, _signature(gen_random_ops, name))
+            stack.enter_context(patching.wrapped(gen_random_ops, name, wrapper))
+        yield
+
+
+def runs_once_in(graph: tf.Graph) -> bool:
+    """Whether the graph that is being traced is `graph`, or a branch of it."""
+    here = tf.compat.v1.get_default_graph()
+    while here is not graph and isinstance(here, control_flow_v2_func_graphs.CondBranchFuncGraph):
+        here = here.outer_graph
+    return here is graph
+
+
+@contextlib.contextmanager
+def made_constant() -> Iterator[None]:
+    """Replaces every draw by a constant, so that an example's result is its own."""
+
+    def draw(constant: Any, signature: Any, _: Any, *arguments: Any, **options: Any) -> Any:
+        return constant(**_by_name(signature, arguments, options))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(made_stateless(lambda: tf.zeros([2], tf.int64)))
+        for module, constants in _CONSTANT.items():
+            for name, constant in constants.items():
+                wrapper = functools.partial(draw, constant, _signature(module, name))
+                stack.enter_context(patching.wrapped(module, name, wrapper))
+        yield
+
+
+@functools.cache
+def _signature(module: Any, name: str) -> inspect.Signature:
+    return inspect.signature(getattr(module, name))
+
+
+def _by_name(signature: inspect.Signature, arguments: Any, options: Any) -> dict[str, Any]:
+    bound = signature.bind(*arguments, **options)
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+class GlobalGenerators:
+    """A run's own state of Python's, NumPy's, TensorFlow's and Keras's global generators."""
+
+    _KERAS = ("global_random_seed", "global_seed_generator")
+
+    def __init__(self) -> None:
+        self._own: Any = None
+        self._depth = 0
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Sets the program's state aside, so that a run's seeding does not restart its draws."""
+        outer = None if self._depth else self._get()
+        if outer and self._own:
+            self._set(*self._own)
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+            if outer:
+                self._own = self._get()
+                self._set(*outer)
+
+    def _get(self) -> tuple[Any, ...]:
+        runtime = context.context()
+        of_keras = [global_state.get_global_attribute(name) for name in self._KERAS]
+        of_tensorflow = runtime._seed, getattr(runtime, "_rng", None)
+        return random.getstate(), np.random.get_state(), of_tensorflow, of_keras
+
+    def _set(self, of_python: Any, of_numpy: Any, of_tensorflow: Any, of_keras: Any) -> None:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+        runtime = context.context()
+        runtime._seed, runtime._rng = of_tensorflow
+        for name, value in zip(self._KERAS, of_keras, strict=True):
+            global_state.set_global_attribute(name, value)
+
+
+def has_global_seed() -> bool:
+    return context.global_seed() is not None

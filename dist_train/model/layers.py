@@ -1,0 +1,60 @@
+"""What certain kinds of layer need from a run."""
+
+from typing import Any
+
+import keras
+
+from dist_train.errors import UsageError
+from dist_train.model import paths
+
+
+def refuse_state_per_row(model: Any) -> None:
+    for path, layer in paths.layers(model).items():
+        if isinstance(layer, keras.layers.RNN) and layer.stateful:
+            raise UsageError(
+                f"The layer {path or layer.name} is stateful: it keeps a state for each row of a "
+                "batch, so the batch cannot be cut. Train on one replica with "
+                "accumulation_steps=1, or put whole sequences in the data and drop stateful=True."
+            )
+
+
+def batch_norms(model: Any) -> dict[str, keras.Layer]:
+    """The layers that take statistics from the batch, by path."""
+    layers = paths.layers(model).items()
+    norm = keras.layers.BatchNormalization
+    return {path or v.name: v for path, v in layers if isinstance(v, norm) and v.trainable}
+
+
+def computes_in_float16(model: Any) -> bool:
+    return any(v.dtype_policy.name == "mixed_float16" for v in paths.layers(model).values())
+
+
+def refresh(model: Any) -> None:
+    """Has layers derive their state from new weights, as they do when Keras loads them."""
+    for layer in paths.layers(model).values():
+        if not layer.weights:
+            continue
+        if not type(layer).load_own_variables.__module__.startswith("keras."):
+            store: dict[str, Any] = {}
+            layer.save_own_variables(store)
+            layer.load_own_variables({k: keras.ops.convert_to_numpy(v) for k, v in store.items()})
+        elif hasattr(layer, "finalize_state"):
+            layer.finalize_state()
+
+
+def traced_facts(task: Any, everything: bool) -> dict[str, Any]:
+    """The Python values that tracing turns into constants, by name.
+
+    Args:
+        everything: Whether the loop has been traced. Before that, only `trainable` is fixed.
+    """
+    weights = paths.weights(task.model).items()
+    facts = {f"{path}.trainable": variable.trainable for path, variable in weights}
+    owners: dict[str, Any] = {p or "model": v for p, v in paths.layers(task.model).items()}
+    owners |= {"optimizer": task.optimizer, "loss": task.loss}
+    owners |= {f"optimizer {n}": each.optimizer for n, each in enumerate(task.objectives)}
+    for path, owner in owners.items() if everything else ():
+        for name, value in getattr(owner, "__dict__", {}).items():
+            if isinstance(value, bool | int | float) and name[0] != "_" and name != "stop_training":
+                facts[f"{path}.{name}"] = repr(value)
+    return facts

@@ -1,0 +1,67 @@
+"""Catches labels and ids that are out of range, which only TensorFlow's CPU kernels refuse."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.errors import UsageError
+from dist_train.model.variable_tracker import VariableTracker
+
+
+class IndexGuard:
+    """Spoils an update that used such an index, so that it is skipped, and keeps the value."""
+
+    def __init__(self, tracker: VariableTracker) -> None:
+        self._group = tracker.group
+        self._found = tracker.variable([0, 0], tf.int64)  # The index and the count, if not 0.
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[list[tf.Tensor]]:
+        """In a replica: checks the ops of the block. The list then holds a number to add."""
+        graph, poison = tf.compat.v1.get_default_graph(), []  # type: ignore[var-annotated]
+        before = len(graph.get_operations())
+        yield poison
+        if lookups := list(filter(None, map(_lookup, graph.get_operations()[before:]))):
+            found, spoiled = self._found.read_value(), tf.constant(False)
+            for indices, count in lookups:
+                indices, count = tf.cast(indices, tf.int64), tf.cast(count, tf.int64)
+                least, most = tf.reduce_min(indices), tf.reduce_max(indices)
+                is_bad = (least < 0) | (most >= count)
+                found = tf.where(is_bad, tf.stack([tf.where(least < 0, least, most), count]), found)
+                spoiled |= is_bad
+            self._found.assign(found)
+            poison.append(tf.where(spoiled, np.nan, 0.0))
+
+    def explain(self, data: str) -> None:
+        """After a loss that was not finite: raises if an index was the cause, on every worker."""
+        copies = self._group.parts(self._found)
+        found = self._group.gather(np.stack([copy.numpy() for copy in copies])).reshape(-1, 2)
+        for index, count in found[found[:, 1] > 0].astype(int):
+            for copy in copies:
+                copy.assign([0, 0])
+            raise UsageError(
+                f"{data} led to the label or index {index}, which is outside the valid range "
+                f"[0, {count}). Check the number of classes, and the size of each embedding."
+            )
+
+
+def _lookup(op: Any) -> tuple[tf.Tensor, Any] | None:
+    """The indices that an op of the forward pass takes, and how many places they can name."""
+    if op.name.startswith("gradient_tape/") or "/gradient_tape/" in op.name:
+        return None
+    if op.type == "SparseSoftmaxCrossEntropyWithLogits":
+        shape, axis = op.inputs[0].shape, -1
+    elif op.type == "GatherV2":
+        shape, axis = op.inputs[0].shape, tf.get_static_value(op.inputs[2])
+    elif op.type == "ResourceGather":
+        sizes = tf.raw_ops.VariableShape(input=op.inputs[0], out_type=tf.int64)
+        return op.inputs[1], sizes[op.get_attr("batch_dims")]
+    else:
+        return None
+    is_known = shape.rank and axis is not None and shape[int(axis)]
+    if not is_known or tf.get_static_value(op.inputs[1]) is not None:
+        return None
+    return op.inputs[1], shape[int(axis)]

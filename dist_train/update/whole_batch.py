@@ -1,0 +1,223 @@
+"""A loss that needs the whole batch, by gradient caching (Gao et al., 2021).
+
+A first pass collects the outputs of every micro-batch. Each replica gathers them all, computes
+the loss once, and keeps its slope by the replica's own outputs. A second pass, with the same
+random draws, pushes those slopes through the model and accumulates as for any other loss.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.data.batching import ReplicaBatch
+from dist_train.distribute.local_context import LocalReplicaContext
+from dist_train.model import outputs as output_forms
+from dist_train.model.objective import Shares
+from dist_train.update.accumulate import Accumulator
+from dist_train.update.context import UpdateContext
+from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls
+from dist_train.update.micro_batch import Added, MicroBatch, Shared, take_changes
+from dist_train.update.reduce import GradientPacker, Sums
+from dist_train.update.slices import SliceArrays
+
+_TOO_LARGE = (
+    "A batch is larger than the first one, and a whole-batch loss gathers a fixed shape. Leave "
+    "the data unbatched, and set batch_size."
+)
+
+
+class WholeBatch:
+    """Takes an `Accumulator`'s place, for an objective whose loss needs the whole batch."""
+
+    def __init__(self, context: UpdateContext, packer: GradientPacker) -> None:
+        self._context, self._analysis, self._group = context, context.analysis, context.group
+        self._packer = packer
+        self._count = context.pipeline.layout.micro_batches
+        self._capacity = context.pipeline.most_rows
+        # The gather cannot run inside an XLA function, or a branch on the row count.
+        compiled = context.config.jit_compile is True or context.row_counts is not None
+        self._passes = None
+        if self._count > 1 or compiled or self._analysis.syncs:
+            forward = _with(context, dense=[], sparse=[], lookups=[], products={})
+            collector = _Collector(forward, DeferredMatmuls(forward))
+            self._passes = Accumulator(forward, collector, collector), Accumulator(context, packer)
+
+    def run(self, batch: ReplicaBatch, then: Callable[..., Any]) -> Any:
+        """Across replicas: accumulates on each, and calls `then` there with the packed sums."""
+        if self._passes is None:
+            return self._group.strategy.run(lambda own: then(*self._in_one_pass(own)), (batch,))
+        collect, accumulate = self._passes
+
+        def with_slopes(own: ReplicaBatch, stacks: list[tf.Tensor]) -> ReplicaBatch:
+            slopes, shares = self._score(own, stacks)
+            return own._replace(leaves=(*own.leaves, *slopes), shares=shares)
+
+        stacks = collect.run(batch, lambda stacks, _: stacks)
+        return accumulate.run(self._group.strategy.run(with_slopes, (batch, stacks)), then)
+
+    def _in_one_pass(self, batch: ReplicaBatch) -> Any:
+        """With one micro-batch, the tape waits for the gather, and the model runs once."""
+        context = _with(self._context, products={})
+        leaves, is_real = [leaf[0] for leaf in batch.leaves], tf.constant(True)
+        if not context.always_full:  # A replica with no examples still has to join the gather.
+            is_real, filled = batch.rows[0] > 0, batch._replace(rows=tf.maximum(batch.rows, 1))
+            leaves = filled.micro_batch(0, context.pipeline.format)
+
+        def score(flat: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Shares]:
+            slopes, shares = self._score(batch, [_padded(x, self._capacity)[None] for x in flat])
+            return [slope[0] for slope in slopes], shares
+
+        def if_real(new: Any, old: Any) -> Any:
+            return new if context.always_full else tf.where(is_real, new, old)
+
+        zeros, metrics = self._packer.zeros(), self._analysis.metric_variables
+        before = [variable.read_value() for variable in metrics]
+        added = MicroBatch(context, DeferredMatmuls(context)).add(
+            zeros, leaves, Shared(context.clock.step.read_value()), _replica(), score
+        )
+        for variable, value in zip(metrics, before, strict=True):
+            variable.assign(if_real(variable.read_value(), value))
+        kept = [(indices, if_real(rows, tf.zeros_like(rows))) for indices, rows in added.kept]
+        slices = SliceArrays(context)
+        sums = tf.nest.map_structure(if_real, added.sums, zeros)
+        arrays = slices.write(slices.empty(1), 0, kept)
+        return self._packer.pack(sums, batch.more), slices.joined(arrays)
+
+    def _score(self, batch: ReplicaBatch, stacks: Sequence[tf.Tensor]) -> tuple[list[Any], Shares]:
+        """In a replica: from its outputs as [micro-batch, row, ...] to their slopes, likewise."""
+        context, analysis, capacity = self._context, self._analysis, self._capacity
+        leaves = [_padded(batch.leaves[n], capacity, axis=1) for n in analysis.scored_leaves]
+        places = self._places(batch)
+        gathered = self._group.all_gather([*stacks, *leaves])
+        joined = [tf.gather(_flat(stack), places) for stack in gathered]
+        read = dict(zip(analysis.scored_leaves, joined[len(stacks) :], strict=True))
+        # What the loss never reads is not gathered, and its stand-in is pruned from the graph.
+        whole = [
+            read[n] if n in read else _stand_in(leaf, tf.size(places))
+            for n, leaf in enumerate(batch.leaves)
+        ]
+        with LocalReplicaContext.here():
+            slopes, shares = self._on_whole(
+                context.pipeline.format.assemble(whole), joined[: len(stacks)]
+            )
+
+        def own(slope: Any, stack: tf.Tensor) -> tf.Tensor:
+            if not tf.is_tensor(slope):
+                slope = tf.zeros([tf.size(places), *stack.shape[2:]], stack.dtype)
+            shape = [self._group.replicas * self._count * capacity, *stack.shape[2:]]
+            spread = tf.reshape(tf.scatter_nd(places[:, None], slope, shape), [-1, *stack.shape])
+            width = batch.leaves[0].shape[1] or tf.shape(batch.leaves[0])[1]
+            return tf.gather(spread, _replica())[:, :width]
+
+        return [own(*pair) for pair in zip(slopes, stacks, strict=True)], shares
+
+    def _on_whole(self, batch: Any, flat: list[tf.Tensor]) -> tuple[list[Any], Shares]:
+        """Every replica computes the same. The first keeps what that did to the metrics."""
+        context, analysis = self._context, self._analysis
+        assert analysis.outputs
+        after_the_last = self._count * self._group.replicas
+        context.reseed(context.clock.step.read_value(), after_the_last)
+        state, metrics = ([v.read_value() for v in own] for own in analysis.written)
+        scale = context.optimizer.loss_scale() if analysis.training else 1.0
+        with context.guarding_indices() as poison:
+            slopes, shares = analysis.objective.score_whole(
+                batch, flat, analysis.outputs, analysis.training, analysis.variables, scale
+            )
+        for variable, value in zip(analysis.metric_variables, metrics, strict=True):
+            variable.assign(tf.where(_replica() == 0, variable.read_value(), value))
+        changes = [
+            change / tf.cast(tf.shape(flat[0])[0], change.dtype)
+            if context.tracker.is_summed(variable)
+            else change
+            for variable, change in zip(analysis.state, take_changes(context, state), strict=True)
+        ]
+        sums = {
+            name: (sum(poison, total), weight) for name, (total, weight) in shares.terms.items()
+        }
+        return slopes, Shares(sums, shares.gradients, changes)
+
+    def _places(self, batch: ReplicaBatch) -> tf.Tensor:
+        """Where the update's examples lie among the gathered rows, in the order of the data."""
+        shape = self._group.replicas, self._count, self._capacity
+        slots = np.arange(np.prod(shape)).reshape(shape).transpose(1, 0, 2)
+        rows = self._context.row_counts
+        if self._context.always_full:
+            return tf.constant(slots.ravel())
+        if rows is not None:
+            return tf.constant(slots[np.arange(shape[2]) < rows.T[..., None]])
+        (rows,) = self._group.all_gather([tf.cast(batch.rows, tf.int64)[None]])
+        is_real = np.arange(shape[2]) < tf.transpose(rows)[..., None]
+        return tf.boolean_mask(tf.constant(slots), tf.ensure_shape(is_real, slots.shape))
+
+
+class _Collector(MicroBatch):
+    """The first pass, as an accumulation whose sums are the outputs, [micro-batch, row, ...]."""
+
+    @property
+    def specs(self) -> Sums:
+        pipeline, form = self._context.pipeline, self._analysis.outputs
+        assert form
+        lead = pipeline.layout.micro_batches, pipeline.most_rows
+        stacks = [
+            tf.TensorSpec([*lead, *spec.shape.as_list()[1:]], output_forms.wide(spec.dtype))
+            for spec in form.specs
+        ]
+        return Sums((), (), (), [], stacks)
+
+    def zeros(self) -> Sums:
+        return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), self.specs)
+
+    def pack(self, sums: Sums, more: tf.Tensor) -> list[tf.Tensor]:
+        return list(map(tf.convert_to_tensor, sums.gradients))
+
+    def add(self, sums: Sums, leaves: Any, shared: Shared, number: Any, score: Any = None) -> Added:
+        context, analysis = self._context, self._analysis
+        context.reseed(shared.step, number)
+        written = [*analysis.state, *analysis.metric_variables]
+        before = [variable.read_value() for variable in written]
+        outputs = analysis.objective.forward(
+            context.pipeline.format.assemble(leaves), analysis.training
+        )
+        flat, _ = output_forms.flatten(outputs, tf.shape(leaves[0])[0])
+        analysis.objective.penalties.take_added()
+        for variable, value in zip(written, before, strict=True):  # The second pass moves them.
+            variable.assign(value)
+        turn = tf.reshape(number // context.group.replicas, [1, 1])
+        stacks = [
+            tf.tensor_scatter_nd_update(stack, turn, _padded(output, stack.shape[1])[None])
+            for stack, output in zip(sums.gradients, flat, strict=True)
+        ]
+        return Added(sums._replace(gradients=stacks), [], [])
+
+
+def _with(context: UpdateContext, **facts: Any) -> UpdateContext:
+    return dataclasses.replace(context, analysis=dataclasses.replace(context.analysis, **facts))
+
+
+def _replica() -> tf.Tensor:
+    return tf.convert_to_tensor(tf.distribute.get_replica_context().replica_id_in_sync_group)
+
+
+def _padded(tensor: tf.Tensor, rows: int, axis: int = 0) -> tf.Tensor:
+    """A tensor with `rows` along `axis`. Outputs, which have them first, are also widened."""
+    tensor = tensor if axis else tf.cast(tensor, output_forms.wide(tensor.dtype))
+    if tensor.shape[axis] == rows:
+        return tensor
+    missing = rows - tf.shape(tensor)[axis]
+    checks = [] if tensor.shape[axis] else [tf.debugging.Assert(missing >= 0, [_TOO_LARGE])]
+    with tf.control_dependencies(checks):
+        gaps = [[0, missing if n == axis else 0] for n in range(tensor.shape.rank)]
+        shape = [rows if n == axis else size for n, size in enumerate(tensor.shape)]
+        return tf.ensure_shape(tf.pad(tensor, gaps), shape)
+
+
+def _flat(stack: tf.Tensor) -> tf.Tensor:
+    return tf.reshape(stack, [-1, *stack.shape[2:]])
+
+
+def _stand_in(leaf: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    sizes = [1 if size is None else size for size in leaf.shape[2:]]
+    return tf.broadcast_to(tf.zeros([], leaf.dtype), [rows, *sizes])
