@@ -130,7 +130,7 @@ class Drawn:
         x = steps = keras.Input((3,), dtype="int64" if self.has_tokens else "float32")
         hidden = x
         if self.has_tokens:
-            steps = layers.Embedding(6, 3, mask_zero=True)(x)
+            steps = layers.Embedding(6, 4, mask_zero=True)(x)
             hidden = layers.GlobalAveragePooling1D()(steps)
         hidden = Penalty(self.penalty)(layers.Dense(4, "tanh", **self.regulariser)(hidden))
         ends = {"values": (2, None), "flags": (2, "sigmoid")}
@@ -163,6 +163,9 @@ class Drawn:
             weighted_metrics=self._metrics(),
             run_eagerly=True,
         )
+        # Keras's optimizers square and clip a repeated row's slices apart, which is not the rule.
+        apply = model.optimizer.apply
+        model.optimizer.apply = lambda slopes, own: apply([*map(tf.convert_to_tensor, slopes)], own)
         data = tf.nest.map_structure(tf.constant, self.data)
         scores = model.test_step(data)
         for at in range(0, len(self.data[0]), size):

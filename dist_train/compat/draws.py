@@ -189,7 +189,3 @@ class GlobalGenerators:
         runtime._seed, runtime._rng = of_tensorflow
         for name, value in zip(self._KERAS, of_keras, strict=True):
             global_state.set_global_attribute(name, value)
-
-
-def has_global_seed() -> bool:
-    return context.global_seed() is not None

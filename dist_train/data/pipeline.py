@@ -91,10 +91,10 @@ class InputPipeline:
         # Sources that can seek run on from one epoch to the next without a new iterator.
         self.spans_epochs = training and self.source.seekable
         self.element_rows = self._agree_with_other_workers()
-        size = self.source.batch_size or config.batch_size or _DEFAULT_EVAL_BATCH
+        size = config.batch_size or _DEFAULT_EVAL_BATCH
         if uneven:
-            size = self.source.joins or (config.accumulation_steps if training else group.replicas)
-        self._arrange(self._layout(1, None if self.format.batched else int(size), None))
+            size = int(config.accumulation_steps) if training else group.replicas
+        self._arrange(self._layout(1, None if self.format.batched else size, None))
 
     def arranged(
         self, micro_batches: int, batch_size: int | None = None, piece: int | None = None
@@ -103,7 +103,7 @@ class InputPipeline:
         pipeline, size = copy.copy(self), self.layout.batch_size
         if batch_size is None:
             piece = piece or self.layout.piece
-        elif size and not self.source.batch_size:
+        elif size:
             size = batch_size
         pipeline._arrange(self._layout(micro_batches, size, piece))
         return pipeline
@@ -141,7 +141,7 @@ class InputPipeline:
             return False
         if self.format.batched:
             height = tf.nest.flatten(self.format.spec)[0].shape[0]
-            return height is not None and height % (layout.cuts * layout.replicas) == 0
+            return height is not None and height % layout.replicas == 0
         return layout.stride == layout.micro_batches * layout.replicas * layout.rows
 
     def last_row_counts(self) -> np.ndarray | None:
@@ -284,10 +284,9 @@ class InputPipeline:
         return self._epochs[host, own]
 
     def _layout(self, micro_batches: int, size: int | None, piece: int | None) -> BatchLayout:
-        replicas, joins = self._group.replicas, self.source.joins
+        replicas = self._group.replicas
         if size is None:
-            cuts = -(-micro_batches // joins) if joins else 1
-            return BatchLayout(None, cuts * (joins or micro_batches), replicas, cuts=cuts)
+            return BatchLayout(None, micro_batches, replicas)
         if piece := 1 if self.format.kept_whole else piece and min(piece, size):
             share = -(-size // self.source.shards) * self.source.shards
             return BatchLayout(size, -(-share // (piece * replicas)), replicas, piece)
@@ -306,8 +305,7 @@ class InputPipeline:
 
     def _rows_on(self, host: int) -> int:
         layout = self._layout_of(host)
-        parts = layout.cuts * layout.replicas
-        return -(-self.element_rows // parts) if self.format.batched else layout.rows
+        return -(-self.element_rows // layout.replicas) if self.format.batched else layout.rows
 
     def _layout_of(self, host: int) -> BatchLayout:
         """With `per_worker` data, each host fills its own part of an update."""

@@ -32,8 +32,6 @@ class Source:
     shards = 1  # More than 1: each worker has data of its own.
     reads_local_files = False
     skips_passes = False  # Whether endless data starts in its last pass, and not in its first.
-    batch_size: int | None = None  # Takes the place of the run's.
-    joins: int | None = None  # If set, an update is this many batches, and micro-batches cut them.
     _maps: tuple[Callable[..., Any], ...] = ()
 
     def map(self, function: Callable[..., Any]) -> Self:

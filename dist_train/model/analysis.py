@@ -130,10 +130,12 @@ def _trace(
 ) -> GraphAnalysis:
     group, variables = tracker.group, objective.variables if training else []
     local = LocalReplicaContext(group.strategy, group.first_replica)
-    specs, results = pipeline.specs(), []
+    specs = pipeline.specs()
+    results: list[Any] = []
 
     def run(*leaves: tf.Tensor) -> list[Any]:
-        copies, forms = [], []
+        copies: list[tf.Tensor] = []
+        forms = []
 
         def pull(flat: list[tf.Tensor], form: OutputForm) -> Any:
             copies.extend(map(tf.identity, leaves))

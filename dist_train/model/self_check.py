@@ -167,9 +167,9 @@ class SelfCheck:
                 for factor, run in zip(factors, pieces, strict=True)
             ]
             slopes = zip(both.slopes.get(name, ()), *scaled, strict=True)
-            if self._close(_array(whole.values), value, np.nanmax(np.abs([0, *values]))) and all(
-                self._close(slope, np.concatenate(own)) for slope, *own in slopes
-            ):
+            if self._close(
+                _array(whole.values), value, np.nanmax(np.abs(np.append(values, 0)))
+            ) and all(self._close(slope, np.concatenate(own)) for slope, *own in slopes):
                 return rule
         return NO_RULE
 

@@ -20,7 +20,7 @@ def settle(objective: BoundObjective, batch: Any) -> str | None:
     other = tf.zeros_like(third) if given.any() else tf.ones_like(third)
     with objective.plain():
         real, changed = (_unweighted(objective, (*batch[:2], each)) for each in (third, other))
-    is_read = any(not np.array_equal(real[name], changed.get(name), True) for name in real)
+    is_read = any(not np.array_equal(real[name], changed.get(name, ()), True) for name in real)
     scalars = [name for name, values in real.items() if values.ndim == 0]
     if not is_read:
         objective.weighs = True

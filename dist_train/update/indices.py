@@ -28,9 +28,12 @@ class IndexGuard:
             found, spoiled = self._found.read_value(), tf.constant(False)
             for indices, count in lookups:
                 indices, count = tf.cast(indices, tf.int64), tf.cast(count, tf.int64)
-                least, most = tf.reduce_min(indices), tf.reduce_max(indices)
-                is_bad = (least < 0) | (most >= count)
-                found = tf.where(is_bad, tf.stack([tf.where(least < 0, least, most), count]), found)
+                # A GPU has no kernel for the minimum of integers.
+                below, most = tf.reduce_max(-indices), tf.reduce_max(indices)
+                is_bad = (below > 0) | (most >= count)
+                found = tf.where(
+                    is_bad, tf.stack([tf.where(below > 0, -below, most), count]), found
+                )
                 spoiled |= is_bad
             self._found.assign(found)
             poison.append(tf.where(spoiled, np.nan, 0.0))

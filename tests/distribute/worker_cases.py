@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tasks
 import tensorflow as tf
+from gates import gate_tasks
 from helpers import config, regression, scalar_task, trained, w, weights
 
 from dist_train.host import hardware
@@ -68,6 +69,7 @@ def comparable(folder, make):
         "plain": trained(regression, make(2, **common, jit_compile="auto")),
         "sparse": trained(sparse, make(2, **common)),
         "synchronised": trained(synchronised, make(2, **common)),
+        "contrastive": trained(gate_tasks.contrastive, make(2, **common)),
         "rebuilt": trained(
             tasks.everything,
             make(2, **common, shard_optimizer=True, workdir=folder / "run"),
@@ -91,7 +93,7 @@ def main(folder):
 
     def one_file():
         lines = tf.data.TextLineDataset(str(folder / "ids.txt")).map(tf.strings.to_number)
-        return lines.map(lambda n: (n, n))
+        return lines.shuffle(11).map(lambda n: (n, n), 4, deterministic=False)
 
     found["one file"] = seen(one_file, settings(batch_size=4, shuffle=True, epochs=3))
     loaded = []

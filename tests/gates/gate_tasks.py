@@ -123,7 +123,7 @@ class Towers(keras.Model):
         self.calls = self.add_weight((), "zeros", trainable=False, name="calls")
 
 
-def contrastive():
+def contrastive(count=19):
     """Its loss has a variable, a counter and a metric of its own."""
     model, seen = Towers(), keras.metrics.Mean(name="batch_loss")
 
@@ -138,5 +138,6 @@ def contrastive():
     objective = dt.Objective(
         model, keras.optimizers.SGD(0.1), loss, metrics=[seen], forward=forward
     )
-    data = normal(4), normal(4) + normal(4)[::-1] / 2
+    x = normal(4, count=count)
+    data = x, x + x[::-1] / 2
     return dt.Task(model=model, objectives=[objective], train_data=data, eval_data=data)

@@ -63,6 +63,7 @@ def test_the_steady_loop_never_waits_for_a_device_or_relays_through_one():
         two | {"task": "cnn", "params": {"synchronized": True}},
         two | {"task": "large_table", "jit_compile": True},
         two | {"task": "two_objectives", "jit_compile": True},
+        two | {"task": "contrastive", "jit_compile": True, "batch_size": 4, "params": {"count": 8}},
         two | {"task": "uneven_batches", "jit_compile": True, "batch_size": None},
         two | {"task": "dense", "jit_compile": True, "action": "evaluate"},
     ]

@@ -75,6 +75,7 @@ def test_recipes_from_a_wheel(tmp_path):
     plain = "--nojit_compile"
     flags = {
         "autoencoder": [plain, "--epochs=3"],
+        "contrastive": [plain, f"--set=files={tmp_path}", "--steps=3", "--batch_size=256"],
         "fashion_mnist": [plain, f"--set=files={tmp_path}", "--steps=10"],
         "gan": [plain, "--steps=20"],
         "language_model": [plain, "--steps=20", "--set=blocks=1"],
@@ -88,6 +89,7 @@ def test_recipes_from_a_wheel(tmp_path):
     scores = {name: last_records(tmp_path / name)[-1] for name in RECIPES}
     assert scores["digits"]["accuracy"] >= 0.97
     assert scores["fashion_mnist"]["accuracy"] == 1
+    assert scores["contrastive"]["neighbour_accuracy"] == 1
     assert scores["autoencoder"]["loss"] < 0.06  # Guessing zero scores 0.6.
     assert scores["language_model"]["loss"] < np.log(258) / 2
     assert scores["microbatch"]["loss"] < 0.4  # Guessing zero scores 0.56.

@@ -40,6 +40,7 @@ def scores(runner):
         (functools.partial(gate_tasks.cnn, True, 18), {}),
         (gate_tasks.large_table, {}),
         (gate_tasks.two_objectives, {}),
+        (gate_tasks.contrastive, {"epochs": 1}),
         (gate_tasks.uneven_batches, {"batch_size": None}),
     ],
 )
