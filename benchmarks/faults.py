@@ -24,6 +24,7 @@ sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
 import dist_train as dt  # isort: skip
 import keras
 import numpy as np
+import tqdm
 from stand_ins import gcs
 
 from dist_train.errors import Error
@@ -166,7 +167,8 @@ def try_all(store):
     injected = len(operations)
     for kind, fault in store.faults.items():
         only_writes = kind == "full disk"
-        for position in range(sum(writes or not only_writes for writes, _ in operations)):
+        count = sum(writes or not only_writes for writes, _ in operations)
+        for position in tqdm.trange(count, desc=kind, mininterval=10):
             store.set(start)
             numbers, then = itertools.count(), []
 

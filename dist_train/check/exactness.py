@@ -46,8 +46,6 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
         built = BuiltTask(
             function, params, alone, WorkerGroup(tf.distribute.OneDeviceStrategy(device))
         )
-        for own, theirs in zip(built.weights.values(), engine.built.weights.values(), strict=True):
-            own.assign(group.parts(paths.backing(theirs))[0])
         distance, worst = _distance(engine, built)
         summary = f"the gradient is {distance:.1e} from one device's on the whole batch"
         causes = _expected_causes(engine) if distance > rounding else []
@@ -77,6 +75,8 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
 
 def _distance(engine: Engine, alone: BuiltTask, plain: bool = False) -> tuple[float, str]:
     """The relative distance between the two gradients, and the variables that differ most."""
+    for own, theirs in zip(alone.weights.values(), engine.built.weights.values(), strict=True):
+        own.assign(engine.group.parts(paths.backing(theirs))[0])
     ours = _reduced_gradients(engine)
     with contextlib.ExitStack() as stack:
         for taken_out in (draws.made_constant, keras_passes.frozen_statistics) if plain else ():

@@ -129,11 +129,9 @@ def _of_model(task: Task, batch: Any, means: _Means) -> list[Any]:
 def _of_objective(objective: BoundObjective, batch: Any, means: _Means) -> list[Any]:
     forward, loss = objective.definition.forward, objective.definition.loss
     result = _called(loss, batch, _called(forward, batch)) if forward else _called(loss, batch)
-    is_pair = isinstance(batch, tuple) and len(batch) > 1
-    given = [
-        internals.get_mask(batch[1]) if is_pair else None,
-        batch[2] if objective.weighs else None,
-    ]
+    members = batch if isinstance(batch, tuple) else ()
+    given = [*map(internals.get_mask, members[1:2])]
+    given += members[2:] if objective.weighs and len(members) == 3 else ()
     return [
         means.share(name, *value)
         if isinstance(value, tuple)

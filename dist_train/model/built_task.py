@@ -16,9 +16,9 @@ from dist_train.data.pipeline import BATCHED_ALREADY, NOT_BATCHED, InputPipeline
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
-from dist_train.model import layers, paths, planning, third_member, tpu_limits
+from dist_train.model import layers, paths, planning, terms, third_member, tpu_limits
 from dist_train.model.analysis import GraphAnalysis, analyse
-from dist_train.model.objective import bind_objectives
+from dist_train.model.objective import BoundObjective, bind_objectives
 from dist_train.model.planning import Plan
 from dist_train.model.supervised import Supervised
 from dist_train.model.variable_tracker import VariableTracker, claim
@@ -169,6 +169,9 @@ class BuiltTask:
             first, *others = self.group.parts(variable)
             for other in others:
                 other.assign(first)
+        agreed = self.group.gather([each.weighs for each in self.objectives]).all(0)
+        for objective, weighs in zip(self.objectives, agreed, strict=True):
+            objective.weighs = bool(weighs)
         self.weights = paths.weights(self.task.model)
         candidates = self._metrics_in_reach()
         self.analyses = self.analyse(pipeline, training=True)
@@ -206,20 +209,21 @@ class BuiltTask:
             try:
                 with self.eagerly():
                     for objective in self.objectives:
-                        batch = pipeline.format.assemble(pipeline.sample(rows))
-                        objective.run(batch, True)
-                        if not isinstance(objective.loss, Supervised) and third_member.has_one(
-                            batch
-                        ):
-                            few = pipeline.examples() if rows <= 2 else pipeline.sample(rows)
-                            if doubt := third_member.settle(
-                                objective, pipeline.format.assemble(few)
-                            ):
-                                self.warn(doubt)
+                        self._call(objective, rows)
                 return
             except (ValueError, tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as e:
                 if (self.device, rows) == attempts[-1] or isinstance(e, UsageError):
                     raise
+
+    def _call(self, objective: BoundObjective, rows: int) -> None:
+        pipeline = self.train_pipeline
+        batch = pipeline.format.assemble(pipeline.sample(rows))
+        objective.weighs = terms.example_weights(batch) is None
+        objective.run(batch, True)
+        if not isinstance(objective.loss, Supervised) and third_member.has_one(batch):
+            few = pipeline.format.assemble(pipeline.examples()) if rows <= 2 else batch
+            if doubt := third_member.settle(objective, few):
+                self.warn(doubt)
 
     def _metrics_in_reach(self) -> list[keras.Metric]:
         """The metrics that the model holds. They and the losses' own are made known as such."""

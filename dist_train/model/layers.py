@@ -7,6 +7,8 @@ import keras
 from dist_train.errors import UsageError
 from dist_train.model import paths
 
+_OF_FIT = ("built", "compiled", "steps_per_execution", "stop_evaluating", "stop_training")
+
 
 def refuse_state_per_row(model: Any) -> None:
     for path, layer in paths.layers(model).items():
@@ -55,6 +57,6 @@ def traced_facts(task: Any, everything: bool) -> dict[str, Any]:
     owners |= {f"optimizer {n}": each.optimizer for n, each in enumerate(task.objectives)}
     for path, owner in owners.items() if everything else ():
         for name, value in getattr(owner, "__dict__", {}).items():
-            if isinstance(value, bool | int | float) and name[0] != "_" and name != "stop_training":
+            if isinstance(value, bool | int | float) and name[0] != "_" and name not in _OF_FIT:
                 facts[f"{path}.{name}"] = repr(value)
     return facts

@@ -92,7 +92,7 @@ class BoundObjective:
         whole: Whether the loss is computed once, on the outputs of the whole batch.
         kinds: How each scalar term adds up, as `terms.read` takes it.
         parts: The layers, modules and variables that the loss may use.
-        weighs: Whether a batch's third member holds weights.
+        weighs: Whether a batch's third member, if it has one, holds weights.
         is_plain: Whether random draws and batch statistics are taken out, for a comparison.
     """
 

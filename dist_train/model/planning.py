@@ -39,17 +39,49 @@ class Plan:
 def settle(built: "BuiltTask", analysis: GraphAnalysis) -> GraphAnalysis:
     """Makes an objective exact where a batch is cut. Returns its analysis as it then is."""
     objective, tracker = analysis.objective, built.tracker
-    wanted = built.plan.whole.get(objective.name) or built.task.whole_batch
-    if built.task.whole_batch is False or built.plan.whole.get(objective.name) is False:
-        wanted = built.task.whole_batch is True
-    elif objective.definition.forward:
-        wanted = True
     verdict = _agreed(built, analysis) if built.config.self_check else Verdict.blank(analysis)
-    written = analysis.state + analysis.metric_variables
-    rules = _with_siblings(built, written, verdict.variables)
-    before = dict(objective.kinds), [tracker.writes_stay(variable) for variable in written]
+    kinds = dict(objective.kinds)
+    unmet, wanted = _adopt_rules(built, analysis, verdict), _wish(built, objective)
 
-    # What no rule fits. The whole batch mends those of the loss, and not those of the model.
+    fix = "Set Task(whole_batch=True) to compute it on the whole batch"
+    if wanted is True or (wanted == "auto" and unmet):
+        whole = _as_whole(built, objective, verdict, is_asked=wanted is True)
+        if isinstance(whole, GraphAnalysis):
+            of_metrics = (f for f in unmet if not isinstance(f, str) and tracker.is_per_replica(f))
+            tracker.merges |= dict.fromkeys(map(id, of_metrics), "first")
+            built.plan.whole[objective.name] = True
+            if wanted == "auto":
+                built.notes.append(
+                    f"{_sentence(_subject(built, objective, unmet[0]))} needs the whole batch, so "
+                    "the outputs are gathered and scored once. With several micro-batches that "
+                    "costs a second forward pass, about a third more time. "
+                    "Task(whole_batch=False) turns it off."
+                )
+            return whole
+        fix = whole
+    if built.config.self_check:
+        built.plan.whole[objective.name] = False
+    for fault in unmet:
+        _complain(built, objective, fault, fix)
+    if kinds == objective.kinds and all(map(tracker.writes_stay, analysis.metric_variables)):
+        return analysis
+    return analyse(objective, built.train_pipeline, True, tracker)
+
+
+def _wish(built: "BuiltTask", objective: BoundObjective) -> bool | str:
+    """Whether the user, or the run's own past, has asked for the whole batch. Else `auto`."""
+    if built.task.whole_batch != "auto":
+        return bool(built.task.whole_batch)
+    return bool(objective.definition.forward) or built.plan.whole.get(objective.name, "auto")
+
+
+def _adopt_rules(built: "BuiltTask", analysis: GraphAnalysis, verdict: Verdict) -> list[Any]:
+    """Applies each rule that was found, and complains of the model's parts that have none.
+
+    Returns:
+        The loss's own terms and variables that have none, which the whole batch would mend.
+    """
+    objective, written = analysis.objective, analysis.state + analysis.metric_variables
     of_loss: list[Any] = []
     of_model: list[Any] = []
     for name, rule in zip(analysis.terms, verdict.terms, strict=True):
@@ -57,11 +89,12 @@ def settle(built: "BuiltTask", analysis: GraphAnalysis) -> GraphAnalysis:
             objective.kinds[name] = rule
         elif rule == NO_RULE or (name in analysis.divide_by_data and built.config.self_check):
             (of_model if name.startswith("(") else of_loss).append(name)
+    rules = _with_siblings(built, written, verdict.variables)
     for variable, rule, by_model in zip(written, rules, verdict.by_model, strict=True):
         if rule == NO_RULE or (rule == IN_TURN and built.group.replicas > 1):
             (of_model if by_model else of_loss).append(variable)
         elif rule not in (AS_ASSUMED, IN_TURN):
-            tracker.merges[id(variable)] = rule
+            built.tracker.merges[id(variable)] = rule
     if verdict.mixes:
         built.warn(
             "the model's output for an example depends on the other examples in its micro-batch, "
@@ -69,32 +102,7 @@ def settle(built: "BuiltTask", analysis: GraphAnalysis) -> GraphAnalysis:
         )
     for fault in of_model:
         _complain(built, objective, fault, "Compute it in the loss, from the model's outputs")
-
-    if wanted is True or (wanted == "auto" and of_loss):
-        whole = _as_whole(built, objective, verdict, is_asked=wanted is True)
-        if isinstance(whole, GraphAnalysis):
-            for variable in (fault for fault in of_loss if not isinstance(fault, str)):
-                if tracker.is_per_replica(variable):
-                    tracker.merges[id(variable)] = "first"
-            built.plan.whole[objective.name] = True
-            if of_loss and built.task.whole_batch == "auto" and not objective.definition.forward:
-                built.notes.append(
-                    f"{_subject(built, objective, of_loss[0]).capitalize()} needs the whole "
-                    "batch, so the outputs are gathered and scored once. With several "
-                    "micro-batches that costs a second forward pass, about a third more time. "
-                    "Task(whole_batch=False) turns it off."
-                )
-            return whole
-        fix = whole
-    else:
-        fix = "Set Task(whole_batch=True) to compute it on the whole batch"
-    if built.config.self_check:
-        built.plan.whole[objective.name] = False
-    for fault in of_loss:
-        _complain(built, objective, fault, fix)
-    if before == (objective.kinds, [tracker.writes_stay(variable) for variable in written]):
-        return analysis
-    return analyse(objective, built.train_pipeline, True, tracker)
+    return of_loss
 
 
 def gathering_obstacle(analysis: GraphAnalysis, pipeline: Any) -> str | None:
@@ -156,11 +164,11 @@ def _complain(built: "BuiltTask", objective: BoundObjective, fault: Any, fix: st
     """Warns, except of a metric that would be no approximation of the right value at all."""
     subject = _subject(built, objective, fault)
     metric = _owner(built, fault)[1]
-    if metric is None or isinstance(metric, keras.metrics.Mean):
+    if metric is None or isinstance(metric, keras.metrics.Mean) or _is_stock(metric):
         built.warn(f"{subject} is not a mean or a sum over examples, {_DIFFERS}. {fix}")
         return
     raise UsageError(
-        f"{subject.capitalize()} keeps a state that cannot be merged from parts of a batch. Keep "
+        f"{_sentence(subject)} keeps a state that cannot be merged from parts of a batch. Keep "
         f"sums, maxima or minima in it instead. Or: {fix}."
     )
 
@@ -175,6 +183,14 @@ def _subject(built: "BuiltTask", objective: BoundObjective, fault: Any) -> str:
         return "a penalty from add_loss"
     own = "" if len(built.objectives) == 1 else f" of {objective.name!r}"
     return f"the loss{f' {fault!r}' if fault else ''}{own}"
+
+
+def _sentence(start: str) -> str:
+    return start[0].upper() + start[1:]
+
+
+def _is_stock(metric: keras.Metric) -> bool:
+    return type(metric).__module__.startswith("keras.")
 
 
 def _owner(built: "BuiltTask", variable: Any) -> tuple[str, keras.Metric | None]:
@@ -211,7 +227,7 @@ def _verdict(built: "BuiltTask", analysis: GraphAnalysis) -> Verdict:
     stock = {
         id(variable)
         for metric in built.metrics.values()
-        if type(metric).__module__.startswith("keras.")
+        if _is_stock(metric)
         for variable in paths.metric_variables(metric)
     }
     tensors = (tensor for op in analysis.graph.get_operations() for tensor in op.outputs)
@@ -221,8 +237,8 @@ def _verdict(built: "BuiltTask", analysis: GraphAnalysis) -> Verdict:
         try:
             check = SelfCheck(analysis, built.tracker, pipeline.format, stock, tolerance)
             verdict = check.verdict(leaves)
-        except (ValueError, tf.errors.OpError) as error:
-            reason = str(error).strip().splitlines()[0]
+        except Exception as error:  # The task may well train on the sizes that it was written for.
+            reason = repr(error)[:200]
             built.warn(
                 f"the self-check could not run the task on {leaves[0].shape[0]} examples or "
                 f"fewer, so a loss that needs the whole batch would go unnoticed: {reason}"

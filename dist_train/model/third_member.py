@@ -19,7 +19,11 @@ def settle(objective: BoundObjective, batch: Any) -> str | None:
     third, given = batch[2], np.asarray(batch[2], float)
     other = tf.zeros_like(third) if given.any() else tf.ones_like(third)
     with objective.plain():
-        real, changed = (_unweighted(objective, (*batch[:2], each)) for each in (third, other))
+        real = _unweighted(objective, batch)
+        try:
+            changed = _unweighted(objective, (*batch[:2], other))
+        except (ValueError, tf.errors.InvalidArgumentError):  # Lengths, say. Weights may be 0.
+            return None
     is_read = any(not np.array_equal(real[name], changed.get(name, ()), True) for name in real)
     scalars = [name for name, values in real.items() if values.ndim == 0]
     if not is_read:

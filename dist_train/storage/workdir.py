@@ -175,7 +175,7 @@ class Workdir:
                 raise filelock.Timeout(self.path)
         except filelock.Timeout:
             raise self._taken() from None
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        except (PermissionError, NotADirectoryError, FileExistsError, FileNotFoundError) as error:
             raise UsageError(
                 f"The workdir {self.path} cannot be written: {error}. Choose another."
             ) from None

@@ -1,7 +1,10 @@
 """A sweep's folder after accidents."""
 
+import errno
+import os
 import shutil
 
+import filelock
 import pytest
 import tasks
 from helpers import config, scalar_task
@@ -77,3 +80,26 @@ def test_a_sweep_of_format_1_opens_and_goes_on(tmp_path):
     assert contents(tmp_path / "sweep/trials/000") == before
     reopened = dt.Runner.open(tmp_path / "sweep/trials/000")
     assert reopened.evaluate()["loss"] == pytest.approx(3.3597, abs=1e-4)
+
+
+def test_a_range_from_0_to_1_is_a_fraction_or_is_refused():
+    def task(typed: float = 0, free=None): ...
+
+    assert isinstance(dt.Range.parse(task, "typed", "0:1").high, float)
+    with pytest.raises(dt.UsageError, match=r"only 0 and 1.*0\.0:1\.0"):
+        dt.Range.parse(task, "free", "0:1")
+
+
+@pytest.mark.parametrize(("owner", "name"), [(os, "listdir"), (filelock.FileLock, "acquire")])
+def test_a_stores_error_ends_the_sweep_and_fails_no_trial(owner, name, tmp_path, monkeypatch):
+    real = getattr(owner, name)
+
+    def failing(subject, *more, **options):
+        if "trials/000" in str(getattr(subject, "lock_file", subject)):
+            raise OSError(errno.EIO, "Input/output error")
+        return real(subject, *more, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(dt.StorageError):
+        patch.setattr(owner, name, failing)
+        sweep(tmp_path, [1])
+    assert sweep(tmp_path, [1]) == [(1, 1)]
