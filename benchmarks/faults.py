@@ -9,6 +9,7 @@ Every distinct state that a fault leaves is then run to its end.
 
 import contextlib
 import errno
+import gc
 import io
 import itertools
 import json
@@ -120,6 +121,9 @@ class Cloud:
         self.faults = {"error": 503, "full disk": 403}  # A bucket cannot fill up, but can refuse.
         bucket.fault = lambda r: self.before and self.before(r.verb in ("write", "copy"))
         os.environ.update(bucket.environment, GCS_RETRY_CONFIG_MAX_RETRIES="0")
+        # A file whose upload failed tries again as it is freed, and holds Python's lock meanwhile,
+        # so this process's emulator cannot answer it.
+        os.environ["GCS_REQUEST_IDLE_TIMEOUT_SECS"] = "1"
 
     def state(self):
         return dict(self._bucket.objects)
@@ -217,6 +221,7 @@ def _went_back(earlier, later):
 
 def main():
     chosen, whole = sys.argv[1:] or ["local", "gs"], True
+    gc.freeze()
     if "gs" in chosen:
         with gcs.serving() as bucket:
             whole &= try_all(Cloud(bucket))

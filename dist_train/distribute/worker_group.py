@@ -66,6 +66,8 @@ class WorkerGroup:
         if self.replicas == 1:
             return list(tensors)
         context = tf.distribute.get_replica_context()
+        if self.policy.static_shapes:
+            return [_gather_in_32_bits(context, tensor) for tensor in tensors]
         launchers = collectives.launchers(self.strategy, self.policy.runs_ahead)
         if not launchers or not all(tensor.shape.is_fully_defined() for tensor in tensors):
             return list(context.all_gather(list(tensors), axis=0))
@@ -89,6 +91,19 @@ class WorkerGroup:
 @functools.cache
 def group_of(strategy: tf.distribute.Strategy) -> WorkerGroup:
     return WorkerGroup(strategy)
+
+
+def _gather_in_32_bits(context: Any, tensor: tf.Tensor) -> tf.Tensor:
+    """A TPU gathers these types by a sum. Others take an op that only the chip itself can run."""
+
+    def gather(part: tf.Tensor) -> tf.Tensor:
+        sent = tf.cast(part, tf.float32 if part.dtype.is_floating else tf.int32)
+        return tf.cast(context.all_gather(sent, axis=0), part.dtype)
+
+    if tensor.dtype != tf.int64:
+        return gather(tensor)
+    high, low = gather(tf.bitwise.right_shift(tensor, 32)), gather(tensor)
+    return tf.bitwise.left_shift(high, 32) + tf.bitwise.bitwise_and(low, 2**32 - 1)
 
 
 def _host_of(device: str) -> str:

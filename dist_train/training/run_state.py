@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -236,8 +237,13 @@ class RunState:
         for monitor, mode in sorted(watched | {(each.monitor, each.mode) for each in stoppers}):
             if monitor != "loss":
                 hooking.read_score(self.engine.evaluator.blank_scores(), monitor)
-            if mode == "auto" and not hooking.direction(monitor):
-                self.notices.warn(
-                    f"the name {monitor!r} does not tell which way is better, so the lowest score "
-                    "counts as the best. Say which with monitor_mode, or EarlyStopping's mode"
-                )
+            if mode != "auto" or hooking.direction(monitor):
+                continue
+            kind = type(self.engine.built.metrics.get(monitor)).__name__
+            better = hooking.direction(re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", kind))
+            doubt = f"name {monitor!r} does not tell which way is better"
+            fix = "Say which with monitor_mode, or EarlyStopping's mode"
+            if better == "max":
+                raise UsageError(f"The {doubt}, and a low {kind} is not good. {fix}.")
+            if not better:
+                self.notices.warn(f"the {doubt}, so the lowest score counts as the best. {fix}")

@@ -22,9 +22,11 @@ class IndexGuard:
     def watching(self) -> Iterator[list[tf.Tensor]]:
         """In a replica: checks the ops of the block. The list then holds a number to add."""
         graph, poison = tf.compat.v1.get_default_graph(), []  # type: ignore[var-annotated]
-        before = len(graph.get_operations())
-        yield poison
-        if lookups := list(filter(None, map(_lookup, graph.get_operations()[before:]))):
+        # The scope leaves out gradients, and the ops of replicas that are traced in between.
+        with tf.name_scope("guarded") as scope:
+            yield poison
+        own = [op for op in graph.get_operations() if op.name.startswith(scope)]
+        if lookups := list(filter(None, map(_lookup, own))):
             found, spoiled = self._found.read_value(), tf.constant(False)
             for indices, count in lookups:
                 indices, count = tf.cast(indices, tf.int64), tf.cast(count, tf.int64)
@@ -53,8 +55,6 @@ class IndexGuard:
 
 def _lookup(op: Any) -> tuple[tf.Tensor, Any] | None:
     """The indices that an op of the forward pass takes, and how many places they can name."""
-    if op.name.startswith("gradient_tape/") or "/gradient_tape/" in op.name:
-        return None
     if op.type == "SparseSoftmaxCrossEntropyWithLogits":
         shape, axis = op.inputs[0].shape, -1
     elif op.type == "GatherV2":

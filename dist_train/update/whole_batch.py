@@ -108,7 +108,10 @@ class WholeBatch:
             if not tf.is_tensor(slope):
                 slope = tf.zeros([tf.size(places), *stack.shape[2:]], stack.dtype)
             shape = [self._group.replicas * self._count * capacity, *stack.shape[2:]]
-            spread = tf.reshape(tf.scatter_nd(places[:, None], slope, shape), [-1, *stack.shape])
+            spread = tf.tensor_scatter_nd_update(
+                tf.zeros(shape, slope.dtype), places[:, None], slope
+            )
+            spread = tf.reshape(spread, [-1, *stack.shape])
             width = batch.leaves[0].shape[1] or tf.shape(batch.leaves[0])[1]
             return tf.gather(spread, _replica())[:, :width]
 

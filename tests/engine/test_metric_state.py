@@ -139,6 +139,9 @@ def test_the_last_telling_word_of_a_name_says_which_way_is_better():
 def test_a_monitor_that_cannot_rank_evaluations_is_told_before_training(capsys):
     dt.Runner(task_of(lambda: [Largest()]), config(1, batch_size=8, monitor="largest"))
     assert "monitor_mode" in capsys.readouterr().err
+    task = task_of(lambda: [keras.metrics.CosineSimilarity("alike")])
+    with pytest.raises(dt.UsageError, match="a low CosineSimilarity is not good"):
+        dt.Runner(task, config(1, batch_size=8, monitor="alike"))
     task = task_of(lambda: [keras.metrics.F1Score(name="f1")], y=np.float32(Y > 0))
     with pytest.raises(dt.UsageError, match="'f1' has 2 values"):
         dt.Runner(task, config(1, batch_size=8, monitor="f1"))

@@ -129,7 +129,8 @@ def contrastive(count=19):
 
     def loss(_, outputs):
         model.calls.assign_add(1)
-        seen.update_state(value := info_nce(*outputs, model.log_scale))
+        value = info_nce(*outputs, model.log_scale)
+        seen.update_state(value)
         return value
 
     def forward(batch):
