@@ -93,8 +93,10 @@ def run(workload, folder, rounds):
     shape = (-1, workload.micro_batches, workload.micro_batch)
     stacked = [array.reshape(*shape, *array.shape[1:]) for array in workload.data()]
     batches = jax.device_put(list(zip(*stacked, strict=True)))
-    with jax.enable_x64():  # Step counts are int64.
-        update, expected = exported(workload, folder, batches)
+    with jax.enable_x64():  # Step counts are int64, and int32 data reaches a GPU as int64.
+        wide = [array.astype("int64") if array.dtype == np.int32 else array for array in stacked]
+        own = jax.device_put(list(zip(*wide, strict=True)))
+        update, expected = exported(workload, folder, own)
     contestants = {"dist_train": update, "JAX": plain_jax.updater(workload, batches)}
     if importlib.util.find_spec("torch"):
         from peers import plain_torch
