@@ -163,6 +163,11 @@ def _multi_worker(gpus: str | None, collective: str, cpu_only: bool) -> tf.distr
     options = tf.distribute.experimental.CommunicationOptions(
         implementation=kinds.NCCL if on_gpus and collective != "ring" else kinds.RING
     )
+    # gRPC would reach the other workers through any web proxy, and wait there for ever.
+    hosts = [address.rpartition(":")[0].strip("[]") for address in hardware.worker_addresses()]
+    exempt = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+    if "grpc_proxy" not in os.environ:
+        os.environ["no_grpc_proxy"] = ",".join(filter(None, [exempt, *hosts]))  # noqa: SIM112
     try:
         # TensorFlow takes SIGTERM for itself here, so the handler is put back afterwards.
         with signals.deferred(), worker_port.loopback_only_if_possible():

@@ -11,6 +11,7 @@ from processes import (
     TESTS,
     final_tensors,
     finish,
+    free_ports,
     need_programs,
     records,
     run,
@@ -49,7 +50,10 @@ def test_two_workers_give_the_known_answers(tmp_path):
 
 def test_a_signal_to_any_worker_stops_all_and_one_process_goes_on(tmp_path, cli, two_worker_result):
     workdir, marker = tmp_path / "run", tmp_path / "marker"
-    group = start_group("train", SMALL, f"--workdir={workdir}", env={"ACT": f"1 6 wait {marker}"})
+    # The workers must also find each other past a web proxy, here one that answers nobody.
+    proxy = {"https_proxy": f"http://127.0.0.1:{free_ports(1)[0]}", "no_proxy": ""}
+    variables = {"ACT": f"1 6 wait {marker}", **proxy}
+    group = start_group("train", SMALL, f"--workdir={workdir}", env=variables)
     assert wait_for_pid(marker) == group[1].pid
     group[1].send_signal(signal.SIGTERM)
     outputs = [finish(worker, 75) for worker in group]
