@@ -19,8 +19,9 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     given, same = parser.parse_args(), 0
     strategy.logical_cpus(3)
-    gc.freeze()
     for seed in range(given.first, given.first + given.count):
+        gc.collect()
+        gc.freeze()  # Spares later collections a walk over what TensorFlow never frees.
         try:
             outcome = drawn_tasks.outcome(seed)
         except Exception as error:

@@ -118,12 +118,9 @@ class Cloud:
 
     def __init__(self, bucket):
         self.path, self.before, self._bucket = "gs://b/sweep", None, bucket
-        self.faults = {"error": 503, "full disk": 403}  # A bucket cannot fill up, but can refuse.
+        self.faults = {"error": 503}  # A bucket cannot fill up. The tests cover lasting refusals.
         bucket.fault = lambda r: self.before and self.before(r.verb in ("write", "copy"))
         os.environ.update(bucket.environment, GCS_RETRY_CONFIG_MAX_RETRIES="0")
-        # A file whose upload failed tries again as it is freed, and holds Python's lock meanwhile,
-        # so this process's emulator cannot answer it.
-        os.environ["GCS_REQUEST_IDLE_TIMEOUT_SECS"] = "1"
 
     def state(self):
         return dict(self._bucket.objects)
@@ -174,6 +171,8 @@ def try_all(store):
         count = sum(writes or not only_writes for writes, _ in operations)
         for position in tqdm.trange(count, desc=kind, mininterval=10):
             store.set(start)
+            gc.collect()
+            gc.freeze()  # Spares later collections a walk over what TensorFlow never frees.
             numbers, then = itertools.count(), []
 
             def before(writes, position=position, numbers=numbers, then=then, kind=kind, f=fault):
@@ -221,7 +220,6 @@ def _went_back(earlier, later):
 
 def main():
     chosen, whole = sys.argv[1:] or ["local", "gs"], True
-    gc.freeze()
     if "gs" in chosen:
         with gcs.serving() as bucket:
             whole &= try_all(Cloud(bucket))
