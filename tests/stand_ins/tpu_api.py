@@ -35,7 +35,7 @@ class Zone:
             return 200, {"name": "project", "commonInstanceMetadata": {}}
         parent, kind, member, verb = _PLACE.fullmatch(parts.path).groups()
         query, held = dict(urllib.parse.parse_qsl(parts.query)), getattr(self, kind)
-        request, name = f"{method} {kind}", f"{parent}/{kind}/{member}"
+        request, name = f"{method} {kind}{verb or ''}", f"{parent}/{kind}/{member}"
         self.requests.append(request)
         if self.errors.get(request):
             return _error(*self.errors[request].pop(0))
