@@ -11,6 +11,8 @@ from helpers import config, regression, scalar_task, trained, w, weights
 
 import dist_train as dt
 
+pytestmark = pytest.mark.slow
+
 COUNT = 24
 
 

@@ -9,6 +9,8 @@ from helpers import config, regression_data, trained
 import dist_train as dt
 from dist_train import hooks
 
+pytestmark = pytest.mark.slow
+
 X, Y = regression_data(23)
 
 

@@ -9,6 +9,8 @@ from helpers import config, regression, regression_data, scalar_task, trained, w
 
 import dist_train as dt
 
+pytestmark = pytest.mark.slow
+
 layers = keras.layers
 DATA = regression_data(8)
 
@@ -90,7 +92,6 @@ def test_a_change_that_the_compiled_loop_cannot_see_names_rebuild(capsys):
     assert "dense/kernel.trainable" in said and "rebuild()" in said
 
 
-@pytest.mark.slow
 def test_an_unfrozen_layer_takes_adams_first_step_even_across_a_resume(tmp_path):
     def task(frozen: bool = True):
         stack = [layers.Dense(2, trainable=not frozen), layers.Dense(2)]

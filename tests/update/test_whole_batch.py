@@ -12,6 +12,8 @@ from helpers import assert_close, check_against_reference, config, copies, cut, 
 import dist_train as dt
 from dist_train.model import planning
 
+pytestmark = pytest.mark.slow
+
 layers = keras.layers
 X = gate_tasks.normal(4, count=15)
 MASKS = X, np.float32(gate_tasks.normal(6, count=15) > 0.3)
@@ -39,7 +41,7 @@ def dice_loss(model, batch):
     [
         pytest.param(2, 2, False, marks=pytest.mark.core),
         (3, 1, False),
-        pytest.param(1, 3, True, marks=pytest.mark.slow),
+        (1, 3, True),
     ],
 )
 def test_dice_is_found_and_is_the_whole_batchs(replicas, k, jit, capsys):
@@ -52,7 +54,7 @@ def test_dice_is_found_and_is_the_whole_batchs(replicas, k, jit, capsys):
     )
 
 
-@pytest.mark.parametrize("k", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("k", [1, 2])
 def test_batches_of_a_size_that_only_the_data_tells(k):
     task = dice(lambda: tf.data.Dataset.from_tensor_slices(MASKS).batch(4))
     check_against_reference(task, config(2, k), cut(MASKS, 4 * k), dice_loss)
@@ -96,7 +98,6 @@ def test_a_masked_mean_is_found_though_the_checked_examples_all_have_one_length(
     )
 
 
-@pytest.mark.slow
 def test_both_passes_draw_alike_and_statistics_move_once():
     """For a loss that is separable anyway, the two paths must give the same run."""
 
