@@ -169,7 +169,7 @@ class BuiltTask:
             first, *others = self.group.parts(variable)
             for other in others:
                 other.assign(first)
-        agreed = self.group.gather([each.weighs for each in self.objectives]).all(0)
+        agreed = self.group.gather([each.weighs for each in self.objectives]).min(0)
         for objective, weighs in zip(self.objectives, agreed, strict=True):
             objective.weighs = bool(weighs)
         self.weights = paths.weights(self.task.model)
