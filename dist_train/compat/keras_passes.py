@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
 
+from dist_train.compat import internals
 from dist_train.compat.patching import wrapped
 
 # What Keras hangs on a tensor: its mask, and the logits behind a softmax or a sigmoid.
@@ -72,7 +73,7 @@ def overrides(model: Any, *methods: str) -> list[str]:
 
 def scheduled_rate(optimizer: Any, step: Any) -> float | None:
     """The rate that an optimizer's schedule gives at `step`, or `None` if it has no schedule."""
-    source = optimizer._learning_rate
+    source = internals.learning_rate_source(optimizer)
     is_schedule = isinstance(source, keras.optimizers.schedules.LearningRateSchedule)
     return float(source(tf.constant(step, optimizer._iterations.dtype))) if is_schedule else None
 

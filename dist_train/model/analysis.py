@@ -76,8 +76,8 @@ class GraphAnalysis:
         return bool(self.operations & draws.STATEFUL)
 
     @property
-    def written(self) -> tuple[list[tf.Variable], list[tf.Variable]]:
-        return self.state, self.metric_variables
+    def written(self) -> list[tf.Variable]:
+        return self.state + self.metric_variables
 
     @property
     def divisor_names(self) -> list[list[str]]:

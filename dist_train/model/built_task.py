@@ -165,19 +165,14 @@ class BuiltTask:
                     f"Most likely {guess.format(name=pipeline.name)}"
                 ) from error
             raise
-        for variable in tracker.made[existing:]:  # `build` may have assigned to one copy only.
-            first, *others = self.group.parts(variable)
-            for other in others:
-                other.assign(first)
+        self._copy_to_all(tracker.made[existing:])  # `build` may have assigned to one copy only.
         agreed = self.group.gather([each.weighs for each in self.objectives]).min(0)
         for objective, weighs in zip(self.objectives, agreed, strict=True):
             objective.weighs = bool(weighs)
         self.weights = paths.weights(self.task.model)
         candidates = self._metrics_in_reach()
         self.analyses = self.analyse(pipeline, training=True)
-        tracker.restore(
-            v for analysis in self.analyses for v in analysis.state + analysis.metric_variables
-        )
+        tracker.restore(v for analysis in self.analyses for v in analysis.written)
         self.metrics = self._find_metrics(candidates)
         self._reset_metrics()
         for objective in self.objectives:
@@ -247,9 +242,13 @@ class BuiltTask:
         for metric in filter(paths.resets_itself, self.metrics.values()):
             with self.eagerly():
                 metric.reset_state()
-            for first, *others in map(self.group.parts, paths.metric_variables(metric)):
-                for other in others:
-                    other.assign(first)
+            self._copy_to_all(paths.metric_variables(metric))
+
+    def _copy_to_all(self, variables: list[tf.Variable]) -> None:
+        """Gives every replica the first one's values."""
+        for first, *others in map(self.group.parts, variables):
+            for other in others:
+                other.assign(first)
 
     def _find_metrics(self, held: list[keras.Metric]) -> dict[str, keras.Metric]:
         written = {

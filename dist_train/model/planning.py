@@ -12,6 +12,7 @@ import tensorflow as tf
 from dist_train.errors import UsageError
 from dist_train.model import paths, terms
 from dist_train.model.analysis import GraphAnalysis, analyse
+from dist_train.model.heads import is_keras
 from dist_train.model.objective import BoundObjective
 from dist_train.model.self_check import AS_ASSUMED, IN_TURN, NO_RULE, RULES, SelfCheck, Verdict
 from dist_train.model.supervised import Supervised
@@ -81,7 +82,7 @@ def _adopt_rules(built: "BuiltTask", analysis: GraphAnalysis, verdict: Verdict) 
     Returns:
         The loss's own terms and variables that have none, which the whole batch would mend.
     """
-    objective, written = analysis.objective, analysis.state + analysis.metric_variables
+    objective, written = analysis.objective, analysis.written
     of_loss: list[Any] = []
     of_model: list[Any] = []
     for name, rule in zip(analysis.terms, verdict.terms, strict=True):
@@ -164,7 +165,7 @@ def _complain(built: "BuiltTask", objective: BoundObjective, fault: Any, fix: st
     """Warns, except of a metric that would be no approximation of the right value at all."""
     subject = _subject(built, objective, fault)
     metric = _owner(built, fault)[1]
-    if metric is None or isinstance(metric, keras.metrics.Mean) or _is_stock(metric):
+    if metric is None or isinstance(metric, keras.metrics.Mean) or is_keras(metric):
         built.warn(f"{subject} is not a mean or a sum over examples, {_DIFFERS}. {fix}")
         return
     raise UsageError(
@@ -187,10 +188,6 @@ def _subject(built: "BuiltTask", objective: BoundObjective, fault: Any) -> str:
 
 def _sentence(start: str) -> str:
     return start[0].upper() + start[1:]
-
-
-def _is_stock(metric: keras.Metric) -> bool:
-    return type(metric).__module__.startswith("keras.")
 
 
 def _owner(built: "BuiltTask", variable: Any) -> tuple[str, keras.Metric | None]:
@@ -227,7 +224,7 @@ def _verdict(built: "BuiltTask", analysis: GraphAnalysis) -> Verdict:
     stock = {
         id(variable)
         for metric in built.metrics.values()
-        if _is_stock(metric)
+        if is_keras(metric)
         for variable in paths.metric_variables(metric)
     }
     tensors = (tensor for op in analysis.graph.get_operations() for tensor in op.outputs)

@@ -45,7 +45,7 @@ class Verdict:
 
     @classmethod
     def blank(cls, analysis: GraphAnalysis) -> "Verdict":
-        written = len(analysis.state + analysis.metric_variables)
+        written = len(analysis.written)
         return cls([AS_ASSUMED] * len(analysis.terms), [AS_ASSUMED] * written, [False] * written)
 
 
@@ -76,7 +76,7 @@ class SelfCheck:
     ) -> None:
         self._analysis, self._objective = analysis, analysis.objective
         self._tracker, self._format = tracker, format
-        self._written = analysis.state + analysis.metric_variables
+        self._written = analysis.written
         self._copies = [tracker.group.parts(variable)[0] for variable in self._written]
         self._stock, self._tolerance = stock, tolerance
         self._fresh = self._values()

@@ -15,7 +15,7 @@ class StateRollback:
     def __init__(
         self, analyses: Sequence[GraphAnalysis], tracker: VariableTracker, group: WorkerGroup
     ) -> None:
-        written = {id(v): v for each in analyses for v in each.state + each.metric_variables}
+        written = {id(v): v for each in analyses for v in each.written}
         self._pairs = [(variable, tracker.zeros_like(variable)) for variable in written.values()]
         self._group = group
 

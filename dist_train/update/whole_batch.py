@@ -123,7 +123,8 @@ class WholeBatch:
         assert analysis.outputs
         after_the_last = self._count * self._group.replicas
         context.reseed(context.clock.step.read_value(), after_the_last)
-        state, metrics = ([v.read_value() for v in own] for own in analysis.written)
+        state = [variable.read_value() for variable in analysis.state]
+        metrics = [variable.read_value() for variable in analysis.metric_variables]
         scale = context.optimizer.loss_scale() if analysis.training else 1.0
         with context.guarding_indices() as poison:
             slopes, shares = analysis.objective.score_whole(
@@ -179,7 +180,7 @@ class _Collector(MicroBatch):
     def add(self, sums: Sums, leaves: Any, shared: Shared, number: Any, score: Any = None) -> Added:
         context, analysis = self._context, self._analysis
         context.reseed(shared.step, number)
-        written = [*analysis.state, *analysis.metric_variables]
+        written = analysis.written
         before = [variable.read_value() for variable in written]
         outputs = analysis.objective.forward(
             context.pipeline.format.assemble(leaves), analysis.training
