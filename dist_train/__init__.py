@@ -15,6 +15,8 @@ from dist_train.task import Objective, Task
 
 if TYPE_CHECKING:
     from dist_train import data
+    from dist_train.fitting.call import fit
+    from dist_train.fitting.scope import scope
     from dist_train.runner import Runner
     from dist_train.sweeps.driver import sweep
     from dist_train.sweeps.plan import Range
@@ -34,12 +36,16 @@ __all__ = [
     "UsageError",
     "data",
     "defaults",
+    "fit",
+    "scope",
     "sweep",
 ]
 
 _HOMES = {
     "Range": "dist_train.sweeps.plan",
     "Runner": "dist_train.runner",
+    "fit": "dist_train.fitting.call",
+    "scope": "dist_train.fitting.scope",
     "sweep": "dist_train.sweeps.driver",
 }
 

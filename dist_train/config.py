@@ -108,6 +108,9 @@ class Config:
     )
     steps: int | None = setting(None, "End after this many updates", int, least=0)
     epochs: int | None = setting(None, "End after this many passes over the data", int, least=0)
+    steps_per_epoch: int | None = setting(
+        None, "End an epoch after this many updates, and go on in the data", int
+    )
     shuffle: bool = setting(True, "Reshuffle unbatched data every epoch", bool)
     seed: int = setting(0, "The seed of all randomness", int, least=0)
 
@@ -179,11 +182,6 @@ class Config:
             raise UsageError(f"seed={self.seed} is too large. Use one below 2**32.")
         if self.micro_batch_size and self.accumulation_steps != 1:
             raise UsageError("Set accumulation_steps or micro_batch_size, not both.")
-        if self.batch_size is None and (self.micro_batch_size or self.accumulation_steps == "auto"):
-            raise UsageError(
-                "micro_batch_size and accumulation_steps=auto divide up a batch_size, and none "
-                "is set. Set batch_size, or give accumulation_steps a number for batched data."
-            )
         hardware = [name for name in ("tpu", "cpu_devices", "gpus") if getattr(self, name)]
         if len(hardware) > 1:
             raise UsageError(f"{' and '.join(hardware)} name different hardware. Set only one.")
@@ -191,6 +189,14 @@ class Config:
             raise UsageError(f"strategy={self.strategy} cannot use {hardware[0]}. Unset one.")
         if self.profile_window and self.profile_window[0] >= self.profile_window[1]:
             raise UsageError("profile_steps is a first step and a later one, as in 10,20.")
+
+    def check_batch_size(self) -> None:
+        """For a task. `dist_train.fit` is given its batches' size later, or takes it from them."""
+        if self.batch_size is None and (self.micro_batch_size or self.accumulation_steps == "auto"):
+            raise UsageError(
+                "micro_batch_size and accumulation_steps=auto divide up a batch_size, and none "
+                "is set. Set batch_size, or give accumulation_steps a number for batched data."
+            )
 
     @property
     def profile_window(self) -> tuple[int, ...]:

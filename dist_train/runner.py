@@ -121,7 +121,7 @@ class Runner:
     @property
     def epoch(self) -> int:
         """Finished epochs so far."""
-        return self._run.progress.cursor.epoch
+        return self._run.progress.epoch
 
     @property
     def is_complete(self) -> bool:
@@ -149,7 +149,8 @@ class Runner:
         if steps is not None:
             until = self.step + (dataclasses.replace(self.config, steps=steps).steps or 0)
             self._run.progress.stopped_under = None
-        self._controller = Controller(self._run, Schedule(self.config, until), self._files)
+        schedule = Schedule(self.config, until, self.task)
+        self._controller = Controller(self._run, schedule, self._files)
         try:
             with self._working():
                 return self._controller.train(self)
@@ -230,7 +231,8 @@ class Runner:
             "resume", self.step, devices=strategies.describe(self.strategy)
         )
         self._say(f"Resuming from step {self.step}.")
-        if progress.cursor.position and not self.engine.pipeline.source.seekable:
+        source = self.engine.pipeline.source
+        if progress.cursor.position and not (source.seekable or source.seeks_within_epochs):
             self._say(
                 f"Replaying this epoch's first {progress.cursor.position} elements, since a "
                 "tf.data.Dataset cannot seek."

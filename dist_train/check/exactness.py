@@ -34,6 +34,9 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
             "exactness", "not compared, since no worker has the whole batch of per_worker data"
         )
         return
+    if engine.built.task.is_compiled and not engine.built.objectives[0].trains:
+        findings.ok("exactness", "train_step runs as it is written, on the whole batch")
+        return
     device = group.host if group.policy.static_shapes else group.devices[0]
     alone = dataclasses.replace(config, shard_optimizer=False, self_check=False)
     if config.batch_size:
@@ -106,7 +109,7 @@ def _reduced_gradients(engine: Engine) -> dict[str, np.ndarray]:
     assert engine.train_loop
     found: dict[str, np.ndarray] = {}
     batch = engine.pipeline.take(engine.pipeline.reader().iterator).batch
-    for step in engine.train_loop.steps:
+    for step in engine.train_loop.steps[: 1 if engine.built.task.is_compiled else None]:
         reading = dataclasses.replace(step, apply=Applier(step.context, step.packer).flat_gradients)
         with tf.device(engine.group.host):
             flat = tf.function(reading.run, autograph=False)(batch)
@@ -123,7 +126,9 @@ def _whole_batch_gradients(built: BuiltTask, engine: Engine) -> dict[str, np.nda
     batch = next(iter(pipeline.local_dataset(0, 0)))
     pieces = [batch.micro_batch(index, pipeline.format) for index in np.flatnonzero(batch.rows)]
     if not (pipeline.format.varying or pipeline.format.kept_whole):
-        pieces = [[tf.concat(column, 0) for column in zip(*pieces, strict=True)]]
+        pieces = [_joined(pieces)]
+    if built.task.is_compiled:
+        return _first_apply(built, engine, pipeline.format.assemble(_joined(pieces)))
     for analysis, own, optimizer in zip(
         built.analyses, engine.built.analyses, engine.optimizers, strict=True
     ):
@@ -141,6 +146,29 @@ def _whole_batch_gradients(built: BuiltTask, engine: Engine) -> dict[str, np.nda
             for name, value in _named(built, analysis, variables, gradients).items()
         }
     return found
+
+
+def _joined(pieces: list[Any]) -> list[tf.Tensor]:
+    """The leaves of one batch. Where the lengths vary, the shorter pieces are padded."""
+
+    def join(parts: Any) -> tf.Tensor:
+        if len({tuple(part.shape[1:]) for part in parts}) == 1:
+            return tf.concat(parts, 0)
+        ragged = [tf.RaggedTensor.from_tensor(p, ragged_rank=p.shape.rank - 1) for p in parts]
+        return tf.concat(ragged, 0).to_tensor()
+
+    return list(map(join, zip(*pieces, strict=True)))
+
+
+def _first_apply(alone: BuiltTask, engine: Engine, batch: Any) -> dict[str, np.ndarray]:
+    """A compiled model's gradients, from its own step. Later calls depend on the first's result."""
+    with alone.group.strategy.scope(), tf.device(alone.group.devices[0]):
+        given = reference.of_first_apply(alone.task, batch)
+    twins = dict(zip(map(id, engine.built.weights.values()), alone.weights.values(), strict=True))
+    variables = [v for v in engine.optimizers[0].variables if id(v) in twins]
+    gradients = [given[id(twins[id(variable)])] for variable in variables]
+    named = _named(engine.built, engine.built.analyses[0], variables, gradients)
+    return {name: value.ravel() for name, value in named.items()}
 
 
 def _expected_causes(engine: Engine) -> list[str]:

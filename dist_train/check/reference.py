@@ -9,9 +9,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import internals, keras_passes
+from dist_train.compat import internals, keras_passes, keras_training, tapes
 from dist_train.model import paths
 from dist_train.model.objective import BoundObjective
 from dist_train.task import Task
@@ -34,6 +35,30 @@ def gradients(
     return list(
         tape.gradient(loss, list(map(paths.backing, variables)), unconnected_gradients="zero")
     )
+
+
+def of_first_apply(task: Task, batch: Any) -> dict[int, Any]:
+    """What a compiled model's own `train_step` first hands an optimizer, by variable's `id`."""
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    if task.class_weight:
+        labels = np.reshape(y, len(y)) if np.size(y) == len(y) else np.argmax(y, -1)
+        by_class = {int(label): weight for label, weight in task.class_weight.items()}
+        weights = np.vectorize(lambda label: by_class.get(round(label), 1.0), ["float32"])(labels)
+        batch = x, y, tf.constant(weights)
+    found: dict[int, Any] = {}
+
+    def apply(_: Any, optimizer: Any, gradients: Any, variables: Any) -> None:
+        if not found:
+            found.update(zip(map(id, variables), gradients, strict=True))
+
+    base = keras.optimizers.Optimizer
+    with (
+        keras_training.wrapped_everywhere(base, "apply", apply),
+        keras_training.wrapped_everywhere(base, "scale_loss", lambda _, __, loss: loss),
+        tapes.inlining_functions(),
+    ):
+        task.model.train_step(batch)
+    return found
 
 
 class _Means:

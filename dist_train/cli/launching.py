@@ -29,10 +29,13 @@ LOGS = STATUS | {
 
 def launch(given: dict[str, Any]) -> int:
     command = given.pop("command")
-    if command[:1] != ["train"]:
-        raise UsageError("End the line with what to run: dist-train launch ... -- train --task=...")
+    if command[:1] not in (["train"], ["run"]):
+        raise UsageError(
+            "End the line with what to run: dist-train launch ... -- train --task=..., or "
+            "-- run ... -- script.py"
+        )
     settings = Settings(**given)
-    target = target_of(_describe(settings, options.parse(training.TRAIN, command[1:])))
+    target = target_of(_describe(settings, command))
     target.check()
     if settings.dry_run:
         print(target.plan())
@@ -50,7 +53,8 @@ def launch(given: dict[str, Any]) -> int:
     if settings.on in ("local", "slurm") and not files.is_remote(workdir):
         from dist_train.storage import checkpoint
 
-        Workdir(workdir).check_available("run", lambda: bool(checkpoint.names(Workdir(workdir))))
+        kind = "program" if command[0] == "run" else "run"
+        Workdir(workdir).check_available(kind, lambda: bool(checkpoint.names(Workdir(workdir))))
     target = target_of(target.pinned())
     target.check_in_place()
     with storage_errors(target.launch.home):
@@ -81,7 +85,7 @@ def logs(given: dict[str, Any]) -> None:
     shown = 0
     while True:
         going = given.get("follow") and workdir.is_live()
-        records = workdir.records()
+        records = [record for own in workdir.calls() or [workdir] for record in own.records()]
         for record in records[shown:]:
             print(
                 "  ".join(f"{name} {value}" for name, value in record.items() if name != "time"),
@@ -109,19 +113,24 @@ def _find(given: Mapping[str, Any]) -> tuple[Workdir, Target | None]:
     options.require(given, "workdir")
     workdir, found = Workdir(given["workdir"]), Launch.find(given["workdir"])
     if not found and not any(
-        files.exists(workdir / name) for name in ("run.json", "sweep.json", "lock")
+        files.exists(workdir / name) for name in ("run.json", "sweep.json", "program.json", "lock")
     ):
         raise UsageError(f"{workdir.path} holds no run, and none was launched into it from here.")
     return workdir, target_of(found) if found else None
 
 
-def _describe(settings: Settings, train: dict[str, Any]) -> Launch:
-    """Checks the train command as far as can be done here, and puts it in portable form."""
+def _describe(settings: Settings, command: list[str]) -> Launch:
+    """Checks the command as far as can be done here, and puts it in portable form."""
+    if command[0] == "run":
+        flags, script = options.divide(command[1:])
+        train, script = options.parse(training.RUN, flags), training.script_of(script)
+        path = script[0] if settings.on == "local" else os.path.relpath(script[0], settings.code)
+        ending = ["--", path, *script[1:]]
+    else:
+        train, ending = options.parse(training.TRAIN, command[1:]), []
     if not train.get("workdir"):
-        raise UsageError("A launch restarts from checkpoints, so train needs a --workdir.")
-    # The rest may come from the workdir or the task's defaults, so only pairs can be judged.
-    given: dict[str, Any] = {"batch_size": 1} | train
-    Config(**{name: value for name, value in given.items() if name in FIELDS})
+        raise UsageError(f"A launch restarts from checkpoints, so {command[0]} needs a --workdir.")
+    Config(**{name: value for name, value in train.items() if name in FIELDS})
     options.pairs("set", train.get("set", ()))
     workdir = train["workdir"]
     if settings.on in ("ssh", "kubernetes") and not (
@@ -139,9 +148,9 @@ def _describe(settings: Settings, train: dict[str, Any]) -> Launch:
         if source.endswith(".py") and settings.on != "local":
             train["task"] = f"{os.path.relpath(source, settings.code)}:{name}"
     gpus = train.pop("gpus", None)
-    arguments = ["train"]
+    arguments = command[:1]
     for name, value in train.items():
         arguments += [
             f"--{name}={each}" for each in (value if isinstance(value, list) else [value])
         ]
-    return Launch.new(settings, arguments, train["workdir"], gpus)
+    return Launch.new(settings, arguments + ending, train["workdir"], gpus)

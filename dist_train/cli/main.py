@@ -25,6 +25,11 @@ COMMANDS = {
     "train": Command(
         "Train a task, or resume the run in a workdir", training.TRAIN, training.train
     ),
+    "run": Command(
+        "Run `-- script.py`, with its Keras fit distributed and resumable",
+        training.RUN,
+        training.run,
+    ),
     "eval": Command("Score a run's checkpoint", training.EVAL, training.evaluate),
     "export": Command(
         "Write a run's model as .keras or SavedModel", training.EXPORT, training.export
@@ -39,7 +44,7 @@ COMMANDS = {
         "Test dist_train on this machine's devices", training.SELFTEST, training.selftest
     ),
     "launch": Command(
-        "Run `-- train ...` under a supervisor, here or on a cluster",
+        "Supervise `-- train ...` or `-- run ...`, here or on a cluster",
         launching.LAUNCH,
         launching.launch,
     ),
@@ -50,7 +55,7 @@ COMMANDS = {
         "Write an HTML page about a run or a sweep", training.REPORT, training.report
     ),
 }
-_WORKING = ("train", "sweep", "launch", "check", "selftest", "export", "eval")
+_WORKING = ("train", "run", "sweep", "launch", "check", "selftest", "export", "eval")
 _HELP = {"--help", "-h", "-help", "--helpfull", "--helpshort", "help"}
 
 
@@ -78,13 +83,13 @@ def dispatch(arguments: list[str]) -> int:
         return errors.DONE if arguments else errors.BAD_INPUT
     if name not in COMMANDS:
         raise errors.UsageError(f"Unknown command {name!r}. {errors.suggest(name, COMMANDS)}")
-    divide = rest.index("--") if name == "launch" and "--" in rest else len(rest)
-    if (_HELP - {"help"}) & set(rest[:divide]):
+    own, command = options.divide(rest) if name in ("launch", "run") else (rest, None)
+    if (_HELP - {"help"}) & set(own):
         print(usage(name))
         return errors.DONE
-    given = options.parse(COMMANDS[name].options, rest[:divide])
-    if name == "launch":
-        given["command"] = rest[divide + 1 :]
+    given = options.parse(COMMANDS[name].options, own)
+    if command is not None:
+        given["command"] = command
     return COMMANDS[name].run(given) or errors.DONE
 
 

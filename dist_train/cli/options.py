@@ -85,8 +85,15 @@ def parse(options: Mapping[str, Option], arguments: Sequence[str]) -> dict[str, 
     except flags.Error as error:
         raise UsageError(str(error.__cause__ or error.__context__ or error)) from None
     if stray:
-        raise UsageError(f"Unexpected argument {stray[0]!r}. Flags are written --name=value.")
+        more = ", and a script goes after --" * stray[0].endswith(".py")
+        raise UsageError(f"Unexpected argument {stray[0]!r}. Flags are written --name=value{more}.")
     return {name: values[name].value for name in options if values[name].present}
+
+
+def divide(arguments: list[str]) -> tuple[list[str], list[str]]:
+    """A command's own flags, and what follows the first `--`."""
+    at = arguments.index("--") if "--" in arguments else len(arguments)
+    return arguments[:at], arguments[at + 1 :]
 
 
 def _check_values(options: Mapping[str, Option], arguments: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import json
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Mapping
@@ -41,6 +42,7 @@ _SELFTEST_REPORT = "dist-train-selftest.txt"
 _ONE_TIME = ("allow_changes", "profile_steps", "quiet")
 
 TRAIN = _TASK | options.of_fields(Config)
+RUN = options.of_fields(Config)
 EVAL = _STORED | options.of_fields(Config, _SCORING)
 EXPORT = _STORED | {
     "to": options.text("A .keras file, or a folder for a SavedModel"),
@@ -69,18 +71,39 @@ REPORT = {
 
 
 def train(given: dict[str, Any]) -> None:
-    signals.start_heartbeat()
-    if hardware.worker_count() > 1:
-        signals.defer()  # A worker that left now would leave the others waiting for it.
-    else:
-        for number in (signal.SIGTERM, signal.SIGINT):  # There is nothing to save yet.
-            signal.signal(number, lambda *_: sys.exit(errors.STOPPED))
+    _start_worker()
     task, params, config = _task_and_config(given, _earlier_run(given))
     from dist_train.runner import Runner
 
     runner = Runner(task, config, params)
     signals.defer()
     runner.train()
+
+
+def run(given: dict[str, Any]) -> None:
+    script, *arguments = script_of(given.pop("command"))
+    config = Config(**given)
+    if config.workdir:
+        Workdir(config.workdir).check_writable()
+    _start_worker()
+    _choose_plugin(given)
+    _start_tensorflow()
+    from dist_train.fitting import script as scripts
+
+    scripts.run(script, arguments, config)
+
+
+def script_of(command: list[str]) -> list[str]:
+    """The script and its arguments, from what follows `--`."""
+    if command and re.fullmatch(r"python[\d.]*", os.path.basename(command[0])):
+        command = command[1:]
+    if not command or command[0].startswith("-"):
+        raise UsageError(
+            "End the line with the script: dist-train run ... -- script.py --its=flags"
+        )
+    if not os.path.isfile(command[0]):
+        raise UsageError(f"The script {command[0]} does not exist. Check the path.")
+    return command
 
 
 def evaluate(given: dict[str, Any]) -> None:
@@ -169,6 +192,15 @@ def report(given: dict[str, Any]) -> None:
 
     options.require(given, "workdir")
     print(reports.write(given["workdir"], given.get("to")))
+
+
+def _start_worker() -> None:
+    signals.start_heartbeat()
+    if hardware.worker_count() > 1:
+        signals.defer()  # A worker that left now would leave the others waiting for it.
+    else:
+        for number in (signal.SIGTERM, signal.SIGINT):  # There is nothing to save yet.
+            signal.signal(number, lambda *_: sys.exit(errors.STOPPED))
 
 
 def _choose_plugin(settings: Mapping[str, Any]) -> None:

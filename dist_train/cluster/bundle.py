@@ -51,7 +51,8 @@ _LEFT_OUT += (
     "*service?account*.json",
     "secrets.*",
 )
-_NOT_CODE = {"pyvenv.cfg", "run.json", "sweep.json", "launch.json"}  # They mark whole folders.
+# These mark whole folders.
+_NOT_CODE = {"pyvenv.cfg", "run.json", "sweep.json", "program.json", "launch.json"}
 _MOST_BYTES = 200 * 2**20
 
 
@@ -74,17 +75,11 @@ class Bundle:
                 f"{os.path.normpath(code)} holds over 200 MB. Point --code at your code alone, "
                 "and keep data on storage that the workers share."
             )
-        for argument in launch.arguments:
-            source = argument.removeprefix("--task=").rpartition(":")[0]
-            if (
-                argument.startswith("--task=")
-                and source.endswith(".py")
-                and f"code/{source}" not in members
-            ):
-                raise UsageError(
-                    f"The task's file {source} would not be sent. Put it under --code, where "
-                    "it is neither hidden nor ignored by git."
-                )
+        if launch.source and f"code/{launch.source}" not in members:
+            raise UsageError(
+                f"The file {launch.source} would not be sent. Put it under --code, where it is "
+                "neither hidden nor ignored by git."
+            )
         members |= {
             f"lib/dist_train/{name}": os.path.join(PACKAGE, name) for name in _walk(PACKAGE)
         }

@@ -218,6 +218,20 @@ class Launch:
     def __truediv__(self, name: str) -> str:
         return os.path.join(self.home, name)
 
+    def command(self, *flags: str) -> list[str]:
+        """`arguments` with more flags, which go before any script."""
+        at = self.arguments.index("--") if "--" in self.arguments else len(self.arguments)
+        return [*self.arguments[:at], *flags, *self.arguments[at:]]
+
+    @property
+    def source(self) -> str | None:
+        """The file of the script or of the task, if the command names one."""
+        if "--" in self.arguments:
+            return self.arguments[self.arguments.index("--") + 1]
+        tasks = (each.removeprefix("--task=") for each in self.arguments if each[:7] == "--task=")
+        source = next(tasks, "").rpartition(":")[0]
+        return source if source.endswith(".py") else None
+
     @property
     def name(self) -> str:
         return self.settings.name or default_name(self.workdir)

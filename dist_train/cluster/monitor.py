@@ -14,6 +14,9 @@ def run_summary(workdir: Workdir) -> str:
     if state == "running" and not live:
         state = "dead"
     parts = [state]
+    if calls := workdir.calls():
+        parts.append(f"in call {len(calls)} of fit")
+        status = calls[-1].last_status() | status
     if "step" in status:
         parts.append(
             f"at step {status['step']}"

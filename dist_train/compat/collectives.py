@@ -3,10 +3,12 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+
+from dist_train.compat import keras_training
 
 _Options = tf.distribute.experimental.CommunicationOptions
 _RING = _Options(implementation=tf.distribute.experimental.CommunicationImplementation.RING)
@@ -20,6 +22,18 @@ def mirrored_strategy(devices: Sequence[str], keys_from: int) -> tf.distribute.S
     """
     own_keys = {"_collective_key_base": keys_from}
     return type("MirroredStrategy", (tf.distribute.MirroredStrategy,), own_keys)(list(devices))
+
+
+def make_a_number(variable: tf.Variable) -> None:
+    """Lets `float` and `int` take a distributed variable, as callbacks expect of a rate."""
+    if variable.shape.rank == 0 and not hasattr(type(variable), "__float__"):
+        variable.__class__ = _as_number(type(variable))
+
+
+@functools.cache
+def _as_number(kind: type) -> type:
+    methods = {"__float__": lambda v: float(v.numpy()), "__int__": lambda v: int(v.numpy())}
+    return type(kind.__name__, (kind,), methods)
 
 
 def is_hierarchical(strategy: Any) -> bool:
@@ -63,14 +77,6 @@ def _update_here(
 LOCAL_STRATEGY = types.SimpleNamespace(extended=types.SimpleNamespace(update=_update_here))
 
 
-@contextlib.contextmanager
-def local_updates(optimizers: Sequence[Any]) -> Iterator[None]:
+def local_updates(optimizers: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
     """Makes Keras optimizers write their variables through `LOCAL_STRATEGY`."""
-    before = [optimizer._distribution_strategy for optimizer in optimizers]
-    for optimizer in optimizers:
-        optimizer._distribution_strategy = LOCAL_STRATEGY
-    try:
-        yield
-    finally:
-        for optimizer, original in zip(optimizers, before, strict=True):
-            optimizer._distribution_strategy = original
+    return keras_training.with_strategy(optimizers, LOCAL_STRATEGY)

@@ -63,12 +63,12 @@ def unreduced(loss: keras.losses.Loss) -> keras.losses.Loss:
     return twin
 
 
-def overrides(model: Any, *methods: str) -> list[str]:
-    """Those of `keras.Model`'s `methods` that a model has replaced."""
-    if not isinstance(model, keras.Model):
+def overrides(part: Any, *methods: str, base: type = keras.Model) -> list[str]:
+    """Those of `base`'s `methods` that an instance of it has replaced."""
+    if not isinstance(part, base):
         return []
-    own = {name: getattr(type(model), name) is not getattr(keras.Model, name) for name in methods}
-    return [name for name in methods if own[name] or name in vars(model)]
+    own = {name: getattr(type(part), name) is not getattr(base, name) for name in methods}
+    return [name for name in methods if own[name] or name in vars(part)]
 
 
 def scheduled_rate(optimizer: Any, step: Any) -> float | None:

@@ -52,7 +52,7 @@ class BatchLayout:
     """How an update is divided.
 
     Attributes:
-        batch_size: Unset: the elements are batches, and each is one micro-batch.
+        batch_size: Unset: the elements are batches, and each is cut into `cuts` micro-batches.
         piece: If set, replicas take this many examples in turn, and not an even share each. The
             same examples then meet on any number of replicas.
     """
@@ -61,11 +61,12 @@ class BatchLayout:
     micro_batches: int
     replicas: int
     piece: int | None = None
+    cuts: int = 1
 
     @property
     def stride(self) -> int:
         """The elements that one update takes from the source."""
-        return self.batch_size or self.micro_batches
+        return self.batch_size or self.micro_batches // self.cuts
 
     @property
     def rows(self) -> int:
@@ -279,10 +280,11 @@ def _deal_batches(
     leaves, sizes, extents = stack
     height = leaves[0].shape[1] or tf.shape(leaves[0])[1]
     index = tf.range(layout.micro_batches)
-    present = tf.minimum(index, tf.size(sizes) - 1)
-    sizes = tf.where(index < count, tf.gather(sizes, present), 0)
-    width = _ceil(height, layout.replicas)
-    indices, rows = _plan(present * height, sizes, layout.replicas, own, width)
+    present = tf.minimum(index // layout.cuts, tf.size(sizes) - 1)
+    sizes = tf.where(index // layout.cuts < count, tf.gather(sizes, present), 0)
+    offsets, sizes = _split(sizes, layout.cuts, index % layout.cuts)
+    width = _ceil(_ceil(height, layout.cuts), layout.replicas)
+    indices, rows = _plan(present * height + offsets, sizes, layout.replicas, own, width)
     lead = [len(own), layout.micro_batches]
 
     def deal(leaf: tf.Tensor) -> tf.Tensor:

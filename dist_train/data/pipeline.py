@@ -78,6 +78,8 @@ class InputPipeline:
         self.source = self._sources[group.index]
         spec, self.first = next((pair for pair in peeked if pair[1]), peeked[0])
         expected = config.batch_size is None
+        if training and not self.source.joins:
+            config.check_batch_size()
         seen = looks_batched(self.source, spec, next(iter(self.first), None), input_rank)
         self.batching_is_assumed = seen is None
         batched = expected if seen is None else seen
@@ -87,12 +89,16 @@ class InputPipeline:
             raise UsageError(f"{name} never ends. Remove .repeat(), or add .take(n).")
         uneven = batched and group.gather([any(map(has_uneven_members, self.first))]).any()
         self.format = ElementFormat(spec, batched, keep_float64, bool(uneven))
-        self._shuffle = config.shuffle and training and not batched
+        self._shuffle = (
+            config.shuffle and training and (not batched or self.source.shuffles_batches)
+        )
         # Sources that can seek run on from one epoch to the next without a new iterator.
         self.spans_epochs = training and self.source.seekable
         self.element_rows = self._agree_with_other_workers()
-        size = config.batch_size or _DEFAULT_EVAL_BATCH
-        if uneven:
+        size = self.source.batch_size or config.batch_size or _DEFAULT_EVAL_BATCH
+        if uneven and self.source.joins:
+            size = self.source.joins
+        elif uneven:
             size = int(config.accumulation_steps) if training else group.replicas
         self._arrange(self._layout(1, None if self.format.batched else size, None))
 
@@ -141,7 +147,7 @@ class InputPipeline:
             return False
         if self.format.batched:
             height = tf.nest.flatten(self.format.spec)[0].shape[0]
-            return height is not None and height % layout.replicas == 0
+            return height is not None and height % (layout.cuts * layout.replicas) == 0
         return layout.stride == layout.micro_batches * layout.replicas * layout.rows
 
     def last_row_counts(self) -> np.ndarray | None:
@@ -284,9 +290,10 @@ class InputPipeline:
         return self._epochs[host, own]
 
     def _layout(self, micro_batches: int, size: int | None, piece: int | None) -> BatchLayout:
-        replicas = self._group.replicas
+        replicas, joins = self._group.replicas, self.source.joins
         if size is None:
-            return BatchLayout(None, micro_batches, replicas)
+            cuts = -(-micro_batches // joins) if joins else 1
+            return BatchLayout(None, cuts * (joins or micro_batches), replicas, cuts=cuts)
         if piece := 1 if self.format.kept_whole else piece and min(piece, size):
             share = -(-size // self.source.shards) * self.source.shards
             return BatchLayout(size, -(-share // (piece * replicas)), replicas, piece)
@@ -305,7 +312,8 @@ class InputPipeline:
 
     def _rows_on(self, host: int) -> int:
         layout = self._layout_of(host)
-        return -(-self.element_rows // layout.replicas) if self.format.batched else layout.rows
+        parts = layout.cuts * layout.replicas
+        return -(-self.element_rows // parts) if self.format.batched else layout.rows
 
     def _layout_of(self, host: int) -> BatchLayout:
         """With `per_worker` data, each host fills its own part of an update."""

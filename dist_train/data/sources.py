@@ -1,6 +1,7 @@
 """Sources: data whose order is a function of the seed, the epoch and the position."""
 
 import copy
+import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -29,9 +30,13 @@ class Source:
     infinite = False
     batched: bool | None = False  # None: it has to be inferred.
     seekable = True  # Whether starting in mid-epoch avoids replaying it.
+    seeks_within_epochs = False  # The same, for one that cannot be read past an epoch's end.
     shards = 1  # More than 1: each worker has data of its own.
     reads_local_files = False
+    shuffles_batches = False  # Whether batches are put in another order, as examples would be.
     skips_passes = False  # Whether endless data starts in its last pass, and not in its first.
+    batch_size: int | None = None  # For examples to evaluate on, in place of training's.
+    joins: int | None = None  # If set, an update is this many batches, and micro-batches cut them.
     _maps: tuple[Callable[..., Any], ...] = ()
 
     def map(self, function: Callable[..., Any]) -> Self:
@@ -97,7 +102,7 @@ class IndexedSource(Source):
 
 
 class ArraySource(IndexedSource):
-    """Arrays in memory, or mapped into it. Those are read row by row, and never copied whole."""
+    """Arrays in memory. Mapped and sparse ones are read row by row, and never copied whole."""
 
     def __init__(self, columns: Any) -> None:
         self._columns = columns
@@ -118,7 +123,7 @@ class ArraySource(IndexedSource):
         def rows(column: Any) -> tf.Tensor:
             if tf.is_tensor(column):
                 return tf.gather(column, key)
-            read = tf.numpy_function(lambda at: np.asarray(column[at]), [key], column.dtype)
+            read = tf.numpy_function(functools.partial(_rows_of, column), [key], column.dtype)
             return tf.ensure_shape(read, [*key.shape, *column.shape[1:]])
 
         return tf.nest.map_structure(rows, self._columns)
@@ -201,12 +206,30 @@ def as_source(data: Any) -> Source:
     )
 
 
+def table_values(table: Any) -> np.ndarray:
+    """A DataFrame as one array."""
+    if len(set(table.dtypes)) <= 1:
+        return np.asarray(table)
+    if text := [str(name) for name, kind in table.dtypes.items() if kind.kind not in "biuf"]:
+        raise UsageError(
+            f"The table's columns {', '.join(text)} are not numbers. Encode them, or give the "
+            "columns as a dict."
+        )
+    return np.asarray(table.to_numpy("float64", na_value=np.nan))
+
+
 def _takes_seed(function: Callable[..., Any]) -> bool:
     return "seed" in inspect.signature(function).parameters
 
 
 def _is_table(value: Any) -> bool:
     return hasattr(value, "columns") and hasattr(value, "to_numpy")
+
+
+def _rows_of(column: Any, at: np.ndarray) -> np.ndarray:
+    if isinstance(column, np.memmap):
+        return np.asarray(column[at])
+    return np.reshape(column[np.ravel(at)].toarray(), (*np.shape(at), *column.shape[1:]))
 
 
 def _as_tensor(value: Any) -> Any:
@@ -223,13 +246,9 @@ def _to_columns(value: Any) -> Any:
         return tuple(map(_to_columns, value))
     if isinstance(value, np.memmap):
         return value
-    if _is_table(value) and len(set(value.dtypes)) > 1:
-        if text := [str(name) for name, kind in value.dtypes.items() if kind.kind not in "biuf"]:
-            raise UsageError(
-                f"The table's columns {', '.join(text)} are not numbers. Encode them, or give the "
-                "columns as a dict."
-            )
-        value = value.to_numpy("float64", na_value=np.nan)
+    if hasattr(value, "tocsr"):  # One of SciPy's sparse matrices.
+        return value.tocsr()
+    value = table_values(value) if _is_table(value) else value
     try:
         return tf.convert_to_tensor(value if tf.is_tensor(value) else np.asarray(value))
     except (ValueError, TypeError) as error:

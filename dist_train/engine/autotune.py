@@ -85,7 +85,7 @@ def settle(
         tuned.jit, tuned.reason = jit_by_rule(built.analyses, group, varies, long_run)
 
     def try_update(count: int) -> None:
-        rows = pipeline.arranged(count).layout.rows
+        rows = pipeline.arranged(count).rows
         padded = math.ceil(rows * (1 + _MEMORY_MARGIN)) if rows > 1 else rows
         larger = pipeline.arranged(count, padded * count * group.replicas)
         if group.size > 1:  # A worker that fails alone must not leave the others in the reduce.

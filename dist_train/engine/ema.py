@@ -1,7 +1,7 @@
 """The moving averages of the weights that an optimizer keeps with `use_ema`."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 
@@ -9,10 +9,11 @@ from dist_train.engine.named_variables import NamedVariables
 from dist_train.errors import UsageError
 
 
-def start_from_weights(state: NamedVariables) -> None:
-    """Starts each EMA slot from its weight, since new slots hold zeros."""
+def start_from_weights(state: NamedVariables, new: Container[str]) -> None:
+    """Starts each EMA slot among the `new` ones from its weight, since it holds zeros."""
     for slot, weight in _slots(state).items():
-        state.write(slot, state.read(weight))
+        if slot in new:
+            state.write(slot, state.read(weight))
 
 
 @contextlib.contextmanager

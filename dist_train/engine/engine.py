@@ -1,6 +1,6 @@
 """The engine: a built task with its optimizers and compiled loops. A rebuild makes a new one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,13 +8,14 @@ import tensorflow as tf
 from dist_train.compat import cleanup
 from dist_train.data.delivery import Reader
 from dist_train.engine import autotune, ema, out_of_memory
-from dist_train.engine.evaluator import Evaluator
+from dist_train.engine.evaluator import AroundBatch, Evaluator
 from dist_train.engine.loop import Loop
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.named_variables import NamedVariables
 from dist_train.engine.step_builder import StepBuilder
 from dist_train.errors import UsageError
 from dist_train.model.built_task import BuiltTask
+from dist_train.model.objective import BoundObjective
 from dist_train.storage.progress import Cursor, Window
 from dist_train.update.optimizer import Optimizer
 from dist_train.update.stats import UpdateStats
@@ -56,13 +57,8 @@ class Engine:
         values = {**(carried or {}), **replaced}
         before = list(state.variables)
         state.restore(values, before)
-        self.optimizers = [
-            Optimizer(analysis, self.config, built.tracker, self.group)
-            for analysis in built.analyses
-        ]
-        for objective, optimizer in zip(built.objectives, self.optimizers, strict=True):
-            state.add_optimizer(objective.name, optimizer)
-        ema.start_from_weights(state)
+        self.optimizers = [self._optimizer(each.objective, each.reached) for each in built.analyses]
+        self._own_optimizers = [self._optimizer(each, each.variables) for each in built.applied]
         slots = list(state.variables)[len(before) :]
         state.restore(values, [name for name in slots if state.owners.get(name) not in replaced])
         state.restore_births(values, replaced)
@@ -133,16 +129,20 @@ class Engine:
             self.builder.guard.explain(self.pipeline.name)
         return every, failure
 
-    def evaluate(self, data: Any, should_stop: Callable[[], bool]) -> dict[str, Any] | None:
+    def evaluate(
+        self, data: Any, should_stop: Callable[[], bool], around_batch: AroundBatch | None = None
+    ) -> dict[str, Any] | None:
         """Scores `data`, or the task's own if it is `None`. Returns `None` if stopped."""
         built = self.built
         source = built.eval_pipeline if data is None else built.open(data, "The data", False)
         if source is None:
             raise UsageError("The task has no eval_data. Add it, or call evaluate(data).")
+        if built.prepare_evaluation(source):
+            self.metrics.take_in()
         return out_of_memory.retry(
             self,
             lambda: self.evaluator.score(
-                self.evaluator.arrange(source, self.pipeline), should_stop
+                self.evaluator.arrange(source, self.pipeline), should_stop, around_batch
             ),
         )
 
@@ -155,12 +155,16 @@ class Engine:
         self._reader: Reader | None = None
         self._reader_at = None
 
-    def training_scores(self) -> dict[str, Any]:
-        """The metrics since the last call, which start afresh, and the learning rate."""
+    def training_scores(self, window: Window) -> dict[str, Any]:
+        """The losses, the metrics and the learning rate.
+
+        The metrics then start afresh, except a compiled model's, which run on to the epoch's end.
+        """
         with tf.device(self.group.host):
-            rate = self.optimizers[0].learning_rate()
-        scores = self.metrics.results(self.metrics.take())
-        return scores if rate is None else scores | {"learning_rate": rate}
+            rate = [*self._own_optimizers, *self.optimizers][0].learning_rate()
+        values = self.metrics.values() if self.built.task.is_compiled else self.metrics.take()
+        scores = self.metrics.scores(window, values, training=True)
+        return scores if rate is None else scores | {"learning_rate": rate} | scores
 
     @property
     def can_evaluate(self) -> bool:
@@ -188,6 +192,13 @@ class Engine:
 
     def seconds_waited(self) -> float:
         return self.train_loop.seconds_waited() if self.train_loop else 0.0
+
+    def _optimizer(self, objective: BoundObjective, reached: Sequence[Any]) -> Optimizer:
+        joins = self.built.joins(objective)
+        optimizer = Optimizer(objective, reached, self.config, self.built.tracker, joins)
+        if objective.trains:
+            ema.start_from_weights(self.state, self.state.add_optimizer(objective.name, optimizer))
+        return optimizer
 
     def _choose_loop(self, cursor: Cursor) -> Loop:
         """There is one loop, except on a TPU, which has one for each set of row counts."""

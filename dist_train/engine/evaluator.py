@@ -1,5 +1,6 @@
 """Scores data through the same compiled loop that trains."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +19,9 @@ from dist_train.model import planning
 from dist_train.model.built_task import BuiltTask
 from dist_train.storage.progress import Window
 
+# Takes a batch's number, and a function that scores that batch.
+AroundBatch = Callable[[int, Callable[[], None]], None]
+
 
 class Evaluator:
     """Keeps one compiled loop for each format of data that it has scored."""
@@ -35,14 +39,18 @@ class Evaluator:
         self._tuned = tuned
         self._own_pipelines: dict[int, InputPipeline] = {}
         self.loops: dict[Any, Loop] = {}
+        self.last_logs: dict[str, Any] = {}  # Of a compiled model's last evaluation.
 
     def arrange(self, source: InputPipeline, training: InputPipeline) -> InputPipeline:
         """`source` cut into micro-batches no larger than training's."""
-        count = training.layout.micro_batches
+        count, size = training.layout.micro_batches, training.examples_per_update
+        if source.source.batch_size or source.source.joins:  # Its batches are the user's choice.
+            count, size = -(-count * source.examples_per_update // size), source.examples_per_update
+            count = count if self._built.is_cut else 1
         if source is not self._built.eval_pipeline:
-            return source.arranged(count, training.examples_per_update)
+            return source.arranged(count, size)
         if count not in self._own_pipelines:
-            self._own_pipelines = {count: source.arranged(count, training.examples_per_update)}
+            self._own_pipelines = {count: source.arranged(count, size)}
         return self._own_pipelines[count]
 
     def loop(self, pipeline: InputPipeline, reader: Reader) -> Loop:
@@ -65,13 +73,19 @@ class Evaluator:
         return self.loops[key]
 
     def score(
-        self, pipeline: InputPipeline, should_stop: Callable[[], bool]
+        self, pipeline: InputPipeline, should_stop: Callable[[], bool], around: AroundBatch | None
     ) -> dict[str, Any] | None:
         """Returns `None` if stopped. Training's metrics are set aside meanwhile."""
         training_metrics = self._metrics.take()
         try:
-            losses = self._losses(pipeline, should_stop)
-            return losses and losses | self._metrics.results(self._metrics.values())
+            window = self._losses(pipeline, should_stop, around)
+            if window is None:
+                return None
+            values = self._metrics.values()
+            if self._built.task.is_compiled:
+                self.last_logs = self._metrics.logs(values, training=False)
+                return {"loss": window.losses()["loss"]} | self.last_logs
+            return self._metrics.scores(window, values, training=False)
         finally:
             self._metrics.put(training_metrics)
 
@@ -80,15 +94,18 @@ class Evaluator:
         window = Window()
         for analysis in self._built.analyses:
             window.add(analysis.objective.name, dict.fromkeys(analysis.terms, (0, 0)))
-        return window.losses() | self._metrics.results(self._metrics.values())
+        return self._metrics.scores(window, self._metrics.values(), training=False)
 
     def _losses(
-        self, pipeline: InputPipeline, should_stop: Callable[[], bool]
-    ) -> dict[str, float] | None:
+        self, pipeline: InputPipeline, should_stop: Callable[[], bool], around: AroundBatch | None
+    ) -> Window | None:
         reader, window, done = pipeline.reader(), Window(), 0
         while True:
             loop = self.loop(pipeline, reader)
-            loop.run(reader, done, max(self._tuned.updates_per_call("auto"), min(done, 4)))
+            if around:
+                around(done, functools.partial(loop.run, reader, done, 1))
+            else:
+                loop.run(reader, done, max(self._tuned.updates_per_call("auto"), min(done, 4)))
             last = loop.stats(window)[-1]
             done += int(last.updates)
             if last.ended and done == 1 and not last.examples:
@@ -98,7 +115,7 @@ class Evaluator:
             if not math.isfinite(window.losses()["loss"]):
                 self._builder.guard.explain(pipeline.name)
             if last.ended:
-                return window.losses()
+                return window
             signals.note_progress()
             if should_stop():
                 return None

@@ -12,6 +12,7 @@ import tensorflow as tf
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.model import paths
 from dist_train.model.built_task import BuiltTask
+from dist_train.storage.progress import Window
 
 
 def _sum(copies: np.ndarray, fresh: np.ndarray) -> Any:
@@ -29,25 +30,24 @@ _MERGE: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {
     "first": lambda copies, _: copies[0],
     "average": lambda copies, _: copies.mean(0),
 }
-_DECLARED = {
-    tf.VariableAggregation.MEAN: "average",
-    tf.VariableAggregation.ONLY_FIRST_REPLICA: "first",
-}
 
 
 class MetricState:
     """Reads, resets and scores a task's metrics. Every worker must make the same calls."""
 
     def __init__(self, built: BuiltTask) -> None:
-        self._metrics = built.metrics
-        self._group, self._tracker = built.group, built.tracker
-        self._owned = {name: paths.metric_variables(m) for name, m in built.metrics.items()}
+        self._built, self._group, self._tracker = built, built.group, built.tracker
+        self._fresh: dict[int, np.ndarray] = {}
+        self.take_in()
+
+    def take_in(self) -> None:
+        """Starts to look after the task's metrics. Those that are new must be unused."""
+        self._metrics = self._built.metrics
+        self._owned = {name: paths.metric_variables(m) for name, m in self._metrics.items()}
         self._variables = {id(v): v for own in self._owned.values() for v in own}
-        self._fresh = {
-            id(variable): np.asarray(self._group.parts(variable)[0].numpy())
-            for variable in built.tracker.made
-            if built.tracker.is_per_replica(variable)
-        }
+        for variable in filter(self._tracker.is_per_replica, self._tracker.made):
+            first = self._group.parts(variable)[0]
+            self._fresh.setdefault(id(variable), np.asarray(first.numpy()))
 
     def read(self, variable: tf.Variable) -> np.ndarray:
         """A variable's value over all replicas."""
@@ -83,11 +83,26 @@ class MetricState:
         self.put(fresh)
         return values
 
-    def results(self, values: Mapping[int, np.ndarray]) -> dict[str, Any]:
+    def scores(
+        self, window: Window, values: Mapping[int, np.ndarray], training: bool
+    ) -> dict[str, Any]:
+        """The losses in `window`, and the metrics' results when they hold `values`."""
+        if self._built.task.is_compiled:
+            return {"loss": window.losses()["loss"]} | self.logs(values, training)
+        return window.losses() | self._results(values)
+
+    def logs(self, values: Mapping[int, np.ndarray], training: bool) -> dict[str, Any]:
+        """What Keras would hand a compiled model's callbacks."""
+        logs = (self._built.objectives if training else self._built.evaluated)[-1].logs
+        assert logs
+        found = self._under(self._metrics, values, lambda: logs.read(training))
+        return {name: np.asarray(value, float).tolist() for name, value in found.items()}
+
+    def _results(self, values: Mapping[int, np.ndarray]) -> dict[str, Any]:
         """A metric that returns a dict is reported by its keys, and its name where those clash."""
         found = []
         for name, metric in self._metrics.items():
-            result = self._result(name, metric, values)
+            result = self._under({name: metric}, values, metric.result)
             named = result if isinstance(result, Mapping) else {name: result}
             found += [(name, key, np.asarray(v, float).tolist()) for key, v in named.items()]
         counts = collections.Counter(["loss", *(key for _, key, _ in found)])
@@ -96,16 +111,22 @@ class MetricState:
             for name, key, value in found
         }
 
-    def _result(self, name: str, metric: keras.Metric, values: Mapping[int, np.ndarray]) -> Any:
+    def _under(
+        self,
+        metrics: Mapping[str, keras.Metric],
+        values: Mapping[int, Any],
+        read: Callable[[], Any],
+    ) -> Any:
+        """What `read` returns while `metrics` hold `values`."""
         with contextlib.ExitStack() as stack:
-            if len(self._owned[name]) > len(metric.variables):
-                stack.enter_context(self._holding(name, values))
+            for name, metric in metrics.items():
+                if len(self._owned[name]) > len(metric.variables):
+                    stack.enter_context(self._holding(name, values))
             stack.enter_context(tf.device(self._group.host))
-            stack.enter_context(
-                keras.StatelessScope([(v, values[id(v.value)]) for v in metric.variables])
-            )
+            held = [(v, values[id(v.value)]) for each in metrics.values() for v in each.variables]
+            stack.enter_context(keras.StatelessScope(held))
             # A result may be a variable itself, which has to be read while it holds the value.
-            return tf.nest.map_structure(keras.ops.convert_to_numpy, metric.result())
+            return keras.tree.map_structure(keras.ops.convert_to_numpy, read())
 
     @contextlib.contextmanager
     def _holding(self, name: str, values: Mapping[int, np.ndarray]) -> Iterator[dict[int, Any]]:
@@ -123,4 +144,4 @@ class MetricState:
                 copy.assign(before[key])
 
     def _rule(self, variable: tf.Variable) -> str:
-        return self._tracker.merges.get(id(variable)) or _DECLARED.get(variable.aggregation, "sum")
+        return self._tracker.merges.get(id(variable), "sum")

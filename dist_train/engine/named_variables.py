@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat import keras_training
 from dist_train.engine.metric_state import MetricState
 from dist_train.errors import UsageError
 from dist_train.model import layers, paths
@@ -37,18 +38,23 @@ class NamedVariables:
         self.owners: dict[str, str] = {}
         self.variables: dict[str, tf.Variable] = {}
         self._name(WEIGHTS, built.weights.items())
-        for objective in built.objectives:
-            self._name(
-                f"objective/{objective.name}/",
-                paths.weights(objective.definition.variables).items(),
-            )
+        for objective in () if built.task.is_compiled else built.objectives:
+            own = paths.weights(objective.definition.variables)
+            self._name(f"objective/{objective.name}/", own.items())
         for name, metric in built.metrics.items():
             self._name(f"metric/{name}/", enumerate(metric.variables))
         named = {id(variable) for variable in self.variables.values()}
+        for objective in built.objectives + built.applied if built.task.is_compiled else ():
+            for member in keras_training.family(objective.definition.optimizer):
+                named.update(id(variable.value) for variable in member.variables)
         used = {id(variable) for analysis in built.analyses for variable in analysis.captured}
         self._name("other/", enumerate(v for v in built.tracker.made if id(v) in used - named))
 
-    def add_optimizer(self, objective: str, optimizer: Optimizer) -> None:
+    def add_optimizer(self, objective: str, optimizer: Optimizer) -> set[str]:
+        """Names an optimizer's variables, unless it is known. Returns the names of blank ones."""
+        before = set(self.variables)
+        if any(optimizer.inner is known.inner for known, *_ in self._births.values()):
+            return set()
         names = {id(variable): name for name, variable in self.variables.items()}
         owners = {id(v): names[id(paths.backing(v))] for v in self._built.weights.values()}
         for variable, target in zip(optimizer.variables, optimizer.targets, strict=True):
@@ -70,6 +76,7 @@ class NamedVariables:
         if scaler := optimizer.scaler:
             own |= {"loss_scale": scaler.dynamic_scale, "loss_scale_steps": scaler.step_counter}
         self._name(f"optimizer/{objective}/", own.items())
+        return set() if optimizer.has_history else self.variables.keys() - before
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.variables[self.owners[name] if name in self._shards else name].shape)
@@ -108,7 +115,8 @@ class NamedVariables:
         now = {id(own): own.updates for own in {own for own, *_ in self._births.values()}}
         for name, (optimizer, position, weight) in self._births.items():
             own = slots.get(weight, ())
-            is_fresh = own and (weight in replaced or not any(slot in values for slot in own))
+            is_known = optimizer.has_history or any(slot in values for slot in own)
+            is_fresh = own and (weight in replaced or not is_known)
             optimizer.births[position] = (
                 now[id(optimizer)] if is_fresh else int(values.get(name, 0))
             )

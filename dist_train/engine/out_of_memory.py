@@ -49,13 +49,13 @@ def retry(engine: "Engine", attempt: Callable[[], _Result]) -> _Result:
 
 def _shrink(engine: "Engine", error: tf.errors.ResourceExhaustedError) -> None:
     """Halves the micro-batch after `error`, or raises it where that cannot help."""
-    layout = engine.pipeline.layout
+    pipeline, layout = engine.pipeline, engine.pipeline.layout
     if engine.config.accumulation_steps != "auto":
         error.add_note("Raise accumulation_steps, or set it to auto, to use less memory.")
         raise error
-    if layout.rows == 1 or "apply_update" in error.message:
+    if pipeline.rows == 1 or "apply_update" in error.message:
         raise error
-    count = min(2 * layout.micro_batches, -(-layout.stride // layout.replicas))
+    count = min(2 * layout.micro_batches, -(-pipeline.examples_per_update // layout.replicas))
     engine.tuned.micro_batches = count
     if engine.group.size > 1:  # The others wait in a collective, so the group has to restart.
         raise error

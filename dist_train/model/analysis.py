@@ -25,6 +25,7 @@ class GraphAnalysis:
     """What an objective does to one micro-batch.
 
     Attributes:
+        pipeline: The data that the pass was traced for.
         variables: The variables to differentiate by. None in evaluation.
         terms: The names of the loss's terms.
         divisors: For each divisor, the positions in `terms` of the terms that share it.
@@ -48,6 +49,7 @@ class GraphAnalysis:
     """
 
     objective: BoundObjective
+    pipeline: InputPipeline
     training: bool
     variables: list[Any]
     terms: list[str]
@@ -78,6 +80,11 @@ class GraphAnalysis:
     @property
     def written(self) -> list[tf.Variable]:
         return self.state + self.metric_variables
+
+    @property
+    def reached(self) -> list[Any]:
+        """The variables that have a gradient."""
+        return [variable for _, variable in self.dense + self.sparse]
 
     @property
     def divisor_names(self) -> list[list[str]]:
@@ -180,11 +187,14 @@ def _trace(
                 products[len(dense)] = factors[0].shape[0] / pipeline.rows
             dense.append((divisor, variable))
 
-    is_captured = _among(function.captured_inputs, group)
+    is_captured = among(function.captured_inputs, group)
     captured = list(filter(is_captured, tracker.made))
-    written = list(filter(_among(internals.written_handles(function), group), captured))
+    written = list(filter(among(internals.written_handles(function), group), captured))
+    written = [variable for variable in written if id(variable) not in objective.put_back]
+    stays = {id(v) for v in written if objective.writes_stay or tracker.writes_stay(v)}
     return GraphAnalysis(
         objective=objective,
+        pipeline=pipeline,
         training=training,
         variables=variables,
         terms=terms,
@@ -203,8 +213,8 @@ def _trace(
         pads_slices=pads_slices,
         products=products,
         captured=captured,
-        state=[v for v in written if not tracker.writes_stay(v)],
-        metric_variables=[v for v in written if tracker.writes_stay(v)],
+        state=[v for v in written if id(v) not in stays],
+        metric_variables=[v for v in written if id(v) in stays],
         seeds=[seed for seed in tracker.seeds if is_captured(seed[0])],
         syncs=local.asked_to_sync and group.replicas > 1,
         graph=function.graph,
@@ -217,7 +227,7 @@ def _is_used(tensor: tf.Tensor) -> bool:
     return any(op.type != "Identity" or _is_used(op.outputs[0]) for op in tensor.consumers())
 
 
-def _sources(tensor: tf.Tensor, follows: Callable[[Any], bool]) -> Iterator[Any]:
+def sources(tensor: tf.Tensor, follows: Callable[[Any], bool]) -> Iterator[Any]:
     """The ops behind a tensor, as far back as `follows` lets the search go."""
     seen, waiting = set(), [tensor.op]
     while waiting:
@@ -227,31 +237,39 @@ def _sources(tensor: tf.Tensor, follows: Callable[[Any], bool]) -> Iterator[Any]
             waiting += [source.op for source in op.inputs if follows(op)]
 
 
+def reads_values(tensor: tf.Tensor, inputs: set[Any]) -> bool:
+    """Whether a tensor depends on what one of the ops in `inputs` gives, beyond its shape."""
+    behind = sources(tensor, lambda op: op.type not in _READS_NO_VALUES)
+    return any(op in inputs for op in behind)
+
+
 def _divides_by_data(value: Any, inputs: set[Any]) -> bool:
     """Whether a scalar is a quotient whose divisor a few alike examples might not show to vary."""
 
-    def is_data(tensor: tf.Tensor) -> bool:
-        behind = _sources(tensor, lambda op: op.type not in _READS_NO_VALUES)
-        return any(op in inputs for op in behind)
-
     def on_scalars(op: Any) -> bool:
-        return all(source.shape.rank == 0 for source in op.inputs)
+        return op.type != "StopGradient" and all(source.shape.rank == 0 for source in op.inputs)
 
     def divides(op: Any) -> bool:
         if op.type == "Mean" and op.inputs[0].shape.rank:
-            selected = any(each.type == "Where" for each in _sources(op.inputs[0], bool))
+            selected = any(each.type == "Where" for each in sources(op.inputs[0], bool))
             return selected and op.inputs[0].shape[0] is None
-        return op.type in ("RealDiv", "DivNoNan") and on_scalars(op) and is_data(op.inputs[1])
+        is_quotient = op.type in ("RealDiv", "DivNoNan") and on_scalars(op)
+        return is_quotient and reads_values(op.inputs[1], inputs)
 
     is_scalar = tf.is_symbolic_tensor(value) and value.shape.rank == 0
-    return is_scalar and any(map(divides, _sources(value, on_scalars)))
+    return is_scalar and any(map(divides, sources(value, on_scalars)))
 
 
-def _among(handles: Sequence[tf.Tensor], group: WorkerGroup) -> Callable[[tf.Variable], bool]:
-    ids = {id(handle) for handle in handles}
-    if group.policy.static_shapes:  # In a TPU program, one handle stands for every copy.
-        return lambda variable: id(variable.handle) in ids
-    return lambda variable: any(id(part.handle) in ids for part in group.parts(variable))
+def among(found: Sequence[tf.Tensor], group: WorkerGroup) -> Callable[[tf.Variable], bool]:
+    ids = {id(handle) for handle in found}
+    return lambda variable: any(id(handle) in ids for handle in handles(variable, group))
+
+
+def handles(variable: tf.Variable, group: WorkerGroup) -> list[tf.Tensor]:
+    """In a TPU program, one handle stands for every copy."""
+    if group.policy.static_shapes:
+        return [variable.handle]
+    return [part.handle for part in group.parts(variable)]
 
 
 def _stays_sparse(variable: Any, gradient: Any, padded: bool, pipeline: InputPipeline) -> bool:

@@ -10,24 +10,25 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dist_train.compat import draws, internals
+from dist_train.compat import draws, internals, keras_training
 from dist_train.config import Config
 from dist_train.data.pipeline import BATCHED_ALREADY, NOT_BATCHED, InputPipeline
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
-from dist_train.model import layers, paths, planning, terms, third_member, tpu_limits
+from dist_train.model import layers, metrics, paths, planning, terms, third_member, tpu_limits
 from dist_train.model.analysis import GraphAnalysis, analyse
+from dist_train.model.compiled import binding, replay
+from dist_train.model.compiled.survey import Survey
 from dist_train.model.objective import BoundObjective, bind_objectives
 from dist_train.model.planning import Plan
 from dist_train.model.supervised import Supervised
 from dist_train.model.variable_tracker import VariableTracker, claim
-from dist_train.task import Task
+from dist_train.task import FitCall, Task, makes_a_fit_call
 
 _WRONG_RANK = re.compile(
     r"expected (min_|max_)?ndim|is not a matrix|Shape must be (at least )?rank"
 )
-_RESERVED = ("step", "split", "epoch", "loss", "time", "examples_per_second", "learning_rate")
 
 
 class BuiltTask:
@@ -36,7 +37,11 @@ class BuiltTask:
     Attributes:
         weights: The model's variables by path, in the model's order.
         metrics: The metrics to report, by name.
+        objectives: What an update does, in order.
+        evaluated: What an evaluation does. Only a compiled model's can be other objectives.
+        applied: The objectives whose optimizers a `train_step` calls itself.
         analyses: What each objective does in training.
+        is_cut: Whether a replica may see only a part of a batch at once.
         plan: The choices that a resumed run keeps.
         warnings: What will differ from the user's intent, or with the devices.
         notes: What has been done to prevent that, where it has a cost.
@@ -58,34 +63,51 @@ class BuiltTask:
         self.group = group
         self._gradient_names: list[str] = []
         weakref.finalize(self, internals.forget_custom_gradients, self._gradient_names)
-        if (policy := keras.config.dtype_policy().name) not in ("float32", config.precision):
+        is_own = not makes_a_fit_call(function)
+        policy = keras.config.dtype_policy().name
+        if is_own and policy not in ("float32", config.precision):
             self.warn(
                 f"Keras's global policy is {policy}, but the task is built in {config.precision}. "
                 "Set precision in the config, or set the policy inside the task function"
             )
-        self.tracker = VariableTracker(config, group)
+        self.tracker = VariableTracker(config, group, seeds_globals=is_own)
         with self.tracker.open():
             self.task: Task = function(**params)
         if not isinstance(self.task, Task):
             raise UsageError(
                 f"The task function returned a {type(self.task).__name__}, not a dist_train.Task."
             )
-        self.objectives = bind_objectives(self.task, self.tracker.seed_generator)
+        if isinstance(self.task, FitCall):
+            self.tracker.share(self.task.scope)
+            self.plan.seeds = self.tracker.keep_seeds(self.task.model, self.plan.seeds)
+        if self.task.is_compiled:
+            self.objectives, self.evaluated = binding.bind(self.task, self.tracker)
+        else:
+            self.objectives = bind_objectives(self.task, self.tracker.seed_generator)
+            self.evaluated = self.objectives
+        self.applied: list[BoundObjective] = []
+        self.metrics: dict[str, keras.Metric] = {}
         for objective in self.objectives:
             if not isinstance(objective.definition.optimizer, keras.optimizers.Optimizer):
                 raise UsageError(
                     f"The optimizer must be a Keras 3 optimizer such as keras.optimizers.Adam(), "
                     f"not {objective.definition.optimizer!r}."
                 )
-        claim(self._parts())
+        if is_own:
+            claim(self._parts())
         self.tracker.adopt(v for _, part in self._parts() for v in _variables_of(part))
 
         self.train_pipeline = self.arrange(self.open(self.task.train_data, "train_data", True))
         self.eval_pipeline: InputPipeline | None = None
         if self.task.eval_data is not None:
             self.eval_pipeline = self.open(self.task.eval_data, "eval_data", False)
+        self.is_cut = group.replicas > 1 or self.train_pipeline.layout.micro_batches > 1
+        self.is_cut |= config.accumulation_steps == "auto"
+        self._can_evaluate = self.evaluated is self.objectives
         with self.tracing():
             self._build()
+        if self.eval_pipeline:
+            self.prepare_evaluation(self.eval_pipeline)
 
     def warn(self, text: str) -> None:
         self.warnings += [text] * (text not in self.warnings)
@@ -118,23 +140,40 @@ class BuiltTask:
     def arrange(self, pipeline: InputPipeline) -> InputPipeline:
         """Cuts training updates as the config asks. `auto` starts from one micro-batch."""
         config = self.config
-        if config.micro_batch_size and config.batch_size:
+        if config.micro_batch_size:
             at_once = config.micro_batch_size * self.group.replicas
             # Batch norm then meets the same examples on any number of replicas.
             alone = any(
                 not each.synchronized for each in layers.batch_norms(self.task.model).values()
             )
             piece = config.micro_batch_size if alone else None
-            return pipeline.arranged(-(-config.batch_size // at_once), piece=piece)
+            return pipeline.arranged(-(-pipeline.examples_per_update // at_once), piece=piece)
         steps = config.accumulation_steps
-        return pipeline.arranged(steps if isinstance(steps, int) else 1)
+        joins = self.task.joins if isinstance(self.task, FitCall) else 1
+        return pipeline.arranged(joins * (steps if isinstance(steps, int) else 1))
 
     def tracing(self) -> contextlib.AbstractContextManager[None]:
         """Every trace goes in here, so that the graphs die with the built task."""
         return internals.recording_custom_gradients(self._gradient_names)
 
     def analyse(self, pipeline: InputPipeline, training: bool) -> list[GraphAnalysis]:
-        return [analyse(each, pipeline, training, self.tracker) for each in self.objectives]
+        objectives = self.objectives if training else self.evaluated
+        return [analyse(each, pipeline, training, self.tracker) for each in objectives]
+
+    def prepare_evaluation(self, pipeline: InputPipeline) -> bool:
+        """Builds a step that only evaluation uses. Returns whether there was one to build."""
+        is_needed, self._can_evaluate = not self._can_evaluate, True
+        if is_needed:
+            with self.tracing():
+                self._first_pass(pipeline, training=False)
+        return is_needed
+
+    def joins(self, objective: BoundObjective) -> int:
+        """The `gradient_accumulation_steps` that an objective's optimizer may have."""
+        if objective in self.applied:
+            inner = keras_training.inner(objective.definition.optimizer)
+            return int(inner.gradient_accumulation_steps or 1)
+        return self.task.joins if isinstance(self.task, FitCall) and objective.trains else 1
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         for path, part in paths.walk(self.task.model):
@@ -149,44 +188,16 @@ class BuiltTask:
 
     def _build(self) -> None:
         """Runs every objective once, eagerly, so that all variables exist before any trace."""
-        pipeline, tracker = self.train_pipeline, self.tracker
-        is_cut = self.group.replicas > 1 or pipeline.layout.micro_batches > 1
-        if is_cut := is_cut or self.config.accumulation_steps == "auto":
+        pipeline = self.train_pipeline
+        if self.is_cut:
             layers.refuse_state_per_row(self.task.model)
-        tracker.remember_values()
-        existing = len(tracker.made)
-        try:
-            self._call_once()
-        except (ValueError, tf.errors.InvalidArgumentError) as error:
-            if pipeline.batching_is_assumed and _WRONG_RANK.search(str(error)):
-                guess = NOT_BATCHED if pipeline.format.batched else BATCHED_ALREADY
-                raise UsageError(
-                    f"The model rejects the number of axes in its input: {error}\n"
-                    f"Most likely {guess.format(name=pipeline.name)}"
-                ) from error
-            raise
-        self._copy_to_all(tracker.made[existing:])  # `build` may have assigned to one copy only.
-        agreed = self.group.gather([each.weighs for each in self.objectives]).min(0)
-        for objective, weighs in zip(self.objectives, agreed, strict=True):
-            objective.weighs = bool(weighs)
-        self.weights = paths.weights(self.task.model)
-        candidates = self._metrics_in_reach()
-        self.analyses = self.analyse(pipeline, training=True)
-        tracker.restore(v for analysis in self.analyses for v in analysis.written)
-        self.metrics = self._find_metrics(candidates)
-        self._reset_metrics()
-        for objective in self.objectives:
-            for text in objective.loss.warnings if isinstance(objective.loss, Supervised) else ():
-                self.warn(text)
-        if is_cut:
-            with draws.GlobalGenerators().in_use():
-                self.analyses = [planning.settle(self, analysis) for analysis in self.analyses]
+        self.analyses = self._first_pass(pipeline, training=True)
         for analysis in self.analyses:
             if self.group.policy.static_shapes:
                 tpu_limits.check_epoch(analysis, pipeline)
             if not analysis.terms:
                 raise UsageError("The task has no loss, and the model adds none with add_loss.")
-            if not analysis.dense and not analysis.sparse:
+            if analysis.objective.trains and not analysis.reached:
                 which = f" of {analysis.objective.name!r}" if len(self.objectives) > 1 else ""
                 raise UsageError(
                     f"The loss{which} reaches none of the {len(analysis.variables)} trainable "
@@ -195,77 +206,83 @@ class BuiltTask:
                     "are not)."
                 )
 
-    def _call_once(self) -> None:
+    def _first_pass(self, pipeline: InputPipeline, training: bool) -> list[GraphAnalysis]:
+        """Calls, traces and checks the objectives, and leaves every variable as it was."""
+        tracker, objectives = self.tracker, self.objectives if training else self.evaluated
+        tracker.remember_values()
+        existing = len(tracker.made)
+        self._call_once(objectives, pipeline, training)
+        self._copy_to_all(tracker.made[existing:])  # `build` may have assigned to one copy only.
+        agreed = self.group.gather([each.weighs for each in objectives]).min(0)
+        for objective, weighs in zip(objectives, agreed, strict=True):
+            objective.weighs = bool(weighs)
+        self.weights = paths.weights(self.task.model)
+        held = metrics.in_reach(self)
+        written = []
+        if isinstance(survey := objectives[0], Survey):
+            self.objectives, self.applied = replay.objectives(self, survey)
+            written = survey.written
+        analyses = self.analyse(pipeline, training)
+        tracker.restore(written + [v for analysis in analyses for v in analysis.written])
+        known = {id(metric) for metric in self.metrics.values()}
+        self.metrics = metrics.to_report(self, held, analyses)
+        for metric in self.metrics.values():
+            # Keras resets a metric before the first update too.
+            if id(metric) not in known and (self.task.is_compiled or paths.resets_itself(metric)):
+                with self.eagerly():
+                    metric.reset_state()
+                self._copy_to_all(paths.metric_variables(metric))
+        for objective in objectives:
+            owner = objective.loss if isinstance(objective.loss, Supervised) else objective.logs
+            for text in owner.warnings if owner else ():
+                self.warn(text)
+        if not self.is_cut:
+            return analyses
+        with draws.GlobalGenerators().in_use():
+            return [planning.settle(self, analysis) for analysis in analyses]
+
+    def _call_once(
+        self, objectives: list[BoundObjective], pipeline: InputPipeline, training: bool
+    ) -> None:
         """Two examples on the host cost least. Some models need a whole micro-batch, or a GPU."""
-        pipeline, group = self.train_pipeline, self.group
+        group = self.group
         devices = [group.host, *group.devices[: group.policy.runs_ahead]]
         attempts = list(itertools.product(devices, sorted({min(pipeline.rows, 2), pipeline.rows})))
         for self.device, rows in attempts:
             try:
                 with self.eagerly():
-                    for objective in self.objectives:
-                        self._call(objective, rows)
+                    for objective in objectives:
+                        self._call(objective, pipeline, rows, training)
                 return
             except (ValueError, tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as e:
-                if (self.device, rows) == attempts[-1] or isinstance(e, UsageError):
+                if isinstance(e, UsageError):
                     raise
+                if (self.device, rows) != attempts[-1]:
+                    continue
+                if not (pipeline.batching_is_assumed and _WRONG_RANK.search(str(e))):
+                    raise
+                guess = NOT_BATCHED if pipeline.format.batched else BATCHED_ALREADY
+                raise UsageError(
+                    f"The model rejects the number of axes in its input: {e}\n"
+                    f"Most likely {guess.format(name=pipeline.name)}"
+                ) from e
 
-    def _call(self, objective: BoundObjective, rows: int) -> None:
-        pipeline = self.train_pipeline
+    def _call(
+        self, objective: BoundObjective, pipeline: InputPipeline, rows: int, training: bool
+    ) -> None:
         batch = pipeline.format.assemble(pipeline.sample(rows))
         objective.weighs = terms.example_weights(batch) is None
-        objective.run(batch, True)
-        if not isinstance(objective.loss, Supervised) and third_member.has_one(batch):
+        objective.run(batch, training)
+        if self.task.objectives and third_member.has_one(batch):
             few = pipeline.format.assemble(pipeline.examples()) if rows <= 2 else batch
             if doubt := third_member.settle(objective, few):
                 self.warn(doubt)
-
-    def _metrics_in_reach(self) -> list[keras.Metric]:
-        """The metrics that the model holds. They and the losses' own are made known as such."""
-        held = [m for layer in paths.layers(self.task.model).values() for m in layer.metrics]
-        given = [m for objective in self.objectives for m in objective.loss.metrics.values()]
-        for metric in held + given:
-            variables = paths.metric_variables(metric)
-            if any(not variable.shape.is_fully_defined() for variable in variables) or (
-                not variables and any(metric is each for each in given)
-            ):
-                raise UsageError(
-                    f"The metric {metric.name!r} keeps its state in Python, or in a variable that "
-                    "changes shape, which a compiled loop cannot. Keep it in variables of a fixed "
-                    "shape, such as a histogram."
-                )
-            self.tracker.note_metric(variables)
-        return held
-
-    def _reset_metrics(self) -> None:
-        """Keras calls a metric's own `reset_state` before the first update too."""
-        for metric in filter(paths.resets_itself, self.metrics.values()):
-            with self.eagerly():
-                metric.reset_state()
-            self._copy_to_all(paths.metric_variables(metric))
 
     def _copy_to_all(self, variables: list[tf.Variable]) -> None:
         """Gives every replica the first one's values."""
         for first, *others in map(self.group.parts, variables):
             for other in others:
                 other.assign(first)
-
-    def _find_metrics(self, held: list[keras.Metric]) -> dict[str, keras.Metric]:
-        written = {
-            id(variable) for analysis in self.analyses for variable in analysis.metric_variables
-        }
-        metrics = {
-            metric.name: metric
-            for metric in held
-            if any(id(variable) in written for variable in paths.metric_variables(metric))
-        }
-        for objective in self.objectives:
-            for name, metric in objective.loss.metrics.items():
-                if metrics.setdefault(name, metric) is not metric:
-                    raise UsageError(f"Two metrics are named {name!r}. Rename one.")
-        for name in metrics.keys() & set(_RESERVED):
-            raise UsageError(f"Reports use the name {name!r} themselves. Rename that metric.")
-        return metrics
 
 
 def _variables_of(part: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import keras
 import tensorflow as tf
@@ -17,6 +17,9 @@ from dist_train.model.penalties import Penalties
 from dist_train.model.supervised import Supervised, takes_training
 from dist_train.model.terms import Term
 from dist_train.task import Objective, Task
+
+if TYPE_CHECKING:
+    from dist_train.model.compiled.logs import Logs
 
 _PULLED = "(pulled)"  # A term whose value is 0, and whose gradient is a whole-batch loss's.
 
@@ -96,6 +99,15 @@ class BoundObjective:
         is_plain: Whether random draws and batch statistics are taken out, for a comparison.
     """
 
+    # A compiled model's objectives differ in these.
+    logs: "Logs | None" = None
+    holds_penalties = False  # Whether the loss is whole as it is, so that nothing is added.
+    draws_again = False  # Whether it must draw what the first objective drew.
+    put_back: frozenset[int] = frozenset()  # The variables that it writes and restores, by `id`.
+    writes_stay = False  # Whether all of its writes are left as they are, with no reduce.
+    trains = True
+    unless_a_mean: str | None = None  # The refusal of a loss that does not add up.
+
     def __init__(self, definition: Objective, name: str, model: Any, seed_generator: Any) -> None:
         self.name = name
         self.definition = definition
@@ -112,6 +124,18 @@ class BoundObjective:
         found = paths.weights(self.definition.variables).values()
         return [variable for variable in found if variable.trainable]
 
+    @property
+    def regularised(self) -> list[Any]:
+        """The variables whose regularisers may be left to the update."""
+        own = [] if self.holds_penalties else self.variables
+        return [variable for variable in own if getattr(variable, "regularizer", None)]
+
+    def before_apply(self) -> None:
+        """Runs in a replica, once in each update."""
+
+    def after_apply(self) -> None:
+        """Runs in a replica, once in each update, whether or not that was skipped."""
+
     @contextlib.contextmanager
     def plain(self) -> Iterator[None]:
         self.is_plain = True
@@ -122,12 +146,12 @@ class BoundObjective:
 
     def forward(self, batch: Any, training: bool) -> Any:
         self.penalties.take_added()
-        with self._users_code():
+        with self.users_code():
             return self.loss.forward(batch, training)
 
     def result(self, batch: Any, outputs: Any, training: bool) -> Any:
         """What the loss returns."""
-        with self._users_code():
+        with self.users_code():
             return self.loss.score(batch, outputs, training)
 
     def score(self, batch: Any, outputs: Any, training: bool, rows: Any) -> dict[str, Term]:
@@ -170,9 +194,7 @@ class BoundObjective:
                 )
             with tape:
                 found = _pulled(flat, slopes, shares, watched, rows) | found
-        divisors = divisors or _by_divisor(found)
-        own = ([found[name] for name in names] for names in divisors if watched)
-        return PassResult(found, divisors, [_gradients(tape, t, watched, scale) for t in own])
+        return differentiate(tape, found, watched, scale, divisors)
 
     def score_whole(
         self,
@@ -215,27 +237,28 @@ class BoundObjective:
         )
 
     def penalty(self, training: bool) -> tf.Tensor:
-        return self.penalties.of_weights(self.variables, training)
+        return self.penalties.of_weights(self.regularised, training)
 
     def _added(self, rows: Any) -> dict[str, Term]:
         """As in Keras, a tensor that is given to `add_loss` counts by its sum."""
         added = self.penalties.take_added()
+        if self.holds_penalties and not (self.whole and self.penalties.were_read):
+            return {}
         for name, loss in added.items():
-            length = loss.shape[0] if loss.shape.rank else 0
-            per_row = length is None or (isinstance(rows, int) and length == rows)
-            self.kinds.setdefault(name, terms.SUM if per_row else terms.MEAN)
+            self.kinds.setdefault(name, terms.kind_of_sum(loss, rows))
         sums = {name: terms.Weighted(tf.reduce_sum(loss)) for name, loss in added.items()}
         return terms.read(sums, None, rows, self.kinds, False)
 
     @contextlib.contextmanager
-    def _users_code(self) -> Iterator[None]:
+    def users_code(self) -> Iterator[None]:
+        """The conditions under which the model and the loss run."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(internals.default_seed_generator(self._seed_generator))
             stack.enter_context(keras_passes.one_replica())
             if self.is_plain:
                 stack.enter_context(draws.made_constant())
                 stack.enter_context(keras_passes.frozen_statistics())
-            elif self.whole:  # Both passes must draw the same numbers.
+            elif self.whole or self.draws_again:  # Every pass must draw the same numbers.
                 stack.enter_context(draws.made_stateless(self._seed_generator.next))
             yield
 
@@ -247,10 +270,19 @@ def _with_training(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _, *arguments: converted(*arguments)
 
 
+def differentiate(
+    tape: Any, found: dict[str, Term], watched: Sequence[Any], scale: Any, divisors: Any
+) -> PassResult:
+    """One backward pass over a persistent tape for each divisor."""
+    divisors = divisors or _by_divisor(found)
+    own = ([found[name] for name in names] for names in divisors if watched)
+    return PassResult(found, divisors, [_gradients(tape, t, watched, scale) for t in own])
+
+
 def _by_divisor(found: Mapping[str, Term]) -> list[list[str]]:
     names: dict[Any, list[str]] = {}
     for name, term in found.items():
-        if term.divisor is not None:
+        if term.divisor is not None and not name.startswith(terms.LOG):
             names.setdefault(term.divisor, []).append(name)
     return list(names.values())
 

@@ -42,7 +42,7 @@ class Penalties:
     def of_weights(self, variables: Sequence[Any], training: bool) -> tf.Tensor:
         """The sum of the weight regularisers that the loss leaves to us."""
         ours = [v for v in variables if id(v) not in self.in_the_loss[training]]
-        values = [v.regularizer(v) for v in ours if getattr(v, "regularizer", None)]
+        values = [variable.regularizer(variable) for variable in ours]
         return tf.add_n([tf.cast(value, tf.float32) for value in values] or [tf.zeros([])])
 
     @contextlib.contextmanager

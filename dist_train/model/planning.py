@@ -15,7 +15,6 @@ from dist_train.model.analysis import GraphAnalysis, analyse
 from dist_train.model.heads import is_keras
 from dist_train.model.objective import BoundObjective
 from dist_train.model.self_check import AS_ASSUMED, IN_TURN, NO_RULE, RULES, SelfCheck, Verdict
-from dist_train.model.supervised import Supervised
 
 if TYPE_CHECKING:
     from dist_train.model.built_task import BuiltTask
@@ -31,10 +30,12 @@ class Plan:
     Attributes:
         whole: By objective, whether its loss takes the whole batch, once that has mattered.
         skips_passes: Whether endless data is shuffled pass by pass, so that it can seek.
+        seeds: What told apart the random layers of a model that was made before the run.
     """
 
     whole: dict[str, bool] = dataclasses.field(default_factory=dict)
     skips_passes: bool = True
+    seeds: list[int] = dataclasses.field(default_factory=list)
 
 
 def settle(built: "BuiltTask", analysis: GraphAnalysis) -> GraphAnalysis:
@@ -46,7 +47,7 @@ def settle(built: "BuiltTask", analysis: GraphAnalysis) -> GraphAnalysis:
 
     fix = "Set Task(whole_batch=True) to compute it on the whole batch"
     if wanted is True or (wanted == "auto" and unmet):
-        whole = _as_whole(built, objective, verdict, is_asked=wanted is True)
+        whole = _as_whole(built, analysis, verdict, is_asked=wanted is True)
         if isinstance(whole, GraphAnalysis):
             of_metrics = (f for f in unmet if not isinstance(f, str) and tracker.is_per_replica(f))
             tracker.merges |= dict.fromkeys(map(id, of_metrics), "first")
@@ -66,7 +67,7 @@ def settle(built: "BuiltTask", analysis: GraphAnalysis) -> GraphAnalysis:
         _complain(built, objective, fault, fix)
     if kinds == objective.kinds and all(map(tracker.writes_stay, analysis.metric_variables)):
         return analysis
-    return analyse(objective, built.train_pipeline, True, tracker)
+    return analyse(objective, analysis.pipeline, analysis.training, tracker)
 
 
 def _wish(built: "BuiltTask", objective: BoundObjective) -> bool | str:
@@ -89,7 +90,7 @@ def _adopt_rules(built: "BuiltTask", analysis: GraphAnalysis, verdict: Verdict) 
         if rule in (terms.MEAN, terms.SUM):
             objective.kinds[name] = rule
         elif rule == NO_RULE or (name in analysis.divide_by_data and built.config.self_check):
-            (of_model if name.startswith("(") else of_loss).append(name)
+            (of_model if name.startswith("(added") else of_loss).append(name)
     rules = _with_siblings(built, written, verdict.variables)
     for variable, rule, by_model in zip(written, rules, verdict.by_model, strict=True):
         if rule == NO_RULE or (rule == IN_TURN and built.group.replicas > 1):
@@ -121,14 +122,16 @@ def gathering_obstacle(analysis: GraphAnalysis, pipeline: Any) -> str | None:
 
 
 def _as_whole(
-    built: "BuiltTask", objective: BoundObjective, verdict: Verdict, is_asked: bool
+    built: "BuiltTask", analysis: GraphAnalysis, verdict: Verdict, is_asked: bool
 ) -> GraphAnalysis | str:
     """Puts an objective on the whole-batch path, or returns what the user can do instead."""
-    pipeline = built.train_pipeline
+    pipeline, objective = analysis.pipeline, analysis.objective
     size = verdict.output_bytes * pipeline.examples_per_update
     if not objective.loss.splits:
         if is_asked and not any(each.loss.splits for each in built.objectives):
             raise UsageError("whole_batch=True needs an Objective with a forward function.")
+        if objective.logs:
+            return "Use a metric that keeps sums, and is given a value per example"
         return (
             "Return a value per example or token, or (values, weights). For a loss that compares "
             "examples, run the model in the Objective's forward function"
@@ -141,7 +144,7 @@ def _as_whole(
     if not obstacle:
         objective.whole = True
         try:
-            analysis = analyse(objective, pipeline, True, built.tracker)
+            analysis = analyse(objective, pipeline, analysis.training, built.tracker)
             obstacle = gathering_obstacle(analysis, pipeline)
         except UsageError as error:
             if is_asked:
@@ -165,6 +168,8 @@ def _complain(built: "BuiltTask", objective: BoundObjective, fault: Any, fix: st
     """Warns, except of a metric that would be no approximation of the right value at all."""
     subject = _subject(built, objective, fault)
     metric = _owner(built, fault)[1]
+    if objective.unless_a_mean and isinstance(fault, str) and not fault.startswith(terms.LOG):
+        raise UsageError(objective.unless_a_mean)
     if metric is None or isinstance(metric, keras.metrics.Mean) or is_keras(metric):
         built.warn(f"{subject} is not a mean or a sum over examples, {_DIFFERS}. {fix}")
         return
@@ -180,8 +185,10 @@ def _subject(built: "BuiltTask", objective: BoundObjective, fault: Any) -> str:
             return f"the metric {name!r}"
         names = {id(paths.backing(variable)): path for path, variable in built.weights.items()}
         return f"the change to the variable {names.get(id(fault), fault.name)}"
+    if fault.startswith(terms.LOG):
+        return f"the metric {fault.removeprefix(terms.LOG).split(' (')[0]!r}"
     if fault.startswith("("):
-        return "a penalty from add_loss"
+        return "a penalty from add_loss" if fault.startswith("(added") else "the loss"
     own = "" if len(built.objectives) == 1 else f" of {objective.name!r}"
     return f"the loss{f' {fault!r}' if fault else ''}{own}"
 
@@ -217,7 +224,7 @@ def _agreed(built: "BuiltTask", analysis: GraphAnalysis) -> Verdict:
 
 
 def _verdict(built: "BuiltTask", analysis: GraphAnalysis) -> Verdict:
-    pipeline, objective = built.train_pipeline, analysis.objective
+    pipeline = analysis.pipeline
     leaves = pipeline.examples()
     if leaves[0].shape[0] < 2 or pipeline.format.kept_whole:
         return Verdict.blank(analysis)
@@ -245,7 +252,7 @@ def _verdict(built: "BuiltTask", analysis: GraphAnalysis) -> Verdict:
         return verdict
     # Code that talks to the other replicas has met only itself here, so it cannot be judged.
     if built.train_pipeline.layout.micro_batches > 1 or built.config.accumulation_steps == "auto":
-        what = "the model" if isinstance(objective.loss, Supervised) else "the objective"
+        what = "the objective" if built.task.objectives else "the model"
         built.warn(
             f"{what} gathers or reduces across replicas, where it meets one micro-batch of each "
             "and not the whole batch. A loss that compares examples can see them all without that"

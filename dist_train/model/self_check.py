@@ -114,7 +114,7 @@ class SelfCheck:
             self._format.assemble([leaf[rows] for leaf in leaves]),
             rows.stop - rows.start,
         )
-        outputs = self._objective.forward(batch, True)
+        outputs = self._objective.forward(batch, self._analysis.training)
         flat, form = output_forms.flatten(outputs, count)
         after_forward = self._values()
         by_row = flat and all(spec.shape[:1] == [count] for spec in form.specs)
@@ -129,7 +129,7 @@ class SelfCheck:
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(floats)
             found = self._objective.score(
-                batch, form.rebuild(scored) if scored else outputs, True, count
+                batch, form.rebuild(scored) if scored else outputs, self._analysis.training, count
             )
         slopes = {
             name: list(
@@ -160,6 +160,10 @@ class SelfCheck:
             terms.MEAN: [run.rows / both.rows for run in pieces],
             terms.SUM: [1.0, 1.0],
         }
+        scale = np.nanmax(np.abs(np.append(values, 0)))
+        for other in (n for n in both.terms if n.startswith((f"{name}(part", f"{name} (part"))):
+            # What is left of a value when its parts are taken out may be only their rounding.
+            scale = max(scale, 1e-2 * np.abs(_array(both.terms[other].values)))
         for rule, factors in shares.items():
             value = sum(_times(f, v) for f, v in zip(factors, values, strict=True))
             scaled = [
@@ -167,9 +171,9 @@ class SelfCheck:
                 for factor, run in zip(factors, pieces, strict=True)
             ]
             slopes = zip(both.slopes.get(name, ()), *scaled, strict=True)
-            if self._close(
-                _array(whole.values), value, np.nanmax(np.abs(np.append(values, 0)))
-            ) and all(self._close(slope, np.concatenate(own)) for slope, *own in slopes):
+            if self._close(_array(whole.values), value, scale) and all(
+                self._close(slope, np.concatenate(own)) for slope, *own in slopes
+            ):
                 return rule
         return NO_RULE
 

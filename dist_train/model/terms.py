@@ -13,6 +13,9 @@ from dist_train.errors import UsageError
 PER_EXAMPLE = "per example"
 # How a scalar's values on the parts of a batch make up its value on the whole.
 MEAN, SUM = "mean", "sum"
+LOG = (
+    "(log) "  # Starts the name of a term that is added up to be shown, and is no part of the loss.
+)
 
 
 class Weighted(NamedTuple):
@@ -91,6 +94,12 @@ def read(
 def rows_of(batch: Any) -> Any:
     first = tf.nest.flatten(batch)[0]
     return tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
+
+
+def kind_of_sum(summed: tf.Tensor, rows: Any) -> str:
+    """How a tensor's sum most likely adds up: as a sum if it has a row for each example."""
+    length = summed.shape[0] if summed.shape.rank else 0
+    return SUM if length is None or (isinstance(rows, int) and length == rows) else MEAN
 
 
 def _extend(tensor: tf.Tensor, rank: int) -> tf.Tensor:

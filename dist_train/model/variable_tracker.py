@@ -13,7 +13,7 @@ from dist_train.compat import internals
 from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
-from dist_train.model import paths
+from dist_train.model import lasting, paths
 
 _claimed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
@@ -29,7 +29,7 @@ class VariableTracker:
             whole: `sum`, `mean`, `max` or `min`. With `first`, one replica sees every example.
     """
 
-    def __init__(self, config: Config, group: WorkerGroup) -> None:
+    def __init__(self, config: Config, group: WorkerGroup, seeds_globals: bool = True) -> None:
         self._precision: Any = config.precision
         self.group = group
         self.merges: dict[int, str] = {}
@@ -38,7 +38,9 @@ class VariableTracker:
         self.made: list[tf.Variable] = []
         self.seeds: list[tuple[tf.Variable, int]] = []
         self.seed_generator: Any = None
-        keras.utils.set_random_seed(config.seed)
+        self._scope: Any = None
+        if seeds_globals:
+            keras.utils.set_random_seed(config.seed)
         with self.open():
             self.seed_generator = keras.random.SeedGenerator(config.seed % 2**31)
 
@@ -88,8 +90,7 @@ class VariableTracker:
 
     def is_per_replica(self, variable: tf.Variable) -> bool:
         """True of metrics' variables, whose copies differ until they are read."""
-        on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
-        return on_read or id(variable) in self._of_metrics
+        return id(variable) in self._of_metrics
 
     def writes_stay(self, variable: tf.Variable) -> bool:
         """Whether a micro-batch writes straight to its replica's copy, with no reduce."""
@@ -97,6 +98,20 @@ class VariableTracker:
 
     def note_metric(self, variables: Iterable[tf.Variable]) -> None:
         self._of_metrics.update(map(id, variables))
+
+    def share(self, scope: Any) -> None:
+        """Takes in the variables that outlive runs, and makes new ones so that they can too."""
+        self._scope = scope
+        for variable, facts in lasting.on(self.group):
+            self._take(variable, facts)
+
+    def keep_seeds(self, model: Any, stored: list[int]) -> list[int]:
+        """What tells a model's random layers apart. It becomes `stored`, if that fits."""
+        own = {id(paths.backing(variable)) for variable in model.variables}
+        positions = [n for n, (state, _) in enumerate(self.seeds) if id(state) in own]
+        for position, seed in zip(positions, stored, strict=False):
+            self.seeds[position] = self.seeds[position][0], seed
+        return [self.seeds[position][1] for position in positions]
 
     def adopt(self, variables: Iterable[Any]) -> None:
         """Takes in variables that were made before the task function ran, where that can work."""
@@ -110,7 +125,9 @@ class VariableTracker:
                     "the task function, so the replicas have no copies of it. Create the model, "
                     "the optimizer and the metrics inside the function."
                 )
-            self._note(paths.backing(variable), variable.name)
+            backing = paths.backing(variable)
+            asked = {"name": variable.name, "synchronization": backing.synchronization}
+            self._take(backing, lasting.facts_of(backing, asked, self.group))
 
     def remember_values(self) -> None:
         """Makes the variables' present values the ones that `restore` goes back to."""
@@ -124,29 +141,21 @@ class VariableTracker:
                 part.assign(values[id(variable)])
 
     def _create(self, create: Any, **options: Any) -> tf.Variable:
-        summed = options.get("aggregation") == tf.VariableAggregation.SUM
-        if options.get("synchronization") != tf.VariableSynchronization.ON_READ:
-            # A write then stays on its replica. The update's one reduce reconciles them.
-            options["aggregation"] = tf.VariableAggregation.NONE
-        if callable(options.get("initial_value")):
-            # Each kind of device draws other numbers from a seed, so the host draws for all.
-            with tf.init_scope(), tf.device(self.group.host):
-                options["initial_value"] = options["initial_value"]()
-        variable = create(**options)
-        if summed:
-            self.merges[id(variable)] = "sum"
+        variable, facts = lasting.create(create, options, self.group, self._scope)
         with tf.init_scope():
-            self._note(variable, options.get("name"))
+            self._take(variable, facts)
         return variable
 
-    def _note(self, variable: tf.Variable, name: str | None) -> None:
-        value = self.group.parts(variable)[0].read_value()
-        if name in internals.SEED_STATE_NAMES:
-            self.seeds.append((variable, int(np.ravel(value)[0])))
-        else:
-            self.made.append(variable)
-            if self._first_values is not None:
-                self._first_values[id(variable)] = value
+    def _take(self, variable: tf.Variable, facts: lasting.Facts) -> None:
+        if facts.seed is not None:
+            self.seeds.append((variable, facts.seed))
+            return
+        self.made.append(variable)
+        self.note_metric([variable] * facts.per_replica)
+        if facts.merge:
+            self.merges[id(variable)] = facts.merge
+        if self._first_values is not None:
+            self._first_values[id(variable)] = self.group.parts(variable)[0].read_value()
 
 
 def claim(parts: Iterable[tuple[str, Any]]) -> None:

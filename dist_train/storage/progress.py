@@ -70,6 +70,8 @@ class Progress:
         best: The best evaluation so far: its `step`, `monitor` and `score`.
         stopped_under: The `[steps, epochs]` in force when a hook stopped the run.
         records: The lines of metrics.jsonl that belong to this point.
+        epochs_cut: The epochs that ended before the data did, as by `steps_per_epoch`.
+        epoch_began: The step at which the present epoch began.
     """
 
     cursor: Cursor = dataclasses.field(default_factory=Cursor)
@@ -80,6 +82,17 @@ class Progress:
     best: dict[str, Any] | None = None
     stopped_under: list[int | None] | None = None
     records: int = 0
+    epochs_cut: int = 0
+    epoch_began: int = 0
+
+    @property
+    def epoch(self) -> int:
+        """Finished epochs. The cursor counts only passes over the data."""
+        return self.cursor.epoch + self.epochs_cut
+
+    def end_epoch(self, with_the_data: bool) -> None:
+        self.epochs_cut += not with_the_data
+        self.epoch_began = self.cursor.step
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Progress":

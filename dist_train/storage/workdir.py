@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import os
 import socket
 import threading
@@ -15,7 +16,8 @@ from dist_train.errors import DamagedError, DivergedError, Interrupted, UsageErr
 from dist_train.storage import files, records
 
 FORMAT = 2
-# What a run or a sweep writes beside its record. Without that record, these are someone else's.
+# What a run, a sweep or a Keras program writes beside its record. Without that record, these are
+# someone else's.
 _RESERVED = {
     "run": (
         "checkpoints",
@@ -26,6 +28,7 @@ _RESERVED = {
         "stop",
     ),
     "sweep": ("trials", "results.csv", "results.png", "status.json", "stop"),
+    "program": ("fit-001", "status.json", "stop"),
 }
 _BEAT_SECONDS = 2.0
 # A run that has not written its status for this long is taken for dead, where no lock tells.
@@ -67,6 +70,17 @@ class Workdir:
     def __truediv__(self, name: str) -> str:
         return files.join(self.path, name)
 
+    def call(self, number: int) -> "Workdir":
+        """In a Keras program's workdir, the run of one call of `fit`. The first is number 1."""
+        return Workdir(self / f"fit-{number:03d}")
+
+    def calls(self) -> list["Workdir"]:
+        with files.explained("read", self.path):
+            inside = files.listdir(self.path)
+        every = (self.call(number) for number in itertools.count(1))
+        made = itertools.takewhile(lambda own: own.path.rpartition("/")[2] in inside, every)
+        return list(made) if "program.json" in inside else []
+
     def description(self) -> dict[str, Any] | None:
         """The run's task, parameters and config, or `None` if nothing has run here."""
         try:
@@ -92,7 +106,7 @@ class Workdir:
             files.write_json(self / "run.json", stored)
 
     def check_available(self, kind: str, is_ours: Callable[[], bool]) -> None:
-        """Refuses a folder that a `run` or a `sweep` may not use. Nothing is written.
+        """Refuses a folder that a `run`, `sweep` or `program` may not use. Nothing is written.
 
         Args:
             is_ours: Whether a folder that has lost its record can still be shown to be one.
@@ -100,8 +114,7 @@ class Workdir:
         self.check_writable()
         with files.explained("read", self.path):
             inside = files.listdir(self.path)
-            other = "sweep" if kind == "run" else "run"
-            if f"{other}.json" in inside:
+            for other in (each for each in _RESERVED if each != kind and f"{each}.json" in inside):
                 raise UsageError(f"{self.path} holds a {other}. Give the {kind} another workdir.")
             if self.is_live():
                 raise self._taken()

@@ -1,7 +1,7 @@
 """What to train: the objects that a task function returns."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from dist_train.errors import UsageError
@@ -43,7 +43,7 @@ class Objective:
 class Task:
     """A model, how to improve it, and its data.
 
-    Give either `optimizer` and `loss`, or `objectives`.
+    Give `optimizer` and `loss`, or `objectives`, or a compiled Keras model and neither.
 
     Attributes:
         model: A Keras model or layer, or a `tf.Module`. With `objectives`, it may also be a
@@ -59,6 +59,8 @@ class Task:
         hooks: Callables `(runner, event)`.
         whole_batch: Whether the loss is computed once, on the outputs of the whole batch. With
             `auto` it is wherever the micro-batches' losses would not add up to that.
+        class_weight: For a compiled model, a weight for each class, as in `Model.fit`.
+        callbacks: For a compiled model, Keras callbacks.
     """
 
     model: Any
@@ -71,11 +73,31 @@ class Task:
     eval_data: Any = None
     hooks: Sequence[Hook] = ()
     whole_batch: bool | str = "auto"
+    class_weight: Mapping[Any, float] | None = None
+    callbacks: Any = ()
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether the model's own `compile` says how to train it."""
+        described = self.objectives or self.optimizer is not None or self.loss is not None
+        return not described and bool(getattr(self.model, "compiled", False))
 
     def __post_init__(self) -> None:
         short_form = (self.optimizer, self.loss)
-        if any(x is not None for x in short_form) if self.objectives else self.optimizer is None:
-            raise UsageError("A Task takes either an optimizer and a loss, or objectives.")
+        if self.is_compiled:
+            if self.metrics or self.loss_weights is not None:
+                raise UsageError(
+                    "A compiled model takes its metrics and loss_weights in compile()."
+                )
+        elif any(x is not None for x in short_form) if self.objectives else self.optimizer is None:
+            raise UsageError(
+                "A Task takes either an optimizer and a loss, or objectives, or a compiled model."
+            )
+        elif self.class_weight or self.callbacks:
+            raise UsageError(
+                "class_weight and callbacks are for a compiled model. Give the optimizer and the "
+                "loss to model.compile() in place of the Task."
+            )
         if self.whole_batch not in ("auto", True, False):
             raise UsageError(f'whole_batch is "auto", True or False, not {self.whole_batch!r}.')
         if not isinstance(self.objectives, Sequence) or not all(
@@ -84,3 +106,24 @@ class Task:
             raise UsageError("A Task's objectives are a list of dist_train.Objective.")
         if not isinstance(self.hooks, Sequence) or not all(map(callable, self.hooks)):
             raise UsageError("A Task's hooks are a list of callables that take (runner, event).")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class FitCall(Task):
+    """The task of one call of `dist_train.fit`, with those of its arguments that no task has.
+
+    Attributes:
+        scope: Where its model was made. The model outlives the run.
+        joins: The optimizer's `gradient_accumulation_steps`.
+    """
+
+    scope: Any
+    joins: int = 1
+    verbose: int | str = 0
+    initial_epoch: int = 0
+    validation_freq: int | list[int] = 1
+
+
+def makes_a_fit_call(function: Any) -> bool:
+    """Whether a task function is `dist_train.fit`'s, which matters before it is called."""
+    return getattr(function, "__annotations__", {}).get("return") is FitCall

@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +15,7 @@ from dist_train.errors import DivergedError, Error, Interrupted, StorageError
 from dist_train.host import console, signals
 from dist_train.storage.progress import Window
 from dist_train.storage.records import finite
+from dist_train.task import FitCall
 from dist_train.training.display import Display, Meter
 from dist_train.training.run_files import RunFiles
 from dist_train.training.run_state import RunState
@@ -42,7 +45,8 @@ class Controller:
         self._in_step = run.group.size == 1  # Whether every worker knows of a failure.
         self._last_step = run.last_step(schedule)
         quiet = run.config.quiet or not run.group.is_chief
-        self._display = Display(self._cursor.step, self._last_step, quiet)
+        has_own = isinstance(run.engine.built.task, FitCall)  # Keras's progress bar.
+        self._display = Display(self._cursor.step, self._last_step, quiet, not has_own)
 
     def train(self, runner: Any) -> list[dict[str, Any]]:
         files = self._files
@@ -75,6 +79,8 @@ class Controller:
             if over and (closing := self._due(epoch_ended=False)):
                 progress.pending = closing
                 continue
+            if over and self._schedule.is_complete(progress):
+                self._unsaved |= self._with_callbacks(self._run.callbacks.end)
             if self._unsaved and (over or asked or overdue or self.save_soon):
                 self._save()
             if over or asked:
@@ -89,23 +95,33 @@ class Controller:
 
     def _advance(self) -> None:
         """One call of the compiled loop."""
-        engine, cursor, window = self._run.engine, self._cursor, self._progress.window
+        engine, cursor, progress = self._run.engine, self._cursor, self._progress
         warm = engine.is_warm  # A loop's first call is mostly compilation, and is not timed.
         if not warm:
             self._run.prepare(engine)
             self._announce()
         self._files.record_notices(self._run)
-        self._progress.stopped_under = None
+        progress.stopped_under = None
         self._files.profiler.switch(self._schedule.is_profiling(cursor.step))
-        count = min(engine.updates_per_call(), self._schedule.updates_to_next_event(cursor.step))
+        due_in, callbacks = self._schedule.updates_to_next_event(progress), self._run.callbacks
+        count = min(engine.updates_per_call(), due_in)
+        count = min(self._with_callbacks(callbacks.before_updates, count), due_in)
+        count = 1 if progress.stopped_under else count  # `fit` looks only after a batch.
 
         began, self._unsaved = time.perf_counter(), True
-        stats = engine.advance(cursor, count, window)
+        stats = engine.advance(cursor, count, progress.window)
         seconds = float(self._group.gather([time.perf_counter() - began]).max())
 
         signals.note_progress()
         self.save_soon = self._schedule.save_is_due(cursor.step)
-        if stats.diverged:
+        try:
+            overflowed = bool(stats.skipped) and not engine.scales_loss
+            self._with_callbacks(callbacks.after_updates, overflowed)
+        finally:
+            if ended := bool(stats.ended) or self._schedule.cuts_epoch(progress):
+                progress.end_epoch(bool(stats.ended))
+            progress.pending = self._due(ended)
+        if stats.diverged and progress.stopped_under is None:
             self._record_training()
             raise DivergedError(
                 f"The run diverged at step {cursor.step}: {self._config.max_nonfinite} updates in "
@@ -115,10 +131,9 @@ class Controller:
         if warm:
             engine.observe(stats.updates, seconds)
             self._meter.add(stats.examples, seconds, engine.seconds_waited())
-        loss = window.losses()["loss"]
+        loss = progress.window.losses()["loss"]
         self._files.set_status(step=cursor.step, loss=finite(loss))
         self._display.advance(cursor.step, loss, stats.examples / seconds, stats.updates / seconds)
-        self._progress.pending = self._due(bool(stats.ended))
 
     def _raise_events(self, runner: Any) -> None:
         """Works through the pending events. A signal during an evaluation leaves it pending."""
@@ -129,10 +144,13 @@ class Controller:
             if kind == "train":
                 values = self._record_training()
             elif kind == "eval":
-                scores = run.engine.evaluate(None, self._anyone_asks_to_stop)
+                score = functools.partial(run.engine.evaluate, None, self._anyone_asks_to_stop)
+                scores = run.callbacks.evaluate(score)
                 if scores is None:
                     return
                 values, progress.evaluated_at = self._record("eval", scores), cursor.step
+            else:
+                self._with_callbacks(run.callbacks.end_epoch)
             progress.pending.pop(0)
             self._unsaved = True
             if run.hooks.hooks:
@@ -144,25 +162,38 @@ class Controller:
 
     def _call_hooks(self, runner: Any) -> None:
         if firing := self._progress.firing:
-            cursor, self._unsaved = self._cursor, True
-            event = hooks.Event(firing["kind"], cursor.step, cursor.epoch, firing["metrics"])
+            step, self._unsaved = self._cursor.step, True
+            event = hooks.Event(firing["kind"], step, self._progress.epoch, firing["metrics"])
             while firing["done"] < len(self._run.hooks.hooks):  # A rebuild replaces the list.
-                self._together(self._run.hooks.hooks[firing["done"]], runner, event)
+                self._together(self._call_hook, firing["done"], runner, event)
                 firing["done"] += 1
             self._progress.firing = None
 
-    def _together(self, hook: hooks.Hook, runner: Any, event: hooks.Event) -> None:
-        """Calls a hook. If it fails on any worker it fails on all, so that they can still save."""
-        failure: Exception | None = None
+    def _call_hook(self, position: int, runner: Any, event: hooks.Event) -> None:
+        self._run.notices.remember(self._run.engine)
+        self._run.hooks.hooks[position](runner, event)
+        self._run.notices.compare(self._run.engine)
+
+    def _with_callbacks(self, event: Callable[..., Any], *arguments: Any) -> Any:
+        """Raises an event of Keras's. If a callback on any worker asks to stop, all do."""
+        if not self._run.engine.built.task.is_compiled:
+            return event(*arguments)
+        result = self._together(event, *arguments)
+        if self._group.gather([self._run.callbacks.ask_to_stop]).any():
+            self._progress.stopped_under = [self._config.steps, self._config.epochs]
+        return result
+
+    def _together(self, users: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a user's code. If it fails on any worker it fails on all, so that they can save."""
+        result, failure = None, None
         try:
-            self._run.notices.remember(self._run.engine)
-            hook(runner, event)
-            self._run.notices.compare(self._run.engine)
+            result = users(*arguments)
         except Exception as error:
             failure = error
         if self._group.gather([failure is not None]).any():
             self._in_step = True
             raise failure or Error("A hook has failed on another worker; its log says why.")
+        return result
 
     def _keep_what_is_whole(self, error: Exception) -> None:
         """Saves the last whole update on the way out, unless other workers may be gone."""
@@ -182,9 +213,12 @@ class Controller:
 
     def _due(self, epoch_ended: bool) -> list[str]:
         due = self._schedule.due(self._progress, epoch_ended, self._run.engine.can_evaluate)
-        return [kind for kind in due if kind != "epoch" or self._run.hooks.hooks]
+        is_heard = self._run.hooks.hooks or self._run.engine.built.task.is_compiled
+        return [kind for kind in due if kind != "epoch" or is_heard]
 
     def _anyone_asks_to_stop(self) -> bool:
+        if self._run.callbacks.watch_evaluations:
+            return False
         return bool(self._group.gather([signals.stop_requested.is_set()]).any())
 
     def _save(self, best: dict[str, Any] | None = None) -> None:
@@ -193,7 +227,7 @@ class Controller:
 
     def _record_training(self) -> dict[str, Any]:
         engine, window = self._run.engine, self._progress.window
-        values: dict[str, Any] = window.losses() | engine.training_scores()
+        values: dict[str, Any] = engine.training_scores(window)
         if window.skipped:
             values["skipped_updates"] = window.skipped
             if self._group.is_chief and not engine.scales_loss:
@@ -204,8 +238,8 @@ class Controller:
         return self._record("train", values | self._meter.take())
 
     def _record(self, split: str, values: dict[str, Any]) -> dict[str, Any]:
-        position = {"step": self._cursor.step, "epoch": self._cursor.epoch, "split": split}
-        record = position | values | {"time": time.time()}
+        position = {"step": self._cursor.step, "epoch": self._progress.epoch, "split": split}
+        record = position | values | position | {"time": time.time()}
         self._files.record(record)
         self._display.record(record)
         self._history.append(record)

@@ -16,8 +16,8 @@ _LINE_SECONDS = 30
 class Display:
     """A progress bar on a terminal, and plain lines elsewhere."""
 
-    def __init__(self, step: int, last_step: int | None, quiet: bool) -> None:
-        self._quiet = quiet
+    def __init__(self, step: int, last_step: int | None, quiet: bool, steps: bool = True) -> None:
+        self._quiet, self._shows_steps = quiet, steps
         self._last_step = last_step
         self._on_terminal = sys.stderr.isatty()
         self._shown = time.monotonic()
@@ -25,7 +25,7 @@ class Display:
         self._bar = tqdm(
             initial=step,
             total=last_step,
-            disable=quiet or not self._on_terminal,
+            disable=quiet or not (steps and self._on_terminal),
             bar_format="{percentage:3.0f}%|{bar}| {n}/{total} {desc}"
             if last_step
             else "step {n} {desc}",
@@ -64,7 +64,8 @@ class Display:
 
     def _line(self, step: int, text: str) -> None:
         self._shown = time.monotonic()
-        self.say(f"step {step}{f'/{self._last_step}' if self._last_step else ''}  {text}")
+        if self._shows_steps:
+            self.say(f"step {step}{f'/{self._last_step}' if self._last_step else ''}  {text}")
 
 
 class Meter:

@@ -7,7 +7,7 @@ from typing import Any
 from dist_train.config import Config
 from dist_train.errors import UsageError
 from dist_train.storage import checkpoint
-from dist_train.task import loading
+from dist_train.task import loading, makes_a_fit_call
 from dist_train.task import params as parameters
 
 
@@ -26,11 +26,14 @@ class Start:
     changes: tuple[str, ...] = ()
 
 
-def identity(task: str, params: Mapping[str, Any], config: Config) -> dict[str, Any]:
+def identity(
+    function: loading.TaskFunction, task: str, params: Mapping[str, Any], config: Config
+) -> dict[str, Any]:
     """The settings that decide what a run learns, as opposed to how fast."""
     facts = {"task": loading.identity(task), "seed": config.seed, "batch_size": config.batch_size}
-    if config.batch_size is None:  # Then this is what sets the size of an update.
-        facts["accumulation_steps"] = config.accumulation_steps
+    facts["steps_per_epoch"] = config.steps_per_epoch
+    if config.batch_size is None and not makes_a_fit_call(function):
+        facts["accumulation_steps"] = config.accumulation_steps  # It sets the size of an update.
     else:
         facts["shuffle"] = config.shuffle
     return facts | {"params": parameters.encode(dict(params))}
@@ -57,7 +60,7 @@ def plan(
         if name not in inherited or parameters.encode(value) != current.get(name)
     }
     first = parameters.complete(function, inherited | asked)
-    now = identity(task, first, config)
+    now = identity(function, task, first, config)
     changed = {n: first[n] for n, v in now["params"].items() if was["params"].get(n, v) != v}
     changes = parameters.differences(was["params"], now["params"])
     changes += parameters.differences(_without(["params"], was), now)

@@ -25,7 +25,8 @@ from dist_train.storage import checkpoint
 from dist_train.storage.progress import Progress
 from dist_train.task import loading
 from dist_train.task import params as parameters
-from dist_train.training import resume
+from dist_train.training import callback_state, resume
+from dist_train.training.callbacks import Callbacks, KerasCallbacks
 from dist_train.training.notices import Notices
 from dist_train.training.saving import Saver
 from dist_train.training.schedule import Schedule
@@ -82,15 +83,16 @@ class RunState:
         self.hooks = hooking.HookList([*hooks, *stopper])
         self.hooks.use(self.engine.built.task.hooks, manifest.get("hooks", {}))
         self._check_monitors()
+        self.callbacks = self._callbacks(self.engine, manifest.get("callbacks", {}), carried)
 
     def prepare(self, engine: Engine) -> None:
-        cursor = self.progress.cursor
-        engine.prepare(cursor, Schedule(self.config).last_step(cursor, engine.pipeline) or 0)
+        planned = Schedule(self.config).last_step(self.progress, engine.pipeline)
+        engine.prepare(self.progress.cursor, planned or 0)
 
     def last_step(self, schedule: Schedule) -> int | None:
         """The step at which `schedule` ends, if it can be known. Refuses one that cannot end."""
         schedule.check(self.engine.pipeline)
-        return schedule.last_step(self.progress.cursor, self.engine.pipeline)
+        return schedule.last_step(self.progress, self.engine.pipeline)
 
     def beats_best(self, scores: Mapping[str, Any]) -> dict[str, Any] | None:
         """The new best, if an evaluation's `scores` make one."""
@@ -108,7 +110,9 @@ class RunState:
         if best:
             self.progress.best = best | {"checkpoint": name}
         if self.config.workdir:
-            saver.save(name, self.engine.state.snapshot(), self.manifest())
+            tensors: dict[str, Any] = {}
+            manifest = self.manifest() | {"callbacks": self.callbacks.save(tensors)}
+            saver.save(name, self.engine.state.snapshot() | tensors, manifest)
 
     def rebuild(self, params: Mapping[str, Any], weights: Any, fresh_optimizer: bool) -> None:
         """Swaps in a new engine, once it is known to work."""
@@ -131,12 +135,14 @@ class RunState:
         self.notices.of_task(engine)
         self._check_schedules(engine)
         self.hooks.use(engine.built.task.hooks, self.hooks.states())
+        tensors: dict[str, Any] = {}
+        self.callbacks = self._callbacks(engine, self.callbacks.save(tensors), tensors)
         self.engine, self.params = engine, changed
 
     def manifest(self) -> dict[str, Any]:
         """Everything but the tensors."""
         return {
-            "identity": resume.identity(self.name, self.first_params, self.config),
+            "identity": resume.identity(self._function, self.name, self.first_params, self.config),
             "params": parameters.encode(self.params),
             "progress": dataclasses.asdict(self.progress),
             "choices": dataclasses.asdict(self.engine.tuned),
@@ -165,6 +171,12 @@ class RunState:
     ) -> Engine:
         built = BuiltTask(self._function, params, self.config, self.group, plan)
         return Engine(built, carried, given, tuned)
+
+    def _callbacks(self, engine: Engine, stored: Any, tensors: Mapping[str, Any]) -> Callbacks:
+        if not engine.built.task.is_compiled:
+            return Callbacks()
+        own = {name: v for name, v in tensors.items() if name.startswith(callback_state.PREFIX)}
+        return KerasCallbacks(engine, self.progress, self.notices, stored, own)
 
     def _check_schedules(self, engine: Engine) -> None:
         """A new phase's schedule starts at the run's step, which may be past its end."""

@@ -3,7 +3,8 @@
 from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
 from dist_train.errors import UsageError
-from dist_train.storage.progress import Cursor, Progress
+from dist_train.storage.progress import Progress
+from dist_train.task import FitCall, Task
 
 
 class Schedule:
@@ -11,18 +12,22 @@ class Schedule:
 
     Args:
         until: A step to end at, in place of the configured end.
+        task: A compiled model's keeps the rhythm of `fit`.
     """
 
-    def __init__(self, config: Config, until: int | None = None) -> None:
+    def __init__(self, config: Config, until: int | None = None, task: Task | None = None) -> None:
         self._config = config
         self._until = until
+        self._is_compiled = bool(task and task.is_compiled)
+        self._call = task if isinstance(task, FitCall) else None
         self._epochs = 1 if config.steps is None and config.epochs is None else config.epochs
 
     def check(self, pipeline: InputPipeline) -> None:
-        if self._until is None and self._epochs is not None and pipeline.source.infinite:
+        has_epochs = self._config.steps_per_epoch or not pipeline.source.infinite
+        if self._until is None and self._epochs is not None and not has_epochs:
             raise UsageError(
-                f"{pipeline.name} never ends, so it has no epochs. Set steps instead of epochs, or "
-                "remove .repeat() from the data."
+                f"{pipeline.name} never ends, so it has no epochs. Set steps instead of epochs, "
+                "set steps_per_epoch, or remove .repeat() from the data."
             )
 
     def is_complete(self, progress: Progress) -> bool:
@@ -31,7 +36,7 @@ class Schedule:
         return (
             progress.stopped_under == [steps, self._config.epochs]
             or (steps is not None and cursor.step >= steps)
-            or (self._epochs is not None and cursor.epoch >= self._epochs)
+            or (self._epochs is not None and progress.epoch >= self._epochs)
         )
 
     def is_over(self, progress: Progress) -> bool:
@@ -39,31 +44,53 @@ class Schedule:
             return self.is_complete(progress)
         return progress.stopped_under is not None or progress.cursor.step >= self._until
 
-    def last_step(self, cursor: Cursor, pipeline: InputPipeline) -> int | None:
+    def last_step(self, progress: Progress, pipeline: InputPipeline) -> int | None:
         """The step at which this call will end, where that can be known."""
         if self._until is not None:
             return self._until
         ends = [] if self._config.steps is None else [self._config.steps]
-        if self._epochs is not None and pipeline.updates_per_epoch is not None:
-            left = (self._epochs - cursor.epoch) * pipeline.updates_per_epoch
+        cursor, length, whole = (
+            progress.cursor,
+            self._config.steps_per_epoch,
+            pipeline.updates_per_epoch,
+        )
+        if self._epochs is not None and length:
+            if pipeline.source.infinite or (whole and whole % length == 0):
+                ends.append(progress.epoch_began + (self._epochs - progress.epoch) * length)
+        elif self._epochs is not None and whole is not None:
+            left = (self._epochs - progress.epoch) * whole
             ends.append(cursor.step + left - cursor.position // pipeline.layout.stride)
         return min(ends, default=None)
 
-    def updates_to_next_event(self, step: int) -> int:
-        """The compiled loop stops at the end of an epoch by itself."""
-        config = self._config
+    def updates_to_next_event(self, progress: Progress) -> int:
+        """The compiled loop stops at the end of the data by itself."""
+        config, step = self._config, progress.cursor.step
         intervals = filter(None, (config.log_every, config.eval_every, config.checkpoint_every))
         marks = (config.steps if self._until is None else self._until, *config.profile_window)
+        marks += (config.steps_per_epoch and progress.epoch_began + config.steps_per_epoch,)
         gaps = [mark - step for mark in marks if mark is not None and mark > step]
         return min(gaps + [interval - step % interval for interval in intervals])
+
+    def cuts_epoch(self, progress: Progress) -> bool:
+        """Whether the epoch ends here though the data goes on. `fit` ends it when it stops, too."""
+        length, step = self._config.steps_per_epoch, progress.cursor.step
+        is_full = length is not None and step - progress.epoch_began >= length
+        return is_full or (self._call is not None and self.is_over(progress))
 
     def due(self, progress: Progress, epoch_ended: bool, can_evaluate: bool) -> list[str]:
         """The events to raise now that the run has reached its present step."""
         config, step, over = self._config, progress.cursor.step, self.is_over(progress)
         evaluate = step % config.eval_every == 0 if config.eval_every else epoch_ended
         evaluate = evaluate or (over and self.is_complete(progress))
+        evaluate = evaluate or (epoch_ended and self._is_compiled)
+        if call := self._call:
+            number, chosen = call.initial_epoch + progress.epoch, call.validation_freq
+            is_chosen = number in chosen if isinstance(chosen, list) else number % chosen == 0
+            evaluate = epoch_ended and is_chosen
+            evaluate |= bool(config.eval_every and step % config.eval_every == 0)
+        record = over or step % config.log_every == 0 or (epoch_ended and self._is_compiled)
         events = {
-            "train": progress.window.updates > 0 and (over or step % config.log_every == 0),
+            "train": progress.window.updates > 0 and record,
             "eval": evaluate and can_evaluate and progress.evaluated_at != step,
             "epoch": epoch_ended,
         }

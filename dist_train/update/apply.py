@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from dist_train.compat import xla
 from dist_train.distribute.local_context import LocalReplicaContext
-from dist_train.model import paths
+from dist_train.model import paths, terms
 from dist_train.update.context import UpdateContext
 from dist_train.update.reduce import GradientPacker, Sums
 from dist_train.update.stats import UpdateStats
@@ -49,11 +49,14 @@ class Applier:
         context, analysis, optimizer = self._context, self._analysis, self._optimizer
         sums, more = self._packer.unpack(buffers)
         penalty, penalty_gradients = self._penalty()
+        analysis.objective.before_apply()
 
         # A sum is finite only if all of its parts are, and takes one pass to find.
         least_divisor = tf.reduce_min(tf.abs(self._divisors(sums)))
         unscaled = (_total(sums.gradients) + sparse_total) / least_divisor
-        others = [penalty, *penalty_gradients.values(), sums.totals, sums.weights, *sums.changes]
+        of_loss = [not name.startswith(terms.LOG) for name in analysis.terms]
+        totals = sums.totals if all(of_loss) else tf.where(of_loss, sums.totals, 0.0)
+        others = [penalty, *penalty_gradients.values(), totals, sums.weights, *sums.changes]
         finite = tf.math.is_finite(unscaled + _total(others))
         from_data = [n for n, name in enumerate(analysis.terms) if not name.startswith("(")]
         has_weight = tf.reduce_any(tf.gather(sums.weights, from_data or [0]) != 0)
@@ -68,6 +71,7 @@ class Applier:
             optimizer.apply(gradients, keep=counted if context.selects else None)
             if context.selects:
                 context.rollback.roll_back(unless=counted)
+            _log(context, sums, penalty, counted)
             context.rollback.commit()
 
         if optimizer.shards:
@@ -76,6 +80,7 @@ class Applier:
             apply()
         else:
             tf.cond(counted, apply, context.rollback.roll_back)
+        analysis.objective.after_apply()
         diverged = optimizer.record(finite, has_weight, running) >= context.config.max_nonfinite
         ended = more == 0
         context.clock.tick(ended | diverged, context.is_last)
@@ -91,17 +96,13 @@ class Applier:
         return tf.concat([tf.reshape(gradient, [-1]) for gradient in dense], 0)
 
     def _divisors(self, sums: Sums) -> list[tf.Tensor]:
-        firsts, summed = (terms[0] for terms in self._analysis.divisors), self._analysis.summed
+        firsts, summed = (shared[0] for shared in self._analysis.divisors), self._analysis.summed
         weights = [tf.ones([]) if term in summed else sums.weights[term] for term in firsts]
         return [tf.where(w == 0, 1.0, w) * self._context.loss_factor() for w in weights]
 
     def _penalty(self) -> tuple[tf.Tensor, dict[int, tf.Tensor]]:
         """The weight penalty, and its gradient for each regularised variable, by `id`."""
-        regularised = {
-            id(variable): paths.backing(variable)
-            for variable in self._optimizer.variables
-            if getattr(variable, "regularizer", None)
-        }
+        regularised = {id(v): paths.backing(v) for v in self._analysis.objective.regularised}
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(regularised)
             penalty = self._analysis.objective.penalty(training=True)
@@ -151,14 +152,27 @@ def report_only(
     """In a replica: the `UpdateStats` of one evaluation batch, as a vector."""
     sums, more = packer.unpack(buffers)
     running, penalty = context.clock.is_running(), context.analysis.objective.penalty(False)
+    is_real = running & (sums.examples > 0)
+    _log(context, sums, penalty, is_real)
     for variable, change in zip(context.analysis.state, sums.changes, strict=True):
-        if context.tracker.is_per_replica(variable):  # A metric of the batch's own mean.
-            is_real = running & (sums.examples > 0)
+        # A metric of the batch's own mean, or what a compiled model's `test_step` has written.
+        if context.tracker.is_per_replica(variable) or context.analysis.objective.logs:
             change = tf.where(is_real, change, tf.zeros_like(change))
             _change(context, variable, change, tf.maximum(sums.examples, 1))
     context.clock.tick(more == 0, context.is_last)
     losses = penalty, _totals(context, sums), sums.weights
     return UpdateStats(1, sums.examples, 0, more == 0, 0, 1, *losses).vector(running)
+
+
+def _log(context: UpdateContext, sums: Sums, penalty: tf.Tensor, is_real: tf.Tensor) -> None:
+    """Gives a compiled model's logs the value of each term on the whole batch."""
+    analysis = context.analysis
+    if context.is_last and (logs := analysis.objective.logs):
+        means = tf.math.divide_no_nan(_totals(context, sums), sums.weights)
+        values = dict(zip(analysis.terms, tf.unstack(means), strict=True)) | {"(penalty)": penalty}
+        is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
+        full = context.pipeline.examples_per_update
+        logs.record(analysis.training, values, sums.examples, full, is_real & is_first)
 
 
 def _totals(context: UpdateContext, sums: Sums) -> tf.Tensor:

@@ -68,7 +68,8 @@ class UpdateContext:
 
     def reseed(self, step: tf.Tensor, number: Any) -> None:
         """In a replica: makes every draw a function of the seed, the step and the micro-batch."""
-        seed = self.config.seed, 2 * self.index + self.analysis.training
+        index = 0 if self.analysis.objective.draws_again else self.index
+        seed = self.config.seed, 2 * index + self.analysis.training
         for state, identity in self.analysis.seeds:
             mixed = np.random.SeedSequence([*seed, identity % 2**63]).generate_state(1)
             words = [(int(mixed[0]) + step * 2654435761) % _SEED_RANGE]

@@ -1,17 +1,17 @@
 """A Keras optimizer, applied by each replica to gradients that are reduced already."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from dist_train.compat import collectives, internals, keras_passes
+from dist_train.compat import collectives, internals, keras_passes, keras_training
 from dist_train.config import Config
 from dist_train.distribute.local_context import LocalReplicaContext
-from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
 from dist_train.model import layers, paths
-from dist_train.model.analysis import GraphAnalysis
+from dist_train.model.objective import BoundObjective
 from dist_train.model.variable_tracker import VariableTracker
 from dist_train.update.sharding import OptimizerShards
 
@@ -29,52 +29,67 @@ class Optimizer:
         scaler: The `LossScaleOptimizer` that holds the loss scale, if there is one.
         streak: Non-finite updates in a row.
         births: For each of `variables`, the update before which it had no slots.
+        has_history: Whether the optimizer had made updates before it came to this run.
+
+    Args:
+        reached: The variables that have a gradient.
+        joins: How many of the user's batches an update joins.
     """
 
     def __init__(
-        self, analysis: GraphAnalysis, config: Config, tracker: VariableTracker, group: WorkerGroup
+        self,
+        objective: BoundObjective,
+        reached: Sequence[Any],
+        config: Config,
+        tracker: VariableTracker,
+        joins: int = 1,
     ) -> None:
-        given = analysis.objective.definition.optimizer
+        given, group = objective.definition.optimizer, tracker.group
         self.scaler = given if isinstance(given, keras.optimizers.LossScaleOptimizer) else None
         self.inner = given.inner_optimizer if self.scaler else given
-        if any(optimizer.gradient_accumulation_steps for optimizer in self.family):
+        if any((each.gradient_accumulation_steps or 1) != joins for each in self.family):
             raise UsageError(
                 "The optimizer has its own gradient_accumulation_steps, which averages means "
                 "and fails under a strategy. Remove it, and set accumulation_steps in the config."
             )
-        reached = {id(variable) for _, variable in analysis.dense + analysis.sparse}
-        self.variables = [
-            v for v in analysis.variables if id(v) in reached or getattr(v, "regularizer", None)
-        ]
+        self._joins = joins
+        # `fit` calls this method, so a subclass that was written for it may have changed it.
+        own = type(self.inner).apply_gradients is not keras.optimizers.Optimizer.apply_gradients
+        self._pairs_up = bool(objective.logs and own)
+        self.has_history = bool(self.inner.built and self.updates)
+        trained = {id(variable) for variable in [*reached, *objective.regularised]}
+        self.variables = [v for v in objective.variables if id(v) in trained]
         if any(getattr(v, "overwrite_with_gradient", False) for v in self.variables):
             raise UsageError("float8 layers cannot be accumulated exactly. Use a mixed precision.")
         with tracker.open():
             fixed_scale = self.inner.loss_scale_factor
-            in_float16 = layers.computes_in_float16(analysis.objective.parts)
-            if not self.scaler and (
-                fixed_scale or in_float16 or config.precision == "mixed_float16"
-            ):
+            in_float16 = layers.computes_in_float16(objective.parts)
+            needs_scale = fixed_scale or in_float16 or config.precision == "mixed_float16"
+            if needs_scale and objective.trains and not self.scaler:
                 self.scaler = keras.optimizers.LossScaleOptimizer(
                     self.inner, fixed_scale or 2.0**15
                 )
             self.shards = (
                 OptimizerShards(self.inner, self.variables, group, group.pack_bytes(config))
-                if config.shard_optimizer
+                if config.shard_optimizer and objective.trains
                 else None
             )
             self.targets = (
                 self.shards.parts if self.shards else list(map(self._target, self.variables))
             )
+            # Keras saves and loads a compiled model's optimizer with slots for every weight.
+            is_multiple = len(self.family) > 1  # It must be given every variable that it serves.
+            serves_all = objective.logs and not (self.shards or is_multiple)
+            served = objective.variables if serves_all else self.targets
             for optimizer in filter(None, (self.scaler, self.inner)):
-                if not optimizer.built:
-                    optimizer.build(self.targets)
+                keras_training.build_optimizer(optimizer, served)
         self.births = [0] * len(self.variables)
         self.streak = tracker.variable(0, tf.int64)  # A GPU cannot hold an int32 variable.
 
     @property
     def family(self) -> list[Any]:
         """The optimizer, and those that it hands variables on to."""
-        return [self.inner, *getattr(self.inner, "optimizers", ())]
+        return keras_training.family(self.inner)
 
     @property
     def is_stock(self) -> bool:
@@ -92,12 +107,12 @@ class Optimizer:
         """The rate of the last update."""
         if (rate := getattr(self.inner, "learning_rate", None)) is None:
             return None
-        last = keras_passes.scheduled_rate(self.inner, max(self.updates - 1, 0))
+        last = keras_passes.scheduled_rate(self.inner, max(self.updates * self._joins - 1, 0))
         return float(tf.convert_to_tensor(rate)) if last is None else last
 
     @property
     def updates(self) -> int:
-        return int(self.inner.iterations.numpy())
+        return int(keras_training.counter(self.inner).numpy()) // self._joins
 
     def apply(self, gradients: list[Any], keep: tf.Tensor | None = None) -> None:
         """In a replica: clips and applies, with no further communication.
@@ -127,6 +142,10 @@ class Optimizer:
         ):
             if self.shards:
                 self.shards.apply(gradients)
+            elif self._joins > 1:
+                keras_training.apply_joined(self.inner, gradients, self.targets)
+            elif self._pairs_up:
+                self.inner.apply_gradients(list(zip(gradients, self.targets, strict=True)))
             else:
                 self.inner.apply(gradients, self.targets)
         for variable, before in undone:
@@ -140,6 +159,7 @@ class Optimizer:
         """
         inner = self.inner
         plain = type(inner) is keras.optimizers.SGD and not inner.momentum and not self.shards
+        plain = plain and self._joins == 1
         constrained = any(getattr(variable, "constraint", None) for variable in self.variables)
         if may_be_undone and (inner.weight_decay or inner.use_ema or constrained):
             return False

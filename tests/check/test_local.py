@@ -11,6 +11,7 @@ from gates import gate_tasks
 from helpers import changed, config
 from processes import SMALL
 
+import dist_train as dt
 from dist_train.check import local
 
 
@@ -62,8 +63,15 @@ def test_a_train_step_that_is_not_used_is_a_fault():
     assert local.check(task, {}, config(1, batch_size=8)).faults == ["task"]
 
 
+def compiled():
+    model = keras.Sequential([keras.layers.Dense(3, "softmax", kernel_regularizer="l2")])
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    data = gate_tasks.normal(4, count=16), [n % 3 for n in range(16)]
+    return dt.Task(model=model, train_data=data, class_weight={1: 4.0})
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("task", [gate_tasks.contrastive, drawn_tasks.Drawn(3).task])
+@pytest.mark.parametrize("task", [gate_tasks.contrastive, drawn_tasks.Drawn(3).task, compiled])
 def test_the_reference_agrees_on_whole_batches_and_on_several_outputs(task, capsys):
     assert not local.check(task, {}, config(2, 2, batch_size=8)).faults
     assert float(re.search(r"gradient is (\S+) from", capsys.readouterr().out)[1]) < 1e-5

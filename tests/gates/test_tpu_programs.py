@@ -3,15 +3,18 @@
 import dataclasses
 import functools
 
+import keras
 import numpy as np
 import pytest
 from gates import gate_tasks
 from helpers import config, trained
+from keras_runs import assert_same_result, plainly
 from processes import jax_python
 from stand_ins import chip
 
 import dist_train as dt
 from dist_train.compat.made_up_tpu import made_up_tpu
+from dist_train.fitting.call import in_place_of_keras
 from dist_train.recipes import RECIPES
 from dist_train.task import loading
 
@@ -63,6 +66,14 @@ def on_both(tpu, task, settings, **options):
 def test_a_tpu_program_trains_and_scores_as_cpus_do(tpu, task, settings):
     settings = config(2, 2, **{"batch_size": 8, "shuffle": True} | settings)
     assert_same_run(*on_both(tpu, getattr(gate_tasks, task), settings))
+
+
+@pytest.mark.parametrize("name", ["imbalanced_classes", "gan_from_one_pass"])
+def test_a_keras_script_trains_as_under_plain_fit(tpu, name, tmp_path, monkeypatch):
+    expected = plainly(name, tmp_path / "plain.json", monkeypatch)
+    monkeypatch.setattr(keras.Model, "fit", in_place_of_keras)
+    with dt.scope(dt.Config(accumulation_steps=2), strategy=tpu):
+        assert_same_result(plainly(name, tmp_path / "ours.json", monkeypatch), expected)
 
 
 def test_bfloat16_agrees_to_its_own_rounding(tpu):

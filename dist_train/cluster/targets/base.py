@@ -172,7 +172,7 @@ class Target:
             environment = {name: os.environ.get(name, "") for name in self.settings.env}
             specs.append(
                 {
-                    "arguments": ["-m", "dist_train", *self.launch.arguments, *more],
+                    "arguments": ["-m", "dist_train", *self.launch.command(*more)],
                     "environment": environment
                     | ({"TF_CONFIG": json.dumps(cluster)} if len(hosts) > 1 else {}),
                     "gpus": [hosts[:index].count(host), hosts.count(host), self.launch.gpus],

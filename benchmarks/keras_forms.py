@@ -1,0 +1,36 @@
+"""Times ordinary Keras programs against the same work as a task, and against mirrored `fit`.
+
+python benchmarks/keras_forms.py [WORKLOAD ...]
+"""
+
+import statistics
+import sys
+
+import arena
+from workloads import WORKLOADS
+
+# Each pair, and whether it accumulates. Keras's own `fit` cannot on several replicas.
+PAIRS = [("dt.fit", "Task", True), ("train_step", "Objective", True)]
+PAIRS += [("dt.fit", "mirrored fit", False)]
+
+
+def ratio(workload, *forms, accumulates):
+    pair = [
+        arena.Contestant("forms", workload.name, form=f, accumulates=accumulates) for f in forms
+    ]
+    losses = [[own.train(workload.updates)["loss"] for _ in range(2)][0] for own in pair]  # noqa: RUF015
+    if abs(losses[0] / losses[1] - 1) > 5e-3:
+        raise SystemExit(f"{forms} did different work on {workload.name}: {losses}")
+    arena.take_turns(pair, workload.updates, rounds=15)
+    ratios = [one / other for one, other in zip(pair[0].rounds, pair[1].rounds, strict=True)]
+    for own in pair:
+        own.close()
+    low, middle, high = statistics.quantiles(ratios)
+    return f"{middle:.2f} ({low:.2f}–{high:.2f})"
+
+
+if __name__ == "__main__":
+    print(f"| Workload | {' | '.join(f'{one} / {other}' for one, other, _ in PAIRS)} |")
+    for name in sys.argv[1:] or WORKLOADS:
+        cells = [ratio(WORKLOADS[name], *forms, accumulates=own) for *forms, own in PAIRS]
+        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)

@@ -1,0 +1,242 @@
+"""Batches that Python code makes: a `PyDataset`, a generator, or a loader of another library."""
+
+import collections
+import concurrent.futures
+import contextlib
+import itertools
+import multiprocessing
+import random
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dist_train.data.order import Order
+from dist_train.data.sources import DatasetSource, Source
+from dist_train.errors import UsageError
+
+_JUDGED = 2  # As in Keras, a size that these first batches share is taken to be fixed.
+_KEPT = 16  # More batches of a generator than the pipeline ever reads ahead, for each update's one.
+_global_draws = threading.RLock()
+_forked: Any = None  # The dataset, in the processes of a pool.
+
+
+class PythonBatches(DatasetSource):
+    """The user's code draws from NumPy's and Python's global generators seeded by `seed`.
+
+    Every worker and every rerun then reads the same batches.
+
+    Args:
+        limit: If set, an epoch has at most this many batches.
+    """
+
+    def __init__(self, batches: Any, seed: int, limit: int | None = None, joins: int = 1) -> None:
+        reader: _Indexed | _Once | _Again
+        if isinstance(batches, keras.utils.PyDataset):
+            reader = _Indexed(batches, seed)
+        else:
+            is_once = isinstance(batches, Iterator)
+            reader = _Once(batches, seed, _KEPT * joins) if is_once else _Again(batches, seed)
+        self._reader, self._limit = reader, limit
+        self._length = min(filter(None, (reader.length, limit)), default=None)
+        self._signature: Any = None
+        self._read_before = 0
+        self.shuffles_batches = isinstance(reader, _Indexed) and reader.length is not None
+        super().__init__(lambda *_: self._dataset(Order.plain(), 0), True, 0)
+
+    def open(self, worker: int, workers: int) -> Source:
+        first = list(itertools.islice(self._reader.read(0, range(_JUDGED)), _JUDGED))
+        if not first:
+            raise UsageError("The data gives no batches. A generator can be read only once.")
+        self._signature = tf.nest.map_structure(_spec_of, *map(_as_arrays, first))
+        opened = super().open(worker, workers)
+        opened.size = self._length
+        opened.infinite = isinstance(self._reader, _Indexed) and self._length is None
+        opened.seeks_within_epochs = isinstance(self._reader, _Indexed)
+        return opened
+
+    def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
+        return self._dataset(order, start)
+
+    def close(self, epochs: int) -> None:
+        """Tells a `PyDataset` that its last epoch has ended, after `epochs` or all that it saw."""
+        if isinstance(self._reader, _Indexed):
+            self._reader.end(epochs)
+
+    def _dataset(self, order: Order, start: Any) -> tf.data.Dataset:
+        is_a_look = tf.executing_eagerly()
+
+        def read(epoch: Any, start: Any, permutation: Any) -> Iterator[Any]:
+            first = int(start)
+            if self._limit and not is_a_look and isinstance(self._reader, _Once):
+                first, self._read_before = self._read_before, self._read_before + self._limit
+            indices = permutation[first:].tolist() if len(permutation) else itertools.count(first)
+            for batch in self._reader.read(int(epoch), itertools.islice(indices, self._limit)):
+                yield tf.nest.map_structure(_checked, _as_arrays(batch), self._signature)
+
+        size = self._reader.length if self.shuffles_batches else 0
+        arguments = order.epoch, start, order.permutation(size)
+        return tf.data.Dataset.from_generator(
+            read, output_signature=self._signature, args=arguments
+        )
+
+
+class _Indexed:
+    """A `PyDataset`, which hears of each epoch's start and end as it would from Keras."""
+
+    def __init__(self, dataset: keras.utils.PyDataset, seed: int) -> None:
+        self._dataset, self._seed, self._epoch = dataset, seed, -1
+        self.length: int | None = dataset.num_batches
+
+    def read(self, epoch: int, indices: Iterable[int]) -> Iterator[Any]:
+        dataset = self._dataset
+        with _global_draws:
+            while self._epoch < epoch:  # A resumed run goes through the earlier epochs' too.
+                self._epoch += 1
+                with _seeded(self._seed, self._epoch):
+                    dataset.on_epoch_end()  # Keras calls it before the first epoch as well.
+                    dataset.on_epoch_begin()
+        wanted = itertools.takewhile(
+            lambda index: self.length is None or index < self.length, indices
+        )
+        jobs = (((self._seed, epoch, index), index) for index in wanted)
+        if dataset.use_multiprocessing and dataset.workers:
+            context = multiprocessing.get_context("fork")
+            pool: Any = concurrent.futures.ProcessPoolExecutor(
+                dataset.workers, context, _adopt, (dataset,)
+            )
+            yield from _in_order(pool, _forked_item, jobs, dataset.max_queue_size)
+        elif dataset.workers > 1:  # Threads share the global generators, which cannot be seeded.
+            pool = concurrent.futures.ThreadPoolExecutor(dataset.workers)
+            yield from _in_order(pool, lambda _, n: dataset[n], jobs, dataset.max_queue_size)
+        else:
+            yield from (_item(dataset, *job) for job in jobs)
+
+    def end(self, epochs: int) -> None:
+        list(self.read(epochs - 1, ()))
+        with _seeded(self._seed, self._epoch + 1):
+            self._dataset.on_epoch_end()
+
+
+class _Once:
+    """An iterator. Its latest batches are kept, since the pipeline may start again among them."""
+
+    length = None
+
+    def __init__(self, batches: Iterator[Any], seed: int, kept: int) -> None:
+        self._batches, self._draws = batches, _Draws(seed, 0)
+        self._recent: collections.deque[Any] = collections.deque(maxlen=kept)
+        self._count = 0
+
+    def read(self, epoch: int, indices: Iterable[int]) -> Iterator[Any]:
+        for index in () if epoch else indices:
+            with self._draws.in_use():
+                for batch in itertools.islice(self._batches, max(0, index + 1 - self._count)):
+                    # A generator may fill the same arrays again.
+                    self._recent.append(tf.nest.map_structure(np.array, _as_arrays(batch)))
+                    self._count += 1
+                if index >= self._count:
+                    return
+                found = self._recent[max(index - self._count, -len(self._recent))]
+            yield found
+
+
+class _Again:
+    """Anything that can be iterated afresh for each epoch, such as PyTorch's `DataLoader`."""
+
+    def __init__(self, batches: Any, seed: int) -> None:
+        self._batches, self._seed = batches, seed
+        self.length: int | None = None
+        with contextlib.suppress(TypeError):
+            self.length = len(batches)
+
+    def read(self, epoch: int, indices: Iterable[int]) -> Iterator[Any]:
+        def afresh() -> Iterator[Any]:
+            yield from self._batches
+
+        once = _Once(afresh(), hash((self._seed, epoch)) % 2**32, 1)
+        return once.read(0, indices)
+
+
+class _Draws:
+    """A state of NumPy's and Python's global generators."""
+
+    def __init__(self, *key: int) -> None:
+        seed = int(np.random.SeedSequence(key).generate_state(1)[0])
+        self._state: Any = np.random.RandomState(seed).get_state(), random.Random(seed).getstate()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with _global_draws:
+            self._swap()
+            try:
+                yield
+            finally:
+                self._swap()
+
+    def _swap(self) -> None:
+        own, self._state = self._state, (np.random.get_state(), random.getstate())
+        np.random.set_state(own[0])
+        random.setstate(own[1])
+
+
+def _seeded(*key: int) -> contextlib.AbstractContextManager[None]:
+    return _Draws(*key).in_use()
+
+
+def _item(dataset: Any, key: tuple[int, ...], index: int) -> Any:
+    with _seeded(*key, 1):
+        return dataset[index]
+
+
+def _adopt(dataset: Any) -> None:
+    global _forked, _global_draws
+    _forked, _global_draws = dataset, threading.RLock()  # Another thread may have held the lock.
+
+
+def _forked_item(key: tuple[int, ...], index: int) -> Any:
+    return _item(_forked, key, index)
+
+
+def _in_order(
+    pool: Any, make: Callable[..., Any], jobs: Iterator[Any], ahead: int
+) -> Iterator[Any]:
+    with pool:
+        waiting = collections.deque(
+            pool.submit(make, *job) for job in itertools.islice(jobs, ahead)
+        )
+        while waiting:
+            waiting.extend(pool.submit(make, *job) for job in itertools.islice(jobs, 1))
+            yield waiting.popleft().result()
+
+
+def _as_arrays(batch: Any) -> Any:
+    """Lists of arrays become tuples, which is what `tf.data` takes for a nest."""
+    if isinstance(batch, dict):
+        return {name: _as_arrays(member) for name, member in batch.items()}
+    if isinstance(batch, tuple) or (isinstance(batch, list) and hasattr(batch[0], "shape")):
+        return tuple(map(_as_arrays, batch))
+    return batch.toarray() if hasattr(batch, "toarray") else np.asarray(batch)
+
+
+def _spec_of(*arrays: np.ndarray) -> tf.TensorSpec:
+    if not arrays[0].ndim or len({array.ndim for array in arrays}) > 1:
+        raise UsageError(
+            "Each member of a batch must be an array with a row for each example, but the first "
+            f"batches hold one with the shapes {[array.shape for array in arrays]}."
+        )
+    sizes = zip(*(array.shape[1:] for array in arrays), strict=True)
+    dtype = tf.string if arrays[0].dtype.kind in "OSU" else arrays[0].dtype
+    return tf.TensorSpec([None, *(s[0] if len(set(s)) == 1 else None for s in sizes)], dtype)
+
+
+def _checked(array: np.ndarray, spec: tf.TensorSpec) -> np.ndarray:
+    if not spec.shape.is_compatible_with(array.shape):
+        raise UsageError(
+            f"A batch has a member of shape {array.shape}, where the first two had {spec.shape}. "
+            "If its sizes vary, let the first two batches differ in them."
+        )
+    return array
