@@ -18,7 +18,7 @@ def ratio(workload, *forms, accumulates):
     pair = [
         arena.Contestant("forms", workload.name, form=f, accumulates=accumulates) for f in forms
     ]
-    losses = [[own.train(workload.updates)["loss"] for _ in range(2)][0] for own in pair]  # noqa: RUF015
+    losses = [own.train(workload.updates)["loss"] for own in pair]
     if abs(losses[0] / losses[1] - 1) > 5e-3:
         raise SystemExit(f"{forms} did different work on {workload.name}: {losses}")
     arena.take_turns(pair, workload.updates, rounds=15)

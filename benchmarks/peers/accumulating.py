@@ -7,13 +7,7 @@ import workloads
 
 class Accumulating:
     def __init__(self, workload, jit):
-        runtime_settings.apply()
-        cpu = tf.config.list_physical_devices("CPU")[0]
-        parts = [tf.config.LogicalDeviceConfiguration()] * workloads.REPLICAS
-        tf.config.set_logical_device_configuration(cpu, parts)
-        threads = runtime_settings.divide_cores(workloads.REPLICAS)
-        tf.config.threading.set_intra_op_parallelism_threads(threads)
-        self.strategy = tf.distribute.MirroredStrategy([f"/CPU:{n}" for n in range(len(parts))])
+        self.strategy = runtime_settings.mirrored(workloads.REPLICAS)
         self.workload = workload
         self.jit = jit
         self.loss = workloads.keras_loss(workload, reduction=None)

@@ -210,7 +210,7 @@ def adversarial_training():
 
 
 def q_learning():
-    """The targets come from the same network outside the tape, so no gradient flows through them."""
+    """The targets come from the same network outside the tape, so they have no gradient."""
 
     class Learner(keras.Sequential):
         def train_step(self, data):

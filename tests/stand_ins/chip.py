@@ -44,6 +44,8 @@ def install(strategy):
 
     def create_variable(*arguments, **options):
         variable = create(*arguments, **options)
+        # An eager write finds each copy by its device, and here all are on one CPU.
+        variable._packed_variable._devices = list(extended.worker_devices)
         variables[id(variable._packed_variable.packed_handle)] = variable
         return variable
 
