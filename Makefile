@@ -6,7 +6,7 @@ PYTEST := -m pytest -n auto --maxprocesses=4 --dist=worksteal
 CLIENTS := $(VENV)-clusters
 export CLUSTER_PROGRAMS ?= $(abspath $(CLIENTS))/bin
 
-.PHONY: clusters install demo quick test tpu-compiler gpu-compiler test-oldest test-libtpu lint benchmark
+.PHONY: clusters install demo quick test tpu-compiler gpu-compiler pretrained test-oldest test-libtpu lint benchmark
 
 install: $(VENV)/installed
 
@@ -19,10 +19,10 @@ demo: install
 	$(BIN)/dist-train train --task=digits --cpu_devices=2
 
 quick: install
-	$(BIN)/python $(PYTEST) -m "not slow"
+	$(BIN)/python $(PYTEST) -m "not slow and not extras"
 
 test: install
-	$(BIN)/python $(PYTEST) -m "not libtpu"
+	$(BIN)/python $(PYTEST) -m "not libtpu and not extras"
 
 # Apart from the others, since the package index that CI uses does not serve libtpu.
 test-libtpu: tpu-compiler $(VENV)-tpu/installed
@@ -48,20 +48,31 @@ $(CLIENTS)/installed:
 		kubernetes-server=1.34 kubernetes-client=1.34 etcd google-cloud-sdk=588
 	touch $@
 
-# TensorFlow 2.20 is the oldest that we support, and the newest that TPUs get.
+# TensorFlow 2.20 is the oldest that we support, and the newest that TPUs get. Keras 3.15 is the
+# oldest too, and the newest that KerasHub takes, so the extras are tested here.
 $(VENV)-oldest/tensorflow: constraints.txt
 	$(PYTHON) -m venv $(@D)
-	grep -v -e '^tensorflow==' -e '^tensorboard==' constraints.txt > $(@D)/constraints.txt
-	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt "tensorflow==2.20.*"
+	grep -v -e '^tensorflow==' -e '^tensorboard==' -e '^keras==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt "tensorflow==2.20.*" "keras==3.15.1"
 	touch $@
 
 # Both installs write the package's metadata into the checkout, so this one waits for the other.
 $(VENV)-oldest/installed: pyproject.toml $(VENV)-oldest/tensorflow | $(VENV)/installed
-	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt -e ".[test]" "tensorflow==2.20.*"
+	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt -e ".[test,hub,wandb]" mlflow "tensorflow==2.20.*"
 	touch $@
 
-test-oldest: $(VENV)-oldest/installed
-	$(VENV)-oldest/bin/python $(PYTEST) -m core
+# The recipes' weights, fetched beforehand since the tests reach no network.
+pretrained: $(VENV)-oldest/pretrained/fetched
+
+$(VENV)-oldest/pretrained/fetched: | $(VENV)-oldest/installed
+	for model in distilbert/distilgpt2 timm/resnet18.a1_in1k; do \
+		$(VENV)-oldest/bin/hf download --quiet $$model --local-dir $(@D)/$${model#*/} \
+			--include '*.json' --include merges.txt --include model.safetensors || exit; \
+	done
+	touch $@
+
+test-oldest: pretrained
+	$(VENV)-oldest/bin/python $(PYTEST) -m "core or extras"
 
 lint: install
 	$(BIN)/ruff check .

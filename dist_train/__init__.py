@@ -12,6 +12,7 @@ from dist_train.config import Config, defaults
 from dist_train.errors import DivergedError, Interrupted, StorageError, UsageError
 from dist_train.hooks import EarlyStopping, Event
 from dist_train.task import Objective, Task
+from dist_train.task.planned import total_steps
 
 if TYPE_CHECKING:
     from dist_train import data
@@ -39,6 +40,7 @@ __all__ = [
     "fit",
     "scope",
     "sweep",
+    "total_steps",
 ]
 
 _HOMES = {

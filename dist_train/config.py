@@ -174,9 +174,17 @@ class Config:
     self_check: bool = setting(
         True, "Test on a few examples that the losses and metrics survive cutting a batch", bool
     )
+    trackers: str | None = setting(
+        None,
+        "Where records also go: mlflow, wandb, or mlflow,wandb",
+        str,
+        pattern=r"\s*(mlflow|wandb)(\s*,\s*(mlflow|wandb))?\s*",
+    )
     quiet: bool = setting(False, "Print warnings only", bool)
 
     def __post_init__(self) -> None:
+        if isinstance(self.trackers, list | tuple | set):
+            object.__setattr__(self, "trackers", ",".join(map(str, self.trackers)) or None)
         check_settings(self)
         if self.seed >= 2**32:
             raise UsageError(f"seed={self.seed} is too large. Use one below 2**32.")

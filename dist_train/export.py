@@ -2,47 +2,101 @@
 
 import contextlib
 import os
-import tempfile
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from dist_train.data.sources import as_source
 from dist_train.engine import ema as averages
 from dist_train.errors import UsageError, suggest
-from dist_train.model import paths
+from dist_train.model import paths, preprocessing
 from dist_train.model.supervised import takes_training
 from dist_train.runner import Runner
 from dist_train.storage import files
 from dist_train.storage.workdir import storage_errors
 
+_ADAPTER, _WEIGHTS = ".lora.h5", ".weights.h5"
 
-def export(runner: Runner, to: str, *, ema: bool = False, part: str | None = None) -> None:
-    """Writes a `.keras` file, or a SavedModel folder for any other name.
 
-    With `ema`, the weights' moving averages are written. The runner keeps its live weights.
+def export(
+    runner: Runner,
+    to: str,
+    *,
+    ema: bool = False,
+    part: str | None = None,
+    trainable_only: bool = False,
+    with_preprocessing: bool = False,
+) -> None:
+    """Writes a `.keras` or `.weights.h5` file, or a SavedModel folder for any other name.
+
+    Args:
+        ema: Write the weights' moving averages. The runner keeps its live weights.
+        part: The path of a part of the model, to write in place of the whole.
+        trainable_only: Write only the layers that train, to `.weights.h5`, or a KerasHub
+            backbone's LoRA adapter, to `.lora.h5`.
+        with_preprocessing: Have a SavedModel take raw input through the model's preprocessor.
     """
-    model = _choose(runner.task.model, part)
-    with averages.swapped_in(runner.engine.state) if ema else contextlib.nullcontext():
-        _write(runner, model, to)
-
-
-def _write(runner: Runner, model: Any, to: str) -> None:
-    to = files.absolute(to)
-    with storage_errors(to):
-        files.makedirs(to.rpartition("/")[0] or "/")
-    if not to.endswith(".keras"):
-        _saved_model(model, _input_spec(runner, model), to)
-        return
-    if not isinstance(model, keras.Model):
+    model, to = _choose(runner.task.model, part), files.absolute(to)
+    is_file = to.endswith((".keras", _WEIGHTS, _ADAPTER))
+    if is_file and not isinstance(model, keras.Model):
         raise UsageError(
-            f"A {type(model).__name__} is not a keras.Model, so it has no .keras form. Leave "
+            f"A {type(model).__name__} is not a keras.Model, so Keras has no file for it. Leave "
             "that ending off --to, for a SavedModel."
         )
-    with tempfile.TemporaryDirectory() as folder, storage_errors(to):
-        model.save(os.path.join(folder, "model.keras"))
-        files.write(to, files.read(os.path.join(folder, "model.keras")))
+    if trainable_only and not to.endswith((_WEIGHTS, _ADAPTER)):
+        raise UsageError(f"trainable_only writes a file that ends in {_ADAPTER} or {_WEIGHTS}.")
+    if with_preprocessing and not preprocessing.of(model):
+        raise UsageError(
+            "with_preprocessing needs a model with a preprocessor, as KerasHub's have."
+        )
+    with averages.swapped_in(runner.engine.state) if ema else contextlib.nullcontext():
+        if not is_file:
+            _saved_model(runner, model, to, with_preprocessing)
+            return
+        with storage_errors(to), files.replacing(to) as path:
+            _keras_file(model, path, trainable_only)
+
+
+def named_outputs(model: Any, outputs: Any) -> dict[str, Any]:
+    """The flat outputs, each by its key, by the name that the user gave it, or by a number."""
+    return dict(zip(_output_names(model, outputs), tf.nest.flatten(outputs), strict=True))
+
+
+def _output_names(model: Any, outputs: Any) -> list[str]:
+    if isinstance(outputs, Mapping):
+        found = keras.tree.flatten_with_path(dict(sorted(outputs.items())))
+        return ["_".join(map(str, path)) for path, _ in found]
+    count, layers = len(tf.nest.flatten(outputs)), {v.name: v for v in paths.layers(model).values()}
+    declared = getattr(model, "output_names", None) or []
+    if isinstance(model, keras.Sequential) and model.layers:
+        declared = [model.layers[-1].name]
+    chosen = [name for name in declared if name in layers and paths.is_named(layers[name])]
+    return chosen if len(set(chosen)) == count else [f"output_{n}" for n in range(count)]
+
+
+def _keras_file(model: keras.Model, path: str, trainable_only: bool) -> None:
+    if path.endswith(".keras"):
+        model.save(path)
+    elif path.endswith(_ADAPTER):
+        backbone = getattr(model, "backbone", model)
+        adapted = [v for v in paths.layers(backbone).values() if getattr(v, "lora_enabled", False)]
+        if not (adapted and hasattr(backbone, "save_lora_weights")):
+            raise UsageError(
+                f"Only a KerasHub backbone with LoRA has a {_ADAPTER}. Use {_WEIGHTS}."
+            )
+        if others := [v.path for v in model.trainable_weights if "lora_kernel" not in v.name]:
+            raise UsageError(
+                f"{others[0]} trains too, and an adapter's file cannot hold it. Use {_WEIGHTS}."
+            )
+        backbone.save_lora_weights(path)
+    else:
+        layers = paths.layers(model).values() if trainable_only else ()
+        skipped = [layer for layer in layers if not layer.trainable_weights]
+        skipped += [v for v in vars(model).values() if isinstance(v, keras.optimizers.Optimizer)]
+        keras.saving.save_weights(model, path, objects_to_skip=skipped)
 
 
 def _choose(model: Any, part: str | None) -> Any:
@@ -60,44 +114,92 @@ def _choose(model: Any, part: str | None) -> Any:
 
 
 def _input_spec(runner: Runner, model: Any) -> Any:
-    """The form of `x` in the data, or the declared input of a model that objectives call."""
-    format = runner.engine.pipeline.format
-    if runner.task.objectives or model is not runner.task.model:
-        declared = getattr(model, "inputs", None)
-        if declared:
-            inputs = declared[0] if len(declared) == 1 else model.input
-            return tf.nest.map_structure(lambda i: tf.TensorSpec(i.shape, i.dtype), inputs)
-    batch = tf.nest.pack_sequence_as(
-        format.spec, runner.engine.pipeline.specs()[: len(tf.nest.flatten(format.spec))]
-    )
-    inputs = batch[0] if isinstance(batch, tuple) else batch
-    return tf.nest.map_structure(lambda s: tf.TensorSpec([None, *s.shape[1:]], s.dtype), inputs)
+    """The form of `x` in the data, with the names and the free sizes that the model declares."""
+    pipeline, declared = runner.engine.pipeline, getattr(model, "inputs", None) or []
+    if declared and (runner.task.objectives or model is not runner.task.model):
+        inputs = declared[0] if len(declared) == 1 else model.input
+        specs = tf.nest.map_structure(lambda i: tf.TensorSpec(i.shape, i.dtype), inputs)
+    else:
+        form = pipeline.format.spec
+        batch = tf.nest.pack_sequence_as(form, pipeline.specs()[: len(tf.nest.flatten(form))])
+        specs = batch[0] if isinstance(batch, tuple) else batch
+
+    def finish(path: tuple[Any, ...], spec: tf.TensorSpec) -> tf.TensorSpec:
+        shape, name = tf.TensorShape([None, *spec.shape[1:]]), None
+        if path and isinstance(path[-1], str):
+            name = "_".join(map(str, path))
+            own = next((each for each in declared if each.name == path[-1]), None)
+        else:
+            own = (
+                declared[path[0] if path else 0]
+                if len(declared) == len(tf.nest.flatten(specs))
+                else None
+            )
+            if own is not None and not re.fullmatch(r"(keras_tensor|input_layer)(_\d+)?", own.name):
+                name = own.name
+        if own is not None and shape.is_compatible_with(own.shape):
+            shape = shape.most_specific_compatible_shape(own.shape)
+        return tf.TensorSpec(shape, spec.dtype, name)
+
+    flat = keras.tree.flatten_with_path(specs)
+    return keras.tree.pack_sequence_as(specs, [finish(*pair) for pair in flat])
 
 
-def _saved_model(model: Any, spec: Any, to: str) -> None:
+def _raw_spec(runner: Runner) -> Any:
+    """The form of `x` before the preprocessor. Text is a string for each example."""
+    x = preprocessing.raw_input(as_source(runner.task.train_data), "train_data")
+    batched = runner.engine.pipeline.format.batched
+
+    def free(spec: tf.TensorSpec) -> tf.TensorSpec:
+        return tf.TensorSpec([None, *spec.shape[batched:]], spec.dtype)
+
+    return tf.nest.map_structure(free, x)
+
+
+def _saved_model(runner: Runner, model: Any, to: str, with_preprocessing: bool) -> None:
     if os.path.isfile(to):
         raise UsageError(f"{to} is a file. Name a new folder for a SavedModel, or a .keras file.")
     if files.listdir(to) and not files.exists(files.join(to, "saved_model.pb")):
         raise UsageError(f"{to} holds other files. Name a new folder, or a .keras file.")
     options = {"training": False} if takes_training(model) else {}
+
+    def serve(inputs: Any) -> Any:
+        if with_preprocessing:
+            inputs = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(inputs))[0]
+        return model(inputs, **options)
+
+    def named(inputs: Any) -> dict[str, tf.Tensor]:
+        return named_outputs(model, archive.serve(inputs))
+
     archive = tf.Module()
-    archive.serve = tf.function(lambda inputs: model(inputs, **options), input_signature=[spec])
-    archive.__call__ = archive.serve
-    traced = archive.serve.get_concrete_function()
-    archive.held = list(traced.variables)
-    # Lookup tables are resources that no variable list holds.
-    archive.tables = [
-        value
-        for layer in paths.layers(model).values()
-        for value in vars(layer).values()
-        if isinstance(value, tf.saved_model.experimental.TrackableResource)
-    ]
+    spec = _raw_spec(runner) if with_preprocessing else _input_spec(runner, model)
+    archive.serve = archive.__call__ = tf.function(serve, input_signature=[spec])
+    signature = tf.function(named, input_signature=[spec], autograph=False).get_concrete_function()
+    archive.held = list(signature.variables)
+    archive.tables = _resources([model, getattr(model, "preprocessor", None)])
     is_new = not files.listdir(to)
     with storage_errors(to):
+        files.makedirs(to.rpartition("/")[0] or "/")
         try:
             with files.tensorflow_errors(to):
-                tf.saved_model.save(archive, to, signatures=traced)
+                tf.saved_model.save(archive, to, signatures=signature)
         except OSError:
             if is_new:  # Half an export would be taken for someone else's files next time.
                 files.remove_tree(to)
             raise
+
+
+def _resources(roots: list[Any]) -> list[Any]:
+    """Lookup tables and the like, which no list of variables holds, however deep they lie."""
+    found = {}
+    for _, part in paths.walk(roots):
+        own = [] if paths.is_variable(part) else tf.nest.flatten(list(vars(part).values()))
+        for value in own:
+            is_resource = isinstance(value, tf.saved_model.experimental.TrackableResource)
+            below = (
+                tf.train.TrackableView(value).descendants() if isinstance(value, tf.Module) else ()
+            )
+            for each in [value] * is_resource + list(below):
+                if isinstance(each, tf.saved_model.experimental.TrackableResource):
+                    found[id(each)] = each
+    return list(found.values())

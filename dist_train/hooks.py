@@ -18,6 +18,8 @@ _DIRECTION = re.compile(
     r"|ppl|nll|kld?|wer|cer|huber|poisson|log_?cosh|false_(?:pos|neg)[a-z]*)[0-9]*(?![a-z0-9])"
 )
 
+KINDS = ("train", "eval", "epoch")  # The events that every hook gets.
+
 
 @dataclasses.dataclass(frozen=True)
 class Event:
@@ -27,7 +29,8 @@ class Event:
 
     Attributes:
         kind: `train` after a training record, `eval` after an evaluation, or `epoch` when
-            an epoch has ended, after its records.
+            an epoch has ended, after its records. `log` comes after `runner.log`, and only to
+            a hook whose attribute `kinds` names it.
         step: Updates so far.
         epoch: Finished epochs so far.
         metrics: The record's loss and metrics. Empty for `epoch`.
@@ -42,6 +45,12 @@ class Event:
 # A hook runs eagerly, and may call `runner.stop()` or `runner.rebuild()`. One that has
 # `get_state()` and `set_state(state)` has its state, which must be JSON, checkpointed.
 Hook = Callable[[Any, Event], object]
+
+
+def kinds_of(hook: Hook) -> Sequence[str]:
+    """The events that a hook gets. Its `kinds` can only add to those that every hook gets."""
+    own = getattr(hook, "kinds", ())
+    return (*KINDS, *own) if isinstance(own, tuple | list | set | frozenset) else KINDS
 
 
 def sign(monitor: str, mode: str) -> int:
@@ -74,6 +83,11 @@ def read_score(metrics: Mapping[str, Any], monitor: str) -> float:
 class EarlyStopping:
     """Stops a run after `patience` evaluations in a row that gain no more than `min_delta`."""
 
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """A subclass's own `__call__` may not know this kind."""
+        return ("log",) * (type(self).__call__ is EarlyStopping.__call__)
+
     def __init__(
         self, monitor: str = "loss", patience: int = 3, min_delta: float = 0.0, mode: str = "auto"
     ) -> None:
@@ -86,7 +100,7 @@ class EarlyStopping:
         self._waited = 0
 
     def __call__(self, runner: Any, event: Event) -> None:
-        if event.kind != "eval":
+        if event.kind not in ("eval", "log") or self.monitor not in event.metrics:
             return
         cost = self._sign * read_score(event.metrics, self.monitor)
         if math.isfinite(cost) and (self._lowest is None or cost < self._lowest - self.min_delta):
@@ -94,7 +108,8 @@ class EarlyStopping:
             return
         self._waited += 1
         if self._waited >= self.patience:
-            runner.stop()
+            times = f"{self._waited} evaluation{'s' * (self._waited != 1)}"
+            runner.stop(f"{self.monitor} made no gain in {times}")
 
     def get_state(self) -> dict[str, Any]:
         return {"lowest": self._lowest, "waited": self._waited}
@@ -115,6 +130,11 @@ class HookList:
         for name, hook in self._stateful().items():
             if name in states:
                 hook.set_state(states[name])
+
+    @property
+    def may_log(self) -> bool:
+        """Whether any of them could call `runner.log`."""
+        return any(type(hook) is not EarlyStopping for hook in self.hooks)
 
     def states(self) -> dict[str, Any]:
         states = {name: hook.get_state() for name, hook in self._stateful().items()}

@@ -12,11 +12,13 @@ from dist_train.compat import cleanup, draws
 from dist_train.config import HARDWARE, Config, merge
 from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import group_of
+from dist_train.engine import ema as averages
+from dist_train.engine import predictor
 from dist_train.engine.engine import Engine
 from dist_train.errors import UsageError
 from dist_train.hooks import Hook
 from dist_train.host import console
-from dist_train.storage import checkpoint
+from dist_train.storage import checkpoint, records
 from dist_train.storage.workdir import Workdir
 from dist_train.task import Task, loading
 from dist_train.task import params as parameters
@@ -90,6 +92,7 @@ class Runner:
             n: v for n, v in described["config"].items() if n not in (*HARDWARE, "collective")
         }
         own: dict[str, Any] = {"workdir": None, "profile_steps": None, "allow_changes": True}
+        own["trackers"] = None
         runner = cls.__new__(cls)
         runner._set_up(Config(**merge(inherited, settings) | own), None)
         with runner._generators.in_use():
@@ -129,6 +132,11 @@ class Runner:
         return Schedule(self.config).is_complete(self._run.progress)
 
     @property
+    def is_chief(self) -> bool:
+        """Whether this is the worker that writes the workdir."""
+        return self._group.is_chief
+
+    @property
     def weights(self) -> dict[str, Any]:
         """The model's variables by path, in the order that `rebuild` takes them."""
         return dict(self.engine.built.weights)
@@ -157,16 +165,44 @@ class Runner:
         finally:
             self._controller = None
 
-    def evaluate(self, data: Any = None) -> dict[str, Any]:
-        """Returns the loss and metrics on `data`, or on the task's `eval_data`."""
-        with self._working():
+    def evaluate(self, data: Any = None, *, ema: bool = False) -> dict[str, Any]:
+        """Returns the loss and metrics on `data`, or on the task's `eval_data` and `eval_sets`.
+
+        With `ema`, it scores the weights' moving averages, and leaves the live weights alone.
+        """
+        with self._working(), self._averages(ema):
             scores = self.engine.evaluate(data, should_stop=lambda: False)
         assert scores is not None
         return scores
 
-    def stop(self) -> None:
+    def predict(self, data: Any = None, *, ema: bool = False) -> Any:
+        """The model's outputs on `data` or the task's `predict_data`, as arrays in its order."""
+        return predictor.joined(list(self.predictions(data, ema=ema)))
+
+    def predictions(self, data: Any = None, *, ema: bool = False) -> Iterator[Any]:
+        """The same a few examples at a time, for data whose outputs do not fit in memory."""
+        data = self.task.predict_data if data is None else data
+        if data is None:
+            raise UsageError("The task has no predict_data. Add it, or name the data to predict.")
+        with self._averages(ema):
+            yield from self.engine.predictor.stream(data, self.engine.pipeline)
+
+    def log(self, scores: Mapping[str, float]) -> None:
+        """Records scores of your own at this step, wherever ours go. `monitor` can name them.
+
+        In a hook, the chief alone may call it. Anywhere else, every worker must.
+        """
+        checked = records.checked_scores(scores)
+        if self._controller:
+            self._controller.logged |= checked
+            return
+        controller = Controller(self._run, Schedule(self.config, self.step), self._files)
+        controller.logged = checked
+        controller.log(self)
+
+    def stop(self, reason: str = "a hook stopped it") -> None:
         """From a hook: ends the run at this step. A larger `steps` or `epochs` reopens it."""
-        self._run.progress.stopped_under = [self.config.steps, self.config.epochs]
+        self._run.stop(str(reason))
 
     def rebuild(
         self,
@@ -201,10 +237,13 @@ class Runner:
         """The time in which control is ours, and not the user's program's."""
         self._run.notices.compare(self.engine)
         try:
-            with self._generators.in_use():
+            with self._generators.in_use(), self.engine.built.length.known():
                 yield
         finally:
             self._run.notices.remember(self.engine)
+
+    def _averages(self, wanted: bool) -> contextlib.AbstractContextManager[None]:
+        return averages.swapped_in(self.engine.state) if wanted else contextlib.nullcontext()
 
     def _set_up(self, config: Config, strategy: tf.distribute.Strategy | None) -> None:
         if not isinstance(config, Config):

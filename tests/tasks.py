@@ -142,3 +142,23 @@ def blocking(marker: str = ""):
 
 def broken():
     return {}["the user's own mistake"]
+
+
+def two_ways():
+    """Named inputs and outputs, a lookup table, a frozen layer, and more than one set of data."""
+    random = np.random.default_rng(0)
+    inputs = [keras.Input((2,), name="size"), keras.Input((), dtype="int64", name="shop")]
+    shops = keras.layers.IntegerLookup(vocabulary=[5, 7], output_mode="one_hot")(inputs[1])
+    both = keras.layers.concatenate([inputs[0], shops])
+    shared = keras.layers.Dense(4, "tanh", name="shared", trainable=False)(both)
+    outputs = [keras.layers.Dense(n, name=name)(shared) for name, n in (("score", 1), ("kind", 3))]
+    x = random.normal(size=(21, 2)).astype("float32"), random.choice([5, 7, 9], 21)
+    y = tuple(random.normal(size=(21, n)).astype("float32") for n in (1, 3))
+    return dt.Task(
+        model=keras.Model(inputs, outputs),
+        optimizer=keras.optimizers.SGD(0.1),
+        loss="mse",
+        train_data=(x, y),
+        eval_sets={"few": tuple(tuple(column[:5] for column in part) for part in (x, y))},
+        predict_data=x,
+    )

@@ -2,11 +2,14 @@
 
 import json
 
+import h5py
 import numpy as np
 import pytest
+from helpers import config
 from processes import SMALL, TESTS, records, run
 
 import dist_train as dt
+from dist_train.export import export
 
 pytestmark = pytest.mark.slow
 
@@ -67,3 +70,35 @@ def test_eval_scores_the_latest_or_the_best(tmp_path, cli):
         printed = json.loads(cli("eval", workdir, f"--checkpoint={which}").splitlines()[0])
         assert printed == pytest.approx({name: record[name] for name in ("step", "loss", "mae")})
     assert "No checkpoint is named" in cli("eval", workdir, "--checkpoint=5", code=2)
+
+
+LOAD_BY_NAME = """
+import sys
+sys.modules["dist_train"] = None
+import keras, numpy as np, tensorflow as tf
+x = dict(np.load("x.npz"))
+out = tf.saved_model.load("saved").signatures["serving_default"](**x)
+model = keras.saving.load_model("before.keras")
+model.load_weights("heads.weights.h5", skip_mismatch=True)
+np.savez("out", **out, from_heads=model([x["size"], x["shop"]])[1])
+"""
+
+
+def test_an_export_keeps_its_names_and_may_hold_only_what_was_trained(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runner = dt.Runner(f"{TESTS}/tasks.py:two_ways", config(2, batch_size=8))
+    export(runner, "before.keras")
+    runner.train()
+    export(runner, "saved")
+    export(runner, "heads.weights.h5", trainable_only=True)
+    with h5py.File("heads.weights.h5") as file:
+        stored = []
+        file.visititems(lambda _, item: stored.append(getattr(item, "shape", None)))
+    assert sorted(filter(None, stored)) == [(1,), (3,), (4, 1), (4, 3)]
+    np.savez("x.npz", **dict(zip(("size", "shop"), runner.task.predict_data, strict=True)))
+    run(program=["-c", LOAD_BY_NAME], cwd=tmp_path)
+    out, (score, kind) = np.load("out.npz"), runner.predict()
+    for name, expected in {"score": score, "kind": kind, "from_heads": kind}.items():
+        np.testing.assert_allclose(out[name], expected, atol=1e-6)
+    with pytest.raises(dt.UsageError, match="Only a KerasHub backbone"):
+        export(runner, "a.lora.h5", trainable_only=True)

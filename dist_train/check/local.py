@@ -94,7 +94,7 @@ def _run(findings: Findings, engine: Engine, cursor: Cursor) -> None:
         findings.ok(
             "updates", f"{cursor.step} made, with a mean loss of {window.losses()['loss']:.4g}"
         )
-    if engine.built.eval_pipeline:
+    if engine.can_evaluate:
         engine.evaluate(None, should_stop=lambda: True)
     assert engine.train_loop
     traces = [

@@ -76,8 +76,8 @@ def _compile_all(
     findings: Findings, engine: Engine, target: compiler.Target, compiles: bool
 ) -> None:
     pipelines = {"training": engine.pipeline}
-    if source := engine.built.eval_pipeline:
-        pipelines["evaluation"] = engine.evaluator.arrange(source, engine.pipeline)
+    for name, source in engine.built.eval_pipelines.items():
+        pipelines[f"evaluation {name}".strip()] = engine.evaluator.arrange(source, engine.pipeline)
     if compiles and not (compiles := compiler.is_installed(target.platform)):
         findings.note(
             "compiler",

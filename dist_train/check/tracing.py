@@ -51,7 +51,7 @@ def build(
         group = WorkerGroup(strategies.create(Config(cpu_devices=traced)), device_policy.GPU)
     engine = Engine(BuiltTask(function, params, dataclasses.replace(config, **changes), group))
     if target.is_pod:
-        for pipeline in filter(None, (engine.pipeline, engine.built.eval_pipeline)):
+        for pipeline in (engine.pipeline, *engine.built.eval_pipelines.values()):
             tpu_limits.check_data(pipeline, on_pod=True)
     return engine
 

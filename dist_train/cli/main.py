@@ -31,6 +31,7 @@ COMMANDS = {
         training.run,
     ),
     "eval": Command("Score a run's checkpoint", training.EVAL, training.evaluate),
+    "predict": Command("Write a run's predictions to a file", training.PREDICT, training.predict),
     "export": Command(
         "Write a run's model as .keras or SavedModel", training.EXPORT, training.export
     ),
@@ -52,10 +53,12 @@ COMMANDS = {
     "logs": Command("Print a launched run's logs", launching.LOGS, launching.logs),
     "stop": Command("Make a run save and stop", launching.STOP, launching.stop),
     "report": Command(
-        "Write an HTML page about a run or a sweep", training.REPORT, training.report
+        "Write an HTML page about a run or a sweep, or that compares runs",
+        training.REPORT,
+        training.report,
     ),
 }
-_WORKING = ("train", "run", "sweep", "launch", "check", "selftest", "export", "eval")
+_WORKING = ("train", "run", "sweep", "launch", "check", "selftest", "export", "eval", "predict")
 _HELP = {"--help", "-h", "-help", "--helpfull", "--helpshort", "help"}
 
 

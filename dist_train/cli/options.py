@@ -74,7 +74,8 @@ def parse(options: Mapping[str, Option], arguments: Sequence[str]) -> dict[str, 
     """The flags that `arguments` gives, and no defaults."""
     values, expanded = define(options), flagfile.expand(arguments)
     _check_values(options, expanded)
-    if len({each for each in arguments if each.startswith("--workdir=")}) > 1:
+    takes_one = "workdir" in options and options["workdir"].kind
+    if takes_one and len({each for each in arguments if each.startswith("--workdir=")}) > 1:
         raise UsageError("--workdir is given twice. Give one.")
     try:
         stray = values(["dist-train", *expanded])[1:]

@@ -1,5 +1,6 @@
 """The commands that train a task or use what it learned."""
 
+import collections
 import dataclasses
 import importlib
 import json
@@ -44,10 +45,17 @@ _ONE_TIME = ("allow_changes", "profile_steps", "quiet")
 TRAIN = _TASK | options.of_fields(Config)
 RUN = options.of_fields(Config)
 EVAL = _STORED | options.of_fields(Config, _SCORING)
+EVAL["ema"] = options.switch("Use the optimizer's moving averages of the weights")
+PREDICT = EVAL | {
+    "to": options.text("A .npz, .csv or .jsonl file"),
+    "eval_set": options.text("One of the task's eval_sets, or eval_data. Unset: its predict_data"),
+}
 EXPORT = _STORED | {
-    "to": options.text("A .keras file, or a folder for a SavedModel"),
+    "to": options.text("A .keras, .weights.h5 or .lora.h5 file, or a folder for a SavedModel"),
     "ema": options.switch("Write the optimizer's moving averages of the weights"),
     "part": options.text("Write this part of the model, such as generator"),
+    "trainable_only": options.switch("Write only what was trained, such as LoRA's adapter"),
+    "with_preprocessing": options.switch("Have a SavedModel take raw text or images"),
 }
 SWEEP = TRAIN | {
     "grid": options.Option("A parameter or config field and its values, as name=1,2,3"),
@@ -65,7 +73,7 @@ SELFTEST = options.of_fields(Config, (*HARDWARE, "collective", "jit_compile")) |
     "to": options.text("The report", _SELFTEST_REPORT)
 }
 REPORT = {
-    "workdir": options.text("The run or sweep"),
+    "workdir": options.Option("The run or sweep. Several runs, or their parent, are compared"),
     "to": options.text("The page. Unset: report.html in the workdir"),
 }
 
@@ -110,9 +118,32 @@ def evaluate(given: dict[str, Any]) -> None:
     runner = _open(given, {name: value for name, value in given.items() if name in _SCORING})
     from dist_train.storage.records import finite
 
-    scores = {"step": runner.step, **runner.evaluate()}
+    scores = {"step": runner.step, **runner.evaluate(ema=given.get("ema", False))}
     if hardware.worker_index() == 0:
         print(json.dumps(finite(scores)))
+
+
+def predict(given: dict[str, Any]) -> None:
+    options.require(given, "to")
+    from dist_train.storage import predictions
+
+    predictions.check_name(given["to"])
+    runner = _open(given, {name: value for name, value in given.items() if name in _SCORING})
+    from dist_train.export import named_outputs
+
+    task, name = runner.task, given.get("eval_set")
+    sets = {
+        n: v for n, v in {"eval_data": task.eval_data, **task.eval_sets}.items() if v is not None
+    }
+    if (name is None and task.predict_data is None) or (name and name not in sets):
+        cause = f"The task has no set {name!r}" if name else "The task has no predict_data"
+        raise UsageError(f"{cause}. Name a set with --eval_set. {errors.suggest(name or '', sets)}")
+    parts = runner.predictions(sets.get(name), ema=given.get("ema", False))
+    if runner.is_chief:
+        count = predictions.write(given["to"], (named_outputs(task.model, part) for part in parts))
+        console.say(f"Wrote {count:,} predictions of step {runner.step} to {given['to']}.")
+    else:
+        collections.deque(parts, maxlen=0)
 
 
 def export(given: dict[str, Any]) -> None:
@@ -120,7 +151,8 @@ def export(given: dict[str, Any]) -> None:
     runner = _open(given, {"cpu_devices": 1, "quiet": True})
     from dist_train.export import export as write
 
-    write(runner, given["to"], ema=given.get("ema", False), part=given.get("part"))
+    how = given.keys() & {"ema", "part", "trainable_only", "with_preprocessing"}
+    write(runner, given["to"], **{name: given[name] for name in how})
     console.say(f"Wrote step {runner.step} to {given['to']}.")
 
 

@@ -72,6 +72,9 @@ def main() -> None:
     python = environment_for(bundle)
     paths = [os.path.join(bundle, "lib"), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    if os.path.exists(os.path.join(bundle, "commit.txt")):
+        with open(os.path.join(bundle, "commit.txt")) as file:
+            os.environ["DIST_TRAIN_COMMIT"] = file.read()
     os.chdir(os.path.join(bundle, "code"))
     if sys.argv[1:]:
         os.execv(python, [python, "-m", *sys.argv[1:]])

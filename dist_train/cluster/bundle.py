@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from dist_train.cluster.launch import Launch
 from dist_train.cluster.process import PACKAGE
 from dist_train.errors import UsageError
+from dist_train.host import provenance
 from dist_train.storage import files
 
 DEPENDENCIES = (
@@ -92,6 +93,8 @@ class Bundle:
             tar.addfile(folder)
             for name, path in sorted(members.items()):
                 _add(tar, name, files.read(path), os.access(path, os.X_OK))
+            if commit := provenance.commit(code):
+                _add(tar, "commit.txt", commit.encode(), False)
             if launch.settings.installs:
                 _add(tar, "requirements.txt", requirements(launch).encode(), False)
         return cls(gzip.compress(archive.getvalue(), mtime=0))

@@ -2,10 +2,16 @@
 
 import time
 
+from dist_train.storage.records import describe_best
 from dist_train.storage.workdir import Workdir
 
 
 def run_summary(workdir: Workdir) -> str:
+    best = [workdir, *workdir.calls()][-1].last_status().get("best")
+    return how_it_stands(workdir) + (f". {describe_best(best)}." if best else "")
+
+
+def how_it_stands(workdir: Workdir) -> str:
     """One line that starts with running, finished, stopped, diverged, failed, dead or new."""
     status, live = workdir.last_status(), workdir.is_live()
     state = status.get("state", "new")
@@ -17,10 +23,12 @@ def run_summary(workdir: Workdir) -> str:
     if calls := workdir.calls():
         parts.append(f"in call {len(calls)} of fit")
         status = calls[-1].last_status() | status
+    is_early = state == "finished" and status.get("step", 0) < (status.get("last_step") or 0)
+    parts += ["early"] * is_early
     if "step" in status:
         parts.append(
             f"at step {status['step']}"
-            + (f" of {status['last_step']}" if status.get("last_step") else "")
+            + (f" of {status['last_step']}" if status.get("last_step") and not is_early else "")
         )
     if status.get("loss") is not None:
         parts.append(f"with loss {status['loss']:.4g}")
@@ -29,4 +37,5 @@ def run_summary(workdir: Workdir) -> str:
         parts.append(
             f"(process {status['pid']} on {status['host']}, last heard from {age:.0f} s ago)"
         )
-    return " ".join(parts)
+    ending = status.get("ending") if state == "finished" else None
+    return " ".join(parts) + (f", since {ending}" if ending else "")

@@ -27,7 +27,7 @@ def mirrored_strategy(devices: Sequence[str], keys_from: int) -> tf.distribute.S
 def make_a_number(variable: tf.Variable) -> None:
     """Lets `float` and `int` take a distributed variable, as callbacks expect of a rate."""
     if variable.shape.rank == 0 and not hasattr(type(variable), "__float__"):
-        variable.__class__ = _as_number(type(variable))
+        variable.__class__ = _as_number(variable.__class__)
 
 
 @functools.cache

@@ -81,6 +81,15 @@ class ElementFormat:
                 internals.set_mask(tensors[index], mask)
         return tf.nest.pack_sequence_as(self.spec, tensors)
 
+    def lengths(self, leaves: Sequence[tf.Tensor]) -> tf.Tensor | None:
+        """Each example's real length, by the first input that has been padded."""
+        masks = zip(self._masked, leaves[self._count :], strict=False)
+        mask = next((mask for index, mask in masks if index < self._inputs), None)
+        if mask is None:
+            return None
+        steps = tf.reduce_any(mask, list(range(2, mask.shape.rank)))
+        return tf.reduce_sum(tf.cast(steps, tf.int64), 1)
+
     def sample(self, elements: Sequence[Any], rows: int) -> Leaves:
         """The leaves of a micro-batch of `rows` examples, which repeats `elements` as needed."""
         if self.varying or self.batched:

@@ -1,6 +1,7 @@
 """The processes that train one model together, and how their Python sides agree."""
 
 import functools
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -86,6 +87,17 @@ class WorkerGroup:
             add = tf.function(lambda v: self.strategy.reduce("SUM", v, None), autograph=False)
             self._sums[rows.size] = add
         return np.asarray(self._sums[rows.size](spread)).reshape(rows.shape)
+
+    def from_chief(self, value: Any) -> Any:
+        """The chief's `value`, which must be JSON, on every worker."""
+        if self.size == 1:
+            return value
+        text = json.dumps(value).encode() if value else b""
+        if not (length := int(self.gather([len(text)])[0, 0])):
+            return type(value)()
+        room = 2 ** max(8, length.bit_length())  # Few sizes, and so few functions.
+        sent = self.gather(np.frombuffer(text[:room].ljust(room), np.uint8))[0]
+        return json.loads(sent.astype(np.uint8).tobytes())
 
 
 @functools.cache

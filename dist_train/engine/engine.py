@@ -7,11 +7,13 @@ import tensorflow as tf
 
 from dist_train.compat import cleanup
 from dist_train.data.delivery import Reader
+from dist_train.data.pipeline import InputPipeline
 from dist_train.engine import autotune, ema, out_of_memory
 from dist_train.engine.evaluator import AroundBatch, Evaluator
 from dist_train.engine.loop import Loop
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.named_variables import NamedVariables
+from dist_train.engine.predictor import Predictor
 from dist_train.engine.step_builder import StepBuilder
 from dist_train.errors import UsageError
 from dist_train.model.built_task import BuiltTask
@@ -32,6 +34,7 @@ class Engine:
     Attributes:
         train_loop: The loop that made, or will make, the current update.
         is_warm: Whether the training loop has run, and so has been compiled.
+        last_logs: A compiled model's, from its last evaluation.
         is_whole: False after a failure in the middle of an update.
     """
 
@@ -48,6 +51,7 @@ class Engine:
         self.built, self.is_whole = built, True
         self.config, self.group = built.config, built.group
         self.pipeline = built.train_pipeline
+        self.last_logs: dict[str, Any] = {}
         self.metrics = MetricState(built)
         self.state = state = NamedVariables(built, self.metrics)
         self.tuned = tuned or autotune.TunedSettings(autotune.layout(self.config, self.group))
@@ -67,6 +71,7 @@ class Engine:
 
         self.builder = StepBuilder(built, self.optimizers)
         self.evaluator = Evaluator(built, self.metrics, self.builder, self.tuned)
+        self.predictor = Predictor(built, self.metrics)
         self.recut(self.pipeline.layout.micro_batches)
 
     def prepare(self, cursor: Cursor, planned_updates: int) -> None:
@@ -132,19 +137,32 @@ class Engine:
     def evaluate(
         self, data: Any, should_stop: Callable[[], bool], around_batch: AroundBatch | None = None
     ) -> dict[str, Any] | None:
-        """Scores `data`, or the task's own if it is `None`. Returns `None` if stopped."""
+        """Scores `data`, or all of the task's own if it is `None`. Returns `None` if stopped."""
         built = self.built
-        source = built.eval_pipeline if data is None else built.open(data, "The data", False)
-        if source is None:
+        scores: dict[str, Any] = {}
+        sets = built.eval_pipelines if data is None else {"": built.open(data, "The data", False)}
+        if not sets:
             raise UsageError("The task has no eval_data. Add it, or call evaluate(data).")
-        if built.prepare_evaluation(source):
-            self.metrics.take_in()
-        return out_of_memory.retry(
-            self,
-            lambda: self.evaluator.score(
-                self.evaluator.arrange(source, self.pipeline), should_stop, around_batch
-            ),
-        )
+        self.last_logs = {}
+        for name, source in sets.items():
+            if built.prepare_evaluation(source):
+                self.metrics.take_in()
+
+            def score(source: InputPipeline = source) -> Any:
+                pipeline = self.evaluator.arrange(source, self.pipeline)
+                return self.evaluator.score(pipeline, should_stop, around_batch)
+
+            if (own := out_of_memory.retry(self, score)) is None:
+                return None
+            scores |= _of_set(name, own)
+            self.last_logs |= _of_set(name, self.evaluator.last_logs)
+        return {"loss": scores.get(f"{next(iter(sets))}/loss")} | scores
+
+    def blank_scores(self) -> dict[str, Any]:
+        """Scores of nothing, for their names."""
+        own = self.evaluator.blank_scores()
+        sets = (_of_set(name, own) for name in self.built.eval_pipelines or [""])
+        return {"loss": 0.0} | {name: value for named in sets for name, value in named.items()}
 
     def recut(self, micro_batches: int) -> None:
         """Cuts updates into `micro_batches` from now on. The loop is traced again."""
@@ -164,11 +182,12 @@ class Engine:
             rate = [*self._own_optimizers, *self.optimizers][0].learning_rate()
         values = self.metrics.values() if self.built.task.is_compiled else self.metrics.take()
         scores = self.metrics.scores(window, values, training=True)
-        return scores if rate is None else scores | {"learning_rate": rate} | scores
+        ours = window.norms() | ({} if rate is None else {"learning_rate": rate})
+        return scores | ours | scores
 
     @property
     def can_evaluate(self) -> bool:
-        return self.built.eval_pipeline is not None
+        return bool(self.built.eval_pipelines)
 
     @property
     def scales_loss(self) -> bool:
@@ -219,3 +238,7 @@ class Engine:
             self._reader = self.pipeline.reader(cursor.epoch, cursor.position)
             self._reader_at = (cursor.epoch, cursor.position)
         return self._reader
+
+
+def _of_set(name: str, scores: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{name}/{key}" if name else key: value for key, value in scores.items()}

@@ -37,7 +37,7 @@ class Evaluator:
         self._metrics = metrics
         self._builder = builder
         self._tuned = tuned
-        self._own_pipelines: dict[int, InputPipeline] = {}
+        self._own_pipelines: dict[str, tuple[int, InputPipeline]] = {}
         self.loops: dict[Any, Loop] = {}
         self.last_logs: dict[str, Any] = {}  # Of a compiled model's last evaluation.
 
@@ -47,11 +47,11 @@ class Evaluator:
         if source.source.batch_size or source.source.joins:  # Its batches are the user's choice.
             count, size = -(-count * source.examples_per_update // size), source.examples_per_update
             count = count if self._built.is_cut else 1
-        if source is not self._built.eval_pipeline:
+        if source not in self._built.eval_pipelines.values():
             return source.arranged(count, size)
-        if count not in self._own_pipelines:
-            self._own_pipelines = {count: source.arranged(count, size)}
-        return self._own_pipelines[count]
+        if self._own_pipelines.get(source.name, (0,))[0] != count:
+            self._own_pipelines[source.name] = count, source.arranged(count, size)
+        return self._own_pipelines[source.name][1]
 
     def loop(self, pipeline: InputPipeline, reader: Reader) -> Loop:
         built, spec = self._built, tf.type_spec_from_value(reader.iterator)

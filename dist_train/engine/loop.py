@@ -88,6 +88,8 @@ class Loop:
             terms = {name: pair for name, pair in named if not name.startswith(LOG)}
             terms["(penalty)"] = stats.penalty, stats.counted
             window.add(analysis.objective.name, terms)
+            if analysis.reached:
+                window.add_norms(analysis.objective.name, stats.norm, stats.counted)
         return every
 
     def seconds_waited(self) -> float:

@@ -1,5 +1,6 @@
 """A run's tensors by name: what checkpoints hold and what a rebuild carries over."""
 
+import functools
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import keras_training
+from dist_train.engine import frozen
 from dist_train.engine.metric_state import MetricState
 from dist_train.errors import UsageError
 from dist_train.model import layers, paths
 from dist_train.model.built_task import BuiltTask
+from dist_train.storage.frozen_stores import Frozen
 from dist_train.update.optimizer import Optimizer
 
 WEIGHTS = "model/"
@@ -102,10 +105,29 @@ class NamedVariables:
         else:
             self._metrics.write(variable, value)
 
-    def snapshot(self) -> dict[str, Any]:
+    def frozen(self) -> dict[str, Frozen]:
+        """The weights that no update changes, if they are worth storing apart."""
+        built, group = self._built, self._group
+        changed = {id(v) for analysis in built.analyses for v in analysis.written}
+        changed |= {id(self.variables[weight]) for *_, weight in self._births.values()}
+        own = {
+            name: variable
+            for name, variable in self.variables.items()
+            if name.startswith(WEIGHTS) and id(variable) not in changed
+            if variable.dtype.is_numeric and not built.tracker.is_per_replica(variable)
+        }
+        if sum(v.shape.num_elements() * v.dtype.size for v in own.values()) < frozen.LEAST_BYTES:
+            return {}
+        return {
+            name: Frozen(frozen.fingerprint(variable, group), functools.partial(self.read, name))
+            for name, variable in own.items()
+        }
+
+    def snapshot(self, without: Container[str] = ()) -> dict[str, Any]:
         births = {name: own.births[n] for name, (own, n, _) in self._births.items()}
         late = {name: np.int64(birth) for name, birth in births.items() if birth}
-        return {name: self.read(name) for name in self.variables} | self._chosen | late
+        values = {name: self.read(name) for name in self.variables if name not in without}
+        return values | self._chosen | late
 
     def restore_births(self, values: Mapping[str, Any], replaced: Container[str]) -> None:
         """Dates each weight's slots: as in `values`, or from now if they have started fresh."""

@@ -1,6 +1,7 @@
 """One call of a task function, built and ready to be compiled."""
 
 import contextlib
+import gc
 import itertools
 import re
 import weakref
@@ -13,10 +14,20 @@ import tensorflow as tf
 from dist_train.compat import draws, internals, keras_training
 from dist_train.config import Config
 from dist_train.data.pipeline import BATCHED_ALREADY, NOT_BATCHED, InputPipeline
+from dist_train.data.sources import as_source
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
-from dist_train.model import layers, metrics, paths, planning, terms, third_member, tpu_limits
+from dist_train.model import (
+    layers,
+    metrics,
+    paths,
+    planning,
+    preprocessing,
+    terms,
+    third_member,
+    tpu_limits,
+)
 from dist_train.model.analysis import GraphAnalysis, analyse
 from dist_train.model.compiled import binding, replay
 from dist_train.model.compiled.survey import Survey
@@ -24,7 +35,7 @@ from dist_train.model.objective import BoundObjective, bind_objectives
 from dist_train.model.planning import Plan
 from dist_train.model.supervised import Supervised
 from dist_train.model.variable_tracker import VariableTracker, claim
-from dist_train.task import FitCall, Task, makes_a_fit_call
+from dist_train.task import FitCall, Task, makes_a_fit_call, planned
 
 _WRONG_RANK = re.compile(
     r"expected (min_|max_)?ndim|is not a matrix|Shape must be (at least )?rank"
@@ -42,6 +53,8 @@ class BuiltTask:
         applied: The objectives whose optimizers a `train_step` calls itself.
         analyses: What each objective does in training.
         is_cut: Whether a replica may see only a part of a batch at once.
+        eval_pipelines: The evaluation data by name. `eval_data`'s name is empty.
+        length: What `total_steps` answers.
         plan: The choices that a resumed run keeps.
         warnings: What will differ from the user's intent, or with the devices.
         notes: What has been done to prevent that, where it has a cost.
@@ -70,13 +83,16 @@ class BuiltTask:
                 f"Keras's global policy is {policy}, but the task is built in {config.precision}. "
                 "Set precision in the config, or set the policy inside the task function"
             )
-        self.tracker = VariableTracker(config, group, seeds_globals=is_own)
-        with self.tracker.open():
-            self.task: Task = function(**params)
-        if not isinstance(self.task, Task):
-            raise UsageError(
-                f"The task function returned a {type(self.task).__name__}, not a dist_train.Task."
-            )
+        # The data's size is known only once the task has returned it, so it is called with a guess.
+        self.length = planned.length(config, self.plan.updates_per_pass or 1000, False)
+        self._call_task(function, params, is_own)
+        pipeline, guess = self.train_pipeline, self.length
+        self.plan.updates_per_pass = pipeline.updates_per_epoch
+        self.length = planned.length(config, pipeline.updates_per_epoch, pipeline.source.infinite)
+        if guess.was_asked and guess.steps != self.length.steps:
+            del pipeline, self.task, self.tracker, self.train_pipeline
+            gc.collect()
+            self._call_task(function, params, is_own)
         if isinstance(self.task, FitCall):
             self.tracker.share(self.task.scope)
             self.plan.seeds = self.tracker.keep_seeds(self.task.model, self.plan.seeds)
@@ -97,17 +113,18 @@ class BuiltTask:
             claim(self._parts())
         self.tracker.adopt(v for _, part in self._parts() for v in _variables_of(part))
 
-        self.train_pipeline = self.arrange(self.open(self.task.train_data, "train_data", True))
-        self.eval_pipeline: InputPipeline | None = None
-        if self.task.eval_data is not None:
-            self.eval_pipeline = self.open(self.task.eval_data, "eval_data", False)
+        self.eval_pipelines = {
+            name: self.open(data, f"eval_sets[{name!r}]" if name else "eval_data", False)
+            for name, data in {"": self.task.eval_data, **self.task.eval_sets}.items()
+            if data is not None
+        }
         self.is_cut = group.replicas > 1 or self.train_pipeline.layout.micro_batches > 1
         self.is_cut |= config.accumulation_steps == "auto"
         self._can_evaluate = self.evaluated is self.objectives
         with self.tracing():
             self._build()
-        if self.eval_pipeline:
-            self.prepare_evaluation(self.eval_pipeline)
+        for pipeline in self.eval_pipelines.values():
+            self.prepare_evaluation(pipeline)
 
     def warn(self, text: str) -> None:
         self.warnings += [text] * (text not in self.warnings)
@@ -124,7 +141,7 @@ class BuiltTask:
             paths.backing(v).dtype == tf.float64 for v in paths.weights(self.task.model).values()
         )
         pipeline = InputPipeline(
-            data,
+            preprocessing.applied(self.task, as_source(data), name, self.warn),
             self.config,
             self.group,
             name=name,
@@ -152,9 +169,11 @@ class BuiltTask:
         joins = self.task.joins if isinstance(self.task, FitCall) else 1
         return pipeline.arranged(joins * (steps if isinstance(steps, int) else 1))
 
-    def tracing(self) -> contextlib.AbstractContextManager[None]:
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
         """Every trace goes in here, so that the graphs die with the built task."""
-        return internals.recording_custom_gradients(self._gradient_names)
+        with internals.recording_custom_gradients(self._gradient_names), self.length.known():
+            yield
 
     def analyse(self, pipeline: InputPipeline, training: bool) -> list[GraphAnalysis]:
         objectives = self.objectives if training else self.evaluated
@@ -174,6 +193,16 @@ class BuiltTask:
             inner = keras_training.inner(objective.definition.optimizer)
             return int(inner.gradient_accumulation_steps or 1)
         return self.task.joins if isinstance(self.task, FitCall) and objective.trains else 1
+
+    def _call_task(self, function: Any, params: Mapping[str, Any], is_own: bool) -> None:
+        self.tracker = VariableTracker(self.config, self.group, seeds_globals=is_own)
+        with self.tracker.open(), self.length.known():
+            self.task: Task = function(**params)
+        if not isinstance(self.task, Task):
+            raise UsageError(
+                f"The task function returned a {type(self.task).__name__}, not a dist_train.Task."
+            )
+        self.train_pipeline = self.arrange(self.open(self.task.train_data, "train_data", True))
 
     def _parts(self) -> Iterator[tuple[str, Any]]:
         for path, part in paths.walk(self.task.model):

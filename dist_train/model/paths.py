@@ -48,6 +48,12 @@ def layers(root: Any) -> dict[str, keras.Layer]:
     return {path: value for path, value in walk(root) if isinstance(value, keras.Layer)}
 
 
+def is_named(part: Any) -> bool:
+    """Whether a layer's or a weight's name was chosen, and is not one that Keras has generated."""
+    stem = re.sub(r"_\d+$", "", part.name)
+    return stem.replace("_", "") != type(part).__name__.lower().replace("_", "")
+
+
 def metric_variables(metric: keras.Metric) -> list[tf.Variable]:
     """A metric's state. Keras does not list the raw `tf.Variable`s that it holds."""
     found = list(map(backing, metric.variables))
@@ -130,7 +136,7 @@ def _layer_children(layer: keras.Layer) -> list[tuple[str, Any]]:
     children = []
     for child in [w for w in layer.weights if id(w) not in inherited] + sublayers:
         stem = re.sub(r"_\d+$", "", child.name)
-        generated = stem.replace("_", "") == type(child).__name__.lower().replace("_", "")
+        generated = not is_named(child)
         chosen = stem if generated else child.name.removeprefix(f"{layer.name}_")
         # A weight's own name is steadier than its attribute; a layer's is the other way round.
         by_attribute = generated or not is_variable(child)

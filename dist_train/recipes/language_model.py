@@ -5,13 +5,11 @@
 docs/recipes/language_model.md has the result.
 """
 
-import codecs
-import os
-
 import keras
 import numpy as np
 
 import dist_train as dt
+from dist_train.recipes.texts import read_lines
 
 _START = 257  # Bytes are 1 to 256, and 0 is padding.
 _WORDS = (
@@ -27,19 +25,6 @@ def _generated_lines() -> list[bytes]:
     random = np.random.default_rng(0)
     choices = ([random.choice(words) for words in _WORDS] for _ in range(4000))
     return [" ".join(filter(None, words)).encode() for words in choices]
-
-
-def _read_lines(path: str) -> list[bytes]:
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            content = file.read()
-    except OSError as error:
-        raise dt.UsageError(
-            f"text={path} cannot be read: {error.strerror}. Name a text file."
-        ) from None
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        content = content.decode("utf-16").encode()
-    return [line for line in content.removeprefix(codecs.BOM_UTF8).splitlines() if line.strip()]
 
 
 def _encode(lines: list[bytes], length: int) -> tuple[np.ndarray, ...]:
@@ -78,7 +63,7 @@ def language_model(
     lr: float = 3e-3,
     dropout: float = 0.0,
 ) -> dt.Task:
-    data = _encode(_read_lines(text) if text else _generated_lines(), length)
+    data = _encode(read_lines(text) if text else _generated_lines(), length)
     if len(data[0]) < 2:
         raise dt.UsageError(
             f"text={text} is too short to train and evaluate on. Give a longer one."

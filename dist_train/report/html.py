@@ -1,20 +1,20 @@
-"""One self-contained HTML page about a run or a sweep."""
+"""One self-contained HTML page about a run or a sweep, or that compares runs."""
 
 import base64
 import datetime
 import html
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dist_train.cluster import monitor
+from dist_train.errors import UsageError
 from dist_train.report import plots, sweep_results
-from dist_train.storage import files, sweep_files
+from dist_train.storage import files, records, sweep_files
 from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.task import params as parameters
 
-_NOT_CURVES = ("step", "epoch", "time")
 _TRIALS_DRAWN = 10
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }
@@ -24,27 +24,29 @@ img { max-width: 100% }
 div { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { text-align: left; padding: .2em 1.5em .2em 0; border-bottom: 1px solid #e2e2e2 }
-td { white-space: pre-wrap }
+td { white-space: pre-wrap; vertical-align: top }
 """
 
 
-def write(workdir: str, to: str | None = None) -> str:
-    """Writes the page, and returns its path."""
-    folder = Workdir(workdir)
-    sweep = sweep_files.stored_sweep(workdir)
-    described = sweep or folder.required_description()
-    sections = _sweep_sections(folder) if sweep else _run_sections(folder)
-    if described["params"]:
-        shown = [
-            (name, str(value)) for name, value in parameters.decode(described["params"]).items()
-        ]
-        sections["Parameters"] = _table([("name", "value"), *shown])
-    settings = [
-        (name, str(value)) for name, value in described["config"].items() if value is not None
-    ]
-    sections["Settings"] = _table([("name", "value"), *settings])
+def write(workdir: str | Sequence[str], to: str | None = None) -> str:
+    """Writes the page, and returns its path. Several runs, or their parent's, are compared."""
+    given = [workdir] if isinstance(workdir, str) else workdir
+    folders = [Workdir(path) for path in dict.fromkeys(map(files.absolute, given))]
+    home = folders[0] if len(folders) == 1 else None
+    if home and (described := sweep_files.stored_sweep(home.path) or home.description()):
+        is_sweep = "space" in described
+        title = f"{'Sweep of ' * is_sweep}{described['task'].rpartition('/')[2]}"
+        lines = [home.path, monitor.run_summary(home)]
+        sections = _sweep_sections(home) if is_sweep else _run_sections(home)
+        for heading, facts in _facts(described).items():
+            sections |= {heading: _table([("name", "value"), *facts.items()])} if facts else {}
+    else:
+        runs = [run for folder in folders for run in _runs_in(folder)]
+        title = f"{len(runs)} run{'s' * (len(runs) > 1)}"
+        parent = os.path.commonprefix([run.path for run in runs]).rpartition("/")[0]  # noqa: RUF071
+        lines = [parent]
+        sections = _comparison({run.path[len(parent) + 1 :]: run for run in runs})
 
-    title = html.escape(f"{'Sweep of ' if sweep else ''}{described['task'].rpartition('/')[2]}")
     page = [
         '<!doctype html><html lang="en"><meta charset="utf-8">',
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
@@ -52,41 +54,69 @@ def write(workdir: str, to: str | None = None) -> str:
             '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
             "img-src data:; style-src 'unsafe-inline'\">"
         ),
-        f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
-        f"<p>{html.escape(folder.path)}<br>{html.escape(monitor.run_summary(folder))}</p>",
+        f"<title>{html.escape(title)}</title><style>{_STYLE}</style><h1>{html.escape(title)}</h1>",
+        f"<p>{'<br>'.join(map(html.escape, lines))}</p>",
         *(f"<h2>{heading}</h2>{body}" for heading, body in sections.items()),
         "</html>",
     ]
-    read_only = not files.is_remote(folder.path) and not os.access(folder.path, os.W_OK)
-    path = files.absolute(to or "report.html") if to or read_only else folder / "report.html"
+    path = files.absolute(to or "report.html")
+    if home and not to and (files.is_remote(home.path) or os.access(home.path, os.W_OK)):
+        path = home / "report.html"
     with storage_errors(path):
         files.makedirs(path.rpartition("/")[0] or "/")
         files.write(path, "\n".join(page).encode())
     return path
 
 
-def _run_sections(folder: Workdir) -> dict[str, str]:
-    charts: dict[str, dict[str, list[tuple[float, float]]]] = {}
+def _runs_in(folder: Workdir) -> list[Workdir]:
+    with files.explained("read", folder.path):
+        below = [] if folder.description() else files.listdir(folder.path)
+    runs = [
+        own for own in (folder, *(Workdir(folder / name) for name in below)) if own.description()
+    ]
+    if not runs:
+        raise UsageError(f"{folder.path} holds no run, and neither do its folders. Check the path.")
+    return runs
+
+
+def _facts(described: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    made_with = {"the task's commit": described.get("commit"), **described.get("versions", {})}
+    return {
+        "Parameters": {n: str(v) for n, v in parameters.decode(described["params"]).items()},
+        "Settings": {n: str(v) for n, v in described["config"].items() if v is not None},
+        "Made with": {name: value for name, value in made_with.items() if value},
+    }
+
+
+def _curves(folder: Workdir) -> dict[tuple[str, str], list[tuple[float, float]]]:
+    """Each score's points, by its name and split."""
+    found: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for record in folder.records():
-        for name, value in record.items():
-            if name not in _NOT_CURVES and isinstance(value, int | float):
-                charts.setdefault(name, {}).setdefault(record["split"], []).append(
-                    (record["step"], value)
-                )
+        for name, value in records.scores(record).items():
+            if isinstance(value, int | float):
+                found.setdefault((name, record["split"]), []).append((record["step"], value))
+    return found
+
+
+def _run_sections(folder: Workdir) -> dict[str, str]:
+    charts: dict[str, dict[str, plots.Curve]] = {}
+    for (name, split), points in _curves(folder).items():
+        charts.setdefault(name, {})[split] = points
     events = folder.events()
     notices = dict.fromkeys(event["text"] for event in events if event["kind"] == "notice")
     events = [event for event in events if event["kind"] != "notice"]
     marks = [(event["kind"], event["step"]) for event in events]
+    if best := folder.last_status().get("best"):
+        marks.append(("best", best["step"]))
     if not charts:
         return {"Curves": "<p>There are no records yet.</p>"}
+    splits = dict.fromkeys(split for lines in charts.values() for split in lines)
     last = [
-        (split, records[-1]) for split in ("train", "eval") if (records := folder.records(split))
+        (name, *(lines[split][-1][1] if split in lines else None for split in splits))
+        for name, lines in charts.items()
     ]
-    names = ["step", *charts]
     sections = {
-        "Last records": _table(
-            [("", *names), *((split, *map(record.get, names)) for split, record in last)]
-        ),
+        "Last scores": _table([("", *splits), *last]),
         "Curves": _image(plots.curves(charts, marks), f"{', '.join(charts)} against the step"),
     }
     if notices:
@@ -105,6 +135,29 @@ def _run_sections(folder: Workdir) -> dict[str, str]:
     return sections
 
 
+def _comparison(runs: Mapping[str, Workdir]) -> dict[str, str]:
+    charts: dict[str, dict[str, plots.Curve]] = {}
+    outcomes, settings = [], {}
+    for label, run in runs.items():
+        described = run.required_description()
+        name, mode = described["config"]["monitor"], described["config"]["monitor_mode"]
+        best = sweep_results.best(run, name, mode) or {}
+        last, state = sweep_results.latest(run).get(name), monitor.how_it_stands(run)
+        outcomes.append((label, name, best.get("score"), best.get("step"), last, state))
+        settings[label] = {"task": described["task"].rpartition("/")[2]}
+        settings[label] |= {n: v for own in _facts(described).values() for n, v in own.items()}
+        for (name, split), points in _curves(run).items():
+            charts.setdefault(f"{split} {name}", {})[label] = points
+    names = dict.fromkeys(name for own in settings.values() for name in own if name != "workdir")
+    rows = [(name, *(own.get(name) for own in settings.values())) for name in names]
+    differing = [row for row in rows if len(set(row[1:])) > 1]
+    return {
+        "Scores": _table([("run", "score", "best", "at step", "last", "state"), *outcomes]),
+        "What differs": _table([("", *runs), *differing]) if differing else "<p>Nothing.</p>",
+        "Curves": _image(plots.curves(dict(sorted(charts.items()))), "Each score of each run"),
+    }
+
+
 def _sweep_sections(folder: Workdir) -> dict[str, str]:
     trials, score = sweep_results.ranked(folder)
     charts: dict[str, dict[str, plots.Curve]] = {}
@@ -117,7 +170,7 @@ def _sweep_sections(folder: Workdir) -> dict[str, str]:
                     f"{trial['number']}: {sweep_results.label(trial)}"
                 ] = points
     return {
-        "Trials": _table(sweep_results.rows(trials)),
+        "Trials": _table(sweep_results.rows(trials, score)),
         "Score against each parameter": _image(
             sweep_results.figure(trials, score), f"{score} against each parameter"
         ),

@@ -12,6 +12,7 @@ from dist_train.report.labels import shortened
 
 Curve = Sequence[tuple[float, float]]
 _MARKS = {"resume": ("restart", "#777777", ":"), "rebuild": ("rebuild", "#b5179e", "--")}
+_MARKS["best"] = ("best", "#2a9d54", "-.")
 
 
 def _plain(text: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from dist_train import hooks
 from dist_train.report import plots
 from dist_train.report.labels import shortened
-from dist_train.storage import files, sweep_files
+from dist_train.storage import files, records, sweep_files
 from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.task import params as parameters
 
@@ -26,14 +26,38 @@ def label(trial: Trial) -> str:
     return ", ".join(f"{name}={show(value) or None}" for name, value in _values(trial).items())
 
 
+def latest(run: Workdir) -> dict[str, Any]:
+    """The last value of each score. A hook's come in records of their own."""
+    found = run.records("eval") or run.records("train")
+    return {name: value for record in found for name, value in record.items()}
+
+
+def best(run: Workdir, monitor: str, mode: str) -> dict[str, Any] | None:
+    """The `step` and `score` of a run's best evaluation, or of its best record if it has none."""
+    own, sign = run.records("eval") or run.records("train"), hooks.sign(monitor, mode)
+    scored = [record for record in own if isinstance(record.get(monitor), int | float)]
+    found = min(scored, key=lambda record: sign * record[monitor], default=None)
+    return found and {"step": found["step"], "score": found[monitor]}
+
+
+def by_choice(trial: Trial, rank_by: str | None) -> dict[str, Any]:
+    """A trial whose `score` is the one that ranks it."""
+    is_by_best = rank_by == "best" and trial.get("best")
+    return {**trial, "score": trial["best"]["score"]} if is_by_best else dict(trial)
+
+
 def ranked(sweep: Workdir) -> tuple[list[dict[str, Any]], str]:
     """The trials, best first, and the score that ranks them. Pruned ones follow finished ones."""
-    config = (sweep_files.stored_sweep(sweep.path) or {})["config"]
+    stored = sweep_files.stored_sweep(sweep.path) or {}
+    config = stored["config"]
     sign = hooks.sign(config["monitor"], config["monitor_mode"])
     trials = [
         t | {"workdir": sweep_files.trial_workdir(sweep, t["number"]).path}
         for t in sweep_files.stored_trials(sweep)
     ]
+    for trial in (trial for trial in trials if "scores" in trial and "best" not in trial):
+        trial["best"] = best(Workdir(trial["workdir"]), config["monitor"], config["monitor_mode"])
+    trials = [by_choice(trial, stored["search"].get("rank_by")) for trial in trials]
     trials.sort(
         key=lambda t: (
             t.get("score") is None,
@@ -44,30 +68,33 @@ def ranked(sweep: Workdir) -> tuple[list[dict[str, Any]], str]:
     return trials, config["monitor"]
 
 
-def rows(trials: Sequence[Trial]) -> list[list[Any]]:
+def rows(trials: Sequence[Trial], monitor: str) -> list[list[Any]]:
     """A header, and a row for each trial."""
     swept = list(dict.fromkeys(name for trial in trials for name in trial["values"]))
     scores = list(dict.fromkeys(name for trial in trials for name in trial.get("scores", ())))
-    return [["rank", "trial", "state", *swept, *scores, "error"]] + [
+    return [
+        ["rank", "trial", "state", *swept, *scores, f"best {monitor}", "best step", "error"]
+    ] + [
         [
             *(rank, trial["number"], trial["state"]),
             *map(_values(trial).get, swept),
             *map(trial.get("scores", {}).get, scores),
+            *map((trial.get("best") or {}).get, ("score", "step")),
             trial.get("error"),
         ]
         for rank, trial in enumerate(trials, 1)
     ]
 
 
-def table(trials: Sequence[Trial], monitor: str) -> str:
+def table(trials: Sequence[Trial], monitor: str, rank_by: str) -> str:
     columns = (
         [" ".join(show(cell).split()) for cell in column]
-        for column in zip(*rows(trials), strict=True)
+        for column in zip(*rows(trials, monitor), strict=True)
     )
     cells = list(zip(*(shortened(column, 70) for column in columns), strict=True))
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    return "\n".join([f"Ranked by {monitor}:", *lines])
+    return "\n".join([f"Ranked by {'best ' * (rank_by == 'best')}{monitor}:", *lines])
 
 
 def figure(trials: Sequence[Trial], monitor: str) -> Any:
@@ -80,7 +107,7 @@ def figure(trials: Sequence[Trial], monitor: str) -> Any:
 def write(sweep: Workdir) -> list[dict[str, Any]]:
     trials, monitor = ranked(sweep)
     text = io.StringIO()
-    csv.writer(text).writerows([map(_cell, row) for row in rows(trials)])
+    csv.writer(text).writerows([map(records.as_cell, row) for row in rows(trials, monitor)])
     with storage_errors(sweep.path):
         files.write(sweep / "results.csv", text.getvalue().encode())
         files.write(sweep / "results.png", plots.render(figure(trials, monitor), "png"))
@@ -92,11 +119,3 @@ def _values(trial: Trial) -> dict[str, Any]:
         name: json.dumps(value) if parameters.is_opaque(value) else parameters.decode(value)
         for name, value in trial["values"].items()
     }
-
-
-def _cell(value: Any) -> Any:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    risky = isinstance(value, str) and (
-        value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r")
-    )
-    return f"'{value}" if risky else value

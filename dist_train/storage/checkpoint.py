@@ -83,21 +83,30 @@ def read_manifest(path: str) -> dict[str, Any]:
 
 def read(path: str) -> Checkpoint:
     """Loads one checkpoint. `DamagedError` means that its bytes were read, and are wrong."""
+    manifest = read_manifest(path)
+    tensors = _read_bundle(path, manifest)
+    for store, facts in manifest.get("frozen", {}).items():
+        try:
+            tensors |= _read_bundle(files.join(path.rpartition("/")[0], store), facts)
+        except DamagedError as error:
+            raise DamagedError(f"for its frozen weights in {store}, {error}") from None
+    return Checkpoint(path, manifest, tensors)
+
+
+def _read_bundle(path: str, facts: Mapping[str, Any]) -> dict[str, np.ndarray]:
     import tensorflow as tf
 
-    manifest = read_manifest(path)
     with files.explained("read", path), _plain_copy(path) as folder:
         # Format 1 has no such digest.
-        if manifest.get("index_sha256", found := index_digest(folder)) != found:
+        if facts.get("index_sha256", found := index_digest(folder)) != found:
             raise DamagedError("its tensors are not those that its manifest was written for")
         try:  # TensorFlow checks each tensor against its CRC.
             reader = tf.train.load_checkpoint(os.path.join(folder, "tensors"))
-            tensors = {name: np.asarray(reader.get_tensor(name)) for name in manifest["tensors"]}
+            return {name: np.asarray(reader.get_tensor(name)) for name in facts["tensors"]}
         except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
             for _ in files.chunks(os.path.join(folder, DATA)):
                 pass  # TensorFlow reports a failed read as damage. This raises if it was one.
             raise DamagedError(str(error).splitlines()[0]) from None
-    return Checkpoint(path, manifest, tensors)
 
 
 @contextlib.contextmanager

@@ -4,15 +4,23 @@ import concurrent.futures
 import contextlib
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from dist_train.errors import DamagedError
 from dist_train.host import console
-from dist_train.storage import checkpoint, files
+from dist_train.storage import checkpoint, files, frozen_stores
 from dist_train.storage.checkpoint import DAMAGED, INCOMPLETE, MANIFEST
+from dist_train.storage.frozen_stores import Frozen, Stores
 from dist_train.storage.workdir import FORMAT, Workdir, storage_errors
 
 _OUR_FILES = re.compile(r"tensors\.(index|data-).*|manifest\.json.*|INCOMPLETE")
+
+
+class _Needs(NamedTuple):
+    """What has to stay for as long as a checkpoint does."""
+
+    best: str | None
+    stores: list[str]
 
 
 class Writer:
@@ -20,9 +28,13 @@ class Writer:
 
     The folder is listed once. From then on the writer knows what is there, so that a failed
     listing can never make a checkpoint look absent.
+
+    Attributes:
+        trusted: The stores of frozen weights behind the last checkpoint that was read or written.
     """
 
-    def __init__(self, workdir: Workdir, keep: int) -> None:
+    def __init__(self, workdir: Workdir, keep: int, trusted: Stores | None = None) -> None:
+        self.trusted = trusted or {}
         self._workdir = workdir
         self._keep = keep
         self._saving: concurrent.futures.Future[None] | None = None
@@ -30,7 +42,13 @@ class Writer:
         self._ranks = dict(map(checkpoint.order, listed))  # The last rank in use, by step.
         self._leftovers = [n for n, inside in listed.items() if _is_leftover(inside)]
         self._committed = [n for n, inside in listed.items() if checkpoint.is_committed(inside)]
-        self._best_of: dict[str, str | None] = {}
+        self._manifests: dict[str, _Needs] = {}
+        with files.explained("list", workdir / "checkpoints"):
+            inside = files.listdir(workdir / "checkpoints")
+        self._stores = set(filter(frozen_stores.NAME.fullmatch, inside))
+        # What a damaged checkpoint needs cannot be known, and it may yet be rescued.
+        if any(DAMAGED in own for own in listed.values()):
+            self._stores.clear()
 
     @property
     def newest(self) -> str | None:
@@ -42,6 +60,7 @@ class Writer:
             with storage_errors(path):
                 files.write(files.join(path, DAMAGED), b"")
             self._committed.remove(name)
+            self._stores.clear()
 
     def next_name(self, step: int) -> str:
         """A new name. A step can be saved twice, and the first save must outlive the second's."""
@@ -54,11 +73,18 @@ class Writer:
         tensors: Mapping[str, Any],
         manifest: Mapping[str, Any],
         before_commit: Callable[[], None] = lambda: None,
+        frozen: Mapping[str, Frozen] | None = None,
     ) -> None:
         """Starts a save, after the one before has ended. The arguments must not change."""
         self.wait()
         pool = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
-        self._saving = pool.submit(self._write, name, tensors, manifest, before_commit)
+        with storage_errors(self._workdir.path):
+            kept, rest = frozen_stores.divide(
+                frozen or {}, self.trusted, self._workdir / "checkpoints"
+            )
+        new = {key: (weight.fingerprint, weight.read()) for key, weight in rest.items()}
+        manifest = {**manifest, "frozen": kept}
+        self._saving = pool.submit(self._write, name, tensors, new, manifest, before_commit)
         pool.shutdown(wait=False)
 
     def wait(self) -> None:
@@ -76,28 +102,36 @@ class Writer:
         self,
         name: str,
         tensors: Mapping[str, Any],
+        frozen: Mapping[str, tuple[str, Any]],
         manifest: Mapping[str, Any],
         before_commit: Callable[[], None],
     ) -> None:
-        path = self._path(name)
+        path, store = self._path(name), frozen_stores.new_name()
         with storage_errors(self._workdir.path):
             try:
                 files.makedirs(path)
                 files.touch(files.join(path, INCOMPLETE))
-                _save_bundle(files.join(path, "tensors"), tensors)
-                for part in (checkpoint.INDEX, checkpoint.DATA, ".."):
-                    files.sync(files.join(path, part))
+                digest = _save_bundle(path, tensors)
+                if frozen:
+                    self._stores.add(store)
+                    files.makedirs(self._path(store))
+                    values = {key: value for key, (_, value) in frozen.items()}
+                    manifest["frozen"][store] = {
+                        "index_sha256": _save_bundle(self._path(store), values),
+                        "tensors": {key: fingerprint for key, (fingerprint, _) in frozen.items()},
+                    }
                 before_commit()
                 whole = {"format": FORMAT, **manifest, "tensors": list(tensors)}
-                whole["index_sha256"] = checkpoint.index_digest(path)
+                whole["index_sha256"] = digest
             except OSError:
                 with contextlib.suppress(OSError):  # On a full disk, this gives the space back.
-                    self._remove(name)
+                    for own in [store] * bool(frozen) + [name]:
+                        self._remove(own)
                 raise
             sealed = whole | {"sha256": checkpoint.digest(whole)}
             files.write_json(files.join(path, MANIFEST), sealed)
         self._committed.append(name)
-        self._best_of[name] = _best_in(manifest)
+        self._manifests[name], self.trusted = _needs(manifest), manifest["frozen"]
         try:
             files.remove(files.join(path, INCOMPLETE))
             self._prune()
@@ -118,16 +152,21 @@ class Writer:
         while self._leftovers:
             self._remove(self._leftovers[-1])
             self._leftovers.pop()
+        if self._stores and all(map(self._is_ours, self._committed)):
+            used = {store for name in self._committed for store in self._manifests[name].stores}
+            for store in self._stores - used:
+                self._remove(store)
+                self._stores.remove(store)
 
     def _is_ours(self, name: str) -> bool:
         """Whether the checkpoint has a whole manifest. Only ours can."""
-        if name not in self._best_of:
+        if name not in self._manifests:
             with contextlib.suppress(DamagedError):
-                self._best_of[name] = _best_in(checkpoint.read_manifest(self._path(name)))
-        return name in self._best_of
+                self._manifests[name] = _needs(checkpoint.read_manifest(self._path(name)))
+        return name in self._manifests
 
     def _best(self, name: str) -> str | None:
-        return self._best_of[name] if self._is_ours(name) else None
+        return self._manifests[name].best if self._is_ours(name) else None
 
     def _remove(self, name: str) -> None:
         """The mark goes last. A file that a user has put in the folder stays, with the folder."""
@@ -146,13 +185,16 @@ def _is_leftover(inside: list[str]) -> bool:
     return not inside or (INCOMPLETE in inside and MANIFEST not in inside)
 
 
-def _best_in(manifest: Mapping[str, Any]) -> str | None:
-    return (manifest["progress"]["best"] or {}).get("checkpoint")
+def _needs(manifest: Mapping[str, Any]) -> _Needs:
+    best = (manifest["progress"]["best"] or {}).get("checkpoint")
+    return _Needs(best, list(manifest.get("frozen", ())))
 
 
-def _save_bundle(prefix: str, tensors: Mapping[str, Any]) -> None:
+def _save_bundle(folder: str, tensors: Mapping[str, Any]) -> str:
+    """Returns the checksum of its index."""
     import tensorflow as tf
 
+    prefix = files.join(folder, "tensors")
     with files.tensorflow_errors(prefix), tf.device("/CPU:0"):
         tf.raw_ops.SaveV2(
             prefix=prefix,
@@ -160,3 +202,6 @@ def _save_bundle(prefix: str, tensors: Mapping[str, Any]) -> None:
             shape_and_slices=[""] * len(tensors),
             tensors=[tf.convert_to_tensor(value) for value in tensors.values()],
         )
+    for part in (checkpoint.INDEX, checkpoint.DATA, ".."):
+        files.sync(files.join(folder, part))
+    return checkpoint.index_digest(folder)

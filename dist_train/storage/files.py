@@ -12,6 +12,7 @@ import os
 import posixpath
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from typing import Any
@@ -186,6 +187,21 @@ def write(path: str, content: bytes, durable: bool = True) -> None:
             with contextlib.suppress(OSError):
                 remove(partial)
         raise
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[str]:
+    """Yields a local path with the same file name, whose content becomes `path` at the end."""
+    folder, _, name = path.rpartition("/")
+    makedirs(folder or "/")
+    beside = None if is_remote(path) else folder or "/"
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as own:
+        yield os.path.join(own, name)
+        if beside:
+            os.replace(os.path.join(own, name), path)
+        else:
+            with tensorflow_errors(path) as gfile:
+                gfile.copy(os.path.join(own, name), path, overwrite=True)
 
 
 def sync(path: str) -> None:

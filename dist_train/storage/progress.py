@@ -31,6 +31,21 @@ class Window:
     sums: dict[str, dict[str, list[float]]] = dataclasses.field(default_factory=dict)
     updates: int = 0
     skipped: int = 0
+    norm_sums: dict[str, list[float]] = dataclasses.field(default_factory=dict)
+
+    def add_norms(self, objective: str, total: float, count: float) -> None:
+        before = self.norm_sums.get(objective, [0.0, 0.0])
+        self.norm_sums[objective] = [before[0] + float(total), before[1] + float(count)]
+
+    def norms(self) -> dict[str, float]:
+        """The mean norm of each objective's gradient, over the updates that were applied."""
+        return {
+            f"{name}_" * (len(self.norm_sums) > 1) + "gradient_norm": float(
+                np.float32(total / count)
+            )
+            for name, (total, count) in self.norm_sums.items()
+            if count
+        }
 
     def add(self, objective: str, terms: Mapping[str, tuple[float, float]]) -> None:
         for name, (total, weight) in terms.items():
@@ -69,6 +84,7 @@ class Progress:
         evaluated_at: The step of the last evaluation.
         best: The best evaluation so far: its `step`, `monitor` and `score`.
         stopped_under: The `[steps, epochs]` in force when a hook stopped the run.
+        stopped_by: Why it did.
         records: The lines of metrics.jsonl that belong to this point.
         epochs_cut: The epochs that ended before the data did, as by `steps_per_epoch`.
         epoch_began: The step at which the present epoch began.
@@ -82,6 +98,7 @@ class Progress:
     best: dict[str, Any] | None = None
     stopped_under: list[int | None] | None = None
     records: int = 0
+    stopped_by: str | None = None
     epochs_cut: int = 0
     epoch_began: int = 0
 

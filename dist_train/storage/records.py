@@ -7,9 +7,10 @@ the number of records before it, and joins them to metrics.jsonl when it ends.
 import contextlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from dist_train.errors import UsageError
 from dist_train.storage import files
 
 METRICS = "metrics.jsonl"
@@ -19,6 +20,21 @@ _POSITION = ("step", "epoch", "split", "time")
 
 def scores(record: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in record.items() if name not in _POSITION}
+
+
+def checked_scores(given: Any) -> dict[str, float]:
+    """A user's own scores, as a record holds them."""
+    try:
+        found = {name: float(value) for name, value in given.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise UsageError(f"log takes a dict of numbers by name, not {given!r:.200}.") from None
+    for name in (name for name in found if name in _POSITION or not isinstance(name, str)):
+        raise UsageError(f"A score cannot be named {name!r}. Give it a name of its own.")
+    return found
+
+
+def describe_best(best: Mapping[str, Any]) -> str:
+    return f"The best {best['monitor']} is {best['score']:.4g}, at step {best['step']}"
 
 
 def finite(value: Any) -> Any:
@@ -32,6 +48,14 @@ def finite(value: Any) -> Any:
 
 def as_line(value: Mapping[str, Any]) -> bytes:
     return json.dumps(finite(value), allow_nan=False).encode() + b"\n"
+
+
+def as_cell(value: Any) -> Any:
+    """For a CSV file. A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    risky = isinstance(value, str) and (
+        value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r")
+    )
+    return f"'{value}" if risky else value
 
 
 def parse(line: bytes, *keys: str) -> dict[str, Any] | None:
@@ -59,17 +83,22 @@ def write_segment(folder: str, first: int, records: list[dict[str, Any]]) -> Non
     files.write(files.join(folder, SEGMENTS, f"{first:012d}"), b"".join(map(as_line, records)))
 
 
-def settle(folder: str, count: int) -> int:
+def settle(
+    folder: str, count: int, before_dropping: Callable[[list[Any]], None] | None = None
+) -> int:
     """Leaves the first `count` records in metrics.jsonl and no others. Returns how many it has.
 
     Lines that are no records stay where they are.
     """
-    path, kept, found = files.join(folder, METRICS), [], 0
+    path, kept, dropped, found = files.join(folder, METRICS), [], [], 0
     for line in _all_lines(folder):
-        is_record = _record(line) is not None
-        if not is_record or found < count:
+        if (record := _record(line)) is None or found < count:
             kept.append(line + b"\n")
-            found += is_record
+            found += record is not None
+        else:
+            dropped.append(record)
+    if dropped and before_dropping:
+        before_dropping(dropped)
     content = b"".join(kept)
     if content != (files.read(path) if files.exists(path) else b""):
         files.write(path, content)

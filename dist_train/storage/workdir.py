@@ -100,9 +100,16 @@ class Workdir:
             raise UsageError(f"{self.path} holds no run. Check the path.")
         return description
 
-    def describe(self, task: str, params: dict[str, Any], config: dict[str, Any]) -> None:
+    def describe(
+        self, task: str, params: dict[str, Any], config: dict[str, Any], **made_with: Any
+    ) -> None:
         with storage_errors(self.path):
-            stored = {"format": FORMAT, "task": task, "params": params, "config": config}
+            stored = {
+                "format": FORMAT,
+                "task": task,
+                "params": params,
+                "config": config,
+            } | made_with
             files.write_json(self / "run.json", stored)
 
     def check_available(self, kind: str, is_ours: Callable[[], bool]) -> None:

@@ -30,6 +30,7 @@ _FREE_FIELDS = {
     "collective",
     "pack_megabytes",
     "quiet",
+    "trackers",
     "allow_changes",
 }
 _FREE_FIELDS |= {"checkpoint_every", "checkpoint_seconds", "keep_checkpoints", "profile_steps"}
@@ -51,11 +52,12 @@ def sweep(
         grid: For each task parameter or config field, a list of values. A random or Bayesian
             search also takes a `dist_train.Range`.
         params: Task parameters that the trials share.
-        **how: `search`, `trials`, `prune`, `parallel` and `retry_failed`, as in docs/sweeps.md.
+        **how: `search`, `trials`, `prune`, `parallel`, `rank_by` and `retry_failed`, as in
+            docs/sweeps.md.
 
     Returns:
         The trials, best first. Each has its `number`, `values`, `state` and `workdir`, and
-        either `score` and `scores` or an `error`.
+        either `score`, `scores` and `best` or an `error`.
     """
     return _Sweep(task, config, grid, params or {}, plan.Search(**how)).run()
 
@@ -121,7 +123,9 @@ class _Sweep:
                 ranked = sweep_results.write(folder)
                 folder.status = {"finished": True}
         if not self._config.quiet:
-            console.say(sweep_results.table(ranked, self._config.monitor), sys.stdout)
+            console.say(
+                sweep_results.table(ranked, self._config.monitor, self._how.rank_by), sys.stdout
+            )
             console.say(f"Wrote results.csv and results.png to {folder.path}.")
         return [trial | {"values": self._values(trial)} for trial in ranked]
 
@@ -241,7 +245,10 @@ class _Sweep:
                     self._stored_space,
                     how.search,
                     self._config.seed,
-                    sweep_files.stored_trials(self._folder),
+                    [
+                        sweep_results.by_choice(trial, how.rank_by)
+                        for trial in sweep_files.stored_trials(self._folder)
+                    ],
                     sign,
                 )
             else:

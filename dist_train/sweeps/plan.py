@@ -27,6 +27,9 @@ class Search:
     parallel: int = setting(
         1, "Trials at once, each in its own process with its own GPUs", int, most=1024
     )
+    rank_by: str = setting(
+        "last", "Which of a trial's evaluations ranks it", words=("last", "best")
+    )
     retry_failed: bool = setting(False, "Run the trials that failed again", bool)
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 from dist_train import errors, hooks, runtime
 from dist_train.config import Config
 from dist_train.host import console, signals
+from dist_train.report import sweep_results
 from dist_train.storage import files, sweep_files
 from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.sweeps import plan, search
@@ -35,7 +36,7 @@ class Pruner:
         others = [self._costs(sweep_files.trial_workdir(self._sweep, number)) for number in done]
         if search.should_prune(self._costs(self._own), others):
             self.pruned = True
-            runner.stop()
+            runner.stop("it fell behind the other trials")
 
     def get_state(self) -> bool:
         return self.pruned
@@ -67,7 +68,7 @@ def run(
         own = dataclasses.replace(config, workdir=folder.path, quiet=True)
         runner = Runner(task, own, params, hooks=[pruner] if prune else [])
         runner.train()
-        last = (folder.records("eval") or folder.records("train"))[-1]
+        last = sweep_results.latest(folder)
         scores = {
             n: v
             for n, v in last.items()
@@ -75,6 +76,7 @@ def run(
         }
         state = "pruned" if pruner.pruned else "finished"
         result = {"state": state, "score": scores.get(config.monitor), "scores": scores}
+        result["best"] = sweep_results.best(folder, config.monitor, config.monitor_mode)
     except errors.StorageError:
         raise  # The next trial would fare no better.
     except Exception as error:

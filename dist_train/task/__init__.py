@@ -61,6 +61,8 @@ class Task:
             `auto` it is wherever the micro-batches' losses would not add up to that.
         class_weight: For a compiled model, a weight for each class, as in `Model.fit`.
         callbacks: For a compiled model, Keras callbacks.
+        eval_sets: More evaluation data by name. Its scores are `name/loss` and so on.
+        predict_data: What `dist-train predict` reads. It may lack labels.
     """
 
     model: Any
@@ -75,6 +77,8 @@ class Task:
     whole_batch: bool | str = "auto"
     class_weight: Mapping[Any, float] | None = None
     callbacks: Any = ()
+    eval_sets: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    predict_data: Any = None
 
     @property
     def is_compiled(self) -> bool:
@@ -98,6 +102,9 @@ class Task:
                 "class_weight and callbacks are for a compiled model. Give the optimizer and the "
                 "loss to model.compile() in place of the Task."
             )
+        is_named = isinstance(self.eval_sets, Mapping)
+        if not is_named or not all(isinstance(name, str) and name for name in self.eval_sets):
+            raise UsageError('eval_sets is a dict of data by name, as in {"test": data}.')
         if self.whole_batch not in ("auto", True, False):
             raise UsageError(f'whole_batch is "auto", True or False, not {self.whole_batch!r}.')
         if not isinstance(self.objectives, Sequence) or not all(

@@ -21,8 +21,10 @@ RECIPES = (
     "fashion_mnist",
     "gan",
     "language_model",
+    "lora",
     "low_rank",
     "microbatch",
+    "pretrained_classifier",
 )
 
 TaskFunction = Callable[..., Any]
@@ -85,6 +87,13 @@ def reference(task: str | TaskFunction) -> str:
     path = getattr(sys.modules.get(module), "__file__", None)
     by_file = "." not in module or module.startswith("dist_train_tasks_")
     return f"{os.path.abspath(path) if path and by_file else module}:{name}"
+
+
+def source_file(function: TaskFunction, module: str | None = None) -> str | None:
+    """The file of a task function's module, or of `module`."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(sys.modules.get(module or function.__module__), "__file__", None)
 
 
 def is_plain(task: str | TaskFunction) -> bool:

@@ -135,7 +135,7 @@ class KerasCallbacks(Callbacks):
         self._tell(self._all, "on_test_begin", {})
         scores = score(around if self._of_test_batches else None)
         if scores is not None:
-            logs = _as_keras(self._engine.evaluator.last_logs)
+            logs = _as_keras(self._engine.last_logs)
             self._tell(self._all, "on_test_end", dict(logs))
             if self._progress.epoch_began == self._progress.cursor.step:
                 self._at["logs"] = {f"val_{name}": value for name, value in logs.items()}

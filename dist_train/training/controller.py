@@ -30,10 +30,12 @@ class Controller:
 
     Attributes:
         save_soon: Whether to save before the next update.
+        logged: What the hook that is running has given `runner.log`.
     """
 
     def __init__(self, run: RunState, schedule: Schedule, files: RunFiles) -> None:
         self.save_soon = False
+        self.logged: dict[str, Any] = {}
         self._run = run
         self._config, self._group = run.config, run.group
         self._progress, self._cursor = run.progress, run.progress.cursor
@@ -51,6 +53,7 @@ class Controller:
     def train(self, runner: Any) -> list[dict[str, Any]]:
         files = self._files
         files.set_status(step=self._cursor.step, last_step=self._last_step, finished=False)
+        files.set_status(ending=None, best=self._progress.best)
         with (
             signals.deferred(),
             contextlib.closing(self._display),
@@ -62,8 +65,16 @@ class Controller:
                 self._keep_what_is_whole(error)
                 raise
             files.record_notices(self._run)
-            files.set_status(finished=self._schedule.is_complete(self._progress))
+            if self._schedule.is_complete(self._progress):
+                self._conclude()
         return self._history
+
+    def log(self, runner: Any) -> None:
+        """Records `logged`, where a program has called `runner.log` between calls of `train`."""
+        with contextlib.closing(self._display), self._files.running(self._run):
+            self._record_logged(runner)
+            self._save()
+            self._files.saver.finish()
 
     def _loop(self, runner: Any) -> None:
         progress = self._progress
@@ -74,7 +85,7 @@ class Controller:
             own = signals.stop_requested.is_set(), self._files.saver.is_overdue(), stopped
             asked, overdue, any_stopped = self._group.gather(own).max(axis=0)
             if any_stopped and not stopped:
-                runner.stop()
+                runner.stop("a hook stopped it on another worker")
             over = self._schedule.is_over(progress) and not progress.pending
             if over and (closing := self._due(epoch_ended=False)):
                 progress.pending = closing
@@ -167,12 +178,26 @@ class Controller:
             while firing["done"] < len(self._run.hooks.hooks):  # A rebuild replaces the list.
                 self._together(self._call_hook, firing["done"], runner, event)
                 firing["done"] += 1
+                self._record_logged(runner)
             self._progress.firing = None
 
     def _call_hook(self, position: int, runner: Any, event: hooks.Event) -> None:
-        self._run.notices.remember(self._run.engine)
-        self._run.hooks.hooks[position](runner, event)
-        self._run.notices.compare(self._run.engine)
+        hook = self._run.hooks.hooks[position]
+        if event.kind in hooks.kinds_of(hook):
+            self._run.notices.remember(self._run.engine)
+            hook(runner, event)
+            self._run.notices.compare(self._run.engine)
+
+    def _record_logged(self, runner: Any) -> None:
+        """The chief's scores count, so that a hook need not compute them on every worker."""
+        scores, self.logged = self._group.from_chief(self.logged), {}
+        if scores:
+            event = hooks.Event("log", self._cursor.step, self._progress.epoch, scores)
+            self._record("eval", scores)
+            for position in range(len(self._run.hooks.hooks)):
+                self._together(self._call_hook, position, runner, event)
+            if best := self._run.beats_best(scores):
+                self._save(best)
 
     def _with_callbacks(self, event: Callable[..., Any], *arguments: Any) -> Any:
         """Raises an event of Keras's. If a callback on any worker asks to stop, all do."""
@@ -180,7 +205,7 @@ class Controller:
             return event(*arguments)
         result = self._together(event, *arguments)
         if self._group.gather([self._run.callbacks.ask_to_stop]).any():
-            self._progress.stopped_under = [self._config.steps, self._config.epochs]
+            self._run.stop("a callback stopped it")
         return result
 
     def _together(self, users: Callable[..., Any], *arguments: Any) -> Any:
@@ -223,7 +248,15 @@ class Controller:
 
     def _save(self, best: dict[str, Any] | None = None) -> None:
         self._run.save(self._files.saver, best)
+        self._files.set_status(best=self._progress.best)
         self._unsaved = False
+
+    def _conclude(self) -> None:
+        ending = self._schedule.ending(self._progress)
+        self._files.set_status(finished=True, ending=ending)
+        if self._history:
+            self._display.conclude(self._cursor.step, ending, self._progress.best)
+        self._run.check_that_monitors_were_logged()
 
     def _record_training(self) -> dict[str, Any]:
         engine, window = self._run.engine, self._progress.window
@@ -241,7 +274,7 @@ class Controller:
         position = {"step": self._cursor.step, "epoch": self._progress.epoch, "split": split}
         record = position | values | position | {"time": time.time()}
         self._files.record(record)
-        self._display.record(record)
+        self._display.record(record, is_routine=self._cursor.step % self._config.log_every > 0)
         self._history.append(record)
         self._progress.records += 1
         return values

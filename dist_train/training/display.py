@@ -8,7 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from dist_train.host import console
-from dist_train.storage.records import scores
+from dist_train.storage.records import describe_best, scores
 
 _LINE_SECONDS = 30
 
@@ -46,14 +46,22 @@ class Display:
         if not self._on_terminal and time.monotonic() - self._shown > _LINE_SECONDS:
             self._line(step, f"train  loss {loss:.4g}  {self._pace}")
 
-    def record(self, record: Mapping[str, Any]) -> None:
+    def record(self, record: Mapping[str, Any], is_routine: bool) -> None:
+        """A routine training record, as at the end of a short epoch, is shown once a second."""
+        is_last = record["step"] == self._last_step
+        is_due = is_last or not is_routine or time.monotonic() - self._shown > 1
         shown = {n: v for n, v in scores(record).items() if isinstance(v, float | int)}
         shown.pop("examples_per_second", None)
         text = "  ".join(f"{name} {value:.4g}" for name, value in shown.items())
         if record["split"] == "eval":
             self._line(record["step"], f"eval   {text}")
-        elif not self._on_terminal:
+        elif is_due and not self._on_terminal:
             self._line(record["step"], f"train  {text}  {self._pace}")
+
+    def conclude(self, step: int, ending: str, best: Mapping[str, Any] | None) -> None:
+        if self._shows_steps:
+            of_best = f" {describe_best(best)}." if best else ""
+            self.say(f"Finished at step {step}, since {ending}.{of_best}")
 
     def say(self, message: str) -> None:
         if not self._quiet:

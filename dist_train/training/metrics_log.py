@@ -11,6 +11,7 @@ import tensorflow as tf
 from dist_train.storage import files, records
 from dist_train.storage.workdir import Workdir, storage_errors
 
+_SHOWN = "tensorboard.json"  # By score, the last step that TensorBoard had before a restart.
 _LEAST_SECONDS = 5.0
 _GROWTH = 0.02  # Segments are this share of the run's age apart, so that a long run has few.
 
@@ -26,7 +27,8 @@ class MetricsLog:
         self._workdir = workdir
         self._writers: dict[str, Any] = {}
         with storage_errors(workdir.path):  # Later records are about to be made again.
-            self.count = records.settle(workdir.path, count)
+            self._shown: dict[str, int] = files.read_json(workdir / _SHOWN) or {}
+            self.count = records.settle(workdir.path, count, self._note_shown)
 
     def record(self, record: dict[str, Any]) -> None:
         self._workdir.add_line(records.METRICS, record)
@@ -43,6 +45,13 @@ class MetricsLog:
             with contextlib.suppress(tf.errors.OpError):  # Every record was flushed already.
                 self._writers.popitem()[1].close()
 
+    def _note_shown(self, dropped: list[dict[str, Any]]) -> None:
+        """TensorBoard has these already, and cannot forget them."""
+        for record in dropped:
+            for key in (f"{record['split']}/{name}" for name in records.scores(record)):
+                self._shown[key] = max(record["step"], self._shown.get(key, -1))
+        files.write_json(self._workdir / _SHOWN, self._shown)
+
     def _to_tensorboard(self, batch: list[dict[str, Any]]) -> None:
         path = self._workdir.path
         with storage_errors(path), files.tensorflow_errors(path), tf.device("/CPU:0"):
@@ -56,7 +65,8 @@ class MetricsLog:
                 with self._writers[split].as_default():  # It flushes once, on the way out.
                     for record in (each for each in batch if each["split"] == split):
                         for name, value in records.scores(record).items():
-                            if isinstance(value, float | int):
+                            is_new = record["step"] > self._shown.get(f"{split}/{name}", -1)
+                            if is_new and isinstance(value, float | int):
                                 tf.summary.scalar(name, value, record["step"])
 
 

@@ -22,13 +22,16 @@ class Notices:
         if self._is_new(f"warning: {text}"):
             console.warn(text)
 
+    def note(self, text: str) -> None:
+        if self._is_new(text) and not self._quiet:
+            console.say(text)
+
     def of_task(self, engine: Engine) -> None:
         self.remember(engine)
         for text in engine.built.warnings:
             self.warn(text)
-        for text in filter(self._is_new, engine.built.notes):
-            if not self._quiet:
-                console.say(text)
+        for text in engine.built.notes:
+            self.note(text)
 
     def remember(self, engine: Engine) -> None:
         """Call it before the user's code runs, and `compare` after."""

@@ -8,11 +8,11 @@ from typing import Any
 
 from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
-from dist_train.host import signals
+from dist_train.host import provenance, signals
 from dist_train.storage import checkpoint, files
 from dist_train.storage.workdir import Workdir
 from dist_train.task import params as parameters
-from dist_train.training import lock
+from dist_train.training import lock, trackers
 from dist_train.training.metrics_log import MetricsLog, open_log
 from dist_train.training.profiling import Profiler
 from dist_train.training.run_state import RunState
@@ -31,6 +31,10 @@ class RunFiles:
         self._group = group
         self._log: MetricsLog | None = None
         self._marks: list[dict[str, Any]] = []
+        self._tracked = trackers.named(config)
+        self._trackers: list[trackers.Tracker] = []
+        self._status: dict[str, Any] = {}
+        self._made_with: dict[str, Any] = {}
         self.saver = Saver(self.workdir, config, group)
         self.profiler = Profiler(self._own)
 
@@ -50,15 +54,21 @@ class RunFiles:
 
             def begin() -> None:
                 if not (own := self._own):
+                    self._track(run)
                     return
                 stack.enter_context(own.locked())
                 stack.enter_context(self.saver.writing())
                 params = parameters.encode(run.first_params)
-                own.describe(run.name, params, dataclasses.asdict(self._config))
+                self._made_with = self._made_with or {
+                    "versions": provenance.versions(),
+                    "commit": provenance.commit(run.source_file),
+                }
+                own.describe(run.name, params, dataclasses.asdict(self._config), **self._made_with)
                 stack.enter_context(own.running(signals.stop_requested.set))
                 log = stack.enter_context(contextlib.closing(open_log(own, run.progress.records)))
                 self._log, self.saver.before_commit = log, log.flush
                 run.progress.records = log.count
+                self._track(run)
 
             lock.on_chief(begin, self._group)
             if not self._own:
@@ -66,12 +76,20 @@ class RunFiles:
             stack.callback(self.saver.wait)
             stack.callback(self.profiler.switch, False)
             while self._marks:
-                self.mark(**self._marks.pop(0))
-            yield
+                self.mark(**self._marks.pop(0), commit=self._made_with.get("commit"))
+            try:
+                yield
+            except BaseException:
+                self._close_trackers(False)
+                raise
+            if self._status.get("finished"):
+                self._close_trackers(True)
 
     def record(self, record: dict[str, Any]) -> None:
         if self._log:
             self._log.record(record)
+        for tracker in self._trackers:
+            tracker.record(record)
 
     def mark(self, kind: str, step: int, **facts: Any) -> None:
         """Notes something that happened to the run, for `dist-train report`."""
@@ -88,8 +106,9 @@ class RunFiles:
         self._marks.append({"kind": kind, "step": step, **facts})
 
     def set_status(self, **facts: Any) -> None:
+        self._status = self._status | facts
         if self.workdir:
-            self.workdir.status = self.workdir.status | facts
+            self.workdir.status = self._status
 
     def note_out_of_memory(self, tuned: dict[str, Any]) -> None:
         """Tells the restarted group to use smaller micro-batches. Any worker may call it."""
@@ -98,3 +117,17 @@ class RunFiles:
 
     def memory_note(self) -> dict[str, Any] | None:
         return files.read_json(self.workdir / _MEMORY_NOTE) if self.workdir else None
+
+    def _track(self, run: RunState) -> None:
+        if self._trackers or not (self._tracked and self._group.is_chief):
+            return
+        own, settings = self._own, dataclasses.asdict(self._config)
+        settings |= {f"params.{name}": v for name, v in parameters.encode(run.first_params).items()}
+        settings |= {"task": run.name, "commit": self._made_with.get("commit")}
+        name = "/".join(own.path.split("/")[-2:]) if own else run.name.rpartition("/")[2]
+        earlier = own.records() if own else []
+        self._trackers = [trackers.Tracker(k, own, name, settings, earlier) for k in self._tracked]
+
+    def _close_trackers(self, is_complete: bool) -> None:
+        while self._trackers:
+            self._trackers.pop().close(is_complete)

@@ -23,7 +23,7 @@ from dist_train.model.built_task import BuiltTask
 from dist_train.model.planning import Plan
 from dist_train.storage import checkpoint
 from dist_train.storage.progress import Progress
-from dist_train.task import loading
+from dist_train.task import loading, makes_a_fit_call
 from dist_train.task import params as parameters
 from dist_train.training import callback_state, resume
 from dist_train.training.callbacks import Callbacks, KerasCallbacks
@@ -49,6 +49,8 @@ class RunState:
         self.name = loading.reference(task)
         self._function = loading.load(task)
         self.group = group
+        home = "__main__" if makes_a_fit_call(self._function) else None
+        self.source_file = loading.source_file(self._function, home)
         start = resume.plan(self._function, self.name, params, config, stored)
         self.first_params, self.params, self.changes = (
             start.first_params,
@@ -94,9 +96,20 @@ class RunState:
         schedule.check(self.engine.pipeline)
         return schedule.last_step(self.progress, self.engine.pipeline)
 
+    def stop(self, reason: str) -> None:
+        self.progress.stopped_under = [self.config.steps, self.config.epochs]
+        self.progress.stopped_by = reason
+
+    def check_that_monitors_were_logged(self) -> None:
+        for monitor in sorted(self._unlogged) if self.progress.cursor.step else ():
+            hooking.read_score(self.engine.blank_scores(), monitor)
+
     def beats_best(self, scores: Mapping[str, Any]) -> dict[str, Any] | None:
         """The new best, if an evaluation's `scores` make one."""
         monitor, best = self.config.monitor, self.progress.best
+        self._unlogged -= scores.keys()
+        if monitor not in scores:
+            return None
         score = hooking.read_score(scores, monitor)
         sign = hooking.sign(monitor, self.config.monitor_mode)
         beaten = not best or best["monitor"] != monitor or sign * score < sign * best["score"]
@@ -112,7 +125,8 @@ class RunState:
         if self.config.workdir:
             tensors: dict[str, Any] = {}
             manifest = self.manifest() | {"callbacks": self.callbacks.save(tensors)}
-            saver.save(name, self.engine.state.snapshot() | tensors, manifest)
+            frozen = self.engine.state.frozen()
+            saver.save(name, self.engine.state.snapshot(frozen) | tensors, manifest, frozen)
 
     def rebuild(self, params: Mapping[str, Any], weights: Any, fresh_optimizer: bool) -> None:
         """Swaps in a new engine, once it is known to work."""
@@ -182,7 +196,7 @@ class RunState:
         """A new phase's schedule starts at the run's step, which may be past its end."""
         for old, new in zip(self.engine.optimizers, engine.optimizers, strict=False):
             steps = 0, new.updates // 2, new.updates, 2 * new.updates + 10**6
-            with tf.device(self.group.host):
+            with tf.device(self.group.host), engine.built.length.known():
                 before, rates = (
                     [keras_passes.scheduled_rate(own.inner, n) for n in steps] for own in (old, new)
                 )
@@ -243,12 +257,21 @@ class RunState:
 
     def _check_monitors(self) -> None:
         stoppers = [hook for hook in self.hooks.hooks if isinstance(hook, hooking.EarlyStopping)]
-        if stoppers and not self.engine.can_evaluate:
+        of_ours = any(each.monitor == "loss" for each in stoppers) or not self.hooks.may_log
+        if stoppers and of_ours and not self.engine.can_evaluate:
             raise UsageError("Early stopping watches evaluations, but the task has no eval_data.")
         watched = {(self.config.monitor, self.config.monitor_mode)}
+        self._unlogged: set[str] = set()  # Monitors that only a hook can log, and none has yet.
         for monitor, mode in sorted(watched | {(each.monitor, each.mode) for each in stoppers}):
-            if monitor != "loss":
-                hooking.read_score(self.engine.evaluator.blank_scores(), monitor)
+            ours = {"loss": 0.0} if monitor == "loss" else self.engine.blank_scores()
+            if monitor in ours or not self.hooks.may_log:
+                hooking.read_score(ours, monitor)
+            elif not self.progress.cursor.step:
+                self._unlogged.add(monitor)
+                self.notices.note(
+                    f"No score is named {monitor!r} unless a hook logs it. The others are "
+                    f"{', '.join(ours)}."
+                )
             if mode != "auto" or hooking.direction(monitor):
                 continue
             kind = type(self.engine.built.metrics.get(monitor)).__name__

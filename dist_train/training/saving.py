@@ -10,6 +10,7 @@ from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
 from dist_train.storage import checkpoint
 from dist_train.storage.checkpoint_writer import Writer
+from dist_train.storage.frozen_stores import Frozen, Stores
 from dist_train.storage.workdir import Workdir
 
 
@@ -23,6 +24,7 @@ class Saver:
         self._writer: Writer | None = None
         self._damaged: tuple[str, ...] = ()
         self._newest: str | None = None
+        self._trusted: Stores = {}
         self._saved_at = time.monotonic()
         self.before_commit: Callable[[], None] = lambda: None
 
@@ -43,6 +45,7 @@ class Saver:
             )
         if stored:
             self._newest, self._damaged = stored.name, stored.damaged
+            self._trusted = stored.manifest.get("frozen", {})
         return stored
 
     @contextlib.contextmanager
@@ -52,7 +55,7 @@ class Saver:
         if not (self._workdir and self._group.is_chief):
             yield
             return
-        writer = Writer(self._workdir, self._config.keep_checkpoints)
+        writer = Writer(self._workdir, self._config.keep_checkpoints, self._trusted)
         for path in self._damaged:
             writer.set_aside(path)
         if writer.newest not in (None, self._newest):
@@ -65,6 +68,7 @@ class Saver:
             yield
         finally:
             self._writer, self._newest = None, writer.newest or self._newest
+            self._trusted = writer.trusted
 
     def is_overdue(self) -> bool:
         if self._writer:
@@ -75,9 +79,15 @@ class Saver:
         self.wait()  # Before the next snapshot is taken, so that memory holds only one.
         return self._writer.next_name(step) if self._writer else ""
 
-    def save(self, name: str, tensors: Mapping[str, Any], manifest: Mapping[str, Any]) -> None:
+    def save(
+        self,
+        name: str,
+        tensors: Mapping[str, Any],
+        manifest: Mapping[str, Any],
+        frozen: Mapping[str, Frozen],
+    ) -> None:
         if self._writer:
-            self._writer.save(name, tensors, manifest, self.before_commit)
+            self._writer.save(name, tensors, manifest, self.before_commit, frozen)
         self._newest, self._saved_at = name, time.monotonic()
 
     def wait(self) -> None:

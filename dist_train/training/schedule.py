@@ -39,6 +39,15 @@ class Schedule:
             or (self._epochs is not None and progress.epoch >= self._epochs)
         )
 
+    def ending(self, progress: Progress) -> str:
+        """Why a complete run has ended."""
+        steps, epochs = self._config.steps, self._epochs
+        if steps is not None and progress.cursor.step >= steps:
+            return f"it made its {steps} step{'s' * (steps != 1)}"
+        if epochs is not None and progress.epoch >= epochs:
+            return f"it made its {epochs} epoch{'s' * (epochs != 1)}"
+        return progress.stopped_by or "a hook stopped it"
+
     def is_over(self, progress: Progress) -> bool:
         if self._until is None:
             return self.is_complete(progress)
@@ -88,7 +97,7 @@ class Schedule:
             is_chosen = number in chosen if isinstance(chosen, list) else number % chosen == 0
             evaluate = epoch_ended and is_chosen
             evaluate |= bool(config.eval_every and step % config.eval_every == 0)
-        record = over or step % config.log_every == 0 or (epoch_ended and self._is_compiled)
+        record = over or step % config.log_every == 0 or epoch_ended
         events = {
             "train": progress.window.updates > 0 and record,
             "eval": evaluate and can_evaluate and progress.evaluated_at != step,

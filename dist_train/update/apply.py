@@ -9,7 +9,7 @@ from dist_train.compat import xla
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.model import paths, terms
 from dist_train.update.context import UpdateContext
-from dist_train.update.reduce import GradientPacker, Sums
+from dist_train.update.reduce import GradientPacker, Sums, sum_dtype
 from dist_train.update.stats import UpdateStats
 
 
@@ -29,35 +29,31 @@ class Applier:
 
     def __call__(self, buffers: list[tf.Tensor], slices: list[Any]) -> tf.Tensor:
         """In a replica: makes the update, and returns its `UpdateStats` as a vector."""
-        slices_total = _total([values for _, values in slices])
         if self._by_rows:  # XLA would copy a whole table to change a few of its rows.
-            return self.apply_update(buffers, slices, slices_total)
+            return self.apply_update(buffers, slices)
         with tf.name_scope("apply_update"):
             # Slices vary in number, and XLA would compile again for each.
             tables = [
                 _table(pair, v) for pair, (_, v) in zip(slices, self._analysis.sparse, strict=True)
             ]
-            stats = self._compiled(self.apply_update)(buffers, tables, slices_total)
+            stats = self._compiled(self.apply_update)(buffers, tables)
             if shards := self._optimizer.shards:
                 self._compiled(shards.store)(shards.exchange())
                 self._context.rollback.commit()
             return stats
 
-    def apply_update(
-        self, buffers: list[tf.Tensor], sparse: list[Any], sparse_total: tf.Tensor
-    ) -> tf.Tensor:
+    def apply_update(self, buffers: list[tf.Tensor], sparse: list[Any]) -> tf.Tensor:
         context, analysis, optimizer = self._context, self._analysis, self._optimizer
         sums, more = self._packer.unpack(buffers)
         penalty, penalty_gradients = self._penalty()
         analysis.objective.before_apply()
 
         # A sum is finite only if all of its parts are, and takes one pass to find.
-        least_divisor = tf.reduce_min(tf.abs(self._divisors(sums)))
-        unscaled = (_total(sums.gradients) + sparse_total) / least_divisor
+        squares = _total(list(map(_squares, self._gradients(sums, sparse, penalty_gradients))))
         of_loss = [not name.startswith(terms.LOG) for name in analysis.terms]
         totals = sums.totals if all(of_loss) else tf.where(of_loss, sums.totals, 0.0)
-        others = [penalty, *penalty_gradients.values(), totals, sums.weights, *sums.changes]
-        finite = tf.math.is_finite(unscaled + _total(others))
+        others = [penalty, totals, sums.weights, *sums.changes]
+        finite = tf.math.is_finite(squares + _total(others))
         from_data = [n for n, name in enumerate(analysis.terms) if not name.startswith("(")]
         has_weight = tf.reduce_any(tf.gather(sums.weights, from_data or [0]) != 0)
         running = context.clock.is_running()
@@ -84,7 +80,7 @@ class Applier:
         diverged = optimizer.record(finite, has_weight, running) >= context.config.max_nonfinite
         ended = more == 0
         context.clock.tick(ended | diverged, context.is_last)
-        reported = penalty, _totals(context, sums), sums.weights
+        reported = penalty, tf.sqrt(squares), _totals(context, sums), sums.weights
         losses = (tf.where(counted, v, tf.zeros_like(v)) for v in reported)
         stats = UpdateStats(1, sums.examples, ~finite, ended, diverged, counted, *losses)
         return stats.vector(running)
@@ -137,7 +133,7 @@ class Applier:
             tables = [tf.zeros(v.shape, v.dtype) for _, v in self._analysis.sparse]
             buffers = self._packer.pack(self._packer.zeros(), tf.zeros([]))
             with group.strategy.scope(), LocalReplicaContext(group.strategy, group.first_replica):
-                return self.apply_update(buffers, tables, tf.zeros([]))
+                return self.apply_update(buffers, tables)
 
         return self._optimizer.is_stock or xla.objection(apply, []) is None
 
@@ -160,7 +156,7 @@ def report_only(
             change = tf.where(is_real, change, tf.zeros_like(change))
             _change(context, variable, change, tf.maximum(sums.examples, 1))
     context.clock.tick(more == 0, context.is_last)
-    losses = penalty, _totals(context, sums), sums.weights
+    losses = penalty, 0, _totals(context, sums), sums.weights
     return UpdateStats(1, sums.examples, 0, more == 0, 0, 1, *losses).vector(running)
 
 
@@ -198,6 +194,15 @@ def _change(context: UpdateContext, variable: Any, change: tf.Tensor, examples: 
 
 def _total(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.add_n([tf.zeros([]), *(tf.cast(tf.reduce_sum(t), tf.float32) for t in tensors)])
+
+
+def _squares(gradient: Any) -> tf.Tensor:
+    """Slices of one row are added first, with shapes that do not depend on their number."""
+    if isinstance(gradient, tf.IndexedSlices):
+        rows = tf.cast(gradient.indices, tf.float64)
+        first_of_each = tf.searchsorted(tf.sort(rows), rows, out_type=tf.int64)
+        gradient = tf.math.unsorted_segment_sum(gradient.values, first_of_each, tf.size(rows))
+    return 2 * tf.nn.l2_loss(tf.cast(gradient, sum_dtype(gradient)))
 
 
 def _table(slices: tuple[tf.Tensor, tf.Tensor], variable: Any) -> tf.Tensor:

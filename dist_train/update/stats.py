@@ -15,6 +15,7 @@ class UpdateStats(NamedTuple):
     diverged: Any = 0
     counted: Any = 0  # Part of the reported loss.
     penalty: Any = 0
+    norm: Any = 0  # Of the gradient, before it is clipped.
     totals: Any = ()
     weights: Any = ()
 

@@ -16,6 +16,7 @@ import dist_train as dt
 from dist_train.compat.made_up_tpu import made_up_tpu
 from dist_train.fitting.call import in_place_of_keras
 from dist_train.recipes import RECIPES
+from dist_train.recipes.hub import ON_PRETRAINED
 from dist_train.task import loading
 
 pytestmark = pytest.mark.slow
@@ -76,6 +77,12 @@ def test_a_keras_script_trains_as_under_plain_fit(tpu, name, tmp_path, monkeypat
         assert_same_result(plainly(name, tmp_path / "ours.json", monkeypatch), expected)
 
 
+def test_predictions_keep_their_order(tpu):
+    runner = dt.Runner(gate_tasks.bare, config(None, 2, batch_size=8), strategy=tpu)
+    x = runner.task.train_data[0][:7]
+    np.testing.assert_allclose(runner.predict(x), runner.task.model(x), atol=1e-6)
+
+
 def test_bfloat16_agrees_to_its_own_rounding(tpu):
     settings = config(2, 2, batch_size=8, precision="mixed_bfloat16", reduce_dtype="bfloat16")
     on_tpu, on_cpus = on_both(tpu, gate_tasks.bare, settings)
@@ -116,7 +123,7 @@ def test_a_divergence_lands_on_its_update(tpu):
         runner.train()
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", sorted(set(RECIPES) - set(ON_PRETRAINED)))
 def test_every_recipe(tpu, recipe, fashion_files):
     params = {
         "contrastive": {"files": fashion_files, "width": 4},

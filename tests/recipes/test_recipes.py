@@ -14,6 +14,7 @@ from processes import ROOT
 
 import dist_train as dt
 from dist_train.recipes import RECIPES
+from dist_train.recipes.hub import ON_PRETRAINED
 
 pytestmark = pytest.mark.slow
 
@@ -45,31 +46,19 @@ def fake_fashion_files(folder):
         )
 
 
-def test_recipes_from_a_wheel(tmp_path):
-    shutil.copytree(ROOT / "dist_train", tmp_path / "source/dist_train")
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, tmp_path / "source")
-    python = [sys.executable, "-m"]
-    subprocess.run(
-        [*python, "build", "--wheel", "--no-isolation", "-o", "."],
-        cwd=tmp_path / "source",
-        check=True,
-    )
-    (wheel,) = (tmp_path / "source").glob("*.whl")
-    subprocess.run(
-        [*python, "pip", "install", "--no-index", "--no-deps", "--target=site", wheel],
-        cwd=tmp_path,
-        check=True,
-    )
-    variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+def test_recipes_from_a_wheel(tmp_path, wheel):
+    variables = os.environ | {"PYTHONPATH": str(wheel)}
     digits = [
-        tmp_path / "site/bin/dist-train",
+        wheel / "bin/dist-train",
         "train",
         "--task=digits",
         "--cpu_devices=2",
         "--workdir=digits",
     ]
-    subprocess.run(digits, cwd=tmp_path, env=variables, check=True)
+    first_run = variables | {"TFDS_DATA_DIR": str(tmp_path / "tfds")}
+    said = subprocess.check_output(digits, cwd=tmp_path, env=first_run, stderr=subprocess.STDOUT)
+    starts = [line.split()[0] for line in said.decode().splitlines()]
+    assert list(dict.fromkeys(starts)) == ["Using", "Preparing", "Each", "step", "Finished"]
 
     fake_fashion_files(tmp_path)
     plain = "--nojit_compile"
@@ -82,11 +71,11 @@ def test_recipes_from_a_wheel(tmp_path):
         "low_rank": [],
         "microbatch": [plain, "--steps=60", "--set=width=64", "--set=lr=0.003"],
     }
-    assert sorted([*flags, "digits"]) == list(RECIPES)
+    assert sorted([*flags, "digits", *ON_PRETRAINED]) == list(RECIPES)
     subprocess.run(
         [sys.executable, "-c", PROGRAM, json.dumps(flags)], cwd=tmp_path, env=variables, check=True
     )
-    scores = {name: last_records(tmp_path / name)[-1] for name in RECIPES}
+    scores = {name: last_records(tmp_path / name)[-1] for name in [*flags, "digits"]}
     assert scores["digits"]["accuracy"] >= 0.97
     assert scores["fashion_mnist"]["accuracy"] == 1
     assert scores["contrastive"]["neighbour_accuracy"] == 1

@@ -1,0 +1,157 @@
+"""Computes a model's outputs on all replicas, and hands them over in the data's order."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import internals
+from dist_train.data.batching import ReplicaBatch
+from dist_train.data.elements import peek
+from dist_train.data.pipeline import InputPipeline
+from dist_train.data.sources import as_source
+from dist_train.distribute.local_context import LocalReplicaContext
+from dist_train.engine.metric_state import MetricState
+from dist_train.errors import UsageError
+from dist_train.host import signals
+from dist_train.model import outputs as output_forms
+from dist_train.model import preprocessing
+from dist_train.model.built_task import BuiltTask
+from dist_train.model.supervised import takes_training
+
+
+class Predictor:
+    """Each replica takes one of training's micro-batches at a time.
+
+    The model sees the rows that fill up a short batch too, so that every call has one shape, as a
+    TPU needs. Their outputs are dropped on the host.
+    """
+
+    def __init__(self, built: BuiltTask, metrics: MetricState) -> None:
+        self._built, self._group, self._metrics = built, built.group, metrics
+        self._functions: dict[Any, Any] = {}
+
+    def stream(self, data: Any, training: InputPipeline) -> Iterator[Any]:
+        """Yields nests of arrays. An output whose length varies is an array of arrays."""
+        group, model = self._group, self._built.task.model
+        if not callable(model):
+            raise UsageError(
+                f"The task's model is a {type(model).__name__}, which cannot be called, so it has "
+                "no predictions. Make it a Keras model whose call gives them."
+            )
+        pipeline = self._open(data, training)
+        reader, held = pipeline.reader(), self._metrics.values()
+        key = tf.type_spec_from_value(reader.iterator), repr(pipeline.format.spec), pipeline.layout
+        if key not in self._functions:
+            self._functions[key] = self._trace(pipeline, key[0])
+        (function, forms), more = self._functions[key], True
+        try:
+            while more:
+                with tf.device(group.host):
+                    flat, rows, more = function(reader.iterator)
+                signals.note_progress()
+                rows = group.gather(np.ravel(rows)).ravel().astype(int)
+                yield _real_rows(flat, rows, forms[0], pipeline.format.kept_whole)
+        finally:
+            self._metrics.put(held)  # A layer may update a metric whenever it is called.
+
+    def _open(self, data: Any, training: InputPipeline) -> InputPipeline:
+        source, x = as_source(data), keras.utils.unpack_x_y_sample_weight(training.format.spec)[0]
+        if isinstance(x, tuple) and not preprocessing.of(self._built.task.model):
+            given = peek(source.open(0, 1), 1, "The data")[0]
+            if _structure(given) == _structure(x):  # Several inputs, and not inputs and labels.
+                source = source.map(lambda *inputs: (inputs,))
+        pipeline = self._built.open(source, "The data", False)
+        if pipeline.source.shards > 1:
+            raise UsageError(
+                "per_worker data has no order to keep. Give all workers the same data."
+            )
+        whole = pipeline.format.kept_whole
+        return pipeline.arranged(1, self._group.replicas * (1 if whole else training.most_rows))
+
+    def _trace(self, pipeline: InputPipeline, spec: Any) -> tuple[Any, list[Any]]:
+        built, group, model = self._built, self._group, self._built.task.model
+        forms: list[Any] = []
+
+        def forward(batch: ReplicaBatch) -> list[tf.Tensor]:
+            leaves = [leaf[0] for leaf in batch.leaves]
+            element = pipeline.format.assemble(leaves)
+            with LocalReplicaContext.here(), built.objectives[0].users_code():
+                outputs = _call(model, element)
+            built.objectives[0].penalties.take_added()
+            flat = list(map(tf.convert_to_tensor, tf.nest.flatten(outputs)))
+            forms.append(tf.nest.map_structure(tf.TensorSpec.from_tensor, outputs))
+            lengths = pipeline.format.lengths(leaves)
+            return [*flat, *[lengths] * (lengths is not None)]
+
+        def predict(iterator: Any) -> Any:
+            batch = pipeline.take(iterator).batch
+            flat = group.strategy.run(forward, (batch,))
+            return (
+                list(map(self._from_all, flat)),
+                group.parts(batch.rows),
+                group.parts(batch.more)[0],
+            )
+
+        function = tf.function(predict, input_signature=[spec], autograph=False)
+        with built.tracing(), built.tracker.closed(), tf.device(group.host):
+            function.get_concrete_function()
+        return function, forms
+
+    def _from_all(self, output: Any) -> list[tf.Tensor]:
+        """Each replica's tensor, from other workers too."""
+        group, parts = self._group, self._group.parts(output)
+        if group.size == 1:
+            return list(parts)
+        dtype = parts[0].dtype
+        if dtype == tf.string:
+            raise UsageError(
+                "Workers cannot exchange outputs that are text. Predict on one worker."
+            )
+        sent = group.per_replica([tf.cast(part, output_forms.wide(dtype))[None] for part in parts])
+        return list(tf.unstack(tf.cast(group.strategy.gather(sent, 0), dtype), group.replicas))
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
+
+
+def _call(model: Any, element: Any) -> Any:
+    if isinstance(model, keras.Model):
+        return model.predict_step(element)
+    x = element[0] if isinstance(element, tuple) else element
+    call = model if isinstance(model, keras.Layer) else internals.with_autograph(model)
+    return call(x, training=False) if takes_training(model) else call(x)
+
+
+def _structure(nest: Any) -> Any:
+    return tf.nest.map_structure(lambda _: None, nest)
+
+
+def _real_rows(flat: list[Any], rows: np.ndarray, specs: Any, kept_whole: bool) -> Any:
+    """`flat` has each output from every replica, and last the examples' lengths if those vary."""
+
+    def real(parts: Sequence[tf.Tensor]) -> np.ndarray:
+        arrays = [part.numpy() for part, count in zip(parts, rows, strict=True) if count]
+        if not kept_whole and any(not array.ndim or len(array) < rows.max() for array in arrays):
+            raise UsageError("An output of the model has no row for each example.")
+        kept = (
+            arrays if kept_whole else [a[:n] for a, n in zip(arrays, rows[rows > 0], strict=True)]
+        )
+        array = np.concatenate(kept)
+        return array.astype("float32") if array.dtype.name == "bfloat16" else array
+
+    if not rows.any():
+        raise UsageError("The data was empty. A generator must start afresh each time.")
+    arrays, forms = list(map(real, flat)), tf.nest.flatten(specs)
+    lengths = arrays.pop() if len(arrays) > len(forms) else None
+    for n, spec in enumerate(forms):
+        if spec.shape.rank and not spec.shape[1:].is_fully_defined():
+            is_padded = lengths is not None and spec.shape[1] is None
+            own = np.empty(len(arrays[n]), object)
+            for row, values in enumerate(arrays[n]):
+                own[row] = values[: lengths[row]] if lengths is not None and is_padded else values
+            arrays[n] = own
+    return tf.nest.pack_sequence_as(specs, arrays)
