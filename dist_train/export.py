@@ -89,7 +89,8 @@ def _keras_file(model: keras.Model, path: str, trainable_only: bool) -> None:
             )
         if others := [v.path for v in model.trainable_weights if "lora_kernel" not in v.name]:
             raise UsageError(
-                f"{others[0]} trains too, and an adapter's file cannot hold it. Use {_WEIGHTS}."
+                f"{others[0]} trains too, and an adapter's file cannot hold it. Use {_WEIGHTS}, "
+                "or freeze all but the adapter before training."
             )
         backbone.save_lora_weights(path)
     else:

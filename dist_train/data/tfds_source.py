@@ -1,7 +1,9 @@
 """TensorFlow Datasets as a source."""
 
+import contextlib
 import copy
 import functools
+import logging
 import os
 import sys
 import time
@@ -15,12 +17,15 @@ import tensorflow as tf
 from dist_train.data.order import Order, numbered
 from dist_train.data.sources import SHUFFLE_BUFFER, ArraySource, IndexedSource, Source
 from dist_train.errors import UsageError, suggest
-from dist_train.host import hardware
+from dist_train.host import console, hardware
 from dist_train.storage import files
 
 _CACHE_BYTES = 512 * 2**20
 _FILES_AT_ONCE = 16
 _ARRAY_RECORD = "array_record"
+# TFDS warns of data that is not prepared yet, of any config, and of its own use of an old name.
+_NEEDLESS = "has no dataset_info.json", "Using custom data configuration", "FeatureConnector."
+logging.getLogger("absl").addFilter(lambda said: not any(n in said.getMessage() for n in _NEEDLESS))
 
 
 def tfds(
@@ -131,8 +136,10 @@ def _download(builder: Any) -> None:
         files.remove_tree(builder.data_dir)
     files.makedirs(os.path.dirname(builder.data_dir))
     files.touch(_mark(builder))
+    console.say(f"Preparing {builder.name} in {builder.data_dir}. That is done once.")
     try:
-        builder.download_and_prepare()
+        with contextlib.redirect_stdout(None):  # It says "Downloading", even of local files.
+            builder.download_and_prepare()
     except requests.RequestException as error:
         raise UsageError(
             f"TFDS could not download {builder.name} ({error}). Prepare it on a machine with a "

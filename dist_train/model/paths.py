@@ -106,12 +106,22 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """The layers, modules and variables in a value that may be a nest of lists and dicts."""
     if is_variable(value) or isinstance(value, keras.Layer | tf.Module):
         yield name, value
+    elif _is_a_table(value):
+        return
     elif isinstance(value, Mapping):
         for key in sorted(value, key=str):
             yield from _members(f"{name}/{key}".lstrip("/"), value[key])
     elif isinstance(value, list | tuple):
         for index, member in enumerate(value):
             yield from _members(f"{name}/{index}".lstrip("/"), member)
+
+
+def _is_a_table(value: Any) -> bool:
+    """Whether a value is a long run of numbers or text, such as a tokenizer's vocabulary."""
+    if not isinstance(value, Mapping | list | tuple) or len(value) < 1000:
+        return False
+    first = next(iter(value.values() if isinstance(value, Mapping) else value))
+    return isinstance(first, str | bytes | int | float)
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:

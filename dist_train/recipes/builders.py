@@ -2,18 +2,16 @@
 
 import gzip
 import importlib.resources
-import logging
 import os
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
 
+import dist_train.data  # noqa: F401  (It quietens TFDS.)
 from dist_train.errors import UsageError
-
-# TFDS warns about its own use of this name whenever it decodes raw bytes.
-logging.getLogger("absl").addFilter(lambda record: "FeatureConnector." not in str(record.msg))
 
 
 class _LabelledImages(tfds.core.GeneratorBasedBuilder):
@@ -61,7 +59,11 @@ class FashionMnistFiles(_LabelledImages):
             ]
             for split, stem in (("train", "train"), ("test", "t10k"))
         }
-        super().__init__(**options)
+        # Other files must not be taken for those that were prepared before.
+        sizes = [os.path.getsize(path) for paths in self._paths.values() for path in paths]
+        labels = b"".join(_read_idx(path, 0).tobytes() for _, path in self._paths.values())
+        digest = zlib.crc32(repr(sizes).encode() + labels)
+        super().__init__(config=tfds.core.BuilderConfig(name=f"{digest:08x}"), **options)
 
     def _split_generators(self, downloads: Any) -> dict[str, Any]:
         return {

@@ -39,7 +39,8 @@ def lora(
     model = hub.from_preset("CausalLM", preset)
     model.preprocessor.sequence_length = length
     model.backbone.enable_lora(rank)
-    model.backbone.token_embedding.trainable = False
+    for weight in model.trainable_weights:  # KerasHub leaves biases on, and does not save them.
+        weight.trainable = "lora_kernel" in weight.name
 
     steps = dt.total_steps()
     warm_up = max(1, steps // 10)

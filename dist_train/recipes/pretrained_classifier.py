@@ -27,12 +27,16 @@ def pretrained_classifier(
     side: int = 64,
     head_epochs: int = 1,
     head_lr: float = 1e-2,
-    lr: float = 1e-3,
+    lr: float = 5e-4,
     unfrozen_at: int = 0,
 ) -> dt.Task:
     model = hub.from_preset("ImageClassifier", preset, num_classes=10)
     model.preprocessor.image_size = side, side
     model.backbone.trainable = unfrozen_at > 0
+    # Batch norm keeps its pretrained statistics, so the result is the same on any devices.
+    for layer in model.backbone.layers:
+        if isinstance(layer, keras.layers.BatchNormalization):
+            layer.trainable = False
 
     def unfreeze(runner: Any, event: dt.Event) -> None:
         if event.kind == "epoch" and event.epoch == head_epochs and not runner.is_complete:
