@@ -6,6 +6,7 @@ python benchmarks/costs.py [CASE ...] [--fashion_mnist=FOLDER]
 import argparse
 import dataclasses
 import json
+import os
 import pathlib
 import statistics
 import subprocess
@@ -16,6 +17,7 @@ import unittest.mock
 
 import runtime_settings  # noqa: F401  # isort: skip  (It sets the environment.)
 import arena
+import keras
 import numpy as np
 import psutil
 import tensorflow as tf
@@ -98,6 +100,31 @@ def memory_by_dataset(given, folder):
         peaks.append(json.loads((folder / "peak").read_text()) / MIB)
     return (
         f"{peaks[0]:.0f} MiB for 6,000 examples, {peaks[1]:.0f} MiB for 60,000: "
+        f"{peaks[1] / peaks[0]:.2f}×"
+    )
+
+
+def widening(examples: int = 0):
+    """Makes 4 kB of outputs from each number."""
+    data = tf.data.Dataset.range(examples).map(lambda n: (tf.cast([n], tf.float32), [0.0]))
+    model, optimizer = keras.layers.Dense(1024), keras.optimizers.SGD()
+    return dt.Task(model=model, optimizer=optimizer, loss="mse", train_data=data, predict_data=data)
+
+
+def predict_memory(given, folder):
+    """Peak memory of `predict`, by the size of the data."""
+    command(
+        *("train", f"--task={__file__}:widening", "--set=examples=256", "--batch_size=256"),
+        *(f"--workdir={folder}/run", "--cpu_devices=2"),
+    )
+    peaks = []
+    for examples in (20_000, 200_000):
+        flags = f"--workdir={folder}/run", f"--set=examples={examples}", f"--to={folder}/out.npz"
+        child = subprocess.Popen([sys.executable, "-m", "dist_train", "predict", *flags])
+        peaks.append(os.wait4(child.pid, 0)[2].ru_maxrss / 1024)
+        assert (folder / "out.npz").stat().st_size > 4096 * examples
+    return (
+        f"{peaks[0]:.0f} MiB for 20,000 examples, {peaks[1]:.0f} MiB for 200,000: "
         f"{peaks[1] / peaks[0]:.2f}×"
     )
 
@@ -282,6 +309,7 @@ CASES = [
     first_update,
     memory_by_micro_batches,
     memory_by_dataset,
+    predict_memory,
     tfds_overhead,
     traffic,
     save_pause,

@@ -1,10 +1,11 @@
 """Injects a fault at each storage operation in turn, and checks that nothing is lost.
 
-    unshare --net sh -c 'ip link set lo up && python benchmarks/faults.py [local] [gs]'
+    unshare --net sh -c 'ip link set lo up && python benchmarks/faults.py [local] [gs] [frozen]'
 
 The work is a sweep that resumes one trial and starts another, and so saves and prunes too. A kill
 leaves the store as it was before some operation, so those states are copied from one clean run.
-Every distinct state that a fault leaves is then run to its end.
+Every distinct state that a fault leaves is then run to its end. With `frozen`, the model has
+enough frozen weights to get a store of them.
 """
 
 import contextlib
@@ -43,6 +44,8 @@ def task():
 
     x = np.arange(1, 5, dtype="float32")[:, None]
     model, optimizer = keras.layers.Dense(1, use_bias=False), keras.optimizers.SGD(0.01)
+    if "frozen" in sys.argv:
+        model.table = model.add_weight((2**18,), "ones", trainable=False, name="table")
     return dt.Task(
         model=model, optimizer=optimizer, loss="mse", train_data=(x, x), hooks=[interrupt]
     )
@@ -138,9 +141,9 @@ class Cloud:
 def signature(state):
     """Equal for states that differ only in times, random names and what nothing reads."""
     kept = (name for name in state if not re.search(r"tensorboard|status\.json|results\.", name))
+    random = r"\w+\.partial|tempstate\d+|(?<=frozen-)\w+"
     return frozenset(
-        (re.sub(r"\w+\.partial|tempstate\d+", "", name), len((state[name] or b"").splitlines()))
-        for name in kept
+        (re.sub(random, "", name), len((state[name] or b"").splitlines())) for name in kept
     )
 
 
@@ -219,7 +222,7 @@ def _went_back(earlier, later):
 
 
 def main():
-    chosen, whole = sys.argv[1:] or ["local", "gs"], True
+    chosen, whole = {"local", "gs"} & set(sys.argv) or {"local", "gs"}, True
     if "gs" in chosen:
         with gcs.serving() as bucket:
             whole &= try_all(Cloud(bucket))

@@ -103,3 +103,18 @@ def test_a_stores_error_ends_the_sweep_and_fails_no_trial(owner, name, tmp_path,
         patch.setattr(owner, name, failing)
         sweep(tmp_path, [1])
     assert sweep(tmp_path, [1]) == [(1, 1)]
+
+
+def test_trials_rank_by_their_last_or_their_best_evaluation(tmp_path):
+    def task(second: float = 0.0):
+        def score(runner, event):
+            if event.kind == "epoch":
+                runner.log({"error": second if event.epoch == 2 else 3 - 2 * second})
+
+        return dt.Task(**vars(TASK()) | {"hooks": [score]})
+
+    settings = config(1, batch_size=2, epochs=2, monitor="error", workdir=tmp_path)
+    for rank_by, expected in [("last", [(0.5, 0.5), (1.5, 1.5)]), ("best", [(1.5, 0), (0.5, 0.5)])]:
+        found = dt.sweep(task, settings, {"second": [0.5, 1.5]}, rank_by=rank_by)
+        assert [(trial["values"]["second"], trial["score"]) for trial in found] == expected
+    assert "best error,best step" in (tmp_path / "results.csv").read_text()
