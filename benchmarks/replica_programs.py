@@ -39,7 +39,7 @@ def export(workload, folder):
     records = Runner(lambda: ours.task(workload), config).train(COMPARED_UPDATES)
     engine = tracing.build(lambda: ours.task(workload), {}, config, compiler.Target.parse("h100"))
     with xla.recording() as functions:
-        engine.prepare(Cursor(), 0)
+        engine.prepare(Cursor())
     clock = engine.train_loop.steps[0].context.clock
     clock.start(0, 2**40)
     state, programs = {}, []

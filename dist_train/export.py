@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
@@ -194,8 +194,7 @@ def _resources(roots: list[Any]) -> list[Any]:
     """Lookup tables and the like, which no list of variables holds, however deep they lie."""
     found = {}
     for _, part in paths.walk(roots):
-        own = [] if paths.is_variable(part) else tf.nest.flatten(list(vars(part).values()))
-        for value in own:
+        for value in () if paths.is_variable(part) else _leaves(vars(part)):
             is_resource = isinstance(value, tf.saved_model.experimental.TrackableResource)
             below = (
                 tf.train.TrackableView(value).descendants() if isinstance(value, tf.Module) else ()
@@ -204,3 +203,12 @@ def _resources(roots: list[Any]) -> list[Any]:
                 if isinstance(each, tf.saved_model.experimental.TrackableResource):
                     found[id(each)] = each
     return list(found.values())
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """`tf.nest` would sort each dict, and Keras keeps some whose keys are layers."""
+    if isinstance(value, Mapping | list | tuple):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(each)
+    else:
+        yield value

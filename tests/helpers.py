@@ -6,6 +6,8 @@ import tensorflow as tf
 
 import dist_train as dt
 
+AUTO_XLA = {"jit_compile": "auto", "steps": 1000}  # A shorter plan would leave XLA out.
+
 
 def config(replicas=2, k=1, **settings):
     """A quiet, unshuffled config. XLA is off unless a test is about it: it takes seconds."""
@@ -135,10 +137,12 @@ def cut(data, size):
     ]
 
 
-def check_against_reference(task, settings, whole_batches, loss, tolerance=1e-5, build=None):
+def check_against_reference(
+    task, settings, whole_batches, loss, tolerance=1e-5, build=None, updates=None
+):
     runner = dt.Runner(task, settings)
     start = weights(runner)
-    runner.history = runner.train()
+    runner.history = runner.train(updates)
     expected = reference(task, start, whole_batches, loss, build)
     assert any(not np.allclose(a, b, atol=1e-3) for a, b in zip(start, expected, strict=True))
     assert_close(weights(runner), expected, tolerance)

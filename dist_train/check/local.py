@@ -30,7 +30,7 @@ def check(task: Any, params: Mapping[str, Any], config: Config) -> Findings:
     group = group_of(strategies.create(config))
     engine = Engine(BuiltTask(function, params, config, group))
     cursor = Cursor()
-    engine.prepare(cursor, 0)
+    engine.prepare(cursor)
     pipeline = engine.pipeline
     findings.ok(
         "devices",

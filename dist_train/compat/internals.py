@@ -93,6 +93,21 @@ def called_graphs(graph: tf.Graph) -> list[tf.Graph]:
     return [function.graph for function in graph._functions.values() if function.graph]
 
 
+def distributed_variable(handle: tf.Tensor) -> Any:
+    """The distributed variable of which a captured tensor is one copy's handle, or `None`."""
+    reference = getattr(handle, "_distributed_container", None)
+    return reference() if reference else None
+
+
+def call_capturing(function: Any, arguments: Any, captures: list[tf.Tensor]) -> Any:
+    """Calls a concrete function with other tensors in place of those that it captured."""
+    own, function._captured_inputs = function._captured_inputs, captures
+    try:
+        return function(*arguments)
+    finally:
+        function._captured_inputs = own
+
+
 def written_handles(function: Any) -> list[tf.Tensor]:
     """The captured resources that a concrete function may change."""
     graph = function.graph

@@ -15,20 +15,35 @@ class LocalReplicaContext(tf.distribute.ReplicaContext):
     them again, and may do so within a loop, a branch or an XLA function.
 
     Attributes:
+        replica: The replica's number. Reading it here does not count as asking.
         asked_to_sync: Whether any code in the context tried to reach the other replicas.
+        asked_which: Whether any code in the context asked which replica it is on.
     """
 
-    def __init__(self, strategy: tf.distribute.Strategy, replica: Any) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy, replica: Any, outer: Any = None) -> None:
         super().__init__(strategy, replica)
-        self.asked_to_sync = False
+        self.replica, self._outer = replica, outer
+        self.asked_to_sync = self.asked_which = False
 
     @classmethod
     def here(cls) -> Self:
         """The local context of the replica that is running now."""
         context = tf.distribute.get_replica_context()
+        if isinstance(context, LocalReplicaContext):
+            return cls(context.strategy, context.replica, context)
         replica = context.replica_id_in_sync_group
         known = tf.get_static_value(replica)
         return cls(context.strategy, replica if known is None else int(known))
+
+    @property
+    def replica_id_in_sync_group(self) -> tf.Tensor:
+        self.note_asked_which()
+        return super().replica_id_in_sync_group
+
+    def note_asked_which(self) -> None:
+        self.asked_which = True
+        if self._outer:
+            self._outer.note_asked_which()
 
     def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
         self.asked_to_sync = True

@@ -18,7 +18,7 @@ from dist_train.errors import UsageError
 from dist_train.model.analysis import GraphAnalysis
 from dist_train.model.built_task import BuiltTask
 
-# Fewer updates than this would not win back a second compilation.
+# On a CPU, fewer updates than this would not win back a compilation.
 MEASURE_FROM_UPDATES = 1000
 # Up to this many values per tensor, launching an op costs more than running it.
 _LAUNCH_BOUND = 2**17
@@ -37,6 +37,10 @@ class TunedSettings:
     reason: str = ""
     micro_batches: int | None = None
     updates_per_second: float | None = None
+    is_too_short: bool = False  # Whether nothing is compiled, for as long as the run is short.
+
+    def is_outgrown(self, planned_updates: int | None) -> bool:
+        return self.is_too_short and (planned_updates or 0) >= MEASURE_FROM_UPDATES
 
     @classmethod
     def reused(cls, earlier: Sequence[Any], config: Config, group: WorkerGroup) -> Self | None:
@@ -67,10 +71,12 @@ def settle(
     built: BuiltTask,
     builder: StepBuilder,
     pipeline: InputPipeline,
-    planned_updates: int,
+    planned_updates: int | None,
 ) -> InputPipeline:
     """Fills in what `tuned` lacks, and returns the pipeline cut accordingly."""
     config, group = built.config, built.group
+    if tuned.is_outgrown(planned_updates) or config.jit_compile != "auto":
+        tuned.jit, tuned.is_too_short = None, False
     if group.policy.static_shapes:
         tuned.jit, tuned.reason = False, "a TPU compiles everything"
     elif config.jit_compile != "auto":
@@ -79,10 +85,14 @@ def settle(
             raise UsageError(f"jit_compile is on, but {obstacle}. Use jit_compile=auto.")
     elif not xla.is_available(group.devices[0]):
         tuned.jit, tuned.reason = False, "this TensorFlow has no XLA for the device"
+    elif tuned.jit is None and _is_too_short(built, planned_updates):
+        tuned.jit, tuned.reason = False, "the run is too short to repay it"
+        tuned.is_too_short = True
     elif tuned.jit is None:
-        long_run = planned_updates >= MEASURE_FROM_UPDATES
+        long_run = (planned_updates or 0) >= MEASURE_FROM_UPDATES
         varies = bool(pipeline.format.varying)
         tuned.jit, tuned.reason = jit_by_rule(built.analyses, group, varies, long_run)
+    builder.may_compile = not tuned.is_too_short
 
     def try_update(count: int) -> None:
         rows = pipeline.arranged(count).rows
@@ -102,6 +112,13 @@ def settle(
         dry_run = functools.partial(builder.dry_accumulation, pipeline)
         tuned.jit, tuned.reason = jit_by_measurement(dry_run, group)
     return pipeline
+
+
+def _is_too_short(built: BuiltTask, planned_updates: int | None) -> bool:
+    """With large weights, a fused optimizer pays within a few updates."""
+    sizes = (math.prod(v.shape) for analysis in built.analyses for v in analysis.reached)
+    is_short = planned_updates is not None and planned_updates < MEASURE_FROM_UPDATES
+    return built.group.policy.is_host and is_short and max(sizes, default=0) <= _LAUNCH_BOUND
 
 
 def xla_obstacle(analyses: Sequence[GraphAnalysis]) -> str | None:

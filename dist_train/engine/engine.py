@@ -74,8 +74,11 @@ class Engine:
         self.predictor = Predictor(built, self.metrics)
         self.recut(self.pipeline.layout.micro_batches)
 
-    def prepare(self, cursor: Cursor, planned_updates: int) -> None:
+    def prepare(self, cursor: Cursor, planned_updates: int | None = None) -> None:
         """Settles every `auto` and traces the training loop, without changing the run's state."""
+        if self.tuned.is_outgrown(planned_updates):
+            self.recut(self.pipeline.layout.micro_batches)
+            self.evaluator.loops.clear()
         if self.train_loop:
             return
         cleanup.collect()  # The model before this one is often let go of only now.
@@ -103,7 +106,7 @@ class Engine:
         Returns:
             The stats of each objective that was to run, and the call's error, if any.
         """
-        self.prepare(cursor, count)
+        self.prepare(cursor)
         loop, reader, failure = self._choose_loop(cursor), self._seek(cursor), None
         if objectives_done:
             with self.built.tracing():

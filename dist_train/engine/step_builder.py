@@ -25,11 +25,16 @@ from dist_train.update.whole_batch import WholeBatch
 
 
 class StepBuilder:
-    """Makes loops for training, for evaluation and for dry runs, on any cut of the data."""
+    """Makes loops for training, for evaluation and for dry runs, on any cut of the data.
+
+    Attributes:
+        may_compile: Whether XLA may compile the optimizers' updates.
+    """
 
     def __init__(self, built: BuiltTask, optimizers: Sequence[Optimizer]) -> None:
         self._built = built
         self._optimizers = optimizers
+        self.may_compile = True
         self._clock = Clock(built.tracker)
         self.guard = IndexGuard(built.tracker)
         self.rollback = StateRollback(built.analyses, built.tracker, built.group)
@@ -68,7 +73,7 @@ class StepBuilder:
             packer = GradientPacker(context)
             apply: Any = functools.partial(report_only, context, packer)
             if analysis.training:
-                apply = Applier(context, packer)
+                apply = Applier(context, packer, self.may_compile)
             accumulator = (WholeBatch if analysis.outputs else Accumulator)(context, packer)
             steps.append(ObjectiveStep(context, accumulator, packer, apply))
         return steps

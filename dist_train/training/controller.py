@@ -107,9 +107,9 @@ class Controller:
     def _advance(self) -> None:
         """One call of the compiled loop."""
         engine, cursor, progress = self._run.engine, self._cursor, self._progress
+        self._run.prepare(engine, self._schedule)
         warm = engine.is_warm  # A loop's first call is mostly compilation, and is not timed.
         if not warm:
-            self._run.prepare(engine)
             self._announce()
         self._files.record_notices(self._run)
         progress.stopped_under = None

@@ -87,9 +87,13 @@ class RunState:
         self._check_monitors()
         self.callbacks = self._callbacks(self.engine, manifest.get("callbacks", {}), carried)
 
-    def prepare(self, engine: Engine) -> None:
+    def prepare(self, engine: Engine, call: Schedule | None = None) -> None:
+        """Readies an engine for the run's configured end, or for `call`'s if that is later."""
         planned = Schedule(self.config).last_step(self.progress, engine.pipeline)
-        engine.prepare(self.progress.cursor, planned or 0)
+        until = (call and call.last_step(self.progress, engine.pipeline)) or 0
+        if planned is not None or until >= autotune.MEASURE_FROM_UPDATES:
+            planned = max(planned or 0, until)
+        engine.prepare(self.progress.cursor, planned)
 
     def last_step(self, schedule: Schedule) -> int | None:
         """The step at which `schedule` ends, if it can be known. Refuses one that cannot end."""

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import xla
 from dist_train.data.batching import ReplicaBatch
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.update.context import UpdateContext
@@ -15,6 +14,7 @@ from dist_train.update.cpu import onednn
 from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls
 from dist_train.update.micro_batch import Added, MicroBatch, Shared
 from dist_train.update.reduce import Sums
+from dist_train.update.shared_trace import SharedTrace
 from dist_train.update.slices import SliceArrays
 
 Packed = tuple[list[tf.Tensor], list[Any]]  # The buffers of sums, and each sparse gradient.
@@ -47,6 +47,7 @@ class Accumulator:
         self._deferred = DeferredMatmuls(context)
         self._slices = SliceArrays(context)
         self._add = (micro_batch or MicroBatch(context, self._deferred)).add
+        self._functions: dict[str, SharedTrace] = {}
         self._totals = None
         if self._analysis.syncs and context.row_counts is None:
             # A loop around `strategy.run` would carry every replica's sums on one device.
@@ -74,27 +75,20 @@ class Accumulator:
             if context.row_counts is not None:
                 return self._static(batch, shared, replica)
 
-            @functools.cache
-            def traced_add(rows: int | None) -> Any:
-                leaves = [tf.TensorSpec([rows, *x.shape[2:]], x.dtype) for x in batch.leaves]
-                given = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), shared)
-                sums = self._deferred.without(self._packer.specs)
-                signature = [sums, leaves, given, tf.TensorSpec([], tf.int32)]
-                return self._function(self._add, signature, onednn.function_attributes(context))
-
             def full() -> Packed:
                 # Where it costs nothing, one trace of the model serves this cut and the other.
                 static = context.always_full or (self._runs_ahead and not context.jit)
-                add = traced_add(batch.leaves[0].shape[1] if static else None)
+                add = self._traced_add(batch, shared, batch.leaves[0].shape[1] if static else None)
 
                 def accumulate(*arguments: Any) -> Packed:
                     return self._full(add, *arguments)
 
-                whole = accumulate if self._analysis.sparse else self._function(accumulate)
+                whole = accumulate if self._analysis.sparse else self._function("all", accumulate)
                 return whole(batch.leaves, batch.more, shared, replica)
 
             def ragged(plan: Any = None) -> Packed:
-                return self._ragged(traced_add(None), batch, plan or _plan(batch), shared, replica)
+                add = self._traced_add(batch, shared, None)
+                return self._ragged(add, batch, plan or _plan(batch), shared, replica)
 
             varies = context.pipeline.format.varying or not self._slices.are_fixed
             if context.always_full and not varies:
@@ -106,6 +100,14 @@ class Accumulator:
             with tf.device(self._group.host):
                 plan, is_full = _plan(batch), _is_full(batch)
             return ragged(plan) if varies else tf.cond(is_full, full, lambda: ragged(plan))
+
+    def _traced_add(self, batch: ReplicaBatch, shared: Shared, rows: int | None) -> SharedTrace:
+        leaves = [tf.TensorSpec([rows, *x.shape[2:]], x.dtype) for x in batch.leaves]
+        given = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), shared)
+        sums = self._deferred.without(self._packer.specs)
+        signature = [sums, leaves, given, tf.TensorSpec([], tf.int32)]
+        marks = onednn.function_attributes(self._context)
+        return self._function(repr(signature), self._add, signature, marks)
 
     def _full(self, add: Any, leaves: Any, more: Any, shared: Shared, replica: Any) -> Packed:
         """For micro-batches of one shape. XLA can compile this loop whole."""
@@ -219,10 +221,12 @@ class Accumulator:
         """A loop takes its inputs by way of the host, unless an op on this device has made them."""
         return tf.nest.map_structure(tf.identity, values) if self._runs_ahead else values
 
-    def _function(self, body: Callable[..., Any], signature: Any = None, marks: Any = None) -> Any:
-        if self._context.jit:
-            return xla.function(body, signature)
-        return tf.function(body, signature, autograph=False, experimental_attributes=marks)
+    def _function(
+        self, key: str, body: Callable[..., Any], signature: Any = None, marks: Any = None
+    ) -> SharedTrace:
+        """`body` as a function. All replicas get the one that was first asked for by `key`."""
+        made = SharedTrace(body, self._group, self._context.jit, signature, marks)
+        return self._functions.setdefault(key, made)
 
 
 def _plan(batch: ReplicaBatch) -> tuple[tf.Tensor, tf.Tensor]:

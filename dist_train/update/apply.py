@@ -10,6 +10,7 @@ from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.model import paths, terms
 from dist_train.update.context import UpdateContext
 from dist_train.update.reduce import GradientPacker, Sums, sum_dtype
+from dist_train.update.shared_trace import SharedTrace
 from dist_train.update.stats import UpdateStats
 
 
@@ -19,30 +20,37 @@ class Applier:
     Every replica has the same sums, so all make the same decision and the same change.
     """
 
-    def __init__(self, context: UpdateContext, packer: GradientPacker) -> None:
+    def __init__(
+        self, context: UpdateContext, packer: GradientPacker, may_compile: bool = True
+    ) -> None:
         self._context = context
         self._analysis = context.analysis
         self._optimizer = context.optimizer
         self._packer = packer
         self._by_rows = bool(self._analysis.sparse) and self._optimizer.takes_rows(context.selects)
-        self._jit = self._should_compile()
+        self._jit = may_compile and self._should_compile()
+        self._apply: Callable[..., tf.Tensor] = self.apply_update
+        group = context.group
+        shares = len(group.devices) > 1 and not (group.policy.static_shapes or self._analysis.syncs)
+        if self._jit or shares:
+            self._apply = SharedTrace(self.apply_update, group, self._jit)
 
     def __call__(self, buffers: list[tf.Tensor], slices: list[Any]) -> tf.Tensor:
         """In a replica: makes the update, and returns its `UpdateStats` as a vector."""
         if self._by_rows:  # XLA would copy a whole table to change a few of its rows.
-            return self.apply_update(buffers, slices)
+            return self.apply_update(buffers, slices, _is_first())
         with tf.name_scope("apply_update"):
             # Slices vary in number, and XLA would compile again for each.
             tables = [
                 _table(pair, v) for pair, (_, v) in zip(slices, self._analysis.sparse, strict=True)
             ]
-            stats = self._compiled(self.apply_update)(buffers, tables)
+            stats = self._apply(buffers, tables, _is_first())
             if shards := self._optimizer.shards:
-                self._compiled(shards.store)(shards.exchange())
+                (xla.function(shards.store) if self._jit else shards.store)(shards.exchange())
                 self._context.rollback.commit()
             return stats
 
-    def apply_update(self, buffers: list[tf.Tensor], sparse: list[Any]) -> tf.Tensor:
+    def apply_update(self, buffers: list[tf.Tensor], sparse: list[Any], is_first: Any) -> tf.Tensor:
         context, analysis, optimizer = self._context, self._analysis, self._optimizer
         sums, more = self._packer.unpack(buffers)
         penalty, penalty_gradients = self._penalty()
@@ -61,13 +69,13 @@ class Applier:
 
         def apply() -> None:
             for variable, change in zip(analysis.state, sums.changes, strict=True):
-                _change(context, variable, change, sums.examples)
+                _change(context, variable, change, sums.examples, is_first)
             # Dividing here lets XLA fuse the division into the optimizer's own pass.
             gradients = self._gradients(sums, sparse, penalty_gradients)
             optimizer.apply(gradients, keep=counted if context.selects else None)
             if context.selects:
                 context.rollback.roll_back(unless=counted)
-            _log(context, sums, penalty, counted)
+            _log(context, sums, penalty, counted & is_first)
             context.rollback.commit()
 
         if optimizer.shards:
@@ -133,13 +141,9 @@ class Applier:
             tables = [tf.zeros(v.shape, v.dtype) for _, v in self._analysis.sparse]
             buffers = self._packer.pack(self._packer.zeros(), tf.zeros([]))
             with group.strategy.scope(), LocalReplicaContext(group.strategy, group.first_replica):
-                return self.apply_update(buffers, tables)
+                return self.apply_update(buffers, tables, tf.constant(True))
 
         return self._optimizer.is_stock or xla.objection(apply, []) is None
-
-    def _compiled(self, function: Callable[..., Any]) -> Any:
-        # A new wrapper each time: each replica's trace captures that replica's variables.
-        return xla.function(function) if self._jit else function
 
 
 def report_only(
@@ -148,16 +152,20 @@ def report_only(
     """In a replica: the `UpdateStats` of one evaluation batch, as a vector."""
     sums, more = packer.unpack(buffers)
     running, penalty = context.clock.is_running(), context.analysis.objective.penalty(False)
-    is_real = running & (sums.examples > 0)
-    _log(context, sums, penalty, is_real)
+    is_real, is_first = running & (sums.examples > 0), _is_first()
+    _log(context, sums, penalty, is_real & is_first)
     for variable, change in zip(context.analysis.state, sums.changes, strict=True):
         # A metric of the batch's own mean, or what a compiled model's `test_step` has written.
         if context.tracker.is_per_replica(variable) or context.analysis.objective.logs:
             change = tf.where(is_real, change, tf.zeros_like(change))
-            _change(context, variable, change, tf.maximum(sums.examples, 1))
+            _change(context, variable, change, tf.maximum(sums.examples, 1), is_first)
     context.clock.tick(more == 0, context.is_last)
     losses = penalty, 0, _totals(context, sums), sums.weights
     return UpdateStats(1, sums.examples, 0, more == 0, 0, 1, *losses).vector(running)
+
+
+def _is_first() -> tf.Tensor:
+    return tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
 
 
 def _log(context: UpdateContext, sums: Sums, penalty: tf.Tensor, is_real: tf.Tensor) -> None:
@@ -166,9 +174,8 @@ def _log(context: UpdateContext, sums: Sums, penalty: tf.Tensor, is_real: tf.Ten
     if context.is_last and (logs := analysis.objective.logs):
         means = tf.math.divide_no_nan(_totals(context, sums), sums.weights)
         values = dict(zip(analysis.terms, tf.unstack(means), strict=True)) | {"(penalty)": penalty}
-        is_first = tf.equal(tf.distribute.get_replica_context().replica_id_in_sync_group, 0)
         full = context.pipeline.examples_per_update
-        logs.record(analysis.training, values, sums.examples, full, is_real & is_first)
+        logs.record(analysis.training, values, sums.examples, full, is_real)
 
 
 def _totals(context: UpdateContext, sums: Sums) -> tf.Tensor:
@@ -179,12 +186,13 @@ def _totals(context: UpdateContext, sums: Sums) -> tf.Tensor:
     return tf.where(is_summed, sums.totals * sums.weights, sums.totals)
 
 
-def _change(context: UpdateContext, variable: Any, change: tf.Tensor, examples: Any) -> None:
+def _change(
+    context: UpdateContext, variable: Any, change: tf.Tensor, examples: Any, is_first: Any
+) -> None:
     if not context.tracker.is_summed(variable):
         change /= tf.cast(examples, change.dtype)
     if context.tracker.is_per_replica(variable):  # The copies are added when they are read.
-        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-        change = tf.where(tf.equal(replica, 0), change, tf.zeros_like(change))
+        change = tf.where(is_first, change, tf.zeros_like(change))
     if variable.dtype == tf.bool:
         variable.assign(tf.cast(variable, change.dtype) + change > 0.5)
     else:

@@ -115,6 +115,18 @@ def test_autograph_within_a_plain_trace():
     assert tf.function(internals.with_autograph(sign), autograph=False)(tf.constant(-2)) == -1
 
 
+def test_a_function_takes_another_copy_of_a_distributed_variable():
+    with tf.distribute.MirroredStrategy(["/CPU:0", "/CPU:1"]).scope():
+        variable = tf.Variable(1.0)
+    first, second = variable.values
+    second.assign(5.0)
+    function = tf.function(lambda x: x * first).get_concrete_function(tf.TensorSpec([]))
+    assert internals.distributed_variable(*function.captured_inputs) is variable
+    assert internals.distributed_variable(tf.Variable(1.0).handle) is None
+    assert internals.call_capturing(function, [tf.constant(2.0)], [second.handle]) == 10
+    assert function(tf.constant(2.0)) == 2
+
+
 def test_written_handles():
     read, written = tf.Variable(1.0), tf.Variable(1.0)
     (handle,) = internals.written_handles(

@@ -66,7 +66,7 @@ def comparable(folder, make):
     """Cases that give the same on any group. `make(k, ...)` gives the config."""
     common = {"batch_size": 5, "shuffle": True, "epochs": 2}
     runners = {
-        "plain": trained(regression, make(2, **common, jit_compile="auto")),
+        "plain": trained(regression, make(2, **common, jit_compile=True)),
         "sparse": trained(sparse, make(2, **common)),
         "synchronised": trained(synchronised, make(2, **common)),
         "contrastive": trained(gate_tasks.contrastive, make(2, **common)),

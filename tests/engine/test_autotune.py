@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Scalar, assert_identical, config, regression, scalar_task
+from helpers import Scalar, assert_identical, config, regression, scalar_task, w
 from processes import TESTS, run
 
 import dist_train as dt
@@ -66,6 +66,20 @@ def test_a_long_run_measures_without_touching_its_state_and_a_resume_reuses_the_
     assert resumed.engine.tuned == runner.engine.tuned
     resumed.train(steps=1)
     dt.Runner(wide, config(1, batch_size=8, steps=1, jit_compile="auto")).train()  # Too short.
+
+
+def test_a_short_run_compiles_nothing_until_it_is_extended(tmp_path):
+    def compiled(steps, updates):
+        settings = config(1, batch_size=1, steps=steps, jit_compile="auto", workdir=tmp_path)
+        runner = dt.Runner(scalar_task([1]), settings)
+        for count in updates:
+            with xla.recording() as functions:
+                runner.train(count)
+            yield len(functions)
+        assert w(runner) == -runner.step
+
+    assert list(compiled(999, [1, 999])) == [0, 2]
+    assert list(compiled(5, [1])) == [2]
 
 
 class SizedByItsInput(Scalar):

@@ -25,7 +25,7 @@ def operations(function):
 
 def traced(settings, task=regression, **options):
     runner = dt.Runner(task, settings, **options)
-    runner.engine.prepare(Cursor(), 1)
+    runner.engine.prepare(Cursor())
     return runner.engine
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import (
+    AUTO_XLA,
     Scalar,
     assert_close,
     check_against_reference,
@@ -294,7 +295,7 @@ def test_an_index_out_of_range_is_named_under_xla(label, token, named):
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     task = task_of(loss, lambda: layers.Embedding(40, 3), (x, y))
     with pytest.raises(dt.UsageError, match=f"index {named}"):
-        trained(task, config(2, batch_size=8, jit_compile="auto"))
+        trained(task, config(2, batch_size=8, **AUTO_XLA))
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import (
+    AUTO_XLA,
     Scalar,
     assert_close,
     batches,
@@ -199,8 +200,9 @@ def test_synchronised_batch_norm_sees_the_whole_micro_batch(replicas):
         return keras.Sequential([layers.Dense(4, "tanh"), norm, layers.Dense(2)])
 
     data = regression_data(9)  # The last update has two examples, so one replica is empty.
-    settings = config(replicas, batch_size=7, jit_compile="auto" if replicas > 1 else False)
-    check_against_reference(task_of(model, data=data), settings, cut(data, 7), squared_error, 1e-4)
+    settings = config(replicas, batch_size=7, **AUTO_XLA if replicas > 1 else {})
+    task = task_of(model, data=data)
+    check_against_reference(task, settings, cut(data, 7), squared_error, 1e-4, updates=2)
 
 
 @pytest.mark.core
@@ -388,10 +390,9 @@ def test_a_model_that_xla_cannot_compile_trains_under_auto():
             )
 
     task = task_of(lambda: CallsPython(2))
-    runner = check_against_reference(
-        task, config(batch_size=6, jit_compile="auto"), cut(DATA, 6), squared_error
-    )
-    assert runner.engine.tuned.jit is False
+    settings, batches = config(batch_size=6, **AUTO_XLA), cut(DATA, 6)
+    runner = check_against_reference(task, settings, batches, squared_error, updates=len(batches))
+    assert runner.engine.tuned.jit is False and "cannot compile" in runner.engine.tuned.reason
     with pytest.raises(dt.UsageError, match="XLA cannot compile"):
         dt.Runner(task, config(batch_size=6, jit_compile=True)).train()
 
@@ -404,7 +405,8 @@ def test_a_schedule_that_xla_cannot_compile_trains_under_auto():
             )
 
     task = scalar_task([1] * 4, optimizer=lambda: keras.optimizers.SGD(InPython()))
-    runner = trained(task, config(batch_size=2, jit_compile="auto"))
+    runner = dt.Runner(task, config(batch_size=2, **AUTO_XLA))
+    runner.train(2)
     assert runner.task.model.w.numpy() == -1.5
 
 

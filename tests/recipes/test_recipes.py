@@ -3,14 +3,12 @@
 import gzip
 import json
 import os
-import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 from helpers import assert_close, config, trained
-from processes import ROOT
 
 import dist_train as dt
 from dist_train.recipes import RECIPES

@@ -88,5 +88,5 @@ def test_a_lost_or_half_written_store_is_never_relied_on(tmp_path, monkeypatch):
 
     (data,) = stores(tmp_path)[0].glob("*.data-*")
     data.write_bytes(data.read_bytes()[::-1])
-    with pytest.raises(dt.UsageError, match="Every checkpoint .* is damaged"):
+    with pytest.raises(dt.UsageError, match=r"Every checkpoint .* is damaged"):
         dt.Runner(adapter, settings(tmp_path, 9))

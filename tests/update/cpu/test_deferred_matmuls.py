@@ -28,7 +28,7 @@ def squared_error(model, batch):
 
 
 def graph(runner):
-    runner.engine.prepare(Cursor(), 1)
+    runner.engine.prepare(Cursor())
     return list(nodes(runner.engine.train_loop.function.get_concrete_function().graph))
 
 

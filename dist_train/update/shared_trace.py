@@ -1,0 +1,84 @@
+"""Traces a function on the first replica, and calls that one graph on all of them."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from dist_train.compat import internals, xla
+from dist_train.distribute.local_context import LocalReplicaContext
+from dist_train.distribute.worker_group import WorkerGroup
+
+
+class SharedTrace:
+    """A function of tensors that each replica calls with its own copies of the variables.
+
+    A trace that turns out to belong to its replica is not shared: one that asked which replica it
+    is on, named that replica's device, or took a tensor from the graph around it.
+
+    Args:
+        jit: Whether XLA compiles it.
+        marks: The attributes of a function that XLA does not compile.
+    """
+
+    def __init__(
+        self,
+        body: Callable[..., Any],
+        group: WorkerGroup,
+        jit: bool,
+        signature: Any = None,
+        marks: Any = None,
+    ) -> None:
+        self._body, self._group, self._jit = body, group, jit
+        self._signature, self._marks = signature, marks
+        self._traces: dict[tuple[str, int | None], Any] = {}
+
+    def __call__(self, *arguments: Any) -> Any:
+        """In a replica."""
+        local = LocalReplicaContext.here()
+        index = local.replica % len(self._group.devices)
+        specs = self._signature or tf.nest.map_structure(_spec, arguments)
+        form = repr(specs)
+        if shared := self._traces.get((form, None)):
+            copies = [self._copy_of(value, index) for value in shared.captured_inputs]
+            return internals.call_capturing(shared, arguments, copies)
+
+        if (trace := self._traces.get((form, index))) is None:
+            with local:
+                trace = self._function().get_concrete_function(*specs)
+            is_own = local.asked_which or self._is_tied(trace, index)
+            self._traces[form, index if is_own else None] = trace
+        if (form, index) in self._traces:
+            local.note_asked_which()  # A function around this one belongs to the replica too.
+        return trace(*arguments)
+
+    def _function(self) -> Any:
+        def by_position(*arguments: Any) -> Any:
+            return self._body(*arguments)
+
+        by_position.__name__ = self._body.__name__  # Profiles and errors go by it.
+        if self._jit:
+            return xla.function(by_position)
+        return tf.function(by_position, autograph=False, experimental_attributes=self._marks)
+
+    def _copy_of(self, captured: tf.Tensor, index: int) -> tf.Tensor:
+        variable = internals.distributed_variable(captured)
+        return captured if variable is None else self._group.parts(variable)[index].handle
+
+    def _is_tied(self, trace: Any, index: int) -> bool:
+        own = tf.DeviceSpec.from_string(self._group.devices[index])
+        named = map(tf.DeviceSpec.from_string, set(_devices(trace.graph)))
+        return any(map(tf.is_symbolic_tensor, trace.captured_inputs)) or any(
+            (each.device_type, each.device_index or 0) == (own.device_type, own.device_index)
+            for each in named
+        )
+
+
+def _spec(value: Any) -> Any:
+    return tf.TensorSpec(value.shape, value.dtype) if tf.is_tensor(value) else value
+
+
+def _devices(graph: tf.Graph) -> Iterator[str]:
+    yield from (operation.device for operation in graph.get_operations())
+    for inner in internals.called_graphs(graph):
+        yield from _devices(inner)
