@@ -31,7 +31,7 @@ def how_it_stands(workdir: Workdir) -> str:
             + (f" of {status['last_step']}" if status.get("last_step") and not is_early else "")
         )
     if status.get("loss") is not None:
-        parts.append(f"with loss {status['loss']:.4g}")
+        parts.append(f"with training loss {status['loss']:.4g}")
     if state in ("running", "dead"):
         age = time.time() - status["updated"]
         parts.append(
