@@ -55,6 +55,7 @@ class Accumulator:
 
     def run(self, batch: ReplicaBatch, then: Callable[..., Any]) -> Any:
         """Across replicas: accumulates on each, and calls `then` there with the `Packed` sums."""
+        self._functions.clear()  # `check` builds this graph again, with its random draws taken out.
         if self._totals:
             self._in_lockstep(batch)
 
