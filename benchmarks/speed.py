@@ -4,8 +4,9 @@ python benchmarks/speed.py [--workloads=tiny,mlp] [--peers="Python loop"] [--plo
 """
 
 import argparse
+import subprocess
 import sys
-import time
+from pathlib import Path
 
 import arena
 import numpy as np
@@ -23,7 +24,6 @@ PEERS = {
     "PyTorch DDP": ("torch_ddp", "torch", {}),
     "Keras fit, JAX, one device": ("keras_fit", "jax", {}),
 }
-NOT_A_PEER = "Keras fit, JAX, one device"  # It can use two replicas, so this is for reference.
 
 
 def variants(peer, workload):
@@ -59,23 +59,19 @@ def warmed_up(peer, workload):
 
 
 def peak_operations_per_second():
-    matrix = np.random.default_rng(0).standard_normal((2048, 2048), "float32")
-    best = float("inf")
-    for _ in range(8):
-        began = time.perf_counter()
-        matrix @ matrix
-        best = min(best, time.perf_counter() - began)
-    return 2 * len(matrix) ** 3 / best
+    return float(subprocess.check_output([sys.executable, Path(__file__).with_name("peak.py")]))
 
 
 def milliseconds(seconds):
     return np.format_float_positional(seconds * 1e3, 3, fractional=False, trim="-")
 
 
-def race(workload, peers, peak):
+def race(workload, peers):
     field = {peer: warmed_up(peer, workload) for peer in peers}
     running = {peer: contestant for peer, contestant in field.items() if contestant}
+    before = peak_operations_per_second()
     arena.take_turns(list(running.values()), workload.updates)
+    peak = max(before, peak_operations_per_second())
     ours = running[OURS]
     for peer, own in field.items():
         if own is None:
@@ -114,7 +110,7 @@ def plot(results, path):
             if peer in field:
                 times = np.array(field[peer].rounds) * 1e3
                 middle = np.median(times)
-                color = {OURS: "C1", NOT_A_PEER: "0.75"}.get(peer, "C0")
+                color = "C1" if peer == OURS else "0.75" if "one device" in peer else "C0"
                 panel.barh(
                     row, middle, xerr=[[middle - times.min()], [times.max() - middle]], color=color
                 )
@@ -132,14 +128,12 @@ def main():
     parser.add_argument("--plot")
     given = parser.parse_args()
     peers = [p for p in PEERS if p == OURS or any(part in p for part in given.peers.split(","))]
-    peak = peak_operations_per_second()
-    print(f"Matrix-multiply peak: {peak / 1e9:.0f} GFLOP/s\n")
     print(
         "| Workload | Contestant | ms per update | × ours | First update, s | Peak MiB | "
         "Of peak | Loss |"
     )
     print("|---|---|---|---|---|---|---|---|")
-    results = {name: race(WORKLOADS[name], peers, peak) for name in given.workloads.split(",")}
+    results = {name: race(WORKLOADS[name], peers) for name in given.workloads.split(",")}
     if given.plot:
         plot(results, given.plot)
 

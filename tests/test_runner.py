@@ -26,7 +26,8 @@ def test_intervals_need_not_divide_each_other(tmp_path):
         regression, settings, hooks=[lambda _, event: events.append(f"{event.kind} {event.step}")]
     )
     assert ", ".join(events) == (
-        "train 3, eval 4, epoch 5, train 6, eval 8, train 9, epoch 10, train 11, eval 11"
+        "train 3, eval 4, train 5, epoch 5, train 6, eval 8, train 9, train 10, epoch 10, "
+        "train 11, eval 11"
     )
     written = records(tmp_path)
     assert [(r["split"], r["step"], r["loss"]) for r in written] == [
