@@ -14,7 +14,6 @@ from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
 from dist_train.compat import internals
 
-HOST = "/job:localhost/replica:0/task:0/device:CPU:0"
 _CLUSTER = "_tpu_replicate"
 _PLACEMENT = (_CLUSTER, "_class", "_output_shapes", "_tpu_input_identity", "_tpu_output_identity")
 
@@ -82,12 +81,13 @@ class Program:
                 tf.graph_util.import_graph_def(definition, mapped, name="")
             return [graph.get_tensor_by_name(name) for name in names]
 
-        with tf.init_scope(), tf.device(HOST), _registered(definition.library.function):
+        host = f"{context.context().host_address_space()}/device:CPU:0"  # A worker has its own job.
+        with tf.init_scope(), tf.device(host), _registered(definition.library.function):
             # Only their shapes are read, so their memory is never touched.
             empty = (tf.raw_ops.Empty(shape=v.shape, dtype=v.dtype) for v in self.variables)
             stand_ins = [resource_variable_ops.ResourceVariable(value) for value in empty]
             return lower(
-                tf.function(program, jit_compile=True, autograph=False), specs, HOST, stage
+                tf.function(program, jit_compile=True, autograph=False), specs, host, stage
             )
 
     def _graph_def(self) -> Any:

@@ -45,7 +45,7 @@ def test_two_workers_give_the_known_answers(tmp_path):
     assert first["kept in rows"]
     assert "per_worker" in first["different data"]
     assert first["digits"] == 1438
-    assert sum("Downloading and preparing" in output for output in outputs) == 1
+    assert sum("Preparing uci_digits" in output for output in outputs) == 1
 
 
 def test_a_signal_to_any_worker_stops_all_and_one_process_goes_on(tmp_path, cli, two_worker_result):

@@ -16,7 +16,7 @@ import tensorflow as tf
 from processes import jax_python
 
 from dist_train.check import compiler
-from dist_train.compat.programs import HOST, Program
+from dist_train.compat.programs import Program
 
 _lock = threading.Lock()
 
@@ -70,7 +70,7 @@ def install(strategy):
         text = program.lower()
         written = [int(n) for n in re.findall(r"parameter_number = (\d+)", text)]
         results = [*program.outputs, *(values[n][0] for n in written)]
-        with tf.device(HOST):
+        with tf.device("/job:localhost/replica:0/task:0/device:CPU:0"):
             flat = tf.numpy_function(
                 functools.partial(_execute, text, replicas),
                 tf.nest.flatten(values),
