@@ -74,13 +74,13 @@ def exported(workload, folder, batches):
 
     about = json.loads((folder / f"{workload.name}.json").read_text())
     accumulate, apply = map(callable_of, about["programs"])
-    more, step, replica, nothing = jax.device_put(
-        (np.float32(1), np.int64(0), np.int32(0), np.float32(0))
+    more, step, replica, is_first = jax.device_put(
+        (np.float32(1), np.int64(0), np.int32(0), np.True_)
     )
 
     def update(number):
         # The step and the replica only seed random draws, which these models do not make.
-        (stats,) = apply(*accumulate(*batches[number], more, step, replica), nothing)
+        (stats,) = apply(*accumulate(*batches[number], more, step, replica), is_first)
         return lambda: float(np.divide(*np.asarray(stats)[-2:]))
 
     return update, about["losses"]
