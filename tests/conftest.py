@@ -79,14 +79,9 @@ def two_worker_result(tmp_path_factory):
 def prepared(tmp_path_factory):
     """The folder of `datasets.Numbers`, in five files, for each of TFDS's formats."""
     import datasets
-    import tensorflow_datasets as tfds
 
-    folders = {}
-    for form in ("tfrecord", "array_record"):
-        builder = datasets.Numbers(data_dir=tmp_path_factory.mktemp(form), file_format=form)
-        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(num_shards=5))
-        folders[form] = builder.data_dir
-    return folders
+    forms = "tfrecord", "array_record"
+    return {form: datasets.prepare(tmp_path_factory.mktemp(form), 5, form) for form in forms}
 
 
 @pytest.fixture(scope="session")

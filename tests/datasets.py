@@ -27,3 +27,9 @@ class Numbers(tfds.core.GeneratorBasedBuilder):
     def _generate_examples(self):
         for n in range(COUNT):
             yield n, {"id": n, "more": {"twice": 2.0 * n}, "image": np.full((2, 2, 1), n, "uint8")}
+
+
+def prepare(folder, files, form="tfrecord"):
+    builder = Numbers(data_dir=folder, file_format=form)
+    builder.download_and_prepare(download_config=tfds.download.DownloadConfig(num_shards=files))
+    return builder.data_dir

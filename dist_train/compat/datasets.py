@@ -8,12 +8,16 @@ import tensorflow as tf
 from tensorflow.python.data.ops import structured_function
 from tensorflow.python.data.util import structure
 
-from dist_train.compat import draws
+from dist_train.compat import draws, internals
 
 _Function = structured_function.StructuredFunctionWrapper
 # Constructors keep each argument under its own name, with these exceptions.
 _KEPT_AS = {"dataset": "_input_dataset", "options": "_options_attr"}
 _KEY = "dist_train_key"
+_IN_MEMORY = ("TensorSlice", "Tensor", "Range")
+# Stateful ops that read nothing themselves.
+_HARMLESS = {"Assert", "If", "Case", "While", "StatefulPartitionedCall"}
+_HARMLESS |= {f"{name}Dataset" for name in _IN_MEMORY}
 
 
 def kind(dataset: Any) -> str:
@@ -51,6 +55,20 @@ def shuffle_seeds(dataset: Any) -> tuple[int, int]:
 def functions(dataset: Any) -> list[Any]:
     """The concrete functions that a transformation calls."""
     return [each.function for each in _unwrapped(dataset)._functions()]
+
+
+def is_constant(stage: Any) -> bool:
+    """Whether one stage reads no file, variable or Python code, which could change under it."""
+    if not inputs(stage):
+        holds_tensors = all(
+            isinstance(s, tf.TensorSpec) for s in tf.nest.flatten(stage.element_spec)
+        )
+        return kind(stage) in _IN_MEMORY and holds_tensors
+    captured = (tensor for function in functions(stage) for tensor in function.captured_inputs)
+    operations = (op for each in functions(stage) for op in internals.operations(each.graph))
+    return all(tensor.dtype not in (tf.resource, tf.variant) for tensor in captured) and all(
+        op.type in _HARMLESS or not op.op_def.is_stateful for op in operations
+    )
 
 
 def remade(dataset: Any, sources: list[tf.data.Dataset], **changes: Any) -> tf.data.Dataset:

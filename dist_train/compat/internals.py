@@ -93,6 +93,18 @@ def called_graphs(graph: tf.Graph) -> list[tf.Graph]:
     return [function.graph for function in graph._functions.values() if function.graph]
 
 
+def operations(graph: tf.Graph) -> Iterator[tf.Operation]:
+    """Those of `graph`, and of the graphs that it calls."""
+    yield from graph.get_operations()
+    for inner in called_graphs(graph):
+        yield from operations(inner)
+
+
+def call_flat(function: Any, tensors: list[tf.Tensor]) -> Any:
+    """Calls a concrete function. Matching an iterator to its signature would take milliseconds."""
+    return function._call_flat(tensors, function.captured_inputs)
+
+
 def distributed_variable(handle: tf.Tensor) -> Any:
     """The distributed variable of which a captured tensor is one copy's handle, or `None`."""
     reference = getattr(handle, "_distributed_container", None)

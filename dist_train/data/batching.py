@@ -1,6 +1,7 @@
 """Cuts a source into updates, and each update into one batch per replica."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -55,6 +56,8 @@ class BatchLayout:
         batch_size: Unset: the elements are batches, and each is cut into `cuts` micro-batches.
         piece: If set, replicas take this many examples in turn, and not an even share each. The
             same examples then meet on any number of replicas.
+        hosts: If set, this many hosts take an update's examples one by one in turn. Each then
+            needs only some of the source's lanes.
     """
 
     batch_size: int | None
@@ -62,6 +65,7 @@ class BatchLayout:
     replicas: int
     piece: int | None = None
     cuts: int = 1
+    hosts: int | None = None
 
     @property
     def stride(self) -> int:
@@ -72,6 +76,18 @@ class BatchLayout:
     def rows(self) -> int:
         """The most examples that a replica takes at once, for unbatched data."""
         return self.piece or _ceil(_ceil(self.stride, self.micro_batches), self.replicas)
+
+    def turns(self, own: range) -> list[int]:
+        """With `hosts`: the first example of an update that each of these replicas takes."""
+        hosts = self.hosts or 1
+        each = self.replicas // hosts
+        return [replica % each * hosts + replica // each for replica in own]
+
+    def wanted_lanes(self, own: range, lanes: int) -> list[bool]:
+        """Whether these replicas need each lane, counted from the start of an update."""
+        period = math.gcd(lanes, self.replicas, self.stride) if self.hosts else 1
+        turns = {turn % period for turn in self.turns(own)}
+        return [lane % period in turns for lane in range(lanes)]
 
 
 def epoch_batches(
@@ -102,17 +118,19 @@ def epoch_batches(
             bulk, start = _in_bulk(source, format, layout, own, permutation, start)
         blocks = _index_blocks(permutation, source.size, layout.stride, start)
     elif deferred:
-        blocks = _look_ahead(_counted(source.keys(order, start).batch(layout.stride)))
-    else:
+        keys = source.keys_in_lanes(order, start, layout.wanted_lanes(own, source.lanes))
+        blocks = _look_ahead(_counted(keys.batch(layout.stride)))
+    elif format.varying or format.kept_whole:
         examples = source.elements(order, start).map(_spread(format.flatten, format.spec))
-        batch = examples.padded_batch if format.varying else examples.batch
-        blocks = _look_ahead(_counted(batch(layout.stride)))
+        blocks = _look_ahead(_counted(examples.padded_batch(layout.stride)))
+    else:  # A map for each example would cost more than a small model does.
+        blocks = _look_ahead(_counted(source.elements(order, start).batch(layout.stride)))
 
     def deal(index: tf.Tensor, block: Any) -> ReplicaBatch:
         keys, count, more = block
         indices, rows = _plan_update(layout, own, count)
         if not deferred:
-            leaves = tuple(tf.gather(leaf, indices) for leaf in keys)
+            leaves = tuple(format.narrow(tf.gather(leaf, indices)) for leaf in keys)
         elif source.transforms:
             wanted, slots = tf.unique(tf.reshape(indices, [-1]))
             seeds = order.key(1, start + index * layout.stride + tf.cast(wanted, tf.int64))
@@ -162,8 +180,14 @@ def _plan(starts: Any, sizes: Any, replicas: int, own: range, width: Any) -> tup
     return _filled(starts + offsets, rows, width)
 
 
-def _filled(starts: Any, rows: Any, width: Any) -> tuple[Any, Any]:
-    indices = starts[..., None] + tf.range(width)
+def _plan_in_turn(starts: Any, sizes: Any, layout: BatchLayout, own: range) -> tuple[Any, Any]:
+    offsets = (tf.constant(layout.turns(own))[:, None] - starts) % layout.replicas
+    rows = _ceil(sizes - offsets, layout.replicas)
+    return _filled(starts + offsets, rows, layout.rows, step=layout.replicas)
+
+
+def _filled(starts: Any, rows: Any, width: Any, step: int = 1) -> tuple[Any, Any]:
+    indices = starts[..., None] + tf.range(width) * step
     filler = tf.where(rows[0, 0] > 0, indices[0, 0, 0], 0)
     return tf.where(tf.range(width) < rows[..., None], indices, filler), rows
 
@@ -180,7 +204,10 @@ def _plan_rows(layout: BatchLayout, own: range, count: Any) -> tuple[Any, Any]:
         used = tf.maximum(tf.cast(used, tf.int32), 1)
         starts, sizes = _split(count, used, index)
         sizes = tf.where(index < used, sizes, 0)
-        indices, rows = _plan(starts, sizes, layout.replicas, own, layout.rows)
+        if layout.hosts:
+            indices, rows = _plan_in_turn(starts, sizes, layout, own)
+        else:
+            indices, rows = _plan(starts, sizes, layout.replicas, own, layout.rows)
     shape = [len(own), layout.micro_batches, layout.rows]
     return tf.ensure_shape(indices, shape), tf.ensure_shape(rows, shape[:2])
 
@@ -233,7 +260,11 @@ def _index_blocks(permutation: Any, total: int, size: int, start: Any) -> tf.dat
 
 
 def _counted(batches: tf.data.Dataset) -> tf.data.Dataset:
-    return batches.map(plain(lambda *leaves: (leaves, tf.shape(leaves[0])[0])))
+    def count(*parts: Any) -> Any:
+        leaves = tuple(tf.nest.flatten(parts))
+        return leaves, tf.shape(leaves[0])[0]
+
+    return batches.map(plain(count))
 
 
 def _look_ahead(blocks: tf.data.Dataset) -> tf.data.Dataset:

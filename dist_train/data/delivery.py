@@ -121,6 +121,8 @@ class Reader:
 
     def __init__(self, iterator: Any, next_rows: np.ndarray | None) -> None:
         self.iterator = iterator
+        self.handles = tf.nest.flatten(iterator, expand_composites=True)
+        self.spec = tf.type_spec_from_value(iterator)
         self.next_rows = next_rows
 
     @property

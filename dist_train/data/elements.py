@@ -1,7 +1,7 @@
 """The format of a source's elements: their leaves, whether they are batched, and their padding."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -127,8 +127,16 @@ def has_uneven_members(element: Any) -> bool:
     return len({leaf.shape[:1].num_elements() for leaf in tf.nest.flatten(element)}) > 1
 
 
-def peek(source: Source, count: int, name: str) -> tuple[Any, list[Any]]:
-    """Returns the spec of a source's elements and up to `count` of the first."""
+class Glimpse(NamedTuple):
+    """What the start of a source shows."""
+
+    spec: Any
+    first: list[Any]
+    is_constant: bool  # Whether nothing that a hook does can change the elements.
+
+
+def peek(source: Source, count: int, name: str) -> Glimpse:
+    """Reads up to `count` elements."""
     if source.size == 0:
         raise UsageError(f"{name} is empty. Check its split, paths and filters.")
     elements = source.elements(Order.plain(), tf.constant(0, tf.int64))
@@ -148,7 +156,10 @@ def peek(source: Source, count: int, name: str) -> tuple[Any, list[Any]]:
             spec,
             first[0],
         )
-    return spec, first
+    if not isinstance(source, DatasetSource):  # Its keys are ours, and only its maps are in doubt.
+        return Glimpse(spec, first, datasets.is_constant(elements))
+    is_constant = all(map(datasets.is_constant, datasets.stages(elements)))
+    return Glimpse(spec, first, is_constant and not source.pipeline.obstacle)
 
 
 def looks_batched(source: Source, spec: Any, element: Any, input_rank: int | None) -> bool | None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import zlib
 from typing import Any
 
@@ -46,6 +47,7 @@ class InputPipeline:
         format: The structure and shapes of its elements.
         layout: How an update is divided.
         first: The first few elements.
+        spans_epochs: Whether a reader goes on into the next pass, which it then reads ahead.
     """
 
     _distributed: Any  # The dataset that starts at `_start`.
@@ -62,21 +64,25 @@ class InputPipeline:
         input_rank: int | None = None,
         keep_float64: bool = False,
         skips_passes: bool = False,
+        has_lanes: bool = True,
     ) -> None:
         self.name = name
         self._group, self.host = group, group.host
+        self._hosts = group.size * len(group.hosts)
+        self._reads_apart = False
         self._seed = config.seed
         self._sources: dict[int, Source] = {}  # By host, where each has its own data.
         peeked, count = [], _CHECKED_EXAMPLES if training and config.batch_size else _SAMPLE_SIZE
         for index, host in enumerate(group.hosts, group.index):
             with tf.device(host):
-                self._sources[index] = as_source(data).open(index, group.size * len(group.hosts))
-                self._sources[index].skips_passes = skips_passes and self._sources[index].infinite
-                peeked.append(peek(self._sources[index], count, name))
-            if self._sources[index].shards == 1:
+                own = self._sources[index] = as_source(data).open(index, self._hosts)
+                own.skips_passes = skips_passes and own.infinite
+                own.lanes = own.lanes if has_lanes else 1
+                peeked.append(peek(own, count, name))
+            if own.shards == 1:
                 break
         self.source = self._sources[group.index]
-        spec, self.first = next((pair for pair in peeked if pair[1]), peeked[0])
+        spec, self.first, is_constant = next((each for each in peeked if each.first), peeked[0])
         expected = config.batch_size is None
         if training and not self.source.joins:
             config.check_batch_size()
@@ -92,8 +98,9 @@ class InputPipeline:
         self._shuffle = (
             config.shuffle and training and (not batched or self.source.shuffles_batches)
         )
-        # Sources that can seek run on from one epoch to the next without a new iterator.
-        self.spans_epochs = training and self.source.seekable
+        self._training = training
+        is_shared = self.source.shards == 1
+        self.spans_epochs = is_shared and (is_constant or (training and self.source.seekable))
         self.element_rows = self._agree_with_other_workers()
         size = self.source.batch_size or config.batch_size or _DEFAULT_EVAL_BATCH
         if uneven and self.source.joins:
@@ -113,6 +120,13 @@ class InputPipeline:
             size = batch_size
         pipeline._arrange(self._layout(micro_batches, size, piece))
         return pipeline
+
+    def read_apart(self) -> "InputPipeline":
+        """The same updates with their rows in another order, if hosts then read fewer files."""
+        pipeline = copy.copy(self)
+        shares = math.gcd(self._hosts, self.source.lanes, self.layout.stride)
+        pipeline._reads_apart = shares > 1 and self._shuffle and not self.format.varying
+        return pipeline.arranged(self.layout.micro_batches)
 
     @property
     def examples_per_update(self) -> int:
@@ -220,9 +234,12 @@ class InputPipeline:
             host = (context or self._own_context()).input_pipeline_id
             start = position // self.layout.stride * self._layout_of(host).stride
         epochs = tf.data.Dataset.range(epoch, 2**28 if self.spans_epochs else epoch + 1)
-        updates = epochs.flat_map(
-            plain(lambda number: make(number, tf.cast(number == epoch, tf.int64) * start))
-        )
+
+        def one_pass(number: tf.Tensor) -> tf.data.Dataset:
+            seeded_by = number if self._training else tf.constant(epoch, tf.int64)
+            return make(seeded_by, tf.cast(number == epoch, tf.int64) * start)
+
+        updates = epochs.flat_map(plain(one_pass))
         # A worker that has run out joins in with empty batches until all have. Never ending
         # also spares tf.distribute a collective per step to ask who has data.
         idle = tf.data.Dataset.from_tensors(batching.empty_like(updates.element_spec)).repeat()
@@ -266,8 +283,7 @@ class InputPipeline:
         return held or self.source.reads_local_files
 
     def _own_context(self) -> tf.distribute.InputContext:
-        group = self._group
-        return tf.distribute.InputContext(group.size * len(group.hosts), group.index)
+        return tf.distribute.InputContext(self._hosts, self._group.index)
 
     def _epoch_function(self, context: tf.distribute.InputContext) -> Any:
         """A traced function from an epoch and a position to one host's updates."""
@@ -297,7 +313,8 @@ class InputPipeline:
         if piece := 1 if self.format.kept_whole else piece and min(piece, size):
             share = -(-size // self.source.shards) * self.source.shards
             return BatchLayout(size, -(-share // (piece * replicas)), replicas, piece)
-        return BatchLayout(size, min(micro_batches, size), replicas)
+        hosts = self._hosts if self._reads_apart else None
+        return BatchLayout(size, min(micro_batches, size), replicas, hosts=hosts)
 
     def _arrange(self, layout: BatchLayout) -> None:
         if layout.batch_size is not None and layout.batch_size < self.source.shards:

@@ -37,7 +37,7 @@ def warnings(pipeline: InputPipeline, reads_twice: bool) -> list[str]:
 
 def _changes(pipeline: InputPipeline) -> bool:
     with tf.device(pipeline.host):
-        again = peek(pipeline.source, len(pipeline.first), pipeline.name)[1]
+        again = peek(pipeline.source, len(pipeline.first), pipeline.name).first
     before, now = (tf.nest.flatten(elements) for elements in (pipeline.first, again))
     return len(before) != len(now) or not all(
         np.array_equal(one, other, equal_nan=one.dtype.is_floating)

@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -32,6 +32,7 @@ class Source:
     seekable = True  # Whether starting in mid-epoch avoids replaying it.
     seeks_within_epochs = False  # The same, for one that cannot be read past an epoch's end.
     shards = 1  # More than 1: each worker has data of its own.
+    lanes = 1  # Streams that yield a shuffled epoch's keys in turn, and can be read apart.
     reads_local_files = False
     shuffles_batches = False  # Whether batches are put in another order, as examples would be.
     skips_passes = False  # Whether endless data starts in its last pass, and not in its first.
@@ -60,6 +61,12 @@ class Source:
     def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
         """The epoch's keys, from position `start` on."""
         raise NotImplementedError
+
+    def keys_in_lanes(
+        self, order: Order, start: tf.Tensor, wanted: Sequence[bool]
+    ) -> tf.data.Dataset:
+        """The same, though key `n` from `start` may be blank unless `wanted[n % lanes]`."""
+        return self.keys(order, start)
 
     def load(self, key: Any) -> Any:
         """The element that a key stands for."""
@@ -160,6 +167,9 @@ class DatasetSource(Source):
 
     def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
         return self.pipeline.read(order, start, self._shuffle_buffer, self.skips_passes)
+
+    def elements(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
+        return super().elements(order, start) if self.transforms else self.keys(order, start)
 
     dataset: tf.data.Dataset
     pipeline: OwnPipeline

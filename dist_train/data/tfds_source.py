@@ -14,14 +14,12 @@ import filelock
 import numpy as np
 import tensorflow as tf
 
-from dist_train.data.order import Order, numbered
-from dist_train.data.sources import SHUFFLE_BUFFER, ArraySource, IndexedSource, Source
+from dist_train.data.record_files import RecordFiles
+from dist_train.data.sources import IndexedSource, Source
 from dist_train.errors import UsageError, suggest
 from dist_train.host import console, hardware
 from dist_train.storage import files
 
-_CACHE_BYTES = 512 * 2**20
-_FILES_AT_ONCE = 16
 _ARRAY_RECORD = "array_record"
 # TFDS warns of data that is not prepared yet, of any config, and of its own use of an old name.
 _NEEDLESS = "has no dataset_info.json", "Using custom data configuration", "FeatureConnector."
@@ -67,7 +65,7 @@ def tfds(
         return _ArrayRecords(instructions).map(decode)
     if getattr(info.file_format, "value", "tfrecord") != "tfrecord":
         raise UsageError(f"{info.name} is stored as {info.file_format}. Prepare it as tfrecord.")
-    return _Records(instructions, decode, cache)
+    return RecordFiles(instructions, decode, cache)
 
 
 def _prepared(name: Any, data_dir: str | None) -> Any:
@@ -177,76 +175,6 @@ def _decoder(info: Any, chosen: Any) -> Callable[[tf.Tensor], Any]:
         )
 
     return decode
-
-
-class _Records(Source):
-    """TFRecord files, shuffled in two stages that both allow seeking.
-
-    Each epoch permutes the files and interleaves them in groups. The stream is then cut
-    into windows, and each window is permuted. To start in mid-epoch, whole groups are
-    skipped unread, and the rest of the way is skipped without decoding.
-    """
-
-    size: int
-
-    def __init__(
-        self, instructions: Sequence[Any], decode: Callable[..., Any], cache: bool | None
-    ) -> None:
-        self._files = [(os.fspath(i.filename), i.skip, i.take) for i in instructions]
-        self._decode = decode
-        self._cache = cache
-        self._maps = (decode,)
-        self.size = sum(count for _, _, count in self._files)
-        self.reads_local_files = not all(files.is_remote(name) for name, _, _ in self._files)
-
-    def open(self, worker: int, workers: int) -> Source:
-        if self._cache is False or not self.size:
-            return self
-        records = self.keys(Order.plain(), tf.constant(0, tf.int64))
-        examples = records.map(self._decode, num_parallel_calls=tf.data.AUTOTUNE)
-        specs = tf.nest.flatten(examples.element_spec)
-        if not all(isinstance(s, tf.TensorSpec) and s.shape.is_fully_defined() for s in specs):
-            if self._cache:
-                raise UsageError("cache=True needs features of a fixed shape. Leave it unset.")
-            return self
-        example_bytes = sum(
-            s.shape.num_elements() * (np.inf if s.dtype == tf.string else s.dtype.size)
-            for s in specs
-        )
-        if not self._cache and self.size * example_bytes > _CACHE_BYTES:
-            return self
-        cached = ArraySource(examples.batch(self.size).get_single_element())
-        cached._maps = self._maps[1:]
-        return cached.open(worker, workers)
-
-    def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
-        at_once = _FILES_AT_ONCE if order.shuffle else 1
-        sequence = order.permutation(len(self._files))
-        names, skips, counts = (
-            tf.gather(tf.constant([file[column] for file in self._files], dtype), sequence)
-            for column, dtype in enumerate((tf.string, tf.int64, tf.int64))
-        )
-        window = start // SHUFFLE_BUFFER
-        offset = window * SHUFFLE_BUFFER
-        group_starts = tf.cumsum(counts, exclusive=True)[::at_once]
-        group = tf.searchsorted(group_starts, [offset], side="right")[0] - 1
-
-        def read_file(name: tf.Tensor, skip: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:
-            return tf.data.TFRecordDataset(name, buffer_size=2**20).skip(skip).take(count)
-
-        def read_group(*files: tf.Tensor) -> tf.data.Dataset:
-            listed = tf.data.Dataset.from_tensor_slices(files)
-            return listed.interleave(read_file, cycle_length=at_once, block_length=16)
-
-        def permute(index: tf.Tensor, records: tf.Tensor) -> tf.Tensor:
-            return tf.gather(records, order.permutation(tf.size(records), index + 1))
-
-        groups = tf.data.Dataset.from_tensor_slices((names, skips, counts)).batch(at_once)
-        records = groups.skip(tf.cast(group, tf.int64)).flat_map(read_group)
-        records = records.skip(offset - group_starts[group])
-        if order.shuffle:
-            records = numbered(records.batch(SHUFFLE_BUFFER), window).map(permute).unbatch()
-        return records.skip(start - offset)
 
 
 class _ArrayRecords(IndexedSource):

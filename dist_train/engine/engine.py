@@ -51,6 +51,8 @@ class Engine:
         self.built, self.is_whole = built, True
         self.config, self.group = built.config, built.group
         self.pipeline = built.train_pipeline
+        if not any(each.outputs for each in built.analyses):  # A whole batch keeps its order.
+            self.pipeline = self.pipeline.read_apart()
         self.last_logs: dict[str, Any] = {}
         self.metrics = MetricState(built)
         self.state = state = NamedVariables(built, self.metrics)

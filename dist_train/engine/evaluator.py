@@ -2,10 +2,9 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any
-
-import tensorflow as tf
 
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
@@ -38,6 +37,8 @@ class Evaluator:
         self._builder = builder
         self._tuned = tuned
         self._own_pipelines: dict[str, tuple[int, InputPipeline]] = {}
+        # Starting a reader costs as much as hundreds of small batches, so one at its start is kept.
+        self._readers = weakref.WeakKeyDictionary[InputPipeline, Reader]()
         self.loops: dict[Any, Loop] = {}
         self.last_logs: dict[str, Any] = {}  # Of a compiled model's last evaluation.
 
@@ -54,9 +55,9 @@ class Evaluator:
         return self._own_pipelines[source.name][1]
 
     def loop(self, pipeline: InputPipeline, reader: Reader) -> Loop:
-        built, spec = self._built, tf.type_spec_from_value(reader.iterator)
+        built = self._built
         cut = pipeline.layout, pipeline.always_full(0), pipeline.source.shards, reader.shape_key
-        key = spec, repr(pipeline.format.spec), cut
+        key = reader.spec, repr(pipeline.format.spec), cut
         if key not in self.loops:
             with built.tracing():
                 analyses = built.analyse(pipeline, training=False)
@@ -99,7 +100,7 @@ class Evaluator:
     def _losses(
         self, pipeline: InputPipeline, should_stop: Callable[[], bool], around: AroundBatch | None
     ) -> Window | None:
-        reader, window, done = pipeline.reader(), Window(), 0
+        reader, window, done = self._readers.pop(pipeline, None) or pipeline.reader(), Window(), 0
         while True:
             loop = self.loop(pipeline, reader)
             if around:
@@ -115,6 +116,8 @@ class Evaluator:
             if not math.isfinite(window.losses()["loss"]):
                 self._builder.guard.explain(pipeline.name)
             if last.ended:
+                if pipeline.spans_epochs:
+                    self._readers[pipeline] = reader
                 return window
             signals.note_progress()
             if should_stop():

@@ -65,10 +65,10 @@ class Loop:
             sizes = [UpdateStats.size(len(step.context.analysis.terms)) for step in steps]
             self._totals = [tf.Variable(np.zeros(size), trainable=False) for size in sizes]
         scalar = tf.TensorSpec([], tf.int64)
-        signature = [tf.type_spec_from_value(reader.iterator), scalar, scalar]
+        signature = [reader.spec, scalar, scalar]
         self.function = tf.function(self._loop, input_signature=signature, autograph=False)
         with tf.device(group.host):
-            self.function.get_concrete_function()
+            self._concrete = self.function.get_concrete_function()
 
     def run(self, reader: Reader, first_step: int, count: int, has_effect: bool = True) -> None:
         """Makes up to `count` updates. Without `has_effect`, one update is computed and dropped."""
@@ -76,7 +76,7 @@ class Loop:
             total.assign(np.zeros(total.shape))
         with tf.device(self._group.host):
             arguments = tf.constant(first_step, tf.int64), tf.constant(count * has_effect, tf.int64)
-            next_rows = self.function(reader.iterator, *arguments)
+            next_rows = internals.call_flat(self._concrete, [*reader.handles, *arguments])
         reader.next_rows = next_rows[0].numpy() if next_rows else None
 
     def stats(self, window: Window) -> list[UpdateStats]:

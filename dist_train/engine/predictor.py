@@ -43,7 +43,7 @@ class Predictor:
             )
         pipeline = self._open(data, training)
         reader, held = pipeline.reader(), self._metrics.values()
-        key = tf.type_spec_from_value(reader.iterator), repr(pipeline.format.spec), pipeline.layout
+        key = reader.spec, repr(pipeline.format.spec), pipeline.layout
         if key not in self._functions:
             self._functions[key] = self._trace(pipeline, key[0])
         (function, forms), more = self._functions[key], True
@@ -60,7 +60,7 @@ class Predictor:
     def _open(self, data: Any, training: InputPipeline) -> InputPipeline:
         source, x = as_source(data), keras.utils.unpack_x_y_sample_weight(training.format.spec)[0]
         if isinstance(x, tuple) and not preprocessing.of(self._built.task.model):
-            given = peek(source.open(0, 1), 1, "The data")[0]
+            given = peek(source.open(0, 1), 1, "The data").spec
             if _structure(given) == _structure(x):  # Several inputs, and not inputs and labels.
                 source = source.map(lambda *inputs: (inputs,))
         pipeline = self._built.open(source, "The data", False)

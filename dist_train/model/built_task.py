@@ -149,6 +149,7 @@ class BuiltTask:
             input_rank=_input_rank(self.task),
             keep_float64=wide,
             skips_passes=self.plan.skips_passes,
+            has_lanes=self.plan.has_lanes,
         )
         if self.group.policy.static_shapes:
             tpu_limits.check_data(pipeline, on_pod=len(self.group.hosts) > 1)

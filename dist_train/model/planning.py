@@ -30,12 +30,14 @@ class Plan:
     Attributes:
         whole: By objective, whether its loss takes the whole batch, once that has mattered.
         skips_passes: Whether endless data is shuffled pass by pass, so that it can seek.
+        has_lanes: Whether streamed files are shuffled in lanes, which hosts can read apart.
         seeds: What told apart the random layers of a model that was made before the run.
         updates_per_pass: Of the training data. It spares `total_steps` a second call of the task.
     """
 
     whole: dict[str, bool] = dataclasses.field(default_factory=dict)
     skips_passes: bool = True
+    has_lanes: bool = True
     seeds: list[int] = dataclasses.field(default_factory=list)
     updates_per_pass: int | None = None
 

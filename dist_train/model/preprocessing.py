@@ -20,7 +20,7 @@ def of(model: Any) -> Callable[..., Any] | None:
 
 def raw_input(source: Source, name: str) -> Any:
     """The spec of `x` in a source's elements."""
-    return keras.utils.unpack_x_y_sample_weight(peek(source.open(0, 1), 1, name)[0])[0]
+    return keras.utils.unpack_x_y_sample_weight(peek(source.open(0, 1), 1, name).spec)[0]
 
 
 def applied(task: Task, source: Source, name: str, warn: Callable[[str], None]) -> Source:

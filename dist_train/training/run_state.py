@@ -65,8 +65,9 @@ class RunState:
         carried = stored.tensors if stored else {}
         earlier = [] if self.changes else [manifest.get("choices"), memory_note]
         tuned = autotune.TunedSettings.reused(earlier, config, group)
-        # Before runs had a plan, endless data was shuffled in a way that cannot seek.
-        plan = Plan(**manifest.get("plan", {"skips_passes": not stored}))
+        # A run whose plan does not name these keeps the order of data that it began with.
+        orders = dict.fromkeys(["skips_passes", "has_lanes"], not stored)
+        plan = Plan(**orders | manifest.get("plan", {}))
         plan.whole = {} if self.changes else plan.whole
         self.engine = self._build(self.params, carried, given, tuned, plan)
         self.notices = Notices(group.is_chief, config.quiet)

@@ -52,7 +52,7 @@ class Optimizer:
                 "The optimizer has its own gradient_accumulation_steps, which averages means "
                 "and fails under a strategy. Remove it, and set accumulation_steps in the config."
             )
-        self._joins = joins
+        self._joins, self._group = joins, group
         # `fit` calls this method, so a subclass that was written for it may have changed it.
         own = type(self.inner).apply_gradients is not keras.optimizers.Optimizer.apply_gradients
         self._pairs_up = bool(objective.logs and own)
@@ -112,7 +112,7 @@ class Optimizer:
 
     @property
     def updates(self) -> int:
-        return int(keras_training.counter(self.inner).numpy()) // self._joins
+        return int(self._first_copy(keras_training.counter(self.inner))) // self._joins
 
     def apply(self, gradients: list[Any], keep: tf.Tensor | None = None) -> None:
         """In a replica: clips and applies, with no further communication.
@@ -180,6 +180,9 @@ class Optimizer:
         for variable, value in [*writes, (self.streak, streak)]:
             variable.assign(tf.where(is_real, value, variable))
         return streak
+
+    def _first_copy(self, variable: Any) -> Any:
+        return self._group.parts(paths.backing(variable))[0].numpy()
 
     def _target(self, variable: Any) -> Any:
         if isinstance(variable, keras.Variable) or not isinstance(

@@ -1,6 +1,6 @@
 """Traces a function on the first replica, and calls that one graph on all of them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -67,7 +67,8 @@ class SharedTrace:
 
     def _is_tied(self, trace: Any, index: int) -> bool:
         own = tf.DeviceSpec.from_string(self._group.devices[index])
-        named = map(tf.DeviceSpec.from_string, set(_devices(trace.graph)))
+        devices = {operation.device for operation in internals.operations(trace.graph)}
+        named = map(tf.DeviceSpec.from_string, devices)
         return any(map(tf.is_symbolic_tensor, trace.captured_inputs)) or any(
             (each.device_type, each.device_index or 0) == (own.device_type, own.device_index)
             for each in named
@@ -76,9 +77,3 @@ class SharedTrace:
 
 def _spec(value: Any) -> Any:
     return tf.TensorSpec(value.shape, value.dtype) if tf.is_tensor(value) else value
-
-
-def _devices(graph: tf.Graph) -> Iterator[str]:
-    yield from (operation.device for operation in graph.get_operations())
-    for inner in internals.called_graphs(graph):
-        yield from _devices(inner)

@@ -169,6 +169,22 @@ def test_datasets():
     assert "Abs" in datasets.operations(pipelines[1])
 
 
+def test_which_stages_are_constant():
+    numbers, variable = tf.data.Dataset.range(2), tf.Variable(1, dtype=tf.int64)
+    plain = numbers.map(lambda n: tf.cond(n > 0, lambda: n, lambda: -n))
+    nested = numbers.map(lambda n: tf.cond(n > 0, tf.timestamp, lambda: tf.zeros([], tf.float64)))
+    stages = numbers, plain, nested, numbers.map(lambda n: n + variable)
+    assert list(map(datasets.is_constant, stages)) == [True, True, False, False]
+    assert not datasets.is_constant(tf.data.TextLineDataset("lines.txt"))
+
+
+def test_a_function_can_be_called_on_flat_tensors():
+    iterator, variable = iter(tf.data.Dataset.range(3, 5)), tf.Variable(2, dtype=tf.int64)
+    concrete = tf.function(lambda given: [next(given) * variable]).get_concrete_function(iterator)
+    handles = tf.nest.flatten(iterator, expand_composites=True)
+    assert internals.call_flat(concrete, handles) == [6]
+
+
 def test_custom_gradients():
     names = []
     with internals.recording_custom_gradients(names):

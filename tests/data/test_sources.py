@@ -3,14 +3,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from data.feeds import feed_of, updates
 from datasets import COUNT
 from helpers import config, regression, scalar_task, trained, w
 
 import dist_train as dt
-from dist_train.data import tfds_source
-from dist_train.data.pipeline import InputPipeline
-from dist_train.distribute.strategy import create
-from dist_train.distribute.worker_group import group_of
+from dist_train.data import record_files
 
 
 @pytest.fixture(
@@ -18,8 +16,8 @@ from dist_train.distribute.worker_group import group_of
 )
 def data(request, prepared, monkeypatch):
     # Small enough that the stream has several windows and several groups of files.
-    monkeypatch.setattr(tfds_source, "SHUFFLE_BUFFER", 6)
-    monkeypatch.setattr(tfds_source, "_FILES_AT_ONCE", 2)
+    monkeypatch.setattr(record_files, "SHUFFLE_BUFFER", 6)
+    monkeypatch.setattr(record_files, "_FILES_AT_ONCE", 2)
     ids = np.arange(COUNT)
     return {
         "arrays": lambda: (ids, ids),
@@ -32,28 +30,6 @@ def data(request, prepared, monkeypatch):
         "streamed": lambda: dt.data.tfds(prepared["tfrecord"], cache=False),
         "array_record": lambda: dt.data.tfds(prepared["array_record"]),
     }[request.param]()
-
-
-def feed_of(data, replicas=2, k=2, **settings):
-    settings = config(replicas, **{"batch_size": 5, "shuffle": True} | settings)
-    return InputPipeline(
-        data, settings, group_of(create(settings)), name="data", training=True
-    ).arranged(k)
-
-
-def updates(feed, epoch=0, position=0, leaf=0):
-    """One leaf's real rows in each update, to the end of the epoch."""
-    shares, found = iter(feed.local_dataset(epoch, position)), []
-    while True:
-        own = [next(shares) for _ in range(feed.layout.replicas)]
-        pieces = [
-            share.micro_batch(index, feed.format)[leaf]
-            for index in range(feed.layout.micro_batches)
-            for share in own
-        ]
-        found.append(np.concatenate(pieces).tolist())
-        if not own[0].more:
-            return found
 
 
 def test_order_is_a_function_of_seed_epoch_and_position(data):

@@ -3,6 +3,7 @@
 import json
 import signal
 
+import datasets
 import pytest
 from distribute import worker_cases
 from helpers import assert_close, assert_identical, config
@@ -24,12 +25,15 @@ pytestmark = pytest.mark.slow
 
 def test_two_workers_give_the_known_answers(tmp_path):
     (tmp_path / "ids.txt").write_text("".join(f"{n}\n" for n in range(11)))
+    numbers = datasets.prepare(tmp_path, files=8)
     group = start_group(
         tmp_path,
         program=[TESTS / "distribute/worker_cases.py"],
         env={"TFDS_DATA_DIR": tmp_path / "tfds"},
     )
-    expected = worker_cases.comparable(tmp_path / "alone", lambda k, **more: config(2, k, **more))
+    expected = worker_cases.comparable(
+        tmp_path / "alone", numbers, lambda k, **more: config(2, k, **more)
+    )
     outputs = [finish(worker) for worker in group]
     first, second = (json.loads((tmp_path / f"{index}.json").read_text()) for index in range(2))
 
@@ -43,6 +47,7 @@ def test_two_workers_give_the_known_answers(tmp_path):
     assert first["3 and 0"] == [4, [2] * 6 + [0] * 10]
     assert first["one file"] == [9, [3] * 11 + [0] * 5]
     assert first["kept in rows"]
+    assert first["read apart"] == [2, None]
     assert "per_worker" in first["different data"]
     assert first["digits"] == 1438
     assert sum("Preparing uci_digits" in output for output in outputs) == 1

@@ -1,5 +1,6 @@
 """Runs many small cases in one worker of a group, and writes what came of them as JSON."""
 
+import functools
 import json
 import pathlib
 import sys
@@ -62,7 +63,16 @@ def synchronised():
     return dt.Task(**vars(regression()) | {"model": keras.Sequential(layers)})
 
 
-def comparable(folder, make):
+def streamed(folder, whole_batch=False):
+    def example(n, _):
+        x = tf.cos(tf.cast(n, tf.float32) * [1.0, 2.0, 3.0])
+        return x, x[:2] ** 2
+
+    data = dt.data.tfds(folder, cache=False).map(example)
+    return dt.Task(**vars(regression()) | {"train_data": data, "whole_batch": whole_batch})
+
+
+def comparable(folder, numbers, make):
     """Cases that give the same on any group. `make(k, ...)` gives the config."""
     common = {"batch_size": 5, "shuffle": True, "epochs": 2}
     runners = {
@@ -70,6 +80,7 @@ def comparable(folder, make):
         "sparse": trained(sparse, make(2, **common)),
         "synchronised": trained(synchronised, make(2, **common)),
         "contrastive": trained(gate_tasks.contrastive, make(2, **common)),
+        "streamed": trained(lambda: streamed(numbers), make(2, **common | {"batch_size": 6})),
         "rebuilt": trained(
             tasks.everything,
             make(2, **common, shard_optimizer=True, workdir=folder / "run"),
@@ -83,7 +94,14 @@ def comparable(folder, make):
 
 
 def main(folder):
-    found = {"comparable": comparable(folder, settings)}
+    numbers = folder / "numbers/1.0.0"
+    found = {"comparable": comparable(folder, numbers, settings)}
+    found["read apart"] = [
+        dt.Runner(
+            functools.partial(streamed, numbers, whole), settings(batch_size=6, shuffle=True)
+        ).engine.pipeline.layout.hosts
+        for whole in (False, True)
+    ]
     found["mean of means"] = w(trained(scalar_task([10, 0], [1, 9]), settings(batch_size=2)))
     found["kept in rows"] = bool(
         dt.Runner(sparse, settings(batch_size=4)).engine.built.analyses[0].sparse
