@@ -15,12 +15,13 @@ ROUNDS = 9
 _CACHE = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
 # The arguments of each `pip install`, by environment.
 _PACKAGES = {
-    "orbit": [
-        ["tensorflow==2.20.0", "tf-keras==2.20.1", "keras==3.16.0"],
+    # The newest versions that both Orbit and KerasHub take. dist_train runs here too.
+    "hub": [
+        ["tensorflow==2.20.0", "tf-keras==2.20.1", "--editable", f"{HERE.parent}[hub]"],
         ["--no-deps", "tf-models-official==2.20.0"],
     ],
     "jax": [["jax==0.10.2", "keras==3.16.0"]],
-    "torch": [["torch==2.13.0", "numpy"]],
+    "torch": [["torch==2.13.0", "numpy", "transformers"]],
 }
 
 

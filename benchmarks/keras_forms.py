@@ -3,11 +3,12 @@
 python benchmarks/keras_forms.py [WORKLOAD ...]
 """
 
+import dataclasses
 import statistics
 import sys
 
 import arena
-from workloads import WORKLOADS
+from workloads import MADE_UP, WORKLOADS
 
 # Each pair, and whether it accumulates. Keras's own `fit` cannot on several replicas.
 PAIRS = [("dt.fit", "Task", True), ("train_step", "Objective", True)]
@@ -15,9 +16,9 @@ PAIRS += [("dt.fit", "mirrored fit", False)]
 
 
 def ratio(workload, *forms, accumulates):
-    pair = [
-        arena.Contestant("forms", workload.name, form=f, accumulates=accumulates) for f in forms
-    ]
+    workload = dataclasses.replace(workload, updates=workload.updates * workload.epochs)
+    options = {"accumulates": accumulates, "workload": {"updates": workload.updates}}
+    pair = [arena.Contestant("forms", workload.name, form=form, **options) for form in forms]
     losses = [own.train(workload.updates)["loss"] for own in pair]
     if abs(losses[0] / losses[1] - 1) > 5e-3:
         raise SystemExit(f"{forms} did different work on {workload.name}: {losses}")
@@ -31,6 +32,6 @@ def ratio(workload, *forms, accumulates):
 
 if __name__ == "__main__":
     print(f"| Workload | {' | '.join(f'{one} / {other}' for one, other, _ in PAIRS)} |")
-    for name in sys.argv[1:] or WORKLOADS:
+    for name in sys.argv[1:] or MADE_UP:
         cells = [ratio(WORKLOADS[name], *forms, accumulates=own) for *forms, own in PAIRS]
         print(f"| `{name}` | {' | '.join(cells)} |", flush=True)

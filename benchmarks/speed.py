@@ -13,41 +13,58 @@ import numpy as np
 from workloads import REPLICAS, WORKLOADS
 
 OURS = "dist_train"
-AGREEMENT = 5e-3  # Adam turns rounding near zero into whole steps, so losses drift a little.
+# Adam turns rounding near zero into whole steps, so losses drift a little.
+AGREEMENT = {"float32": 5e-3, "mixed_bfloat16": 2e-2}
 # Each peer's module, its environment, and the settings to try. It races with its fastest.
 PEERS = {
-    OURS: ("ours", None, {}),
+    OURS: ("ours", None, {"defaults": True}),
     "Python loop": ("python_loop", None, {}),
-    "Orbit": ("orbit_loop", "orbit", {}),
+    "Orbit": ("orbit_loop", "hub", {}),
     "Keras fit, TensorFlow, one device": ("keras_fit", None, {}),
     "Keras fit, JAX": ("keras_fit", "jax", {"devices": REPLICAS}),
     "PyTorch DDP": ("torch_ddp", "torch", {}),
     "Keras fit, JAX, one device": ("keras_fit", "jax", {}),
 }
+ON_REAL_MODELS = (OURS, "Orbit", "Keras fit, TensorFlow, one device", "PyTorch DDP")
+
+
+class Peak:
+    """Measures the machine's fastest matrix product, whenever its turn comes."""
+
+    operations_per_second = 0.0
+
+    def time(self, _):
+        measured = subprocess.check_output([sys.executable, Path(__file__).with_name("peak.py")])
+        self.operations_per_second = max(self.operations_per_second, float(measured))
 
 
 def variants(peer, workload):
     module, environment, options = PEERS[peer]
     if module == "keras_fit":
         options = options | {"steps_per_execution": 64 if workload.name == "tiny" else 1}
-    if module in ("ours", "torch_ddp") or environment == "jax":
+    if module == "ours" or environment == "jax":
         return [options]
-    choices = {"tiny": [True], "cnn": [False]}.get(workload.name, [False, True])
+    choices = [False, True]
+    if module != "torch_ddp":  # XLA's convolutions take several times as long on a CPU.
+        choices = {"tiny": [True], "cnn": [False], "resnet18": [False]}.get(
+            workload.network, choices
+        )
     return [options | {"jit": jit} for jit in choices]
 
 
 def warmed_up(peer, workload):
-    """The peer's fastest variant after one pass over the data, or `None` if all fail."""
+    """The peer's fastest variant after its first updates, or `None` if all fail."""
     module, environment, _ = PEERS[peer]
+    environment = environment or ("hub" if workload.is_real else None)
     ready = []
     for options in variants(peer, workload):
         contestant = arena.Contestant(module, workload.name, environment, **options)
         try:
             contestant.first = contestant.train(1)["seconds"]
-            contestant.loss = contestant.train(workload.updates - 1)["loss"]
+            contestant.loss = contestant.train(max(1, workload.updates - 1))["loss"]
             ready.append(contestant)
         except RuntimeError as error:
-            print(f"{peer}: {str(error)[-300:]}", file=sys.stderr)
+            print(f"{peer}: {str(error)[-1000:]}", file=sys.stderr)
             contestant.close()
     if len(ready) > 1:
         arena.take_turns(ready, workload.updates, rounds=3)
@@ -58,54 +75,48 @@ def warmed_up(peer, workload):
     return ready[0] if ready else None
 
 
-def peak_operations_per_second():
-    return float(subprocess.check_output([sys.executable, Path(__file__).with_name("peak.py")]))
-
-
 def milliseconds(seconds):
     return np.format_float_positional(seconds * 1e3, 3, fractional=False, trim="-")
 
 
-def race(workload, peers):
+def race(workload, peers, rounds):
+    peers = [peer for peer in peers if peer in ON_REAL_MODELS or not workload.is_real]
     field = {peer: warmed_up(peer, workload) for peer in peers}
     running = {peer: contestant for peer, contestant in field.items() if contestant}
-    before = peak_operations_per_second()
-    arena.take_turns(list(running.values()), workload.updates)
-    peak = max(before, peak_operations_per_second())
-    ours = running[OURS]
+    ours, peak = running[OURS], Peak()
+    arena.take_turns([*running.values(), peak], workload.updates * workload.epochs, rounds)
     for peer, own in field.items():
         if own is None:
             print(f"| {workload.name} | {peer} | failed | | | | | |")
             continue
-        if abs(own.loss / ours.loss - 1) > AGREEMENT:
+        own.close()
+        if abs(own.loss / ours.loss - 1) > AGREEMENT[workload.precision]:
             raise SystemExit(
                 f"{peer} did other work on {workload.name}: loss {own.loss}, not {ours.loss}"
             )
-        spread = f"{milliseconds(min(own.rounds))}–{milliseconds(max(own.rounds))}"
+        ratios = np.divide(own.rounds, ours.rounds)
         cells = (
-            *(workload.name, peer + ", XLA" * own.options.get("jit", False)),
-            *(
-                f"{milliseconds(own.median)} ({spread})",
-                f"{own.median / ours.median:.2f}",
-                f"{own.first:.1f}",
-            ),
-            *(
-                f"{own.last['bytes'] / 2**20:.0f}",
-                f"{workload.operations_per_update / own.median / peak:.0%}",
-                f"{own.loss:.4f}",
-            ),
+            workload.name,
+            peer + ", compiled" * own.options.get("jit", False),
+            milliseconds(own.median),
+            "{:.2f} ({:.2f}–{:.2f})".format(*np.quantile(ratios, [0.5, 0, 1])),
+            f"{own.first:.1f}",
+            f"{own.last['bytes'] / 2**20:.0f}",
+            f"{workload.operations_per_update / own.median / peak.operations_per_second:.0%}",
+            f"{own.loss:.4f}",
         )
         print(f"| {' | '.join(cells)} |", flush=True)
-        own.close()
     return running
 
 
 def plot(results, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(13, 2.8), layout="constrained")
-    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
-    for panel, (name, field) in zip(panels, results.items(), strict=True):
+    figure = Figure(figsize=(13, 2.4 * -(-len(results) // 4)), layout="constrained")
+    panels = figure.subplots(-(-len(results) // 4), 4, sharey=True).ravel()
+    for unused in panels[len(results) :]:
+        unused.remove()
+    for panel, (name, field) in zip(panels, results.items(), strict=False):
         for row, peer in enumerate(PEERS):
             if peer in field:
                 times = np.array(field[peer].rounds) * 1e3
@@ -125,6 +136,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", default=",".join(WORKLOADS))
     parser.add_argument("--peers", default="", help="only those whose names hold one of these")
+    parser.add_argument("--rounds", type=int, default=arena.ROUNDS)
     parser.add_argument("--plot")
     given = parser.parse_args()
     peers = [p for p in PEERS if p == OURS or any(part in p for part in given.peers.split(","))]
@@ -133,7 +145,8 @@ def main():
         "Of peak | Loss |"
     )
     print("|---|---|---|---|---|---|---|---|")
-    results = {name: race(WORKLOADS[name], peers) for name in given.workloads.split(",")}
+    names = given.workloads.split(",")
+    results = {name: race(WORKLOADS[name], peers, given.rounds) for name in names}
     if given.plot:
         plot(results, given.plot)
 

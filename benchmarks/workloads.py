@@ -13,6 +13,12 @@ LEARNING_RATE = 1e-3
 EPSILON = 1e-7
 LENGTH, WIDTH, HEADS, VOCABULARY = 64, 128, 4, 256
 ROWS, LOOKUPS, ROW_WIDTH = 1_000_000, 8, 32
+SIDE, RANK = 64, 4
+PRESETS = {
+    "resnet18": "timm/resnet18.a1_in1k",
+    "distilbert": "distilbert/distilbert-base-uncased",
+    "lora": "distilbert/distilgpt2",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,8 +26,9 @@ class Workload:
     """A network with its batch.
 
     Attributes:
-        updates: How many make up one timed round, and one pass over the data.
+        updates: How many make up one pass over the data.
         multiplies: Multiply-adds in one example's forward pass.
+        epochs: The passes in one timed round.
     """
 
     name: str
@@ -29,6 +36,20 @@ class Workload:
     micro_batches: int
     updates: int
     multiplies: int
+    epochs: int = 2
+    precision: str = "float32"
+
+    @property
+    def network(self) -> str:
+        return self.name.removesuffix("-bf16")
+
+    @property
+    def is_real(self) -> bool:
+        return self.network in PRESETS
+
+    @property
+    def learning_rate(self) -> float:
+        return 1e-5 if self.is_real else LEARNING_RATE
 
     @property
     def micro_batch(self) -> int:
@@ -40,34 +61,47 @@ class Workload:
 
     @property
     def operations_per_update(self) -> int:
-        return 6 * self.multiplies * self.batch_size
+        """Frozen weights need no gradient, which saves one of three products."""
+        return (4 if self.network == "lora" else 6) * self.multiplies * self.batch_size
 
     def data(self) -> tuple[np.ndarray, np.ndarray]:
         random, count = np.random.default_rng(0), self.batch_size * self.updates
-        if self.name == "transformer":
-            tokens = random.integers(0, VOCABULARY, (count, LENGTH), "int32")
-            return tokens, np.roll(tokens, 1, axis=1)
+        if self.network in ("transformer", "lora", "distilbert"):
+            tokens = random.integers(0, 30_000 if self.is_real else VOCABULARY, (count, LENGTH))
+            tokens = tokens.astype("int32")
+            return tokens, tokens[:, 1] % 10 if self.network == "distilbert" else np.roll(
+                tokens, 1, 1
+            )
         if self.name == "embedding":
             rows = random.integers(0, ROWS, (count, LOOKUPS), "int32")
             return rows, rows[:, 0] % 10
-        shape = {"tiny": (10,), "mlp": (784,), "cnn": (28, 28, 1)}[self.name]
-        x = random.standard_normal((count, *shape), "float32")
-        return x, x if self.name == "tiny" else x.reshape(count, -1)[:, :10].argmax(1).astype(
-            "int32"
-        )
+        shapes = {"tiny": (10,), "mlp": (784,), "cnn": (28, 28, 1), "resnet18": (SIDE, SIDE, 3)}
+        x = random.standard_normal((count, *shapes[self.network]), "float32")
+        return x, x.reshape(count, -1)[:, :10].argmax(1).astype("int32") if self.classifies else x
 
 
-_BLOCK = 12 * WIDTH**2 + 2 * LENGTH * WIDTH
-WORKLOADS = {
-    workload.name: workload
-    for workload in (
-        Workload("tiny", 64, 4, 256, 2 * (10 * 32 + 32 * 3)),
-        Workload("mlp", 256, 8, 12, 784 * 1280 + 1280 * 1280 + 1280 * 10),
-        Workload("cnn", 128, 4, 24, 26 * 26 * 9 * 32 + 11 * 11 * 9 * 32 * 64 + 1600 * 128 + 1280),
-        Workload("transformer", 32, 4, 8, LENGTH * (2 * _BLOCK + WIDTH * VOCABULARY)),
-        Workload("embedding", 256, 4, 4, LOOKUPS * ROW_WIDTH * 64 + 640),
-    )
-}
+def _blocks(count, width):
+    return count * (12 * width**2 + 2 * LENGTH * width)
+
+
+_MADE_UP = (
+    Workload("tiny", 64, 4, 32, 2 * (10 * 32 + 32 * 3), epochs=16),
+    Workload("mlp", 256, 8, 8, 784 * 1280 + 1280 * 1280 + 1280 * 10),
+    Workload("cnn", 128, 4, 16, 26 * 26 * 9 * 32 + 11 * 11 * 9 * 32 * 64 + 1600 * 128 + 1280),
+    Workload("transformer", 32, 4, 8, LENGTH * (_blocks(2, WIDTH) + WIDTH * VOCABULARY)),
+    Workload("embedding", 256, 4, 2, LOOKUPS * ROW_WIDTH * 64 + 640),
+)
+_REAL = (
+    Workload("resnet18", 64, 2, 2, 1_814_000_000 * SIDE**2 // 224**2),
+    Workload("distilbert", 16, 2, 1, LENGTH * _blocks(6, 768)),
+    Workload("lora", 8, 2, 1, LENGTH * (_blocks(6, 768) + 768 * 50257)),
+)
+_REAL += tuple(
+    dataclasses.replace(each, name=f"{each.name}-bf16", precision="mixed_bfloat16")
+    for each in _REAL
+)
+WORKLOADS = {workload.name: workload for workload in (*_MADE_UP, *_REAL)}
+MADE_UP = [workload.name for workload in _MADE_UP]
 
 
 def weight_shapes(name):
@@ -113,6 +147,11 @@ def keras_model(workload: Workload):
     import keras
     from keras import layers
 
+    if workload.is_real:
+        import real_models
+
+        keras.config.set_dtype_policy(workload.precision)
+        return real_models.build(workload.network)
     if workload.name == "transformer":
         model = _transformer(keras)
     else:
@@ -150,10 +189,10 @@ def keras_loss(workload: Workload, **options):
     return keras.losses.MeanSquaredError(**options)
 
 
-def keras_optimizer(**options):
+def keras_optimizer(workload: Workload, **options):
     import keras
 
-    return keras.optimizers.Adam(LEARNING_RATE, epsilon=EPSILON, **options)
+    return keras.optimizers.Adam(workload.learning_rate, epsilon=EPSILON, **options)
 
 
 def _transformer(keras):

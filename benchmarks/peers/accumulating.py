@@ -13,7 +13,7 @@ class Accumulating:
         self.loss = workloads.keras_loss(workload, reduction=None)
         with self.strategy.scope():
             self.model = workloads.keras_model(workload)
-            self.optimizer = workloads.keras_optimizer()
+            self.optimizer = workloads.keras_optimizer(workload)
             self.optimizer.build(self.model.trainable_variables)
             local = {
                 "synchronization": tf.VariableSynchronization.ON_READ,

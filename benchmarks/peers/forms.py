@@ -55,7 +55,9 @@ def task(workload, config, pause):
 def objective(workload, config, pause):
     def make():
         model, loss = workloads.keras_model(workload), workloads.keras_loss(workload)
-        own = dt.Objective(model, workloads.keras_optimizer(), lambda b: loss(b[1], model(b[0])))
+        own = dt.Objective(
+            model, workloads.keras_optimizer(workload), lambda b: loss(b[1], model(b[0]))
+        )
         return dt.Task(model=model, objectives=[own], train_data=workload.data())
 
     _with_runner(make, workload, config, pause)
@@ -77,7 +79,7 @@ class _OwnStep(keras.Model):
 def _compiled(workload, own_step=False):
     model, loss = workloads.keras_model(workload), workloads.keras_loss(workload)
     model = _OwnStep(model, loss) if own_step else model
-    model.compile(workloads.keras_optimizer(), None if own_step else loss)
+    model.compile(workloads.keras_optimizer(workload), None if own_step else loss)
     return model
 
 

@@ -60,16 +60,30 @@ class Network(torch.nn.Module):
         )
 
 
-def _replica(workload, rank, meeting):
+def _network(workload):
+    if not workload.is_real:
+        return Network(workload.name)
+    from peers.torch_real_models import NETWORKS
+
+    return NETWORKS[workload.network]()
+
+
+def _replica(workload, jit, rank, meeting):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(max(1, os.cpu_count() // PROCESSES))
     distributed.init_process_group("gloo", f"file://{meeting}", world_size=PROCESSES, rank=rank)
-    model = torch.nn.parallel.DistributedDataParallel(
-        Network(workload.name), gradient_as_bucket_view=True
-    )
-    optimizer = torch.optim.Adam(
-        model.parameters(), workloads.LEARNING_RATE, eps=workloads.EPSILON, fused=True
-    )
+    network = _network(workload).train()
+    model = torch.nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.Adam(trained, workload.learning_rate, eps=workloads.EPSILON, fused=True)
+
+    def score(x, y):
+        with torch.autocast("cpu", torch.bfloat16, enabled=workload.precision != "float32"):
+            if workload.classifies:
+                return functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
+            return functional.mse_loss(model(x), y)
+
+    score = torch.compile(score) if jit else score
     x, y = map(torch.from_numpy, workload.data())
     rows = workload.micro_batch // PROCESSES
     shares = list(
@@ -85,12 +99,7 @@ def _replica(workload, rank, meeting):
             done += 1
             last = done % workload.micro_batches == 0
             with contextlib.nullcontext() if last else model.no_sync():
-                out = model(x)
-                loss = (
-                    functional.cross_entropy(out.flatten(0, -2), y.flatten())
-                    if workload.classifies
-                    else functional.mse_loss(out, y)
-                )
+                loss = score(x, y)
                 (loss / workload.micro_batches).backward()
             total += loss.detach()
             if last:
@@ -102,14 +111,14 @@ def _replica(workload, rank, meeting):
     return train
 
 
-def _follow(workload, rank, meeting, orders):
-    train = _replica(workload, rank, meeting)
+def _follow(workload, jit, rank, meeting, orders):
+    train = _replica(workload, jit, rank, meeting)
     with contextlib.suppress(EOFError):
         while True:
             train(orders.recv())
 
 
-def build(workload):
+def build(workload, jit=False):
     import runtime_settings
 
     runtime_settings.apply()  # Not required of a peer outside TensorFlow, but it helps this one.
@@ -118,10 +127,10 @@ def build(workload):
     for rank in range(1, PROCESSES):
         theirs, ours = multiprocessing.Pipe(duplex=False)
         multiprocessing.get_context("fork").Process(
-            target=_follow, args=(workload, rank, meeting, theirs), daemon=True
+            target=_follow, args=(workload, jit, rank, meeting, theirs), daemon=True
         ).start()
         pipes.append(ours)
-    own = _replica(workload, 0, meeting)
+    own = _replica(workload, jit, 0, meeting)
 
     def train(updates):
         for pipe in pipes:
