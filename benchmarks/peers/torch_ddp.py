@@ -68,12 +68,14 @@ def _network(workload):
     return NETWORKS[workload.network]()
 
 
-def _replica(workload, jit, rank, meeting):
+def _replica(workload, jit, bucket, rank, meeting):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(max(1, os.cpu_count() // PROCESSES))
     distributed.init_process_group("gloo", f"file://{meeting}", world_size=PROCESSES, rank=rank)
     network = _network(workload).train()
-    model = torch.nn.parallel.DistributedDataParallel(network, gradient_as_bucket_view=True)
+    model = torch.nn.parallel.DistributedDataParallel(
+        network, gradient_as_bucket_view=True, bucket_cap_mb=bucket
+    )
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.Adam(trained, workload.learning_rate, eps=workloads.EPSILON, fused=True)
 
@@ -111,14 +113,14 @@ def _replica(workload, jit, rank, meeting):
     return train
 
 
-def _follow(workload, jit, rank, meeting, orders):
-    train = _replica(workload, jit, rank, meeting)
+def _follow(workload, jit, bucket, rank, meeting, orders):
+    train = _replica(workload, jit, bucket, rank, meeting)
     with contextlib.suppress(EOFError):
         while True:
             train(orders.recv())
 
 
-def build(workload, jit=False):
+def build(workload, jit=False, bucket=None):
     import runtime_settings
 
     runtime_settings.apply()  # Not required of a peer outside TensorFlow, but it helps this one.
@@ -127,10 +129,10 @@ def build(workload, jit=False):
     for rank in range(1, PROCESSES):
         theirs, ours = multiprocessing.Pipe(duplex=False)
         multiprocessing.get_context("fork").Process(
-            target=_follow, args=(workload, jit, rank, meeting, theirs), daemon=True
+            target=_follow, args=(workload, jit, bucket, rank, meeting, theirs), daemon=True
         ).start()
         pipes.append(ours)
-    own = _replica(workload, jit, 0, meeting)
+    own = _replica(workload, jit, bucket, 0, meeting)
 
     def train(updates):
         for pipe in pipes:

@@ -47,6 +47,11 @@ class WorkerGroup:
     def is_chief(self) -> bool:
         return self.index == 0
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether a reduce uses a link that is free while the replicas compute."""
+        return self.policy.runs_ahead or self.size > 1
+
     def pack_bytes(self, config: Config) -> int:
         """The size up to which tensors share a buffer for a collective."""
         given = config.pack_megabytes

@@ -206,7 +206,7 @@ class Accumulator:
                 start = first, *carried
                 return tf.while_loop(lambda n, *_: n < last, body, start, parallel_iterations=1)[1:]
 
-            if not self._runs_ahead or self._context.jit or not isinstance(end, int):
+            if not self._group.overlaps or self._context.jit or not isinstance(end, int):
                 return until(end)
             # A loop hands over all of its sums at once. With the last micro-batch outside it,
             # each buffer's reduce can start while the earlier layers are still being computed.

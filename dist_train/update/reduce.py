@@ -105,7 +105,7 @@ class GradientPacker:
         if self._group.replicas == 1:
             return buffers, slices
         # Joining two buffers would make the one that is ready wait for the other.
-        joined = 1 if self._group.policy.runs_ahead else self._limit
+        joined = 1 if self._group.overlaps else self._limit
         options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=joined)
 
         def across(strategy: tf.distribute.Strategy, values: list[Any]) -> list[Any]:
