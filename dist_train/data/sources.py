@@ -85,7 +85,7 @@ class Source:
                 element = internals.with_autograph(function)(*arguments, **seeded)
             element = tuple(element) if isinstance(element, list) else element
             element = tf.nest.map_structure(_as_tensor, element)
-        return element
+        return _with_lists_stacked(element)
 
     def elements(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
         """The epoch's finished elements, from position `start` on."""
@@ -244,6 +244,15 @@ def _rows_of(column: Any, at: np.ndarray) -> np.ndarray:
 
 def _as_tensor(value: Any) -> Any:
     return value if tf.is_tensor(value) else tf.convert_to_tensor(value)
+
+
+def _with_lists_stacked(value: Any) -> Any:
+    """To `tf.data`, a list within an element is one tensor."""
+    if isinstance(value, list):
+        return tf.convert_to_tensor(value)
+    if isinstance(value, dict):
+        return value | {name: _with_lists_stacked(member) for name, member in value.items()}
+    return tuple(map(_with_lists_stacked, value)) if type(value) is tuple else value
 
 
 def _to_columns(value: Any) -> Any:

@@ -56,6 +56,11 @@ def test_augmentation_seeds_differ_by_example_and_epoch_but_not_by_layout():
     assert updates(feed_of(source, replicas=1, k=1), position=10) == first[2:]
 
 
+def test_a_list_within_a_mapped_element_is_one_tensor():
+    source = dt.data.arrays(np.arange(2)).map(lambda n: ({"pair": [n, n + 5]}, [0.5]))
+    assert updates(feed_of(source, shuffle=False)) == [[[0, 5], [1, 6]]]
+
+
 def test_tfds_by_name_with_slices_and_features(prepared):
     root = prepared["tfrecord"].removesuffix("/numbers/1.0.0")
     features = ({"picture": "image"}, "more/twice")
