@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import importlib
 import json
 import os
 import re
@@ -15,7 +14,7 @@ from dist_train import errors, runtime
 from dist_train.cli import options
 from dist_train.config import FIELDS, HARDWARE, Config, Kind, merge
 from dist_train.errors import UsageError
-from dist_train.host import console, hardware, signals
+from dist_train.host import compile_cache, console, hardware, signals
 from dist_train.storage import files, sweep_files
 from dist_train.storage.workdir import Workdir
 from dist_train.sweeps.plan import Search
@@ -263,7 +262,7 @@ def _stored(given: Mapping[str, Any], read: Callable[[str], Any]) -> Any:
 
 def _start_tensorflow() -> None:
     with runtime.quiet_start():
-        importlib.import_module("tensorflow").config.list_physical_devices()
+        compile_cache.start()
 
 
 def _task_and_config(

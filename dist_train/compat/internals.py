@@ -105,6 +105,20 @@ def call_flat(function: Any, tensors: list[tf.Tensor]) -> Any:
     return function._call_flat(tensors, function.captured_inputs)
 
 
+@contextlib.contextmanager
+def without_grappler() -> Iterator[None]:
+    """Has the functions that this thread calls run as they were traced, with no graph rewrites."""
+    runtime = context.context()
+    usual = runtime.function_call_options
+    settings = tf.compat.v1.ConfigProto.FromString(usual.config_proto_serialized)
+    settings.graph_options.rewrite_options.disable_meta_optimizer = True
+    runtime.function_call_options = context.FunctionCallOptions(usual.executor_type, settings)
+    try:
+        yield
+    finally:
+        runtime.function_call_options = usual
+
+
 def distributed_variable(handle: tf.Tensor) -> Any:
     """The distributed variable of which a captured tensor is one copy's handle, or `None`."""
     reference = getattr(handle, "_distributed_container", None)

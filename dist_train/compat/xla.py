@@ -1,14 +1,19 @@
 """Functions that XLA compiles, and whether it can."""
 
+import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework import ops
 
 from dist_train.compat import internals, programs
 
+_PURPOSES = "training", "evaluation"
+_traced = collections.Counter[str]()
 _recorders: list[list[Any]] = []
 
 
@@ -35,6 +40,22 @@ def recording() -> Iterator[list[Any]]:
         yield _recorders[-1]
     finally:
         _recorders.pop()
+
+
+@contextlib.contextmanager
+def stable_names(purpose: str) -> Iterator[None]:
+    """Gives the functions that are traced meanwhile the names that they had in the last start.
+
+    The names are part of the key in XLA's cache on disk. TensorFlow numbers them from a counter
+    that every tensor moves, so each trace here gets a range of its own, far beyond that counter.
+    """
+    _traced[purpose] += 1
+    first = (_traced[purpose] * len(_PURPOSES) + _PURPOSES.index(purpose)) * 10**12
+    own, ops.uid = ops.uid, itertools.count(first).__next__
+    try:
+        yield
+    finally:
+        ops.uid = own
 
 
 def _call_by_name(inner: Any, arguments: Any) -> Any:

@@ -23,6 +23,7 @@ from dist_train.errors import UsageError
 _SAMPLE_SIZE = 2
 _CHECKED_EXAMPLES = 8
 _DEFAULT_EVAL_BATCH = 32
+_MOST_PIPELINES = 4  # Each takes a quarter of a second to start.
 # An iterator's spec includes the identity of its options, so new ones would cause a trace.
 _TO_DEVICE = tf.distribute.InputOptions()
 _ON_HOST = tf.distribute.InputOptions(experimental_fetch_to_device=False)
@@ -220,7 +221,7 @@ class InputPipeline:
     def take(self, iterator: Any) -> Delivered:
         """The next update's input."""
         element, group = iterator.get_next(), self._group
-        if self._feeds_from_one_host():
+        if self._has_one_iterator():
             element = tf.nest.map_structure(lambda p: group.per_replica(tf.unstack(p)), element)
         return self._delivery.unwrap(element)
 
@@ -260,24 +261,25 @@ class InputPipeline:
             options.experimental_optimization.inject_prefetch = False
             return batches.apply(endless).with_options(options)
 
-        if self._feeds_from_one_host():
+        if self._has_one_iterator():
             return stream(tf.distribute.InputContext()).batch(group.replicas, drop_remainder=True)
         options = _TO_DEVICE if len(group.hosts) == 1 else _ON_HOST
         if group.policy.is_host:
             # Replicas that can each look up their own rows need no thread to deal them out.
             indexed = isinstance(self.source, IndexedSource) and not self.format.varying
             mirrored = isinstance(group.strategy, tf.distribute.MirroredStrategy)
-            options = _ON_HOST_APART if indexed and mirrored else _ON_HOST
+            is_apart = indexed and mirrored and group.replicas <= _MOST_PIPELINES
+            options = _ON_HOST_APART if is_apart else _ON_HOST
         return group.strategy.distribute_datasets_from_function(stream, options)
 
-    def _feeds_from_one_host(self) -> bool:
-        """On a pod: whether the data is tied to the first host, which must then read for all.
+    def _has_one_iterator(self) -> bool:
+        """Whether a plain iterator feeds every replica. For a lone CPU replica that is cheaper.
 
-        A user's `Dataset` and lookup tables cannot be copied to the other hosts, and local
-        files are not there.
+        On a pod it is needed where the data is tied to the first host: a user's `Dataset` and
+        lookup tables cannot be copied to the other hosts, and local files are not there.
         """
         if len(self._group.hosts) == 1 or self.source.shards > 1:
-            return False
+            return self._group.replicas == 1 and self._group.policy.is_host
         captured = self._epoch_function(self._own_context()).captured_inputs
         held = any(tensor.dtype in (tf.resource, tf.variant) for tensor in captured)
         return held or self.source.reads_local_files

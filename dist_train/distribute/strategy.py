@@ -10,7 +10,7 @@ from dist_train import runtime
 from dist_train.compat import collectives
 from dist_train.config import Config
 from dist_train.errors import UsageError
-from dist_train.host import hardware, signals, worker_port
+from dist_train.host import compile_cache, hardware, signals, worker_port
 
 # Logical CPUs cannot be added once TensorFlow has started and idle ones cost nothing, so the
 # first request makes enough for later runners too.
@@ -22,7 +22,7 @@ def create(config: Config) -> tf.distribute.Strategy:
     """Returns the strategy that `config` asks for. Absent hardware is an error."""
     name = config.strategy
     with runtime.quiet_start():  # Looking for CUDA complains on a machine that has none.
-        tf.config.list_physical_devices()
+        compile_cache.start()
     workers = hardware.worker_count()
     if name == "tpu" or config.tpu:
         return _tpu(config.tpu or "local")
@@ -79,6 +79,7 @@ def device_type(strategy: tf.distribute.Strategy) -> str:
 
 def logical_cpus(count: int) -> tuple[str, ...]:
     """Splits the CPU into at least `count` devices, and returns the first `count`."""
+    compile_cache.start()
     cpu = tf.config.list_physical_devices("CPU")[0]
     if count > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
         parts = [tf.config.LogicalDeviceConfiguration()] * max(count, _SPARE_CPUS)

@@ -24,6 +24,7 @@ MEASURE_FROM_UPDATES = 1000
 _LAUNCH_BOUND = 2**17
 _SIZE_FROM_VALUES = {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition"}
 _MEMORY_MARGIN = 1 / 8  # A micro-batch is chosen only if one this much larger fits.
+_ENOUGH_SECONDS = 5.0  # Of timing XLA against its absence.
 _CALL_SECONDS = 0.5
 _LONGEST_CALL_SECONDS = 2.0
 
@@ -93,6 +94,7 @@ def settle(
         varies = bool(pipeline.format.varying)
         tuned.jit, tuned.reason = jit_by_rule(built.analyses, group, varies, long_run)
     builder.may_compile = not tuned.is_too_short
+    builder.may_rewrite = not (tuned.is_too_short and _has_small_ops(built.analyses))
 
     def try_update(count: int) -> None:
         rows = pipeline.arranged(count).rows
@@ -121,6 +123,10 @@ def _is_too_short(built: BuiltTask, planned_updates: int | None) -> bool:
     return built.group.policy.is_host and is_short and max(sizes, default=0) <= _LAUNCH_BOUND
 
 
+def _has_small_ops(analyses: Sequence[GraphAnalysis]) -> bool:
+    return max(analysis.largest for analysis in analyses) <= _LAUNCH_BOUND
+
+
 def xla_obstacle(analyses: Sequence[GraphAnalysis]) -> str | None:
     """Why XLA would fail or give wrong results, or `None`."""
     for analysis in analyses:
@@ -138,7 +144,7 @@ def jit_by_rule(
 ) -> tuple[bool | None, str]:
     """Whether XLA should compile the forward and backward pass, and why. `None`: measure."""
     operations = set().union(*(analysis.operations for analysis in analyses))
-    small = max(analysis.largest for analysis in analyses) <= _LAUNCH_BOUND
+    small = _has_small_ops(analyses)
     on_cpu = group.policy.is_host
     if lengths_vary:
         return False, "every new length would be compiled again"
@@ -162,6 +168,8 @@ def jit_by_measurement(
     candidates = [dry_run(False), dry_run(True)]
     best = [float("inf")] * 2
     for turn in range(6):
+        if turn > 1 and sum(best) * (turn - 1) > _ENOUGH_SECONDS:
+            break
         for index, candidate in enumerate(candidates):
             start = time.perf_counter()
             candidate()

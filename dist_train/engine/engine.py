@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_train.compat import cleanup
+from dist_train.compat import cleanup, xla
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
 from dist_train.engine import autotune, ema, out_of_memory
@@ -16,6 +16,7 @@ from dist_train.engine.named_variables import NamedVariables
 from dist_train.engine.predictor import Predictor
 from dist_train.engine.step_builder import StepBuilder
 from dist_train.errors import UsageError
+from dist_train.host import compile_cache
 from dist_train.model.built_task import BuiltTask
 from dist_train.model.objective import BoundObjective
 from dist_train.storage.progress import Cursor, Window
@@ -48,6 +49,7 @@ class Engine:
         tuned: autotune.TunedSettings | None = None,
     ) -> None:
         cleanup.watch(self)
+        compile_cache.prune()
         self.built, self.is_whole = built, True
         self.config, self.group = built.config, built.group
         self.pipeline = built.train_pipeline
@@ -228,7 +230,7 @@ class Engine:
         """There is one loop, except on a TPU, which has one for each set of row counts."""
         reader, built = self._seek(cursor), self.built
         if reader.shape_key not in self._loops:
-            with built.tracing():
+            with built.tracing(), xla.stable_names("training"):
                 jit = bool(self.tuned.jit)
                 steps = self.builder.steps(
                     self.pipeline, reader, built.analyses, jit, cursor.position

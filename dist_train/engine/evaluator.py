@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from dist_train.compat import xla
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
 from dist_train.engine import autotune
@@ -70,7 +71,9 @@ class Evaluator:
                 wanted = self._tuned.jit or built.config.jit_compile is True
                 possible = not (built.group.policy.static_shapes or pipeline.format.varying)
                 jit = bool(wanted and possible and not autotune.xla_obstacle(analyses))
-                self.loops[key] = Loop(self._builder.steps(pipeline, reader, analyses, jit), reader)
+                with xla.stable_names("evaluation"):
+                    steps = self._builder.steps(pipeline, reader, analyses, jit)
+                    self.loops[key] = Loop(steps, reader)
         return self.loops[key]
 
     def score(

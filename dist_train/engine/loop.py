@@ -4,6 +4,7 @@ An update takes one batch through each objective in turn. For each, every replic
 over its micro-batches, the sums are reduced once, and every replica applies them once.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -74,7 +75,8 @@ class Loop:
         """Makes up to `count` updates. Without `has_effect`, one update is computed and dropped."""
         for total in (self._waited, *self._totals):
             total.assign(np.zeros(total.shape))
-        with tf.device(self._group.host):
+        rewriting = contextlib.nullcontext if self._context.rewrites else internals.without_grappler
+        with tf.device(self._group.host), rewriting():
             arguments = tf.constant(first_step, tf.int64), tf.constant(count * has_effect, tf.int64)
             next_rows = internals.call_flat(self._concrete, [*reader.handles, *arguments])
         reader.next_rows = next_rows[0].numpy() if next_rows else None

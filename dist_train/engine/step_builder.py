@@ -29,12 +29,13 @@ class StepBuilder:
 
     Attributes:
         may_compile: Whether XLA may compile the optimizers' updates.
+        may_rewrite: Whether Grappler may optimize the loops.
     """
 
     def __init__(self, built: BuiltTask, optimizers: Sequence[Optimizer]) -> None:
         self._built = built
         self._optimizers = optimizers
-        self.may_compile = True
+        self.may_compile = self.may_rewrite = True
         self._clock = Clock(built.tracker)
         self.guard = IndexGuard(built.tracker)
         self.rollback = StateRollback(built.analyses, built.tracker, built.group)
@@ -66,6 +67,7 @@ class StepBuilder:
                 index=index,
                 is_last=index == len(analyses) - 1,
                 jit=jit,
+                rewrites=self.may_rewrite,
                 always_full=pipeline.always_full(position),
                 row_counts=reader.next_rows,
                 selects=selects or built.group.policy.runs_ahead,

@@ -50,9 +50,9 @@ def traced_facts(task: Any, everything: bool) -> dict[str, Any]:
     Args:
         everything: Whether the loop has been traced. Before that, only `trainable` is fixed.
     """
-    weights = paths.weights(task.model).items()
-    facts = {f"{path}.trainable": variable.trainable for path, variable in weights}
-    owners: dict[str, Any] = {p or "model": v for p, v in paths.layers(task.model).items()}
+    parts = list(paths.walk(task.model))
+    facts = {f"{path}.trainable": v.trainable for path, v in parts if paths.is_variable(v)}
+    owners: dict[str, Any] = {p or "model": v for p, v in parts if isinstance(v, keras.Layer)}
     owners |= {"optimizer": task.optimizer, "loss": task.loss}
     owners |= {f"optimizer {n}": each.optimizer for n, each in enumerate(task.objectives)}
     for path, owner in owners.items() if everything else ():

@@ -30,6 +30,7 @@ class UpdateContext:
         index: The objective's position in the task.
         is_last: Whether the update is whole once this objective has been applied.
         jit: Whether XLA compiles the forward and backward pass.
+        rewrites: Whether Grappler optimizes the graph before its first run.
         always_full: Whether every micro-batch is known to have `pipeline.rows` examples.
         row_counts: For a device with static shapes, the examples in each [replica, micro-batch].
         selects: Whether to compute an update that may be discarded, instead of branching.
@@ -47,6 +48,7 @@ class UpdateContext:
     index: int
     is_last: bool
     jit: bool
+    rewrites: bool
     always_full: bool
     row_counts: np.ndarray | None
     selects: bool

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 from processes import ROOT
 
-from dist_train.compat import collectives, datasets, internals
+from dist_train.compat import collectives, datasets, internals, xla
 
 pytestmark = pytest.mark.core
 
@@ -183,6 +183,26 @@ def test_a_function_can_be_called_on_flat_tensors():
     concrete = tf.function(lambda given: [next(given) * variable]).get_concrete_function(iterator)
     handles = tf.nest.flatten(iterator, expand_composites=True)
     assert internals.call_flat(concrete, handles) == [6]
+
+
+def test_grappler_can_be_left_out_of_one_call():
+    # Grappler drops the factors, whose product is 1. As traced, the first one overflows.
+    scaled = tf.function(lambda x: x * 2.0**100 * 2.0**-100)
+    large = tf.constant(2.0**100)
+    with internals.without_grappler():
+        assert tf.math.is_inf(scaled(large))
+    assert scaled(large) == large
+
+
+def test_traces_get_names_that_no_tensor_moves():
+    def number():
+        with xla.stable_names("evaluation"):
+            return int(tf.function(lambda: 1).get_concrete_function().name.rpartition(b"_")[2])
+
+    number()  # A process's first trace takes one more number.
+    first = number()
+    tf.function(lambda: tf.ones([])).get_concrete_function()
+    assert number() - first == 2 * 10**12
 
 
 def test_custom_gradients():
