@@ -49,6 +49,7 @@ class Contestant:
         variables = os.environ | {
             "KERAS_BACKEND": "jax" if environment == "jax" else "tensorflow",
             "CUDA_VISIBLE_DEVICES": "",
+            "TF_XLA_FLAGS": "--tf_xla_persistent_cache_directory=",  # Every start is cold.
         }
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self._process = subprocess.Popen(

@@ -5,6 +5,7 @@ python benchmarks/costs.py [CASE ...] [--fashion_mnist=FOLDER]
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import pathlib
@@ -56,6 +57,46 @@ def first_update(given, folder):
             times.append(timed(lambda own=own: ours.build(own)(1)))
     few, many = (statistics.median(times[1:]) for times in seconds.values())
     return f"{few:.2f} s with 2 micro-batches, {many:.2f} s with 512: {many / few:.2f}×"
+
+
+def _in_turns(calls, rounds=15):
+    """Each call's time over the first's, as a median."""
+    times = np.array([list(map(timed, calls)) for _ in range(rounds + 1)])[1:]
+    return np.median(times[:, 1:] / times[:, :1], axis=0)
+
+
+def short_epochs(given, folder):
+    """The speed of `tiny` in epochs of 32 updates, over that in one long epoch."""
+    shares = []
+    for source in (tuple, tf.data.Dataset.from_tensor_slices):
+        calls = []
+        for updates in (32, 2**14):
+            own = dataclasses.replace(WORKLOADS["tiny"], updates=updates)
+            task = functools.partial(ours.task, own, source(own.data()))
+            runner = dt.Runner(task, ours.config(own, shuffle=True))
+            calls.append(functools.partial(runner.train, 512))
+        shares += [*_in_turns(calls)]
+    return "{:.0%} from arrays, {:.0%} from a Dataset".format(*shares)
+
+
+def evaluation(given, folder):
+    """An evaluation of one batch of `tiny`, in updates."""
+    tiny = dataclasses.replace(WORKLOADS["tiny"], updates=2**14)
+    batch = dataclasses.replace(tiny, updates=1).data()
+    runner = dt.Runner(
+        lambda: dataclasses.replace(ours.task(tiny), eval_data=batch), ours.config(tiny)
+    )
+    return f"{512 * _in_turns([lambda: runner.train(512), runner.evaluate])[0]:.0f} updates"
+
+
+def one_replica(given, folder):
+    """The speed of `tiny` on one replica, over that of Keras on JAX on one device."""
+    work = {"workload": {"updates": 2048}}
+    own = arena.Contestant("ours", "tiny", cpu_devices=1, **work)
+    jax = arena.Contestant("keras_fit", "tiny", "jax", steps_per_execution=64, **work)
+    arena.take_turns([own, jax], 2048)
+    own.close(), jax.close()
+    return f"{np.median(np.divide(jax.rounds, own.rounds)[1:]):.2f}×"
 
 
 def memory_by_micro_batches(given, folder):
@@ -307,6 +348,9 @@ CASES = [
     whole_batch_memory,
     many_models,
     first_update,
+    short_epochs,
+    evaluation,
+    one_replica,
     memory_by_micro_batches,
     memory_by_dataset,
     predict_memory,
