@@ -12,9 +12,9 @@ import tensorflow as tf
 from dist_train.compat import datasets, internals
 from dist_train.config import Config
 from dist_train.data import batching
-from dist_train.data.batching import BatchLayout
 from dist_train.data.delivery import Delivered, Reader, delivery_for
 from dist_train.data.elements import ElementFormat, has_uneven_members, looks_batched, peek
+from dist_train.data.layout import BatchLayout, row_counts
 from dist_train.data.order import Order, plain
 from dist_train.data.sources import DatasetSource, IndexedSource, Source, as_source
 from dist_train.distribute.worker_group import WorkerGroup
@@ -171,7 +171,7 @@ class InputPipeline:
         if not size or self.format.batched:
             return None
         with tf.device(self._group.host):
-            return batching.row_counts(self.layout, size % stride or stride)
+            return row_counts(self.layout, size % stride or stride)
 
     def sample(self, rows: int) -> tuple[tf.Tensor, ...]:
         """The leaves of a micro-batch made of the first elements, to build the model with."""

@@ -11,6 +11,7 @@ from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.model import terms as loss_terms
+from dist_train.model import whole_loss
 from dist_train.model.objective import BoundObjective
 from dist_train.model.outputs import OutputForm
 from dist_train.model.variable_tracker import VariableTracker
@@ -148,7 +149,7 @@ def _trace(
             copies.extend(map(tf.identity, leaves))
             forms.append(form)
             whole = pipeline.format.assemble(copies)
-            return objective.score_whole(whole, flat, form, training, variables)
+            return whole_loss.score(objective, whole, flat, form, training, variables)
 
         with local:
             batch = pipeline.format.assemble(leaves)

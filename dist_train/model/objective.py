@@ -1,9 +1,8 @@
 """An objective bound to its model: the terms of a micro-batch, and their gradients."""
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 import keras
 import tensorflow as tf
@@ -12,49 +11,15 @@ from dist_train.compat import draws, internals, keras_passes
 from dist_train.errors import UsageError
 from dist_train.model import outputs as output_forms
 from dist_train.model import paths, terms
-from dist_train.model.outputs import OutputForm
+from dist_train.model.gradients import PassResult, differentiate
 from dist_train.model.penalties import Penalties
 from dist_train.model.supervised import Supervised, takes_training
 from dist_train.model.terms import Term
+from dist_train.model.whole_loss import Pull, pulled_terms
 from dist_train.task import Objective, Task
 
 if TYPE_CHECKING:
     from dist_train.model.compiled.logs import Logs
-
-_PULLED = "(pulled)"  # A term whose value is 0, and whose gradient is a whole-batch loss's.
-
-
-@dataclasses.dataclass
-class PassResult:
-    """The result of one forward and backward pass over a micro-batch.
-
-    Attributes:
-        terms: The means that make up the loss, by name.
-        divisors: For each divisor, the names of the terms that share it.
-        gradients: For each divisor, the gradient of its terms' totals by each variable, or `None`.
-    """
-
-    terms: dict[str, Term]
-    divisors: list[list[str]]
-    gradients: list[list[Any]]
-
-
-class Shares(NamedTuple):
-    """What each example carries of a whole-batch loss, so that it adds up like any other.
-
-    Attributes:
-        terms: The total and the weight of each term.
-        gradients: Of the loss by the variables that it reads itself, by their position.
-        changes: What it did to each variable of `GraphAnalysis.state`.
-    """
-
-    terms: dict[str, tuple[tf.Tensor, tf.Tensor]]
-    gradients: dict[int, tf.Tensor]
-    changes: Sequence[tf.Tensor] = ()
-
-
-# From a micro-batch's flat outputs to the slope of the batch's summed loss by each, and `Shares`.
-Pull = Callable[[list[tf.Tensor], OutputForm], tuple[Sequence[tf.Tensor], Shares]]
 
 
 class LossAdapter(Protocol):
@@ -193,48 +158,8 @@ class BoundObjective:
                     "micro-batch at a time. Leave them out: they are added for you."
                 )
             with tape:
-                found = _pulled(flat, slopes, shares, watched, rows) | found
+                found = pulled_terms(flat, slopes, shares, watched, rows) | found
         return differentiate(tape, found, watched, scale, divisors)
-
-    def score_whole(
-        self,
-        batch: Any,
-        flat: Sequence[tf.Tensor],
-        form: OutputForm,
-        training: bool,
-        variables: Sequence[Any],
-        scale: Any = 1.0,
-    ) -> tuple[list[tf.Tensor], Shares]:
-        """A `Pull` for the outputs of the whole batch. `scale` keeps 16-bit slopes in range."""
-        rows, watched = terms.rows_of(flat), [paths.backing(v) for v in variables]
-        count = tf.cast(rows, tf.float32)
-        flat = [tf.cast(output, output_forms.wide(output.dtype)) for output in flat]
-        floats = [output for output in flat if output.dtype.is_floating and watched]
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
-            tape.watch([*floats, *watched])
-            found = self.score(batch, form.rebuild(flat), training, rows)
-            means = [
-                term.total if term.divisor == terms.SUM else tf.math.divide_no_nan(*term[:2])
-                for term in found.values()
-            ]
-            loss = tf.add_n([tf.zeros([]), *(tf.cast(mean, tf.float32) for mean in means)]) * scale
-        slopes, gradients = tape.gradient(loss, [floats, watched]) if watched else ([], [])
-
-        def per_example(term: Term) -> tuple[tf.Tensor, tf.Tensor]:
-            total, weight = (tf.cast(part, tf.float32) for part in term[:2])
-            return total if term.divisor == terms.SUM else total / count, weight / count
-
-        def unscaled(slope: Any, factor: Any = 1.0) -> tf.Tensor:
-            return tf.convert_to_tensor(slope) * tf.cast(factor / scale, slope.dtype)
-
-        by_output = dict(zip(map(id, floats), slopes, strict=True))
-        return [
-            () if by_output.get(id(output)) is None else unscaled(by_output[id(output)], count)
-            for output in flat
-        ], Shares(
-            {name: per_example(term) for name, term in found.items()},
-            {n: unscaled(slope) for n, slope in enumerate(gradients) if slope is not None},
-        )
 
     def penalty(self, training: bool) -> tf.Tensor:
         return self.penalties.of_weights(self.regularised, training)
@@ -268,54 +193,6 @@ def _with_training(function: Callable[..., Any]) -> Callable[..., Any]:
     if takes_training(function):
         return lambda training, *arguments: converted(*arguments, training=training)
     return lambda _, *arguments: converted(*arguments)
-
-
-def differentiate(
-    tape: Any, found: dict[str, Term], watched: Sequence[Any], scale: Any, divisors: Any
-) -> PassResult:
-    """One backward pass over a persistent tape for each divisor."""
-    divisors = divisors or _by_divisor(found)
-    own = ([found[name] for name in names] for names in divisors if watched)
-    return PassResult(found, divisors, [_gradients(tape, t, watched, scale) for t in own])
-
-
-def _by_divisor(found: Mapping[str, Term]) -> list[list[str]]:
-    names: dict[Any, list[str]] = {}
-    for name, term in found.items():
-        if term.divisor is not None and not name.startswith(terms.LOG):
-            names.setdefault(term.divisor, []).append(name)
-    return list(names.values())
-
-
-def _gradients(tape: Any, shared: Sequence[Term], watched: Sequence[Any], scale: Any) -> list[Any]:
-    totals, first = [term.total for term in shared], shared[0]
-    gradients = tape.gradient(totals, watched, [tf.cast(scale, total.dtype) for total in totals])
-    is_scalar = first.values is not None and first.values.shape.rank == 0
-    if not is_scalar or first.divisor in (terms.PER_EXAMPLE, terms.SUM):
-        return list(gradients)
-
-    def unless_empty(gradient: Any) -> Any:
-        """A user's own weighted mean is 0 / 0 on a micro-batch that has no weight."""
-        if isinstance(gradient, tf.IndexedSlices):
-            values = unless_empty(gradient.values)
-            return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-        return tf.where(first.weight == 0, tf.zeros_like(gradient), gradient)
-
-    return [gradient if gradient is None else unless_empty(gradient) for gradient in gradients]
-
-
-def _pulled(
-    flat: Sequence[tf.Tensor], slopes: Sequence[Any], shares: Shares, watched: Any, rows: Any
-) -> dict[str, Term]:
-    """A micro-batch's part of a whole-batch loss."""
-    count = tf.cast(rows, tf.float32)
-    pairs = [pair for pair in zip(flat, slopes, strict=True) if watched and tf.is_tensor(pair[1])]
-    pairs = [(output, slope) for output, slope in pairs if output.dtype.is_floating]
-    pairs += [(watched[n], g * tf.cast(count, g.dtype)) for n, g in shares.gradients.items()]
-    products = (tf.reduce_sum(tf.cast(value, slope.dtype) * slope) for value, slope in pairs)
-    pulled = tf.add_n([tf.zeros([]), *(tf.cast(product, tf.float32) for product in products)])
-    found = {name: Term(t * count, w * count, None) for name, (t, w) in shares.terms.items()}
-    return found | {_PULLED: Term(pulled - tf.stop_gradient(pulled), count, terms.PER_EXAMPLE)}
 
 
 def bind_objectives(task: Task, seed_generator: Any) -> list[BoundObjective]:

@@ -15,7 +15,8 @@ import tensorflow as tf
 from dist_train.data.batching import ReplicaBatch
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.model import outputs as output_forms
-from dist_train.model.objective import Shares
+from dist_train.model import whole_loss
+from dist_train.model.whole_loss import Shares
 from dist_train.update.accumulate import Accumulator
 from dist_train.update.context import UpdateContext
 from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls
@@ -127,8 +128,14 @@ class WholeBatch:
         metrics = [variable.read_value() for variable in analysis.metric_variables]
         scale = context.optimizer.loss_scale() if analysis.training else 1.0
         with context.guarding_indices() as poison:
-            slopes, shares = analysis.objective.score_whole(
-                batch, flat, analysis.outputs, analysis.training, analysis.variables, scale
+            slopes, shares = whole_loss.score(
+                analysis.objective,
+                batch,
+                flat,
+                analysis.outputs,
+                analysis.training,
+                analysis.variables,
+                scale,
             )
         for variable, value in zip(analysis.metric_variables, metrics, strict=True):
             variable.assign(tf.where(_replica() == 0, variable.read_value(), value))

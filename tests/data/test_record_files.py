@@ -11,6 +11,7 @@ from datasets import COUNT
 
 import dist_train as dt
 from dist_train.data import batching, record_files
+from dist_train.data.layout import BatchLayout
 from dist_train.data.order import Order
 
 
@@ -55,7 +56,7 @@ def test_hosts_that_read_apart_make_the_same_micro_batches(
     epoch = np.concatenate(updates(feed, epoch=1)).tolist()
     assert sorted(epoch) == sorted(np.concatenate(updates(feed_of(feed.source, shuffle=False))))
 
-    together = batching.BatchLayout(size, 3, replicas)
+    together = BatchLayout(size, 3, replicas)
     apart = dataclasses.replace(together, hosts=hosts)
     found = micro_batches(feed, apart, hosts, start)
     assert found == micro_batches(feed, together, 1, start)

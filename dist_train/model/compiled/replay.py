@@ -16,7 +16,8 @@ from dist_train.errors import UsageError
 from dist_train.model.analysis import analyse
 from dist_train.model.compiled.step import AS_AN_OBJECTIVE, AsWritten, Pass, Reached, Step
 from dist_train.model.compiled.survey import Apply, Survey, name_of
-from dist_train.model.objective import BoundObjective, PassResult
+from dist_train.model.gradients import PassResult
+from dist_train.model.objective import BoundObjective
 from dist_train.model.variable_tracker import VariableTracker
 
 if TYPE_CHECKING:

@@ -14,7 +14,8 @@ from dist_train.model import paths, terms
 from dist_train.model.compiled.logs import Logs
 from dist_train.model.compiled.loss import with_class_weights
 from dist_train.model.compiled.reductions import Reductions
-from dist_train.model.objective import BoundObjective, PassResult, differentiate
+from dist_train.model.gradients import PassResult, differentiate
+from dist_train.model.objective import BoundObjective
 from dist_train.model.variable_tracker import VariableTracker
 from dist_train.task import Objective, Task
 

@@ -12,7 +12,7 @@ from dist_train.errors import UsageError
 from dist_train.model import layers, paths
 from dist_train.model.analysis import GraphAnalysis, among, handles, reads_values
 from dist_train.model.compiled.step import Pass, Step
-from dist_train.model.objective import PassResult
+from dist_train.model.gradients import PassResult
 from dist_train.model.variable_tracker import VariableTracker
 
 _CHANGED = (

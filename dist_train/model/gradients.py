@@ -1,0 +1,59 @@
+"""The backward pass: one for each divisor that a loss's terms have."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dist_train.model import terms
+from dist_train.model.terms import Term
+
+
+@dataclasses.dataclass
+class PassResult:
+    """The result of one forward and backward pass over a micro-batch.
+
+    Attributes:
+        terms: The means that make up the loss, by name.
+        divisors: For each divisor, the names of the terms that share it.
+        gradients: For each divisor, the gradient of its terms' totals by each variable, or `None`.
+    """
+
+    terms: dict[str, Term]
+    divisors: list[list[str]]
+    gradients: list[list[Any]]
+
+
+def differentiate(
+    tape: Any, found: dict[str, Term], watched: Sequence[Any], scale: Any, divisors: Any
+) -> PassResult:
+    """One backward pass over a persistent tape for each divisor."""
+    divisors = divisors or _by_divisor(found)
+    own = ([found[name] for name in names] for names in divisors if watched)
+    return PassResult(found, divisors, [_gradients(tape, t, watched, scale) for t in own])
+
+
+def _by_divisor(found: Mapping[str, Term]) -> list[list[str]]:
+    names: dict[Any, list[str]] = {}
+    for name, term in found.items():
+        if term.divisor is not None and not name.startswith(terms.LOG):
+            names.setdefault(term.divisor, []).append(name)
+    return list(names.values())
+
+
+def _gradients(tape: Any, shared: Sequence[Term], watched: Sequence[Any], scale: Any) -> list[Any]:
+    totals, first = [term.total for term in shared], shared[0]
+    gradients = tape.gradient(totals, watched, [tf.cast(scale, total.dtype) for total in totals])
+    is_scalar = first.values is not None and first.values.shape.rank == 0
+    if not is_scalar or first.divisor in (terms.PER_EXAMPLE, terms.SUM):
+        return list(gradients)
+
+    def unless_empty(gradient: Any) -> Any:
+        """A user's own weighted mean is 0 / 0 on a micro-batch that has no weight."""
+        if isinstance(gradient, tf.IndexedSlices):
+            values = unless_empty(gradient.values)
+            return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+        return tf.where(first.weight == 0, tf.zeros_like(gradient), gradient)
+
+    return [gradient if gradient is None else unless_empty(gradient) for gradient in gradients]

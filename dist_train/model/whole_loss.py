@@ -1,0 +1,89 @@
+"""A loss on the outputs of a whole batch, and each micro-batch's part of its gradient."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import tensorflow as tf
+
+from dist_train.model import outputs as output_forms
+from dist_train.model import paths, terms
+from dist_train.model.outputs import OutputForm
+from dist_train.model.terms import Term
+
+if TYPE_CHECKING:
+    from dist_train.model.objective import BoundObjective
+
+_PULLED = "(pulled)"  # A term whose value is 0, and whose gradient is a whole-batch loss's.
+
+
+class Shares(NamedTuple):
+    """What each example carries of a whole-batch loss, so that it adds up like any other.
+
+    Attributes:
+        terms: The total and the weight of each term.
+        gradients: Of the loss by the variables that it reads itself, by their position.
+        changes: What it did to each variable of `GraphAnalysis.state`.
+    """
+
+    terms: dict[str, tuple[tf.Tensor, tf.Tensor]]
+    gradients: dict[int, tf.Tensor]
+    changes: Sequence[tf.Tensor] = ()
+
+
+# From a micro-batch's flat outputs to the slope of the batch's summed loss by each, and `Shares`.
+Pull = Callable[[list[tf.Tensor], OutputForm], tuple[Sequence[tf.Tensor], Shares]]
+
+
+def score(
+    objective: "BoundObjective",
+    batch: Any,
+    flat: Sequence[tf.Tensor],
+    form: OutputForm,
+    training: bool,
+    variables: Sequence[Any],
+    scale: Any = 1.0,
+) -> tuple[list[tf.Tensor], Shares]:
+    """A `Pull` for the outputs of the whole batch. `scale` keeps 16-bit slopes in range."""
+    rows, watched = terms.rows_of(flat), [paths.backing(v) for v in variables]
+    count = tf.cast(rows, tf.float32)
+    flat = [tf.cast(output, output_forms.wide(output.dtype)) for output in flat]
+    floats = [output for output in flat if output.dtype.is_floating and watched]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch([*floats, *watched])
+        found = objective.score(batch, form.rebuild(flat), training, rows)
+        means = [
+            term.total if term.divisor == terms.SUM else tf.math.divide_no_nan(*term[:2])
+            for term in found.values()
+        ]
+        loss = tf.add_n([tf.zeros([]), *(tf.cast(mean, tf.float32) for mean in means)]) * scale
+    slopes, gradients = tape.gradient(loss, [floats, watched]) if watched else ([], [])
+
+    def per_example(term: Term) -> tuple[tf.Tensor, tf.Tensor]:
+        total, weight = (tf.cast(part, tf.float32) for part in term[:2])
+        return total if term.divisor == terms.SUM else total / count, weight / count
+
+    def unscaled(slope: Any, factor: Any = 1.0) -> tf.Tensor:
+        return tf.convert_to_tensor(slope) * tf.cast(factor / scale, slope.dtype)
+
+    by_output = dict(zip(map(id, floats), slopes, strict=True))
+    return [
+        () if by_output.get(id(output)) is None else unscaled(by_output[id(output)], count)
+        for output in flat
+    ], Shares(
+        {name: per_example(term) for name, term in found.items()},
+        {n: unscaled(slope) for n, slope in enumerate(gradients) if slope is not None},
+    )
+
+
+def pulled_terms(
+    flat: Sequence[tf.Tensor], slopes: Sequence[Any], shares: Shares, watched: Any, rows: Any
+) -> dict[str, Term]:
+    """A micro-batch's part of a whole-batch loss."""
+    count = tf.cast(rows, tf.float32)
+    pairs = [pair for pair in zip(flat, slopes, strict=True) if watched and tf.is_tensor(pair[1])]
+    pairs = [(output, slope) for output, slope in pairs if output.dtype.is_floating]
+    pairs += [(watched[n], g * tf.cast(count, g.dtype)) for n, g in shares.gradients.items()]
+    products = (tf.reduce_sum(tf.cast(value, slope.dtype) * slope) for value, slope in pairs)
+    pulled = tf.add_n([tf.zeros([]), *(tf.cast(product, tf.float32) for product in products)])
+    found = {name: Term(t * count, w * count, None) for name, (t, w) in shares.terms.items()}
+    return found | {_PULLED: Term(pulled - tf.stop_gradient(pulled), count, terms.PER_EXAMPLE)}
