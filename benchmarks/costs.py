@@ -59,7 +59,7 @@ def first_update(given, folder):
     return f"{few:.2f} s with 2 micro-batches, {many:.2f} s with 512: {many / few:.2f}×"
 
 
-def _in_turns(calls, rounds=15):
+def _in_turns(calls, rounds=7):
     """Each call's time over the first's, as a median."""
     times = np.array([list(map(timed, calls)) for _ in range(rounds + 1)])[1:]
     return np.median(times[:, 1:] / times[:, :1], axis=0)

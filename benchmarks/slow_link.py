@@ -14,7 +14,7 @@ import arena
 import numpy as np
 from workloads import weight_shapes
 
-UPDATES, MICRO_BATCH = 3, 2048
+UPDATES, BATCH = 3, 2048
 # In a ring of two, each worker sends a gradient's worth, and loopback carries both directions.
 BITS = 2 * 32 * sum(map(math.prod, weight_shapes("mlp")))
 
@@ -33,25 +33,23 @@ def race(field):
 
 def main():
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    print("| Micro-batches | Link | dist_train, ms | DDP, ms | × ours |\n|---|---|---|---|---|")
-    for count in (1, 2):
-        work = {"batch_size": count * MICRO_BATCH, "micro_batches": count, "updates": UPDATES}
-        field = [arena.Contestant("our_workers", "mlp", workload=work)]
-        field += [
-            arena.Contestant("torch_ddp", "mlp", "torch", workload=work, bucket=megabytes)
-            for megabytes in (1, 25)
-        ]
-        losses = [contestant.train(UPDATES)["loss"] for contestant in field]
-        np.testing.assert_allclose(losses, losses[0], rtol=5e-3)
-        print(f"| {count} | Free | {race(field)} |", flush=True)
-        backward = min(contestant.median for contestant in field) / count * 2 / 3
-        rate = round(BITS / backward / 1e6)
-        limit = f"tc qdisc add dev lo root tbf rate {rate}mbit burst 512kb latency 500ms"
-        subprocess.run(limit.split(), check=True)
-        print(f"| {count} | {rate} Mbit/s | {race(field)} |", flush=True)
-        subprocess.run(["tc", "qdisc", "del", "dev", "lo", "root"], check=True)
-        for contestant in field:
-            contestant.close()
+    work = {"batch_size": BATCH, "micro_batches": 1, "updates": UPDATES}
+    field = [arena.Contestant("our_workers", "mlp", workload=work)]
+    field += [
+        arena.Contestant("torch_ddp", "mlp", "torch", workload=work, bucket=megabytes)
+        for megabytes in (1, 25)
+    ]
+    losses = [contestant.train(UPDATES)["loss"] for contestant in field]
+    np.testing.assert_allclose(losses, losses[0], rtol=5e-3)
+    print("| Link | dist_train, ms | DDP, ms | × ours |\n|---|---|---|---|")
+    print(f"| Free | {race(field)} |", flush=True)
+    backward = min(contestant.median for contestant in field) * 2 / 3
+    rate = round(BITS / backward / 1e6)
+    limit = f"tc qdisc add dev lo root tbf rate {rate}mbit burst 512kb latency 500ms"
+    subprocess.run(limit.split(), check=True)
+    print(f"| {rate} Mbit/s | {race(field)} |")
+    for contestant in field:
+        contestant.close()
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def warmed_up(peer, workload):
             print(f"{peer}: {str(error)[-1000:]}", file=sys.stderr)
             contestant.close()
     if len(ready) > 1:
-        arena.take_turns(ready, workload.updates, rounds=3)
+        arena.take_turns(ready, workload.updates, rounds=2 if workload.is_real else 3)
         ready.sort(key=lambda contestant: contestant.median)
         ready[0].rounds.clear()
         for slower in ready[1:]:

@@ -198,3 +198,4 @@ def test_a_run_warns_when_its_input_starves_it(capsys):
     )
     trained(task, config(steps=40))
     assert "waiting for input" in capsys.readouterr().err
+    assert trained(scalar_task([1, 2]), config(batch_size=2)).engine.seconds_waited() == 0

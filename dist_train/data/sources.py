@@ -54,6 +54,11 @@ class Source:
     def transforms(self) -> bool:
         return bool(self._maps)
 
+    @property
+    def is_at_hand(self) -> bool:
+        """Whether the finished examples are in memory, so that no input could be faster."""
+        return False
+
     def open(self, worker: int, workers: int) -> "Source":
         """Returns the source ready to read, for one worker of a group."""
         return self
@@ -113,6 +118,10 @@ class ArraySource(IndexedSource):
 
     def __init__(self, columns: Any) -> None:
         self._columns = columns
+
+    @property
+    def is_at_hand(self) -> bool:
+        return not self.transforms and all(map(tf.is_tensor, tf.nest.flatten(self._columns)))
 
     def open(self, worker: int, workers: int) -> Source:
         opened = copy.copy(self)

@@ -217,7 +217,10 @@ class Engine:
         self.tuned.observe(updates, seconds)
 
     def seconds_waited(self) -> float:
-        return self.train_loop.seconds_waited() if self.train_loop else 0.0
+        """For input that could be faster. On a busy host, any input waits for a core."""
+        if not self.train_loop or self.pipeline.source.is_at_hand:
+            return 0.0
+        return self.train_loop.seconds_waited()
 
     def _optimizer(self, objective: BoundObjective, reached: Sequence[Any]) -> Optimizer:
         joins = self.built.joins(objective)
