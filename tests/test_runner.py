@@ -123,6 +123,7 @@ def test_tensorflows_default_strategy_is_one_device():
 
 
 @pytest.mark.parametrize("part", ["model", "optimizer"])
+@pytest.mark.slow
 def test_reusing_part_of_an_earlier_run_is_explained(part):
     earlier = trained(regression, config(batch_size=8))
     with pytest.raises(

@@ -44,6 +44,7 @@ def test_layers_that_explain_a_gap_are_named(capsys):
     )
 
 
+@pytest.mark.slow
 def test_a_model_that_mixes_examples_is_a_fault_that_dropout_does_not_excuse(capsys):
     def model():
         centred = keras.layers.Lambda(lambda x: x - tf.reduce_mean(x, 0))

@@ -32,6 +32,7 @@ def in_a_file(folder):
 
 
 @pytest.mark.parametrize("make", [in_a_variable, in_python, in_a_file])
+@pytest.mark.slow
 def test_what_a_hook_changes_is_seen_in_the_next_pass(make, tmp_path):
     values, change = make(tmp_path)
     data = values.map(lambda x: (x, x))

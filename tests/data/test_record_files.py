@@ -47,6 +47,7 @@ def micro_batches(feed, layout, hosts, start):
         (11, "train[1:22]", 2, 4, 4, 6, 6),
     ],
 )
+@pytest.mark.slow
 def test_hosts_that_read_apart_make_the_same_micro_batches(
     tmp_path, monkeypatch, files, split, lanes, hosts, replicas, size, start
 ):

@@ -32,6 +32,7 @@ def data(request, prepared, monkeypatch):
     }[request.param]()
 
 
+@pytest.mark.slow
 def test_order_is_a_function_of_seed_epoch_and_position(data):
     feed = feed_of(data)
     first, second = updates(feed), updates(feed, epoch=1)

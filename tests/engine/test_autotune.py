@@ -68,6 +68,7 @@ def test_a_long_run_measures_without_touching_its_state_and_a_resume_reuses_the_
     dt.Runner(wide, config(1, batch_size=8, steps=1, jit_compile="auto")).train()  # Too short.
 
 
+@pytest.mark.slow
 def test_a_short_run_compiles_nothing_until_it_is_extended(tmp_path):
     def compiled(steps, updates):
         settings = config(1, batch_size=1, steps=steps, jit_compile="auto", workdir=tmp_path)

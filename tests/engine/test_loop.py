@@ -64,6 +64,7 @@ def test_an_update_reduces_once(k):
     assert reduced == [(1, [[30]]), "buffer"]
 
 
+@pytest.mark.slow
 def test_later_epochs_and_new_lengths_trace_nothing():
     calls = collections.Counter()
     lengths = iter(range(1, 10_000))

@@ -50,6 +50,7 @@ def test_the_arguments_are_those_of_keras():
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_a_fitted_model_is_plain_keras_and_shows_its_bar(tmp_path, capsys):
     plain, model = compiled(), scoped(config(2, 2))
     expected = plain.fit(X, Y, epochs=2, **QUIET)

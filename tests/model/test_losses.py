@@ -289,6 +289,7 @@ def test_counters_are_exact_however_large_and_however_declared():
 @pytest.mark.parametrize(
     ("label", "token", "named"), [(3, 0, r"3, .*\[0, 3\)"), (0, 40, r"40, .*\[0, 40\)")]
 )
+@pytest.mark.slow
 def test_an_index_out_of_range_is_named_under_xla(label, token, named):
     x, y = np.zeros(32, "int32"), np.zeros(32, "int32")
     x[22], y[22] = token, label

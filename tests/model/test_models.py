@@ -194,6 +194,7 @@ def test_ignored_classes_leave_the_divisor():
 
 
 @pytest.mark.parametrize("replicas", [1, 3])
+@pytest.mark.slow
 def test_synchronised_batch_norm_sees_the_whole_micro_batch(replicas):
     def model():
         norm = layers.BatchNormalization(synchronized=True, momentum=0.5)
@@ -254,6 +255,7 @@ def test_padding_never_shows_when_lengths_vary(batched):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_padded_sequences_are_masked_for_recurrent_layers():
     examples = [
         (np.random.default_rng(n).normal(size=(n, 2)).astype("float32"), [1.0])
@@ -273,6 +275,7 @@ def test_padded_sequences_are_masked_for_recurrent_layers():
 
 @pytest.mark.parametrize("jit", [False, True])
 @pytest.mark.core
+@pytest.mark.slow
 def test_batches_of_8_8_8_and_1(jit):
     x, y = regression_data(25)
 
@@ -345,6 +348,7 @@ def test_counters_and_a_models_own_metrics():
 
 @pytest.mark.parametrize("draw", [keras.random.uniform, tf.random.uniform])
 @pytest.mark.core
+@pytest.mark.slow
 def test_unseeded_draws_differ_everywhere_and_repeat(draw):
     class Noise(keras.Layer):
         def build(self):

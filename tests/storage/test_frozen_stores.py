@@ -34,6 +34,7 @@ def size(folder):
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_one_store_serves_resumes_rebuilds_and_init_from(tmp_path):
     trained(adapter, settings(tmp_path, 2))
     (store,) = stores(tmp_path)

@@ -201,6 +201,7 @@ def test_looking_at_a_run_writes_nothing_to_it(tmp_path, cli):
     assert contents(tmp_path / "run") == before
 
 
+@pytest.mark.slow
 def test_the_best_of_another_model_no_longer_applies(tmp_path):
     def task(width=2):
         made = regression(width)

@@ -37,6 +37,7 @@ def runner():
     return runner
 
 
+@pytest.mark.slow
 def test_a_rebuild_that_changes_nothing_changes_nothing(runner):
     runner.rebuild()
     runner.train()

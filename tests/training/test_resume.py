@@ -184,6 +184,7 @@ def test_changes_are_refused_with_the_difference_unless_asked_for(tmp_path):
     assert trained(regression, config(**changed)).step == 3 + 6
 
 
+@pytest.mark.slow
 def test_init_from_takes_weights_only(tmp_path):
     first = trained(regression, config(batch_size=8, workdir=tmp_path / "a"))
     second = dt.Runner(regression, config(1, batch_size=4, seed=5, init_from=tmp_path / "a"))

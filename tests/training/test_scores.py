@@ -35,6 +35,7 @@ def test_a_row_that_is_looked_up_twice_counts_once_in_the_norm():
     assert record["gradient_norm"] == pytest.approx(np.hypot(3 / 4, 1 / 4))
 
 
+@pytest.mark.slow
 def test_total_steps_is_known_in_a_task_and_in_its_schedule():
     seen = []
 

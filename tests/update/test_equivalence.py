@@ -62,7 +62,10 @@ def weighted_case(optimizer, count, seed):
 
 @pytest.mark.parametrize(
     "seed",
-    [pytest.param(n, marks=[pytest.mark.core] if n < 5 else []) for n in range(len(OPTIMIZERS))],
+    [
+        pytest.param(n, marks=pytest.mark.core if n < 5 else pytest.mark.slow)
+        for n in range(len(OPTIMIZERS))
+    ],
 )
 def test_random_layouts_match_one_device(seed):
     random = np.random.default_rng(seed)
@@ -122,6 +125,7 @@ def test_any_packing_gives_the_same_update(megabytes):
 
 
 @pytest.mark.parametrize(("dtype", "epsilon"), [("bfloat16", 2**-8), ("float16", 2**-11)])
+@pytest.mark.slow
 def test_16_bit_reduction_rounds_gradients_only(dtype, epsilon):
     def moved(reduce_dtype):
         def task():
@@ -160,6 +164,7 @@ def test_mixed_precision_stays_near_float32(precision, epsilon):
     assert keras.config.dtype_policy().name == "float32"
 
 
+@pytest.mark.slow
 def test_the_users_own_loss_scale_grows_on_schedule():
     def task():
         made = regression()

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.core
 
 
 @pytest.mark.parametrize("jit", [False, True])
+@pytest.mark.slow
 def test_more_replicas_take_no_more_traces(jit):
     calls = collections.Counter()
 
