@@ -16,12 +16,11 @@ from dist_train.data.delivery import Delivered, Reader, delivery_for
 from dist_train.data.elements import ElementFormat, has_uneven_members, looks_batched, peek
 from dist_train.data.layout import BatchLayout, row_counts
 from dist_train.data.order import Order, plain
+from dist_train.data.samples import CHECKED_EXAMPLES, SAMPLE_SIZE
 from dist_train.data.sources import DatasetSource, IndexedSource, Source, as_source
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
 
-_SAMPLE_SIZE = 2
-_CHECKED_EXAMPLES = 8
 _DEFAULT_EVAL_BATCH = 32
 _MOST_PIPELINES = 4  # Each takes a quarter of a second to start.
 # An iterator's spec includes the identity of its options, so new ones would cause a trace.
@@ -73,7 +72,7 @@ class InputPipeline:
         self._reads_apart = False
         self._seed = config.seed
         self._sources: dict[int, Source] = {}  # By host, where each has its own data.
-        peeked, count = [], _CHECKED_EXAMPLES if training and config.batch_size else _SAMPLE_SIZE
+        peeked, count = [], CHECKED_EXAMPLES if training and config.batch_size else SAMPLE_SIZE
         for index, host in enumerate(group.hosts, group.index):
             with tf.device(host):
                 own = self._sources[index] = as_source(data).open(index, self._hosts)
@@ -172,24 +171,6 @@ class InputPipeline:
             return None
         with tf.device(self._group.host):
             return row_counts(self.layout, size % stride or stride)
-
-    def sample(self, rows: int) -> tuple[tf.Tensor, ...]:
-        """The leaves of a micro-batch made of the first elements, to build the model with."""
-        with tf.device(self._group.host):
-            first = self.first[:_SAMPLE_SIZE] or [batching.empty_like(self.format.spec)]
-            return self.format.sample(first, rows)
-
-    def examples(self) -> tuple[tf.Tensor, ...]:
-        """The leaves of a few different examples, from all over the data where that is cheap."""
-        source = self.source
-        with tf.device(self._group.host):
-            if isinstance(source, IndexedSource) and not source.transforms:
-                keys = np.unique(np.linspace(0, source.size - 1, _CHECKED_EXAMPLES, dtype=int))
-                rows = tf.nest.flatten(source.load(tf.constant(keys)))
-                leaves = tuple(map(self.format.narrow, rows))
-            else:
-                leaves = self.format.joined(self.first) if self.first else self.sample(1)
-            return tuple(leaf[:_CHECKED_EXAMPLES] for leaf in leaves)
 
     def own_operations(self) -> set[str]:
         """The kinds of op in the maps that we run."""

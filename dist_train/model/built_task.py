@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from dist_train.compat import draws, internals, keras_training
 from dist_train.config import Config
+from dist_train.data import samples
 from dist_train.data.pipeline import BATCHED_ALREADY, NOT_BATCHED, InputPipeline
 from dist_train.data.sources import as_source
 from dist_train.distribute.local_context import LocalReplicaContext
@@ -300,11 +301,11 @@ class BuiltTask:
     def _call(
         self, objective: BoundObjective, pipeline: InputPipeline, rows: int, training: bool
     ) -> None:
-        batch = pipeline.format.assemble(pipeline.sample(rows))
+        batch = pipeline.format.assemble(samples.micro_batch(pipeline, rows))
         objective.weighs = terms.example_weights(batch) is None
         objective.run(batch, training)
         if self.task.objectives and third_member.has_one(batch):
-            few = pipeline.format.assemble(pipeline.examples()) if rows <= 2 else batch
+            few = pipeline.format.assemble(samples.examples(pipeline)) if rows <= 2 else batch
             if doubt := third_member.settle(objective, few):
                 self.warn(doubt)
 

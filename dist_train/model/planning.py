@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dist_train.data import samples
 from dist_train.errors import UsageError
 from dist_train.model import paths, terms
 from dist_train.model.analysis import GraphAnalysis, analyse
@@ -229,7 +230,7 @@ def _agreed(built: "BuiltTask", analysis: GraphAnalysis) -> Verdict:
 
 def _verdict(built: "BuiltTask", analysis: GraphAnalysis) -> Verdict:
     pipeline = analysis.pipeline
-    leaves = pipeline.examples()
+    leaves = samples.examples(pipeline)
     if leaves[0].shape[0] < 2 or pipeline.format.kept_whole:
         return Verdict.blank(analysis)
     stock = {
