@@ -5,16 +5,13 @@ import dataclasses
 import json
 import os
 import re
-import signal
-import sys
-from collections.abc import Callable, Mapping
 from typing import Any
 
-from dist_train import errors, runtime
-from dist_train.cli import options
-from dist_train.config import FIELDS, HARDWARE, Config, Kind, merge
+from dist_train import errors
+from dist_train.cli import options, preparation
+from dist_train.config import HARDWARE, Config, Kind
 from dist_train.errors import UsageError
-from dist_train.host import compile_cache, console, hardware, signals
+from dist_train.host import console, hardware, signals
 from dist_train.storage import files, sweep_files
 from dist_train.storage.workdir import Workdir
 from dist_train.sweeps.plan import Search
@@ -39,7 +36,6 @@ _SCORING = (
     "jit_compile",
 )
 _SELFTEST_REPORT = "dist-train-selftest.txt"
-_ONE_TIME = ("allow_changes", "profile_steps", "quiet")
 
 TRAIN = _TASK | options.of_fields(Config)
 RUN = options.of_fields(Config)
@@ -78,8 +74,8 @@ REPORT = {
 
 
 def train(given: dict[str, Any]) -> None:
-    _start_worker()
-    task, params, config = _task_and_config(given, _earlier_run(given))
+    preparation.start_worker()
+    task, params, config = preparation.task_and_config(given, preparation.earlier_run(given))
     from dist_train.runner import Runner
 
     runner = Runner(task, config, params)
@@ -92,9 +88,9 @@ def run(given: dict[str, Any]) -> None:
     config = Config(**given)
     if config.workdir:
         Workdir(config.workdir).check_writable()
-    _start_worker()
-    _choose_plugin(given)
-    _start_tensorflow()
+    preparation.start_worker()
+    preparation.choose_plugin(given)
+    preparation.start_tensorflow()
     from dist_train.fitting import script as scripts
 
     scripts.run(script, arguments, config)
@@ -114,7 +110,9 @@ def script_of(command: list[str]) -> list[str]:
 
 
 def evaluate(given: dict[str, Any]) -> None:
-    runner = _open(given, {name: value for name, value in given.items() if name in _SCORING})
+    runner = preparation.open_run(
+        given, {name: value for name, value in given.items() if name in _SCORING}
+    )
     from dist_train.storage.records import finite
 
     scores = {"step": runner.step, **runner.evaluate(ema=given.get("ema", False))}
@@ -127,7 +125,9 @@ def predict(given: dict[str, Any]) -> None:
     from dist_train.storage import predictions
 
     predictions.check_name(given["to"])
-    runner = _open(given, {name: value for name, value in given.items() if name in _SCORING})
+    runner = preparation.open_run(
+        given, {name: value for name, value in given.items() if name in _SCORING}
+    )
     from dist_train.export import named_outputs
 
     task, name = runner.task, given.get("eval_set")
@@ -147,7 +147,7 @@ def predict(given: dict[str, Any]) -> None:
 
 def export(given: dict[str, Any]) -> None:
     options.require(given, "to")
-    runner = _open(given, {"cpu_devices": 1, "quiet": True})
+    runner = preparation.open_run(given, {"cpu_devices": 1, "quiet": True})
     from dist_train.export import export as write
 
     how = given.keys() & {"ema", "part", "trainable_only", "with_preprocessing"}
@@ -159,8 +159,8 @@ def sweep(given: dict[str, Any]) -> int:
     from dist_train.sweeps import driver, plan
 
     options.require(given, "workdir")
-    earlier = _stored(given, sweep_files.stored_sweep)
-    task, params, config = _task_and_config(given, earlier)
+    earlier = preparation.stored(given, sweep_files.stored_sweep)
+    task, params, config = preparation.task_and_config(given, earlier)
     function = loading.load(task)
     space: dict[str, Any] = {}
     for name, values in options.pairs("grid", given.get("grid", ()), join=True).items():
@@ -189,7 +189,7 @@ def check(given: dict[str, Any]) -> int:
         compiler.install(target.platform if target else "tpu")
         if "task" not in given:
             return errors.DONE
-    task, params, config = _task_and_config(given, _earlier_run(given))
+    task, params, config = preparation.task_and_config(given, preparation.earlier_run(given))
     from dist_train.check import local, offline
 
     config = dataclasses.replace(config, workdir=None, profile_steps=None, quiet=True)
@@ -207,8 +207,8 @@ def selftest(given: dict[str, Any]) -> int:
         raise UsageError(
             f"The report cannot go to {path}. Give --to a new file in an existing folder."
         )
-    _choose_plugin(given)
-    _start_tensorflow()
+    preparation.choose_plugin(given)
+    preparation.start_tensorflow()
     from dist_train.check import selftest as test
 
     findings = test.run(Config(**given))
@@ -223,100 +223,3 @@ def report(given: dict[str, Any]) -> None:
 
     options.require(given, "workdir")
     print(reports.write(given["workdir"], given.get("to")))
-
-
-def _start_worker() -> None:
-    signals.start_heartbeat()
-    if hardware.worker_count() > 1:
-        signals.defer()  # A worker that left now would leave the others waiting for it.
-    else:
-        for number in (signal.SIGTERM, signal.SIGINT):  # There is nothing to save yet.
-            signal.signal(number, lambda *_: sys.exit(errors.STOPPED))
-
-
-def _choose_plugin(settings: Mapping[str, Any]) -> None:
-    """Comes first in a command, since reading a gs:// workdir imports TensorFlow."""
-    elsewhere = any(settings.get(name) for name in ("cpu_devices", "gpus", "target"))
-    if not elsewhere and settings.get("strategy", "auto") in ("auto", "tpu"):
-        runtime.prepare_for_tpu(settings.get("tpu") or "local")
-
-
-def _earlier_run(given: Mapping[str, Any]) -> dict[str, Any] | None:
-    return _stored(given, lambda path: Workdir(path).description())
-
-
-def _stored(given: Mapping[str, Any], read: Callable[[str], Any]) -> Any:
-    """Reads the workdir's record, and sets TensorFlow up for the devices that the run will use."""
-    workdir = given.get("workdir")
-    if workdir and not files.is_remote(workdir):
-        earlier = read(workdir)
-        _choose_plugin(merge(earlier["config"] if earlier else {}, given))
-        return earlier
-    _choose_plugin(given)
-    earlier = read(workdir) if workdir else None
-    pod = merge(earlier["config"], given).get("tpu") if earlier else None
-    if pod not in (None, "local", given.get("tpu")) and runtime.holds_local_tpu():
-        raise UsageError(f"This run is for the pod slice {pod}. Give --tpu={pod} again.")
-    return earlier
-
-
-def _start_tensorflow() -> None:
-    with runtime.quiet_start():
-        compile_cache.start()
-
-
-def _task_and_config(
-    given: Mapping[str, Any], earlier: Mapping[str, Any] | None
-) -> tuple[str, dict[str, Any], Config]:
-    """Flags win over what the workdir remembers, and that over the task's own defaults."""
-    task = given.get("task") or (earlier and earlier["task"])
-    if not task:
-        where = (
-            f"{given['workdir']} holds no run to resume"
-            if given.get("workdir")
-            else "There is no task"
-        )
-        raise UsageError(f"{where}. Give --task=file.py:function, or try --task=digits.")
-    loading.check(task)
-    texts = options.pairs("set", given.get("set", ()))
-    flagged = {name: value for name, value in given.items() if name in FIELDS}
-    forgotten = _ONE_TIME + (HARDWARE if hardware.worker_count() > 1 else ())
-    remembered = {n: v for n, v in (earlier or {}).get("config", {}).items() if n not in forgotten}
-    settings = merge(remembered, flagged)
-    if flagged.get("workdir"):
-        Workdir(flagged["workdir"]).check_writable()
-
-    _start_tensorflow()
-    if settings.get("cpu_devices") and not hardware.worker_count():
-        from dist_train.distribute import strategy
-
-        strategy.logical_cpus(settings["cpu_devices"])  # The task's file may make tensors.
-    function = loading.load(task)
-    if not earlier:
-        settings = merge(getattr(function, "config_defaults", {}), flagged)
-    params = {name: parameters.parse(function, name, value) for name, value in texts.items()}
-    if earlier and loading.identity(task) == loading.identity(earlier["task"]):
-        # Until there is a checkpoint, only run.json knows the parameters.
-        params = {
-            n: v
-            for n, v in parameters.revive(earlier["params"]).items()
-            if n in parameters.declared(function)
-        } | params
-    return task, params, Config(**settings)
-
-
-def _open(given: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
-    options.require(given, "workdir")
-    _choose_plugin(settings)
-    task = given.get("task") or Workdir(given["workdir"]).required_description()["task"]
-    loading.check(task)
-    texts = options.pairs("set", given.get("set", ()))
-    _start_tensorflow()
-    from dist_train.runner import Runner
-
-    params = {
-        name: parameters.parse(loading.load(task), name, value) for name, value in texts.items()
-    }
-    return Runner.open(
-        given["workdir"], given.get("checkpoint", "latest"), task=task, params=params, **settings
-    )
