@@ -28,7 +28,7 @@ from workloads import WORKLOADS
 
 import dist_train as dt
 from dist_train.distribute import strategy
-from dist_train.model import planning
+from dist_train.inspection import decision
 from dist_train.recipes.builders import FashionMnistFiles
 from dist_train.recipes.fashion_mnist import fashion_mnist
 from dist_train.storage import checkpoint, checkpoint_writer, files
@@ -294,7 +294,7 @@ def large_models(given, folder):
 
 def self_check(given, folder):
     """The self-check's share of the time to the first update, in a process that is warm."""
-    shares, verdict = {}, planning.settle
+    shares, verdict = {}, decision.settle
 
     def settle(*arguments):
         began = time.perf_counter()
@@ -302,7 +302,7 @@ def self_check(given, folder):
         spent.append(time.perf_counter() - began)
         return analysis
 
-    with unittest.mock.patch.object(planning, "settle", settle):
+    with unittest.mock.patch.object(decision, "settle", settle):
         for name in ("tiny", "mlp", "cnn", "transformer"):
             spent = []
             whole = [timed(lambda name=name: ours.build(WORKLOADS[name])(1)) for _ in range(3)]

@@ -4,10 +4,9 @@ Names load on first use, so importing this package does not import TensorFlow.
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
-from dist_train import moved, runtime
+from dist_train import runtime
 from dist_train.config import Config, defaults
 from dist_train.errors import DivergedError, Interrupted, StorageError, UsageError
 from dist_train.hooks import EarlyStopping, Event
@@ -53,11 +52,10 @@ _HOMES = {
 
 # TensorFlow reads these when it is imported, which may be the program's next line.
 runtime.set_default_environment()
-sys.meta_path.append(moved.Redirect())
 
 
 def __getattr__(name: str) -> Any:
-    if name == "data" or f"{__name__}.{name}" in moved.MOVED:
+    if name == "data":
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)

@@ -172,7 +172,10 @@ class Config:
         None, "Profile from one step to another, as in 10,20", str, pattern=r"\d+,\d+"
     )
     self_check: bool = setting(
-        True, "Test on a few examples that the losses and metrics survive cutting a batch", bool
+        True, "Show that the model, losses and metrics survive cutting a batch", bool
+    )
+    fallback: bool = setting(
+        True, "Train on one device what cannot be cut, instead of refusing it", bool
     )
     trackers: str | None = setting(
         None,

@@ -12,8 +12,9 @@ import tensorflow as tf
 from dist_train.data.sources import as_source
 from dist_train.engine import ema as averages
 from dist_train.errors import UsageError, suggest
-from dist_train.model import paths, preprocessing
-from dist_train.model.supervised import takes_training
+from dist_train.frontend import preprocessing
+from dist_train.model import paths
+from dist_train.model.objective import takes_training
 from dist_train.runner import Runner
 from dist_train.storage import files
 from dist_train.storage.workdir import storage_errors

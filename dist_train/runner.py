@@ -16,6 +16,7 @@ from dist_train.engine import ema as averages
 from dist_train.engine import predictor
 from dist_train.engine.engine import Engine
 from dist_train.errors import UsageError
+from dist_train.frontend.tasks import TaskFrontend
 from dist_train.hooks import Hook
 from dist_train.host import console
 from dist_train.storage import checkpoint, records
@@ -23,6 +24,7 @@ from dist_train.storage.workdir import Workdir
 from dist_train.task import Task, loading
 from dist_train.task import params as parameters
 from dist_train.training.controller import Controller
+from dist_train.training.frontend import Frontend
 from dist_train.training.run_files import RunFiles
 from dist_train.training.run_state import RunState
 from dist_train.training.schedule import Schedule
@@ -43,7 +45,7 @@ class Runner:
 
     def __init__(
         self,
-        task: str | loading.TaskFunction,
+        task: str | loading.TaskFunction | Frontend,
         config: Config | None = None,
         params: Mapping[str, Any] | None = None,
         *,
@@ -53,16 +55,17 @@ class Runner:
         self._set_up(config or Config(), strategy)
         config, files = self.config, self._files
         stored = files.load()
+        frontend = task if isinstance(task, Frontend) else TaskFrontend(task)
         with self._generators.in_use():
             self._run = run = RunState(
-                task, params or {}, config, self._group, hooks, stored, files.memory_note()
+                frontend, params or {}, config, self._group, hooks, stored, files.memory_note()
             )
         if config.epochs is not None:
-            Schedule(config).check(run.engine.pipeline)
+            Schedule(config, None, run.listener.pacing).check(run.engine.pipeline)
         if stored:
             self._announce_resume()
         if run.changes:  # Until this is saved, the checkpoints describe the old run.
-            with files.running(run):
+            with files.running(run.description):
                 run.save(files.saver)
                 files.saver.finish()
 
@@ -97,19 +100,29 @@ class Runner:
         runner._set_up(Config(**merge(inherited, settings) | own), None)
         with runner._generators.in_use():
             runner._run = RunState(
-                task or described["task"], params or {}, runner.config, runner._group, (), stored
+                TaskFrontend(task or described["task"]),
+                params or {},
+                runner.config,
+                runner._group,
+                (),
+                stored,
             )
         runner._run.check_weights(stored, "Give the task and parameters that it was trained with.")
         return runner
 
     @property
     def task(self) -> Task:
-        return self.engine.built.task
+        return self.engine.program.task
 
     @property
     def engine(self) -> Engine:
         """The compiled side of the run. Unlike the rest of this class, it may change."""
         return self._run.engine
+
+    @property
+    def strategy(self) -> tf.distribute.Strategy:
+        """The strategy that trains, which has one device if a batch cannot be cut."""
+        return self.engine.group.strategy
 
     @property
     def params(self) -> dict[str, Any]:
@@ -139,7 +152,7 @@ class Runner:
     @property
     def weights(self) -> dict[str, Any]:
         """The model's variables by path, in the order that `rebuild` takes them."""
-        return dict(self.engine.built.weights)
+        return dict(self.engine.program.weights)
 
     def train(self, steps: int | None = None) -> list[dict[str, Any]]:
         """Trains to the configured end, or makes `steps` more updates.
@@ -157,7 +170,7 @@ class Runner:
         if steps is not None:
             until = self.step + (dataclasses.replace(self.config, steps=steps).steps or 0)
             self._run.progress.stopped_under = None
-        schedule = Schedule(self.config, until, self.task)
+        schedule = Schedule(self.config, until, self._run.listener.pacing)
         self._controller = Controller(self._run, schedule, self._files)
         try:
             with self._working():
@@ -223,7 +236,7 @@ class Runner:
         params = dict(params or {})
         cleanup.collect()
         is_idle = self._controller is None
-        with self._files.running(self._run) if is_idle else contextlib.nullcontext():
+        with self._files.running(self._run.description) if is_idle else contextlib.nullcontext():
             with self._generators.in_use():
                 self._run.rebuild(params, weights, fresh_optimizer)
             self._files.mark("rebuild", self.step, params=parameters.encode(params))
@@ -235,12 +248,10 @@ class Runner:
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
         """The time in which control is ours, and not the user's program's."""
-        self._run.notices.compare(self.engine)
-        try:
-            with self._generators.in_use(), self.engine.built.length.known():
-                yield
-        finally:
-            self._run.notices.remember(self.engine)
+        self._run.traced.check(self.engine)
+        with self._generators.in_use(), self.engine.program.length.known():
+            yield
+        self._run.traced.remember(self.engine)
 
     def _averages(self, wanted: bool) -> contextlib.AbstractContextManager[None]:
         return averages.swapped_in(self.engine.state) if wanted else contextlib.nullcontext()
@@ -254,12 +265,12 @@ class Runner:
         cleanup.collect()
         cleanup.watch(self)
         self.config = config
-        self.strategy = strategies.adopt(strategy) if strategy else strategies.create(config)
-        self._group = group_of(self.strategy)
+        strategy = strategies.adopt(strategy) if strategy else strategies.create(config)
+        self._group = group_of(strategy)
         self._files = RunFiles(config, self._group)
         self._controller = None
         self._generators = draws.GlobalGenerators()
-        self._say(f"Using {strategies.describe(self.strategy)}.")
+        self._say(f"Using {strategies.describe(strategy)}.")
 
     def _announce_resume(self) -> None:
         progress = self._run.progress

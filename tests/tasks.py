@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 import dist_train as dt
+from dist_train.host import signals
 
 
 def worker_index():
@@ -39,7 +40,7 @@ def small(width: int = 4, lr: float = 0.05, note: str = ""):
             with open(marker, "w") as file:
                 file.write(str(os.getpid()))
             if action == "wait":  # For a signal, which ends the wait.
-                dt.signals.stop_requested.wait(120)
+                signals.stop_requested.wait(120)
             elif action == "raise":
                 raise ConnectionError("the hook's socket is dead")
             else:

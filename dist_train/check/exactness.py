@@ -14,9 +14,10 @@ from dist_train.check.findings import Findings
 from dist_train.compat import draws, keras_passes
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine.engine import Engine
+from dist_train.engine.program import Plan, Program
+from dist_train.frontend.tasks import TaskFrontend
+from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.model import paths
-from dist_train.model.analysis import GraphAnalysis
-from dist_train.model.built_task import BuiltTask
 from dist_train.update.apply import Applier
 
 # How far apart two right answers can be, by the coarsest type that they pass through.
@@ -34,7 +35,7 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
             "exactness", "not compared, since no worker has the whole batch of per_worker data"
         )
         return
-    if engine.built.task.is_compiled and not engine.built.objectives[0].trains:
+    if engine.program.task.is_compiled and not engine.program.objectives[0].trains:
         findings.ok("exactness", "train_step runs as it is written, on the whole batch")
         return
     device = group.host if group.policy.static_shapes else group.devices[0]
@@ -42,21 +43,21 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
     if config.batch_size:
         alone = dataclasses.replace(alone, accumulation_steps=1, micro_batch_size=None)
     coarsest = [config.precision.removeprefix("mixed_"), config.reduce_dtype]
-    coarsest += [layer.compute_dtype for layer in paths.layers(engine.built.task.model).values()]
+    coarsest += [layer.compute_dtype for layer in paths.layers(engine.program.task.model).values()]
     # GPUs and TPUs multiply float32 matrices in fewer bits.
     rounding = max(_ROUNDING.get(name, 0) for name in [*coarsest, group.policy.matmul_dtype])
     try:
-        built = BuiltTask(
-            function, params, alone, WorkerGroup(tf.distribute.OneDeviceStrategy(device))
+        program = TaskFrontend(function).build(
+            params, alone, WorkerGroup(tf.distribute.OneDeviceStrategy(device)), Plan()
         )
-        distance, worst = _distance(engine, built)
+        distance, worst = _distance(engine, program)
         summary = f"the gradient is {distance:.1e} from one device's on the whole batch"
         causes = _expected_causes(engine) if distance > rounding else []
         if causes:  # They must not excuse anything else.
             with contextlib.ExitStack() as stack:
-                for objective in engine.built.objectives:
+                for objective in engine.program.objectives:
                     stack.enter_context(objective.plain())
-                distance, worst = _distance(engine, built, plain=True)
+                distance, worst = _distance(engine, program, plain=True)
             summary += f", since {'; '.join(causes)}. Without those it is {distance:.1e}"
     except tf.errors.ResourceExhaustedError:
         findings.note(
@@ -76,9 +77,9 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
         )
 
 
-def _distance(engine: Engine, alone: BuiltTask, plain: bool = False) -> tuple[float, str]:
+def _distance(engine: Engine, alone: Program, plain: bool = False) -> tuple[float, str]:
     """The relative distance between the two gradients, and the variables that differ most."""
-    for own, theirs in zip(alone.weights.values(), engine.built.weights.values(), strict=True):
+    for own, theirs in zip(alone.weights.values(), engine.program.weights.values(), strict=True):
         own.assign(engine.group.parts(paths.backing(theirs))[0])
     ours = _reduced_gradients(engine)
     with contextlib.ExitStack() as stack:
@@ -92,10 +93,10 @@ def _distance(engine: Engine, alone: BuiltTask, plain: bool = False) -> tuple[fl
 
 
 def _named(
-    built: BuiltTask, analysis: GraphAnalysis, variables: list[Any], gradients: list[Any]
+    program: Program, analysis: GraphAnalysis, variables: list[Any], gradients: list[Any]
 ) -> dict[str, np.ndarray]:
-    names = {id(variable): path for path, variable in built.weights.items()}
-    prefix = f"{analysis.objective.name}: " if len(built.objectives) > 1 else ""
+    names = {id(variable): path for path, variable in program.weights.items()}
+    prefix = f"{analysis.objective.name}: " if len(program.objectives) > 1 else ""
     return {
         prefix + names.get(id(variable), f"variable {index}"): np.asarray(
             tf.convert_to_tensor(gradient), np.float64
@@ -109,28 +110,28 @@ def _reduced_gradients(engine: Engine) -> dict[str, np.ndarray]:
     assert engine.train_loop
     found: dict[str, np.ndarray] = {}
     batch = engine.pipeline.take(engine.pipeline.reader().iterator).batch
-    for step in engine.train_loop.steps[: 1 if engine.built.task.is_compiled else None]:
+    for step in engine.train_loop.steps[: 1 if engine.program.task.is_compiled else None]:
         reading = dataclasses.replace(step, apply=Applier(step.context, step.packer).flat_gradients)
         with tf.device(engine.group.host):
             flat = tf.function(reading.run, autograph=False)(batch)
         variables = step.context.optimizer.variables
         parts = tf.split(flat, [variable.shape.num_elements() for variable in variables])
-        found |= _named(engine.built, step.context.analysis, variables, parts)
+        found |= _named(engine.program, step.context.analysis, variables, parts)
     return found
 
 
-def _whole_batch_gradients(built: BuiltTask, engine: Engine) -> dict[str, np.ndarray]:
+def _whole_batch_gradients(program: Program, engine: Engine) -> dict[str, np.ndarray]:
     """The same from a plain gradient tape: no accumulator, reduce or compiled loop."""
-    pipeline = built.train_pipeline
+    pipeline = program.train_pipeline
     found: dict[str, np.ndarray] = {}
     batch = next(iter(pipeline.local_dataset(0, 0)))
     pieces = [batch.micro_batch(index, pipeline.format) for index in np.flatnonzero(batch.rows)]
     if not (pipeline.format.varying or pipeline.format.kept_whole):
         pieces = [_joined(pieces)]
-    if built.task.is_compiled:
-        return _first_apply(built, engine, pipeline.format.assemble(_joined(pieces)))
+    if program.task.is_compiled:
+        return _first_apply(program, engine, pipeline.format.assemble(_joined(pieces)))
     for analysis, own, optimizer in zip(
-        built.analyses, engine.built.analyses, engine.optimizers, strict=True
+        program.analyses, engine.program.analyses, engine.optimizers, strict=True
     ):
         trained = {id(variable) for variable in optimizer.variables}
         variables = [
@@ -139,11 +140,11 @@ def _whole_batch_gradients(built: BuiltTask, engine: Engine) -> dict[str, np.nda
             if id(twin) in trained
         ]
         batches = [pipeline.format.assemble(piece) for piece in pieces]
-        with built.group.strategy.scope(), tf.device(built.group.devices[0]):
-            gradients = reference.gradients(built.task, analysis.objective, batches, variables)
+        with program.group.strategy.scope(), tf.device(program.group.devices[0]):
+            gradients = reference.gradients(program.task, analysis.objective, batches, variables)
         found |= {
             name: value.ravel()
-            for name, value in _named(built, analysis, variables, gradients).items()
+            for name, value in _named(program, analysis, variables, gradients).items()
         }
     return found
 
@@ -160,23 +161,23 @@ def _joined(pieces: list[Any]) -> list[tf.Tensor]:
     return list(map(join, zip(*pieces, strict=True)))
 
 
-def _first_apply(alone: BuiltTask, engine: Engine, batch: Any) -> dict[str, np.ndarray]:
+def _first_apply(alone: Program, engine: Engine, batch: Any) -> dict[str, np.ndarray]:
     """A compiled model's gradients, from its own step. Later calls depend on the first's result."""
     with alone.group.strategy.scope(), tf.device(alone.group.devices[0]):
         given = reference.of_first_apply(alone.task, batch)
-    twins = dict(zip(map(id, engine.built.weights.values()), alone.weights.values(), strict=True))
+    twins = dict(zip(map(id, engine.program.weights.values()), alone.weights.values(), strict=True))
     variables = [v for v in engine.optimizers[0].variables if id(v) in twins]
     gradients = [given[id(twins[id(variable)])] for variable in variables]
-    named = _named(engine.built, engine.built.analyses[0], variables, gradients)
+    named = _named(engine.program, engine.program.analyses[0], variables, gradients)
     return {name: value.ravel() for name, value in named.items()}
 
 
 def _expected_causes(engine: Engine) -> list[str]:
     """The layers that are known to depend on how a batch is cut."""
-    built = engine.built
-    drawn = {id(seed) for analysis in built.analyses for seed, _ in analysis.seeds}
+    program = engine.program
+    drawn = {id(seed) for analysis in program.analyses for seed, _ in analysis.seeds}
     normalising, random = [], []
-    for path, layer in paths.layers(built.task.model).items():
+    for path, layer in paths.layers(program.task.model).items():
         name = f"{path or 'the model'} ({type(layer).__name__})"
         if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
             if not layer.synchronized or engine.pipeline.layout.micro_batches > 1:
@@ -186,7 +187,7 @@ def _expected_causes(engine: Engine) -> list[str]:
             for v in vars(layer).values()
         ):
             random.append(name)
-    if not random and (drawn or any(analysis.draws_statefully for analysis in built.analyses)):
+    if not random and (drawn or any(analysis.draws_statefully for analysis in program.analyses)):
         random.append("the task's own code")
     kinds = {
         "statistics come from one micro-batch in": normalising,

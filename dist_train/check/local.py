@@ -14,8 +14,9 @@ from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import group_of
 from dist_train.engine import autotune, caveats
 from dist_train.engine.engine import Engine
+from dist_train.engine.program import Plan
+from dist_train.frontend.tasks import TaskFrontend
 from dist_train.host import hardware
-from dist_train.model.built_task import BuiltTask
 from dist_train.storage.progress import Cursor, Window
 from dist_train.task import loading
 from dist_train.task.params import complete
@@ -28,29 +29,29 @@ def check(task: Any, params: Mapping[str, Any], config: Config) -> Findings:
     function = loading.load(task)
     params = complete(function, params)
     group = group_of(strategies.create(config))
-    engine = Engine(BuiltTask(function, params, config, group))
+    engine = Engine(TaskFrontend(function).build(params, config, group, Plan()))
     cursor = Cursor()
     engine.prepare(cursor)
     pipeline = engine.pipeline
     findings.ok(
         "devices",
         (
-            f"{strategies.describe(group.strategy)}, {pipeline.layout.micro_batches} micro-batches "
-            f"of up to {pipeline.rows} examples"
+            f"{strategies.describe(engine.group.strategy)}, {pipeline.layout.micro_batches} "
+            f"micro-batches of up to {pipeline.rows} examples"
         ),
     )
 
-    built = engine.built
-    for text in built.warnings:
-        findings.fault("task", text)
-    for text in built.notes + caveats.of_batch_norm(built, pipeline):
+    program = engine.program
+    if program.fallback:
+        findings.fault("task", program.fallback)
+    for text in program.notes + caveats.of_batch_norm(program, pipeline):
         findings.note("task", text)
-    for text in repeatability.warnings(pipeline, reads_twice=True):
-        findings.fault("data", text)
+    if disorder := repeatability.disorder(pipeline):
+        findings.fault("data", f"{disorder}. {repeatability.FIX}")
     exactness.compare(findings, engine, function, params)
     _run(findings, engine, cursor)
     if not group.policy.static_shapes:
-        if obstacle := autotune.xla_obstacle(engine.built.analyses):
+        if obstacle := autotune.xla_obstacle(engine.program.analyses):
             findings.note("XLA", f"not usable: {obstacle}")
         else:
             findings.ok(

@@ -15,8 +15,8 @@ from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
 from dist_train.engine import autotune
 from dist_train.engine.engine import Engine
-from dist_train.model.analysis import nodes
-from dist_train.model.tpu_limits import TpuLimitError
+from dist_train.inspection.analysis import nodes
+from dist_train.inspection.tpu_limits import TpuLimitError
 from dist_train.task import loading
 from dist_train.task.params import complete
 
@@ -53,7 +53,7 @@ def check(
 
 
 def _suits_xla(findings: Findings, engine: Engine, config: Config, target: compiler.Target) -> bool:
-    analyses = engine.built.analyses
+    analyses = engine.program.analyses
     if target.platform == "tpu":
         types = {n.attr["T"].type for each in analyses for n in nodes(each.graph) if "T" in n.attr}
         if tf.float64.as_datatype_enum in types:
@@ -76,7 +76,7 @@ def _compile_all(
     findings: Findings, engine: Engine, target: compiler.Target, compiles: bool
 ) -> None:
     pipelines = {"training": engine.pipeline}
-    for name, source in engine.built.eval_pipelines.items():
+    for name, source in engine.program.eval_pipelines.items():
         pipelines[f"evaluation {name}".strip()] = engine.evaluator.arrange(source, engine.pipeline)
     if compiles and not (compiles := compiler.is_installed(target.platform)):
         findings.note(
@@ -170,7 +170,7 @@ def _largest_micro_batch(
     def fits(rows: int) -> bool:
         count = 2 if rows < share else 1
         # A TPU's programs for a short last update, which come after these, need less.
-        full = len(engine.built.objectives) if target.platform == "tpu" else None
+        full = len(engine.program.objectives) if target.platform == "tpu" else None
         verdict = judge(engine.pipeline.arranged(count, count * rows * replicas), True, full)
         return not verdict.error and verdict.needed <= target.memory
 

@@ -2,16 +2,13 @@
 
 import dataclasses
 import itertools
-import os
 import re
-import sysconfig
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-import dist_train
 from dist_train.check.compiler import Target
 from dist_train.compat import internals, xla
 from dist_train.compat.made_up_tpu import made_up_tpu
@@ -24,14 +21,12 @@ from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import WorkerGroup, group_of
 from dist_train.engine.engine import Engine
 from dist_train.engine.loop import Loop
-from dist_train.model import tpu_limits
-from dist_train.model.built_task import BuiltTask
+from dist_train.engine.program import Plan
+from dist_train.frontend.tasks import TaskFrontend
+from dist_train.inspection import blame as lines
+from dist_train.inspection import tpu_limits
 
 MOST_TRACED = 8  # On a larger slice, a replica's program differs only in its all-reduce.
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
-    os.path.dirname(dist_train.__file__) + os.sep,
-)
 
 
 def build(
@@ -49,24 +44,25 @@ def build(
     else:
         changes["jit_compile"] = True
         group = WorkerGroup(strategies.create(Config(cpu_devices=traced)), device_policy.GPU)
-    engine = Engine(BuiltTask(function, params, dataclasses.replace(config, **changes), group))
+    config = dataclasses.replace(config, fallback=False, **changes)
+    engine = Engine(TaskFrontend(function).build(params, config, group, Plan()))
     if target.is_pod:
-        for pipeline in (engine.pipeline, *engine.built.eval_pipelines.values()):
+        for pipeline in (engine.pipeline, *engine.program.eval_pipelines.values()):
             tpu_limits.check_data(pipeline, on_pod=True)
     return engine
 
 
 def programs(engine: Engine, pipeline: InputPipeline, training: bool) -> Iterator[Program]:
     """What one replica runs for the first update, and on a TPU for a short last one too."""
-    built, reader = engine.built, pipeline.reader()
+    program, reader = engine.program, pipeline.reader()
     readers, last = [reader], pipeline.last_row_counts()
     if not (reader.next_rows is None or last is None or np.array_equal(last, reader.next_rows)):
         readers.append(Reader(reader.iterator, last))
-    with built.tracing():
-        analyses = built.analyses if training else built.analyse(pipeline, training=False)
+    with program.tracing():
+        analyses = program.analyses if training else program.analyse_evaluation(pipeline)
     for each in readers:
-        jit = not built.group.policy.static_shapes
-        with built.tracing(), xla.recording() as functions:
+        jit = not program.group.policy.static_shapes
+        with program.tracing(), xla.recording() as functions:
             loop = Loop(engine.builder.steps(pipeline, each, analyses, jit), each)
         yield from Program.on_tpu(loop.update_graph) or _first_replicas(functions, engine, pipeline)
 
@@ -74,17 +70,12 @@ def programs(engine: Engine, pipeline: InputPipeline, training: bool) -> Iterato
 def blame(engine: Engine, error: str) -> str:
     """Names the op that a compiler's message is about, and the user's line that made it."""
     words = set(re.findall(r"\w+", error))
-    for graph in itertools.chain(*(_graphs(each.graph) for each in engine.built.analyses)):
+    for graph in itertools.chain(*(_graphs(each.graph) for each in engine.program.analyses)):
         for op in graph.get_operations():
             if op.type in words and op.type not in ("Const", "Identity", "Placeholder", "NoOp"):
-                own = [frame for frame in op.traceback if _is_users(frame.filename)]
-                where = f", made at {own[-1].filename}:{own[-1].lineno}" if own else ""
+                where = f", made at {line}" if (line := lines.of_op(op)) else ""
                 return f"the op {op.type} ({op.name}){where}"
     return "the program"
-
-
-def _is_users(path: str) -> bool:
-    return os.path.isfile(path) and (not path.startswith(_LIBRARIES) or "/recipes/" in path)
 
 
 def _graphs(graph: tf.Graph) -> Iterator[tf.Graph]:
@@ -97,7 +88,7 @@ def _first_replicas(functions: list[Any], engine: Engine, pipeline: InputPipelin
     """Of the XLA functions that a loop has traced, those of the first replica."""
     others = {
         id(part.handle)
-        for variable in engine.built.tracker.made
+        for variable in engine.program.tracker.made
         for part in engine.group.parts(variable)[1:]
     }
     own = [f for f in functions if not others & set(map(id, f.captured_inputs))]

@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any
 
-from dist_train import errors
+from dist_train import errors, runtime
 from dist_train.cli import options, preparation
 from dist_train.config import HARDWARE, Config, Kind
 from dist_train.errors import UsageError
@@ -90,8 +90,8 @@ def run(given: dict[str, Any]) -> None:
         Workdir(config.workdir).check_writable()
     preparation.start_worker()
     preparation.choose_plugin(given)
-    preparation.start_tensorflow()
-    from dist_train.fitting import script as scripts
+    with runtime.quiet_start():  # The devices are left for the script to choose.
+        from dist_train.fitting import script as scripts
 
     scripts.run(script, arguments, config)
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -34,6 +34,17 @@ def make_a_number(variable: tf.Variable) -> None:
 def _as_number(kind: type) -> type:
     methods = {"__float__": lambda v: float(v.numpy()), "__int__": lambda v: int(v.numpy())}
     return type(kind.__name__, (kind,), methods)
+
+
+@contextlib.contextmanager
+def keeping_input_devices(strategy: tf.distribute.Strategy) -> Iterator[None]:
+    """Asking a mirrored strategy for an input pipeline per replica would change it for good."""
+    before = getattr(strategy.extended, "_input_workers_devices", None)
+    try:
+        yield
+    finally:
+        if before is not None:
+            strategy.extended._input_workers_devices = before
 
 
 def is_hierarchical(strategy: Any) -> bool:

@@ -14,7 +14,11 @@ from tensorflow.core.framework import tensor_pb2
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.eager import context
-from tensorflow.python.framework import auto_control_deps_utils, config, ops
+from tensorflow.python.framework import (
+    auto_control_deps_utils,
+    config,
+    ops,
+)
 from tensorflow.python.util import tf_stack
 
 NOT_INLINED = {"_noinline": True}  # The attributes of a function that stays a call.
@@ -90,7 +94,8 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def called_graphs(graph: tf.Graph) -> list[tf.Graph]:
     """The graphs of the branches, loops and functions that `graph` calls."""
-    return [function.graph for function in graph._functions.values() if function.graph]
+    found = (getattr(function, "graph", None) for function in graph._functions.values())
+    return [inner for inner in found if inner]  # A function that was imported has no graph.
 
 
 def operations(graph: tf.Graph) -> Iterator[tf.Operation]:

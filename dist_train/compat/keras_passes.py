@@ -56,6 +56,10 @@ def on_reading_losses(
     return wrapped(keras.Layer, "losses", read)
 
 
+def reads_training(layer: keras.Layer) -> bool:
+    return bool(layer._call_has_training_arg)
+
+
 def unreduced(loss: keras.losses.Loss) -> keras.losses.Loss:
     """A twin of `loss` that returns a value per example. `copy` would call its constructor."""
     twin = object.__new__(type(loss))

@@ -1,17 +1,25 @@
 """The private parts of Keras's trainer and optimizers that a compiled model is run through."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.backend.tensorflow.trainer import TFEpochIterator
+from keras.src.dtype_policies import dtype_policy
 from keras.src.losses import loss as reductions
 from keras.src.trainers import compile_utils
 
 from dist_train.compat.patching import wrapped
 
 Wrapper = Callable[..., Any]
+_TRAINER = next(kind for kind in keras.Model.__mro__ if "fit" in vars(kind))
+_COMPILER = next(kind for kind in keras.Model.__mro__ if "compile" in vars(kind))
+_COMPILE = vars(_COMPILER)["compile"]
+keras_fit: Wrapper = vars(_TRAINER)["fit"]  # Keras's own, even while `fit` is routed to ours.
 
 
 def wrapped_everywhere(base: type, name: str, wrapper: Wrapper) -> contextlib.ExitStack:
@@ -30,8 +38,96 @@ def wrapped_everywhere(base: type, name: str, wrapper: Wrapper) -> contextlib.Ex
 
 def routing_fit(fit: Wrapper) -> contextlib.AbstractContextManager[None]:
     """Has this thread call `fit(model, ...)` for Keras's own `fit`, but not for a subclass's."""
-    owner = next(kind for kind in keras.Model.__mro__ if "fit" in vars(kind))
-    return wrapped(owner, "fit", lambda _, *arguments, **options: fit(*arguments, **options))
+    return wrapped(_TRAINER, "fit", lambda _, *arguments, **options: fit(*arguments, **options))
+
+
+def around_calls(around: Wrapper) -> contextlib.AbstractContextManager[None]:
+    """Calls `around(layer, call, arguments)` in place of each layer's `call`."""
+
+    def call(original: Wrapper, layer: keras.Layer, *arguments: object, **named: object) -> object:
+        return around(layer, lambda: original(layer, *arguments, **named), (arguments, named))
+
+    return wrapped(keras.Operation, "__call__", call)
+
+
+def noting_compiles() -> contextlib.AbstractContextManager[None]:
+    """Remembers the `jit_compile` that each `compile` is given, for `asked_jit`."""
+
+    def compile(original: Wrapper, model: keras.Model, *given: object, **named: object) -> None:
+        original(model, *given, **named)
+        asked = inspect.signature(_COMPILE).bind(model, *given, **named).arguments
+        model._compile_config.asked_jit = asked.get("jit_compile", "auto")
+
+    return wrapped(_COMPILER, "compile", compile)
+
+
+def asked_jit(model: keras.Model) -> bool | None:
+    """Whether the user has turned XLA on or off for a model. `None`: it was left to Keras."""
+    is_default = getattr(model._compile_config, "asked_jit", "auto") == "auto"
+    is_default = is_default and model.jit_compile == model._resolve_auto_jit_compile()
+    return None if is_default else bool(model.jit_compile)
+
+
+def default_policy(name: str) -> contextlib.AbstractContextManager[None]:
+    """Has Keras come back to the dtype policy `name` after each `clear_session`."""
+
+    def current(original: Wrapper) -> object:
+        if global_state.get_global_attribute("dtype_policy") is None:
+            keras.config.set_dtype_policy(name)
+        return original()
+
+    return wrapped(dtype_policy, "dtype_policy", current)
+
+
+def compilation(model: keras.Model) -> tuple[object, ...]:
+    """Objects that are replaced whenever Keras would trace the training step again."""
+    return model._compile_config, model.optimizer, model.train_function
+
+
+def has_own_train_function(model: keras.Model) -> bool:
+    """Whether the user has put a function of their own in place of the one that Keras makes."""
+    functions = filter(None, (model.train_function, model.make_train_function))
+    return any(not getattr(f, "__module__", "").startswith("keras.") for f in functions)
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """The epoch at which `BackupAndRestore` has told `fit` to go on."""
+    return model._initial_epoch
+
+
+def start_at_epoch(model: keras.Model, epoch: int | None) -> None:
+    model._initial_epoch = epoch
+
+
+def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
+    """The strategy in whose scope a model was made."""
+    return model._distribute_strategy
+
+
+def forget_strategy(model: keras.Model) -> None:
+    model._distribute_strategy = None
+
+
+def validation(
+    model: keras.Model, data: tuple[object, ...], batch_size: int | None, steps: int | None
+) -> Callable[[Sequence[keras.callbacks.Callback]], dict[str, float | list[float]]]:
+    """Returns a function that calls the model's `evaluate` as Keras's `fit` does after an epoch."""
+    given = dict(zip(("x", "y", "sample_weight"), data, strict=True), batch_size=batch_size)
+    each = model.steps_per_execution
+    batches = TFEpochIterator(
+        model.distribute_strategy, steps_per_epoch=steps, steps_per_execution=each, **given
+    )
+
+    def validate(callbacks: Sequence[keras.callbacks.Callback]) -> dict[str, float | list[float]]:
+        listed = keras.callbacks.CallbackList()
+        listed.callbacks, model._eval_epoch_iterator = list(callbacks), batches
+        try:
+            cached = {"return_dict": True, "_use_cached_eval_dataset": True}
+            return dict(model.evaluate(steps=steps, callbacks=listed, **given, **cached))
+        finally:
+            del model._eval_epoch_iterator
+
+    return validate
 
 
 def on_reducing(seen: Callable[[tf.Tensor, str, Any], Any]) -> Any:
@@ -85,14 +181,19 @@ def output_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
 def held_metrics(layer: keras.Layer) -> list[keras.Metric]:
     """Every metric with a state of its own, whether or not the layer's `metrics` lists it."""
     own = layer._get_own_metrics() if isinstance(layer, keras.Model) else layer._metrics
+    return _unpacked([*layer.metrics, *own])
+
+
+def listed_metrics(model: keras.Model) -> list[keras.Metric]:
+    """Those that Keras resets at the start of an epoch."""
+    return _unpacked(model.metrics)
+
+
+def _unpacked(metrics: Sequence[keras.Metric]) -> list[keras.Metric]:
     found: list[keras.Metric] = []
-    for metric in [*layer.metrics, *own]:
+    for metric in metrics:
         found += metric.metrics if isinstance(metric, compile_utils.CompileMetrics) else [metric]
     return found
-
-
-def replace_value(variable: keras.Variable, value: tf.Variable) -> None:
-    variable._value = value
 
 
 def inner(optimizer: Any) -> Any:

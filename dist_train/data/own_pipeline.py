@@ -3,8 +3,11 @@
 Left alone, a shuffle's order depends on how often the dataset has been iterated, a parallel map
 may race, and `tf.random` in a map draws the same numbers in every epoch. So from the first such
 stage on, the pipeline is made again for each epoch. The stages before it are used as they are.
+So is a cache, or a shuffle that keeps its order, with all that comes before it: the user may have
+split that one order into training and held-out examples.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +15,11 @@ import tensorflow as tf
 
 from dist_train.compat import datasets, draws
 from dist_train.data.order import Order, numbered, plain
+from dist_train.host import signals
 
 _ONE_FOR_ONE = ("Map", "Prefetch", "Options", "Restructured")
 _MOST_PASSES = 2**28
+_filled = weakref.WeakSet[tf.data.Dataset]()
 
 
 class OwnPipeline:
@@ -27,7 +32,11 @@ class OwnPipeline:
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._dataset = dataset
         self._stages = list(datasets.stages(dataset))
-        self._caches: dict[int, tf.data.Dataset] = {}
+        self._as_they_are = [
+            each for stage in self._stages if _is_fixed(stage) for each in datasets.stages(stage)
+        ]
+        for stage in filter(_is_fixed, self._stages):
+            _fill(stage)
         self.obstacle: str | None = None
         try:
             self._remade(dataset, Order.plain())
@@ -52,20 +61,19 @@ class OwnPipeline:
         kinds = set()
         for stage in self._stages:
             for function in datasets.functions(stage):
-                graph, replaced = function.graph.as_graph_def(), _draws(stage) and not self.obstacle
+                is_kept = self.obstacle or any(stage is each for each in self._as_they_are)
+                graph, replaced = function.graph.as_graph_def(), _draws(stage) and not is_kept
                 kinds |= {n.op for n in graph.node if not (replaced and n.op in draws.STATELESS)}
                 kinds |= {n.op for inner in graph.library.function for n in inner.node_def}
         return kinds
 
     def _remade(self, stage: tf.data.Dataset, order: Order) -> tf.data.Dataset:
         """`stage` as it is in one epoch. It is itself if nothing in it or before it is random."""
-        before = datasets.inputs(stage)
-        if datasets.kind(stage) in ("Cache", "Snapshot"):  # These keep their first epoch.
-            if id(stage) not in self._caches:
-                first = [self._remade(each, Order.plain()) for each in before]
-                self._caches[id(stage)] = self._on(stage, first, Order.plain())
-            return self._caches[id(stage)]
-        return self._on(stage, [self._remade(each, order) for each in before], order)
+        if _is_fixed(stage):
+            return stage
+        return self._on(
+            stage, [self._remade(each, order) for each in datasets.inputs(stage)], order
+        )
 
     def _on(self, stage: Any, sources: list[Any], order: Order, start: Any = 0) -> tf.data.Dataset:
         """`stage`'s own transformation of `sources`, which begin at position `start`."""
@@ -90,7 +98,7 @@ class OwnPipeline:
         kind, before = datasets.kind(stage), datasets.inputs(stage)
         if kind == "Repeat" and not _is_endless(before[0]):
             return self._passes(before[0], order, start, buffers)
-        if kind == "Shuffle":
+        if _reshuffles(stage):
             own = datasets.argument(stage, "buffer_size")
             return self._seek(before[0], order, start, [own, *buffers])
         if kind in _ONE_FOR_ONE or (kind in ("Batch", "PaddedBatch") and not buffers):
@@ -122,6 +130,22 @@ def _shuffled(elements: tf.data.Dataset, order: Order, buffers: Sequence[Any]) -
 def _is_endless(stage: tf.data.Dataset) -> bool:
     with tf.init_scope():
         return bool(stage.cardinality() == tf.data.INFINITE_CARDINALITY)
+
+
+def _is_fixed(stage: tf.data.Dataset) -> bool:
+    """Whether a stage gives its elements in one order, however often it is read."""
+    kind = datasets.kind(stage)
+    return kind in ("Cache", "Snapshot") or (kind == "Shuffle" and not _reshuffles(stage))
+
+
+def _fill(stage: tf.data.Dataset) -> None:
+    """Reads a cache of shuffled data to its end, since it forgets an order that is read in part."""
+    is_shuffled = any(map(_reshuffles, datasets.stages(stage)))
+    if datasets.kind(stage) == "Shuffle" or not is_shuffled or stage in _filled:
+        return
+    for _ in () if _is_endless(stage) else stage.map(plain(lambda *_: 0)).batch(256):
+        signals.note_progress()
+    _filled.add(stage)
 
 
 def _reshuffles(stage: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import datasets, internals
+from dist_train.compat import collectives, datasets, internals
 from dist_train.config import Config
 from dist_train.data import batching
 from dist_train.data.delivery import Delivered, Reader, delivery_for
@@ -251,7 +251,8 @@ class InputPipeline:
             mirrored = isinstance(group.strategy, tf.distribute.MirroredStrategy)
             is_apart = indexed and mirrored and group.replicas <= _MOST_PIPELINES
             options = _ON_HOST_APART if is_apart else _ON_HOST
-        return group.strategy.distribute_datasets_from_function(stream, options)
+        with collectives.keeping_input_devices(group.strategy):
+            return group.strategy.distribute_datasets_from_function(stream, options)
 
     def _has_one_iterator(self) -> bool:
         """Whether a plain iterator feeds every replica. For a lone CPU replica that is cheaper.

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.data.order import Order
-from dist_train.data.sources import DatasetSource, Source
+from dist_train.data.sources import DatasetSource, Source, not_dense
 from dist_train.errors import UsageError
 
 _JUDGED = 2  # As in Keras, a size that these first batches share is taken to be fixed.
@@ -40,10 +40,9 @@ class PythonBatches(DatasetSource):
         else:
             is_once = isinstance(batches, Iterator)
             reader = _Once(batches, seed, _KEPT * joins) if is_once else _Again(batches, seed)
-        self._reader, self._limit = reader, limit
+        self._batches, self._reader, self._limit = batches, reader, limit
         self._length = min(filter(None, (reader.length, limit)), default=None)
         self._signature: Any = None
-        self._read_before = 0
         self.shuffles_batches = isinstance(reader, _Indexed) and reader.length is not None
         super().__init__(lambda *_: self._dataset(Order.plain(), 0), True, 0)
 
@@ -51,7 +50,7 @@ class PythonBatches(DatasetSource):
         first = list(itertools.islice(self._reader.read(0, range(_JUDGED)), _JUDGED))
         if not first:
             raise UsageError("The data gives no batches. A generator can be read only once.")
-        self._signature = tf.nest.map_structure(_spec_of, *map(_as_arrays, first))
+        self._signature = tf.nest.map_structure(_spec_of, *map(_as_batch, first))
         opened = super().open(worker, workers)
         opened.size = self._length
         opened.infinite = isinstance(self._reader, _Indexed) and self._length is None
@@ -61,21 +60,26 @@ class PythonBatches(DatasetSource):
     def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
         return self._dataset(order, start)
 
-    def close(self, epochs: int) -> None:
-        """Tells a `PyDataset` that its last epoch has ended, after `epochs` or all that it saw."""
+    def reach(self, epoch: int, has_begun: bool) -> None:
+        """Tells a `PyDataset` of every epoch's start and end that it has not heard of yet."""
         if isinstance(self._reader, _Indexed):
-            self._reader.end(epochs)
+            self._reader.reach(epoch, has_begun)
+
+    def tell(self, event: str) -> None:
+        """Calls one of a `PyDataset`'s methods for epochs."""
+        if isinstance(self._reader, _Indexed):
+            self._reader.tell(event)
+
+    def given_back(self) -> object:
+        """The user's data, with the batches that have been taken from a generator put back."""
+        return self._reader.from_the_start() if isinstance(self._reader, _Once) else self._batches
 
     def _dataset(self, order: Order, start: Any) -> tf.data.Dataset:
-        is_a_look = tf.executing_eagerly()
-
         def read(epoch: Any, start: Any, permutation: Any) -> Iterator[Any]:
             first = int(start)
-            if self._limit and not is_a_look and isinstance(self._reader, _Once):
-                first, self._read_before = self._read_before, self._read_before + self._limit
             indices = permutation[first:].tolist() if len(permutation) else itertools.count(first)
             for batch in self._reader.read(int(epoch), itertools.islice(indices, self._limit)):
-                yield tf.nest.map_structure(_checked, _as_arrays(batch), self._signature)
+                yield tf.nest.map_structure(_checked, _as_batch(batch), self._signature)
 
         size = self._reader.length if self.shuffles_batches else 0
         arguments = order.epoch, start, order.permutation(size)
@@ -88,20 +92,28 @@ class _Indexed:
     """A `PyDataset`, which hears of each epoch's start and end as it would from Keras."""
 
     def __init__(self, dataset: keras.utils.PyDataset, seed: int) -> None:
-        self._dataset, self._seed, self._epoch = dataset, seed, -1
+        self._dataset, self._seed = dataset, seed
+        self._told, self._draws = 0, _Draws(seed, 0)
         self.length: int | None = dataset.num_batches
 
+    def reach(self, epoch: int, has_begun: bool) -> None:
+        """Keras calls `on_epoch_end` before the first epoch too. A resumed run hears them all."""
+        while self._told < 2 * epoch + 1 + has_begun:
+            number, is_start = divmod(self._told, 2)
+            if not is_start:
+                self._draws = _Draws(self._seed, number)
+            self._told += 1
+            self.tell("on_epoch_begin" if is_start else "on_epoch_end")
+
+    def tell(self, event: str) -> None:
+        with self._draws.in_use():
+            getattr(self._dataset, event)()
+
     def read(self, epoch: int, indices: Iterable[int]) -> Iterator[Any]:
-        dataset = self._dataset
-        with _global_draws:
-            while self._epoch < epoch:  # A resumed run goes through the earlier epochs' too.
-                self._epoch += 1
-                with _seeded(self._seed, self._epoch):
-                    dataset.on_epoch_end()  # Keras calls it before the first epoch as well.
-                    dataset.on_epoch_begin()
-        wanted = itertools.takewhile(
-            lambda index: self.length is None or index < self.length, indices
-        )
+        dataset, wanted = self._dataset, indices
+        if (length := self.length) is not None:  # The dataset may have shrunk since.
+            now = dataset.num_batches
+            wanted = (n for n in itertools.takewhile(length.__gt__, indices) if n < now)
         jobs = (((self._seed, epoch, index), index) for index in wanted)
         if dataset.use_multiprocessing and dataset.workers:
             context = multiprocessing.get_context("fork")
@@ -115,11 +127,6 @@ class _Indexed:
         else:
             yield from (_item(dataset, *job) for job in jobs)
 
-    def end(self, epochs: int) -> None:
-        list(self.read(epochs - 1, ()))
-        with _seeded(self._seed, self._epoch + 1):
-            self._dataset.on_epoch_end()
-
 
 class _Once:
     """An iterator. Its latest batches are kept, since the pipeline may start again among them."""
@@ -129,19 +136,31 @@ class _Once:
     def __init__(self, batches: Iterator[Any], seed: int, kept: int) -> None:
         self._batches, self._draws = batches, _Draws(seed, 0)
         self._recent: collections.deque[Any] = collections.deque(maxlen=kept)
+        self._first: list[object] = []
         self._count = 0
 
     def read(self, epoch: int, indices: Iterable[int]) -> Iterator[Any]:
-        for index in () if epoch else indices:
+        if epoch:  # Keras reads a used-up generator's first batches again, which it has kept.
+            yield from (
+                self._first[n] for n in itertools.takewhile(len(self._first).__gt__, indices)
+            )
+            return
+        for index in indices:
             with self._draws.in_use():
                 for batch in itertools.islice(self._batches, max(0, index + 1 - self._count)):
                     # A generator may fill the same arrays again.
-                    self._recent.append(tf.nest.map_structure(np.array, _as_arrays(batch)))
+                    self._recent.append(tf.nest.map_structure(_copied, batch))
                     self._count += 1
+                    if self._count <= _JUDGED:
+                        self._first.append(self._recent[-1])
                 if index >= self._count:
                     return
                 found = self._recent[max(index - self._count, -len(self._recent))]
             yield found
+
+    def from_the_start(self) -> Iterator[object]:
+        yield from self._recent
+        yield from self._batches
 
 
 class _Again:
@@ -213,13 +232,26 @@ def _in_order(
             yield waiting.popleft().result()
 
 
+def _as_batch(batch: Any) -> Any:
+    """A batch without the labels or weights that it gives as `None`."""
+    if isinstance(batch, tuple) and any(member is None for member in batch[1:3]):
+        batch = keras.utils.pack_x_y_sample_weight(*batch)
+    return _as_arrays(batch)
+
+
 def _as_arrays(batch: Any) -> Any:
     """Lists of arrays become tuples, which is what `tf.data` takes for a nest."""
     if isinstance(batch, dict):
         return {name: _as_arrays(member) for name, member in batch.items()}
     if isinstance(batch, tuple) or (isinstance(batch, list) and hasattr(batch[0], "shape")):
         return tuple(map(_as_arrays, batch))
+    if batch is None or isinstance(batch, tf.RaggedTensor | tf.SparseTensor):
+        raise not_dense(batch)
     return batch.toarray() if hasattr(batch, "toarray") else np.asarray(batch)
+
+
+def _copied(member: object) -> object:
+    return member.copy() if isinstance(member, np.ndarray) else member
 
 
 def _spec_of(*arrays: np.ndarray) -> tf.TensorSpec:

@@ -1,4 +1,4 @@
-"""Finds what a resumed run, or another worker, would read differently."""
+"""Finds data that a resumed run, or another worker, would read in another order."""
 
 import numpy as np
 import tensorflow as tf
@@ -9,30 +9,19 @@ from dist_train.data.pipeline import InputPipeline
 from dist_train.data.sources import DatasetSource
 
 _STATE = {*draws.STATEFUL, "AssignVariableOp", "AssignAddVariableOp", "RngReadAndSkip"}
+FIX = "Have it yield a fixed order, and leave shuffling to the run"
 
 
-def warnings(pipeline: InputPipeline, reads_twice: bool) -> list[str]:
-    source, name, found = pipeline.source, pipeline.name, []
-    operations = pipeline.own_operations()
-    disorder = None
-    if isinstance(source, DatasetSource):
-        operations |= source.pipeline.stateful_operations()
-        disorder = source.pipeline.obstacle
-        if reads_twice and not operations & _STATE and not disorder and _changes(pipeline):
-            disorder = "two reads of its start gave different elements"
-    if operations & _STATE:
-        found.append(
-            f"{name} draws from a state that is not saved, as Keras's random layers do in a map. "
-            "A resumed run will draw differently. Move such layers into the model, or use the "
-            "seed that dist_train.data's map gives"
-        )
-    if disorder:
-        found.append(
-            f"{name} is not the same each time: {disorder}. If its order varies, a run that is "
-            "resumed in mid-epoch, or shared among workers, will repeat some examples of that "
-            "epoch and miss others. Have it yield a fixed order, and leave shuffling to the run"
-        )
-    return found
+def disorder(pipeline: InputPipeline) -> str | None:
+    """Says why finite data is not in the same order each time that it is read, if it is not."""
+    source, found = pipeline.source, None
+    if isinstance(source, DatasetSource) and not source.infinite:
+        found = source.pipeline.obstacle
+        # Random draws in a map change an element's values, and leave its place as it is.
+        has_draws = (pipeline.own_operations() | source.pipeline.stateful_operations()) & _STATE
+        if not found and not has_draws and _changes(pipeline):
+            found = "two reads of its start gave different elements"
+    return found and f"{pipeline.name} is not the same each time: {found}"
 
 
 def _changes(pipeline: InputPipeline) -> bool:

@@ -35,6 +35,7 @@ class Source:
     lanes = 1  # Streams that yield a shuffled epoch's keys in turn, and can be read apart.
     reads_local_files = False
     shuffles_batches = False  # Whether batches are put in another order, as examples would be.
+    may_run_out = False  # Whether an epoch may be empty, as it may in Keras.
     skips_passes = False  # Whether endless data starts in its last pass, and not in its first.
     batch_size: int | None = None  # For examples to evaluate on, in place of training's.
     joins: int | None = None  # If set, an update is this many batches, and micro-batches cut them.
@@ -237,6 +238,11 @@ def table_values(table: Any) -> np.ndarray:
     return np.asarray(table.to_numpy("float64", na_value=np.nan))
 
 
+def not_dense(member: object) -> UsageError:
+    kind = "None" if member is None else f"a {type(member).__name__}"
+    return UsageError(f"The data holds {kind}. Give dense arrays, with any padding masked.")
+
+
 def _takes_seed(function: Callable[..., Any]) -> bool:
     return "seed" in inspect.signature(function).parameters
 
@@ -274,6 +280,8 @@ def _to_columns(value: Any) -> Any:
         return tuple(map(_to_columns, value))
     if isinstance(value, np.memmap):
         return value
+    if value is None or isinstance(value, tf.RaggedTensor | tf.SparseTensor):
+        raise not_dense(value)
     if hasattr(value, "tocsr"):  # One of SciPy's sparse matrices.
         return value.tocsr()
     value = table_values(value) if _is_table(value) else value

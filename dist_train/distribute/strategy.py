@@ -56,7 +56,7 @@ def create(config: Config) -> tf.distribute.Strategy:
         raise UsageError("strategy=one_device was given several devices. Use strategy=auto.")
     if name == "mirrored" or (name == "auto" and len(devices) > 1):
         return _mirrored(devices, config.collective)
-    return _one_device(devices[0] if devices else "/CPU:0")
+    return one_device(devices[0] if devices else "/CPU:0")
 
 
 def adopt(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:
@@ -123,7 +123,7 @@ def _gpus(chosen: str | None) -> tuple[str, ...]:
 
 
 @functools.cache
-def _one_device(device: str) -> tf.distribute.Strategy:
+def one_device(device: str) -> tf.distribute.Strategy:
     return tf.distribute.OneDeviceStrategy(device)
 
 

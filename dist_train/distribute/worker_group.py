@@ -48,6 +48,11 @@ class WorkerGroup:
         return self.index == 0
 
     @property
+    def script_device(self) -> str:
+        """Where plain Keras keeps a model: on the first device, unless that is a TPU."""
+        return self.host if self.policy.static_shapes else self.devices[0]
+
+    @property
     def overlaps(self) -> bool:
         """Whether a reduce uses a link that is free while the replicas compute."""
         return self.policy.runs_ahead or self.size > 1

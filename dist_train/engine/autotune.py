@@ -13,10 +13,10 @@ from dist_train.compat import xla
 from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.engine.program import Program
 from dist_train.engine.step_builder import StepBuilder
 from dist_train.errors import UsageError
-from dist_train.model.analysis import GraphAnalysis
-from dist_train.model.built_task import BuiltTask
+from dist_train.inspection.analysis import GraphAnalysis
 
 # On a CPU, fewer updates than this would not win back a compilation.
 MEASURE_FROM_UPDATES = 1000
@@ -69,32 +69,35 @@ def layout(config: Config, group: WorkerGroup) -> str:
 
 def settle(
     tuned: TunedSettings,
-    built: BuiltTask,
+    program: Program,
     builder: StepBuilder,
     pipeline: InputPipeline,
     planned_updates: int | None,
 ) -> InputPipeline:
     """Fills in what `tuned` lacks, and returns the pipeline cut accordingly."""
-    config, group = built.config, built.group
+    config, group = program.config, program.group
     if tuned.is_outgrown(planned_updates) or config.jit_compile != "auto":
         tuned.jit, tuned.is_too_short = None, False
     if group.policy.static_shapes:
         tuned.jit, tuned.reason = False, "a TPU compiles everything"
     elif config.jit_compile != "auto":
         tuned.jit, tuned.reason = bool(config.jit_compile), "as configured"
-        if tuned.jit and (obstacle := xla_obstacle(built.analyses)):
+        if tuned.jit and (obstacle := xla_obstacle(program.analyses)):
             raise UsageError(f"jit_compile is on, but {obstacle}. Use jit_compile=auto.")
     elif not xla.is_available(group.devices[0]):
         tuned.jit, tuned.reason = False, "this TensorFlow has no XLA for the device"
-    elif tuned.jit is None and _is_too_short(built, planned_updates):
+    elif tuned.jit is None and program.prefers_xla:
+        obstacle = xla_obstacle(program.analyses)
+        tuned.jit, tuned.reason = not obstacle, obstacle or "as the model was compiled"
+    elif tuned.jit is None and _is_too_short(program, planned_updates):
         tuned.jit, tuned.reason = False, "the run is too short to repay it"
         tuned.is_too_short = True
     elif tuned.jit is None:
         long_run = (planned_updates or 0) >= MEASURE_FROM_UPDATES
         varies = bool(pipeline.format.varying)
-        tuned.jit, tuned.reason = jit_by_rule(built.analyses, group, varies, long_run)
+        tuned.jit, tuned.reason = jit_by_rule(program.analyses, group, varies, long_run)
     builder.may_compile = not tuned.is_too_short
-    builder.may_rewrite = not (tuned.is_too_short and _has_small_ops(built.analyses))
+    builder.may_rewrite = not (tuned.is_too_short and _has_small_ops(program.analyses))
 
     def try_update(count: int) -> None:
         rows = pipeline.arranged(count).rows
@@ -116,11 +119,11 @@ def settle(
     return pipeline
 
 
-def _is_too_short(built: BuiltTask, planned_updates: int | None) -> bool:
+def _is_too_short(program: Program, planned_updates: int | None) -> bool:
     """With large weights, a fused optimizer pays within a few updates."""
-    sizes = (math.prod(v.shape) for analysis in built.analyses for v in analysis.reached)
+    sizes = (math.prod(v.shape) for analysis in program.analyses for v in analysis.reached)
     is_short = planned_updates is not None and planned_updates < MEASURE_FROM_UPDATES
-    return built.group.policy.is_host and is_short and max(sizes, default=0) <= _LAUNCH_BOUND
+    return program.group.policy.is_host and is_short and max(sizes, default=0) <= _LAUNCH_BOUND
 
 
 def _has_small_ops(analyses: Sequence[GraphAnalysis]) -> bool:

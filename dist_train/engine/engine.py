@@ -1,11 +1,11 @@
-"""The engine: a built task with its optimizers and compiled loops. A rebuild makes a new one."""
+"""The engine: a program with its optimizers and compiled loops. A rebuild makes a new one."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from dist_train.compat import cleanup, xla
+from dist_train.compat import cleanup, keras_training, xla
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
 from dist_train.engine import autotune, ema, out_of_memory
@@ -14,10 +14,10 @@ from dist_train.engine.loop import Loop
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.named_variables import NamedVariables
 from dist_train.engine.predictor import Predictor
+from dist_train.engine.program import Program
 from dist_train.engine.step_builder import StepBuilder
 from dist_train.errors import UsageError
 from dist_train.host import compile_cache
-from dist_train.model.built_task import BuiltTask
 from dist_train.model.objective import BoundObjective
 from dist_train.storage.progress import Cursor, Window
 from dist_train.update.optimizer import Optimizer
@@ -25,7 +25,7 @@ from dist_train.update.stats import UpdateStats
 
 
 class Engine:
-    """Trains and evaluates one built task.
+    """Trains and evaluates one program.
 
     Args:
         carried: Tensors from a checkpoint or an earlier engine, by name.
@@ -35,7 +35,6 @@ class Engine:
     Attributes:
         train_loop: The loop that made, or will make, the current update.
         is_warm: Whether the training loop has run, and so has been compiled.
-        last_logs: A compiled model's, from its last evaluation.
         is_whole: False after a failure in the middle of an update.
     """
 
@@ -43,21 +42,20 @@ class Engine:
 
     def __init__(
         self,
-        built: BuiltTask,
+        program: Program,
         carried: Mapping[str, Any] | None = None,
         given: Callable[[NamedVariables], Mapping[str, Any]] | None = None,
         tuned: autotune.TunedSettings | None = None,
     ) -> None:
         cleanup.watch(self)
         compile_cache.prune()
-        self.built, self.is_whole = built, True
-        self.config, self.group = built.config, built.group
-        self.pipeline = built.train_pipeline
-        if not any(each.outputs for each in built.analyses):  # A whole batch keeps its order.
+        self.program, self.is_whole = program, True
+        self.config, self.group = program.config, program.group
+        self.pipeline = program.train_pipeline
+        if not any(each.outputs for each in program.analyses):  # A whole batch keeps its order.
             self.pipeline = self.pipeline.read_apart()
-        self.last_logs: dict[str, Any] = {}
-        self.metrics = MetricState(built)
-        self.state = state = NamedVariables(built, self.metrics)
+        self.metrics = MetricState(program.metrics, program.tracker)
+        self.state = state = NamedVariables(program, self.metrics)
         self.tuned = tuned or autotune.TunedSettings(autotune.layout(self.config, self.group))
 
         # Weights come first, since some optimizers start their slots from them.
@@ -65,17 +63,19 @@ class Engine:
         values = {**(carried or {}), **replaced}
         before = list(state.variables)
         state.restore(values, before)
-        self.optimizers = [self._optimizer(each.objective, each.reached) for each in built.analyses]
-        self._own_optimizers = [self._optimizer(each, each.variables) for each in built.applied]
+        self.optimizers = [
+            self._optimizer(each.objective, each.reached) for each in program.analyses
+        ]
+        self._own_optimizers = [self._optimizer(each, each.variables) for each in program.applied]
         slots = list(state.variables)[len(before) :]
         state.restore(values, [name for name in slots if state.owners.get(name) not in replaced])
         state.restore_births(values, replaced)
         if values:
             state.refresh_layers()
 
-        self.builder = StepBuilder(built, self.optimizers)
-        self.evaluator = Evaluator(built, self.metrics, self.builder, self.tuned)
-        self.predictor = Predictor(built, self.metrics)
+        self.builder = StepBuilder(program, self.optimizers)
+        self.evaluator = Evaluator(program, self.metrics, self.builder, self.tuned)
+        self.predictor = Predictor(program, self.metrics)
         self.recut(self.pipeline.layout.micro_batches)
 
     def prepare(self, cursor: Cursor, planned_updates: int | None = None) -> None:
@@ -89,9 +89,9 @@ class Engine:
         size = self.pipeline.source.size
         if size is not None and cursor.position >= size:  # The data has shrunk under the run.
             cursor.move(0, 0, ended=True)
-        with self.built.tracing():
+        with self.program.tracing():
             self.pipeline = autotune.settle(
-                self.tuned, self.built, self.builder, self.pipeline, planned_updates
+                self.tuned, self.program, self.builder, self.pipeline, planned_updates
             )
         self._choose_loop(cursor)
 
@@ -113,7 +113,7 @@ class Engine:
         self.prepare(cursor)
         loop, reader, failure = self._choose_loop(cursor), self._seek(cursor), None
         if objectives_done:
-            with self.built.tracing():
+            with self.program.tracing():
                 loop = Loop(loop.steps[objectives_done:], reader)
         try:
             loop.run(reader, cursor.step, count)
@@ -121,7 +121,8 @@ class Engine:
             failure = error
         every = loop.stats(window)
         last = every[-1]
-        if last.ended and not last.examples and not cursor.position:
+        is_empty = last.ended and not last.examples and not cursor.position
+        if is_empty and not self.pipeline.source.may_run_out:
             self._reader_at = None
             raise UsageError(
                 f"train_data was empty in epoch {cursor.epoch + 1}. A generator function "
@@ -145,14 +146,13 @@ class Engine:
         self, data: Any, should_stop: Callable[[], bool], around_batch: AroundBatch | None = None
     ) -> dict[str, Any] | None:
         """Scores `data`, or all of the task's own if it is `None`. Returns `None` if stopped."""
-        built = self.built
+        program = self.program
         scores: dict[str, Any] = {}
-        sets = built.eval_pipelines if data is None else {"": built.open(data, "The data", False)}
+        sets = program.eval_pipelines if data is None else {"": program.open(data, "The data")}
         if not sets:
             raise UsageError("The task has no eval_data. Add it, or call evaluate(data).")
-        self.last_logs = {}
         for name, source in sets.items():
-            if built.prepare_evaluation(source):
+            if program.prepare_evaluation(source):
                 self.metrics.take_in()
 
             def score(source: InputPipeline = source) -> Any:
@@ -162,13 +162,12 @@ class Engine:
             if (own := out_of_memory.retry(self, score)) is None:
                 return None
             scores |= _of_set(name, own)
-            self.last_logs |= _of_set(name, self.evaluator.last_logs)
         return {"loss": scores.get(f"{next(iter(sets))}/loss")} | scores
 
     def blank_scores(self) -> dict[str, Any]:
         """Scores of nothing, for their names."""
         own = self.evaluator.blank_scores()
-        sets = (_of_set(name, own) for name in self.built.eval_pipelines or [""])
+        sets = (_of_set(name, own) for name in self.program.eval_pipelines or [""])
         return {"loss": 0.0} | {name: value for named in sets for name, value in named.items()}
 
     def recut(self, micro_batches: int) -> None:
@@ -181,20 +180,19 @@ class Engine:
         self._reader_at = None
 
     def training_scores(self, window: Window) -> dict[str, Any]:
-        """The losses, the metrics and the learning rate.
-
-        The metrics then start afresh, except a compiled model's, which run on to the epoch's end.
-        """
+        """The losses, the metrics and the learning rate, for a record."""
         with tf.device(self.group.host):
             rate = [*self._own_optimizers, *self.optimizers][0].learning_rate()
-        values = self.metrics.values() if self.built.task.is_compiled else self.metrics.take()
-        scores = self.metrics.scores(window, values, training=True)
+        reporter = self.program.reporter
+        scores = reporter.scores(
+            self.metrics, window, reporter.values_to_record(self.metrics), True
+        )
         ours = window.norms() | ({} if rate is None else {"learning_rate": rate})
         return scores | ours | scores
 
     @property
     def can_evaluate(self) -> bool:
-        return bool(self.built.eval_pipelines)
+        return bool(self.program.eval_pipelines)
 
     @property
     def scales_loss(self) -> bool:
@@ -223,20 +221,23 @@ class Engine:
         return self.train_loop.seconds_waited()
 
     def _optimizer(self, objective: BoundObjective, reached: Sequence[Any]) -> Optimizer:
-        joins = self.built.joins(objective)
-        optimizer = Optimizer(objective, reached, self.config, self.built.tracker, joins)
+        joins = self.program.batches_per_update if objective.trains else 1
+        if objective in self.program.applied:  # The step calls it itself, so Keras accumulates.
+            inner = keras_training.inner(objective.definition.optimizer)
+            joins = inner.gradient_accumulation_steps or 1
+        optimizer = Optimizer(objective, reached, self.config, self.program.tracker, joins)
         if objective.trains:
             ema.start_from_weights(self.state, self.state.add_optimizer(objective.name, optimizer))
         return optimizer
 
     def _choose_loop(self, cursor: Cursor) -> Loop:
         """There is one loop, except on a TPU, which has one for each set of row counts."""
-        reader, built = self._seek(cursor), self.built
+        reader, program = self._seek(cursor), self.program
         if reader.shape_key not in self._loops:
-            with built.tracing(), xla.stable_names("training"):
+            with program.tracing(), xla.stable_names("training"):
                 jit = bool(self.tuned.jit)
                 steps = self.builder.steps(
-                    self.pipeline, reader, built.analyses, jit, cursor.position
+                    self.pipeline, reader, program.analyses, jit, cursor.position
                 )
                 self._loops[reader.shape_key] = Loop(steps, reader)
         self.train_loop = self._loops[reader.shape_key]

@@ -15,7 +15,7 @@ import tensorflow as tf
 from dist_train.compat import internals
 from dist_train.data.batching import ReplicaBatch
 from dist_train.data.delivery import Delivered, Reader
-from dist_train.model.terms import LOG
+from dist_train.model.terms import Role
 from dist_train.storage.progress import Window
 from dist_train.update.accumulate import Accumulator
 from dist_train.update.context import UpdateContext
@@ -86,8 +86,8 @@ class Loop:
         every = [UpdateStats.of(total.numpy()) for total in self._totals]
         for step, stats in zip(self.steps, every, strict=True):
             analysis, sums = step.context.analysis, zip(stats.totals, stats.weights, strict=True)
-            named = zip(analysis.terms, sums, strict=True)
-            terms = {name: pair for name, pair in named if not name.startswith(LOG)}
+            named = zip(analysis.terms, analysis.roles, sums, strict=True)
+            terms = {name: pair for name, role, pair in named if role is not Role.LOG}
             terms["(penalty)"] = stats.penalty, stats.counted
             window.add(analysis.objective.name, terms)
             if analysis.reached:

@@ -10,9 +10,9 @@ import tensorflow as tf
 from dist_train.compat import keras_training
 from dist_train.engine import frozen
 from dist_train.engine.metric_state import MetricState
+from dist_train.engine.program import Program
 from dist_train.errors import UsageError
 from dist_train.model import layers, paths
-from dist_train.model.built_task import BuiltTask
 from dist_train.storage.frozen_stores import Frozen
 from dist_train.update.optimizer import Optimizer
 
@@ -31,27 +31,27 @@ class NamedVariables:
         owners: For each optimizer slot, the name of the weight that it serves.
     """
 
-    def __init__(self, built: BuiltTask, metrics: MetricState) -> None:
+    def __init__(self, program: Program, metrics: MetricState) -> None:
         self._metrics = metrics
-        self._built = built
-        self._group = built.group
+        self._program = program
+        self._group = program.group
         self._shards: dict[str, Any] = {}
         self._chosen: dict[str, np.ndarray] = {}
         self._births: dict[str, tuple[Optimizer, int, str]] = {}  # With a position and a weight.
         self.owners: dict[str, str] = {}
         self.variables: dict[str, tf.Variable] = {}
-        self._name(WEIGHTS, built.weights.items())
-        for objective in () if built.task.is_compiled else built.objectives:
+        self._name(WEIGHTS, program.weights.items())
+        for objective in (each for each in program.objectives if not each.logs):
             own = paths.weights(objective.definition.variables)
             self._name(f"objective/{objective.name}/", own.items())
-        for name, metric in built.metrics.items():
+        for name, metric in program.metrics.items():
             self._name(f"metric/{name}/", enumerate(metric.variables))
         named = {id(variable) for variable in self.variables.values()}
-        for objective in built.objectives + built.applied if built.task.is_compiled else ():
+        for objective in (each for each in program.objectives + program.applied if each.logs):
             for member in keras_training.family(objective.definition.optimizer):
                 named.update(id(variable.value) for variable in member.variables)
-        used = {id(variable) for analysis in built.analyses for variable in analysis.captured}
-        self._name("other/", enumerate(v for v in built.tracker.made if id(v) in used - named))
+        used = {id(variable) for analysis in program.analyses for variable in analysis.captured}
+        self._name("other/", enumerate(v for v in program.tracker.made if id(v) in used - named))
 
     def add_optimizer(self, objective: str, optimizer: Optimizer) -> set[str]:
         """Names an optimizer's variables, unless it is known. Returns the names of blank ones."""
@@ -59,7 +59,7 @@ class NamedVariables:
         if any(optimizer.inner is known.inner for known, *_ in self._births.values()):
             return set()
         names = {id(variable): name for name, variable in self.variables.items()}
-        owners = {id(v): names[id(paths.backing(v))] for v in self._built.weights.values()}
+        owners = {id(v): names[id(paths.backing(v))] for v in self._program.weights.values()}
         for variable, target in zip(optimizer.variables, optimizer.targets, strict=True):
             owners[id(variable)] = owners[id(target)] = names[id(paths.backing(variable))]
         for position, variable in enumerate(optimizer.variables):
@@ -74,7 +74,9 @@ class NamedVariables:
                     if optimizer.shards:
                         self._shards[prefix + kind] = optimizer.shards
                 elif kind == "learning_rate":
-                    self._chosen[prefix + kind + _CHOSEN] = slot.numpy()
+                    self._chosen[prefix + kind + _CHOSEN] = self._program.given_rates.get(
+                        id(paths.backing(slot)), slot.numpy()
+                    )
         own = {"nonfinite_streak": optimizer.streak}
         if scaler := optimizer.scaler:
             own |= {"loss_scale": scaler.dynamic_scale, "loss_scale_steps": scaler.step_counter}
@@ -89,7 +91,7 @@ class NamedVariables:
         variable = self.variables[name]
         if name in self._shards:
             return self._shards[name].read(variable, tf.TensorShape(self.shape(name)))
-        if self._built.tracker.is_per_replica(variable):
+        if self._program.tracker.is_per_replica(variable):
             return self._metrics.read(variable)
         value = self._group.parts(variable)[0].read_value()
         with tf.device(
@@ -107,14 +109,14 @@ class NamedVariables:
 
     def frozen(self) -> dict[str, Frozen]:
         """The weights that no update changes, if they are worth storing apart."""
-        built, group = self._built, self._group
-        changed = {id(v) for analysis in built.analyses for v in analysis.written}
+        program, group = self._program, self._group
+        changed = {id(v) for analysis in program.analyses for v in analysis.written}
         changed |= {id(self.variables[weight]) for *_, weight in self._births.values()}
         own = {
             name: variable
             for name, variable in self.variables.items()
             if name.startswith(WEIGHTS) and id(variable) not in changed
-            if variable.dtype.is_numeric and not built.tracker.is_per_replica(variable)
+            if variable.dtype.is_numeric and not program.tracker.is_per_replica(variable)
         }
         if sum(v.shape.num_elements() * v.dtype.size for v in own.values()) < frozen.LEAST_BYTES:
             return {}
@@ -146,7 +148,7 @@ class NamedVariables:
     def refresh_layers(self) -> None:
         """Call it after writing weights."""
         with tf.device(self._group.host):
-            layers.refresh(self._built.task.model)
+            layers.refresh(self._program.task.model)
 
     def restore(self, values: Mapping[str, Any], names: Iterable[str]) -> None:
         """Writes `values` to the variables in `names` that they hold something for.
@@ -181,7 +183,7 @@ class NamedVariables:
 
     def given(self, weights: Sequence[Any] | Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Checks a user's new weights, in the model's order or by path, and names them."""
-        order = list(self._built.weights)
+        order = list(self._program.weights)
         if not isinstance(weights, Mapping):
             if len(weights) != len(order):
                 raise UsageError(

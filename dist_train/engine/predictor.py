@@ -14,12 +14,11 @@ from dist_train.data.pipeline import InputPipeline
 from dist_train.data.sources import as_source
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.engine.metric_state import MetricState
+from dist_train.engine.program import Program
 from dist_train.errors import UsageError
 from dist_train.host import signals
 from dist_train.model import outputs as output_forms
-from dist_train.model import preprocessing
-from dist_train.model.built_task import BuiltTask
-from dist_train.model.supervised import takes_training
+from dist_train.model.objective import takes_training
 
 
 class Predictor:
@@ -29,13 +28,13 @@ class Predictor:
     TPU needs. Their outputs are dropped on the host.
     """
 
-    def __init__(self, built: BuiltTask, metrics: MetricState) -> None:
-        self._built, self._group, self._metrics = built, built.group, metrics
+    def __init__(self, program: Program, metrics: MetricState) -> None:
+        self._program, self._group, self._metrics = program, program.group, metrics
         self._functions: dict[Any, Any] = {}
 
     def stream(self, data: Any, training: InputPipeline) -> Iterator[Any]:
         """Yields nests of arrays. An output whose length varies is an array of arrays."""
-        group, model = self._group, self._built.task.model
+        group, model = self._group, self._program.task.model
         if not callable(model):
             raise UsageError(
                 f"The task's model is a {type(model).__name__}, which cannot be called, so it has "
@@ -59,11 +58,11 @@ class Predictor:
 
     def _open(self, data: Any, training: InputPipeline) -> InputPipeline:
         source, x = as_source(data), keras.utils.unpack_x_y_sample_weight(training.format.spec)[0]
-        if isinstance(x, tuple) and not preprocessing.of(self._built.task.model):
+        if isinstance(x, tuple) and not self._program.preprocesses:
             given = peek(source.open(0, 1), 1, "The data").spec
             if _structure(given) == _structure(x):  # Several inputs, and not inputs and labels.
                 source = source.map(lambda *inputs: (inputs,))
-        pipeline = self._built.open(source, "The data", False)
+        pipeline = self._program.open(source, "The data")
         if pipeline.source.shards > 1:
             raise UsageError(
                 "per_worker data has no order to keep. Give all workers the same data."
@@ -72,15 +71,15 @@ class Predictor:
         return pipeline.arranged(1, self._group.replicas * (1 if whole else training.most_rows))
 
     def _trace(self, pipeline: InputPipeline, spec: Any) -> tuple[Any, list[Any]]:
-        built, group, model = self._built, self._group, self._built.task.model
+        program, group, model = self._program, self._group, self._program.task.model
         forms: list[Any] = []
 
         def forward(batch: ReplicaBatch) -> list[tf.Tensor]:
             leaves = [leaf[0] for leaf in batch.leaves]
             element = pipeline.format.assemble(leaves)
-            with LocalReplicaContext.here(), built.objectives[0].users_code():
+            with LocalReplicaContext.here(), program.objectives[0].users_code():
                 outputs = _call(model, element)
-            built.objectives[0].penalties.take_added()
+            program.objectives[0].penalties.take_added()
             flat = list(map(tf.convert_to_tensor, tf.nest.flatten(outputs)))
             forms.append(tf.nest.map_structure(tf.TensorSpec.from_tensor, outputs))
             lengths = pipeline.format.lengths(leaves)
@@ -96,7 +95,7 @@ class Predictor:
             )
 
         function = tf.function(predict, input_signature=[spec], autograph=False)
-        with built.tracing(), built.tracker.closed(), tf.device(group.host):
+        with program.tracing(), program.tracker.closed(), tf.device(group.host):
             function.get_concrete_function()
         return function, forms
 

@@ -10,9 +10,9 @@ import tensorflow as tf
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
 from dist_train.engine.loop import Loop, ObjectiveStep
-from dist_train.model import tpu_limits
-from dist_train.model.analysis import GraphAnalysis
-from dist_train.model.built_task import BuiltTask
+from dist_train.engine.program import Program
+from dist_train.inspection import tpu_limits
+from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.update.accumulate import Accumulator
 from dist_train.update.apply import Applier, report_only
 from dist_train.update.clock import Clock
@@ -32,13 +32,13 @@ class StepBuilder:
         may_rewrite: Whether Grappler may optimize the loops.
     """
 
-    def __init__(self, built: BuiltTask, optimizers: Sequence[Optimizer]) -> None:
-        self._built = built
+    def __init__(self, program: Program, optimizers: Sequence[Optimizer]) -> None:
+        self._program = program
         self._optimizers = optimizers
         self.may_compile = self.may_rewrite = True
-        self._clock = Clock(built.tracker)
-        self.guard = IndexGuard(built.tracker)
-        self.rollback = StateRollback(built.analyses, built.tracker, built.group)
+        self._clock = Clock(program.tracker)
+        self.guard = IndexGuard(program.tracker)
+        self.rollback = StateRollback(program.analyses, program.tracker, program.group)
 
     def steps(
         self,
@@ -50,14 +50,14 @@ class StepBuilder:
         selects: bool = False,
     ) -> list[ObjectiveStep]:
         """The steps for the update that `reader` holds next, at `position` in its epoch."""
-        built, steps = self._built, []
+        program, steps = self._program, []
         for index, analysis in enumerate(analyses):
             if reader.next_rows is not None:
                 tpu_limits.check_row_counts(analysis, reader.next_rows)
             context = UpdateContext(
-                config=built.config,
-                group=built.group,
-                tracker=built.tracker,
+                config=program.config,
+                group=program.group,
+                tracker=program.tracker,
                 pipeline=pipeline,
                 clock=self._clock,
                 rollback=self.rollback,
@@ -70,7 +70,7 @@ class StepBuilder:
                 rewrites=self.may_rewrite,
                 always_full=pipeline.always_full(position),
                 row_counts=reader.next_rows,
-                selects=selects or built.group.policy.runs_ahead,
+                selects=selects or program.group.policy.runs_ahead,
             )
             packer = GradientPacker(context)
             apply: Any = functools.partial(report_only, context, packer)
@@ -82,9 +82,9 @@ class StepBuilder:
 
     def dry_update(self, pipeline: InputPipeline, jit: bool) -> None:
         """Computes the first update whole, with its reduce and its optimizer, and drops it."""
-        reader, built = pipeline.reader(), self._built
-        selects = not built.group.policy.static_shapes  # A skipped branch would try no memory.
-        loop = Loop(self.steps(pipeline, reader, built.analyses, jit, selects=selects), reader)
+        reader, program = pipeline.reader(), self._program
+        selects = not program.group.policy.static_shapes  # A skipped branch would try no memory.
+        loop = Loop(self.steps(pipeline, reader, program.analyses, jit, selects=selects), reader)
         try:
             loop.run(reader, 0, 1, has_effect=False)
         finally:
@@ -92,8 +92,8 @@ class StepBuilder:
 
     def dry_accumulation(self, pipeline: InputPipeline, jit: bool) -> Callable[[], None]:
         """Returns a function that only accumulates the first update, and drops the sums."""
-        group, reader = self._built.group, pipeline.reader()
-        steps = self.steps(pipeline, reader, self._built.analyses, jit)
+        group, reader = self._program.group, pipeline.reader()
+        steps = self.steps(pipeline, reader, self._program.analyses, jit)
         batch = pipeline.take(reader.iterator).batch
 
         @tf.function(autograph=False)

@@ -15,9 +15,13 @@ from dist_train.training import lock
 
 
 class Calls:
-    """Numbers the calls, and holds the lock and the status of the folder around their runs."""
+    """Numbers the calls, and holds the lock and the status of the folder around their runs.
 
-    def __init__(self, config: Config, group: WorkerGroup) -> None:
+    Args:
+        group: The workers. A lone process need not have chosen its devices yet.
+    """
+
+    def __init__(self, config: Config, group: WorkerGroup | None) -> None:
         self.count = 0
         self._workdir = Workdir(config.workdir) if config.workdir else None
         self._allows_changes, self._group = config.allow_changes, group
@@ -40,7 +44,10 @@ class Calls:
                     files.write_json(workdir / "program.json", {"format": FORMAT})
                 stack.enter_context(workdir.running(signals.stop_requested.set))
 
-            lock.on_chief(begin, self._group)
+            if self._group:
+                lock.on_chief(begin, self._group)
+            else:
+                begin()
             self._is_held, workdir.status = True, {}
             try:
                 yield

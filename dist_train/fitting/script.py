@@ -6,7 +6,7 @@ import runpy
 import shutil
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -15,25 +15,19 @@ from dist_train.compat import keras_training
 from dist_train.config import Config
 from dist_train.fitting import call
 from dist_train.fitting.scope import Scope
-from dist_train.host import console
+from dist_train.host import console, hardware
 from dist_train.storage import files
 
 
 def run(script: str, arguments: Sequence[str], config: Config) -> None:
     """Runs a script as `python script arguments` would, with `Model.fit` routed to ours."""
-    scope = Scope(config, None)
-    # Every worker, and every rerun, must split and shuffle its data alike.
-    keras.utils.set_random_seed(config.seed)
     before = sys.argv, list(sys.path)
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
     try:
-        with (
-            scope.calls.held(),
-            scope.entered(),
-            keras_training.routing_fit(call.in_place_of_keras),
-            _saving_apart() if scope.group.size > 1 else contextlib.nullcontext(),
-        ):
+        with routed(config) as scope:
+            # Every worker, and every rerun, must split and shuffle its data alike.
+            keras.utils.set_random_seed(config.seed)
             try:
                 runpy.run_path(script, run_name="__main__")
             except SystemExit as ending:  # As from absl's app.run.
@@ -41,8 +35,24 @@ def run(script: str, arguments: Sequence[str], config: Config) -> None:
                     raise
     finally:
         sys.argv, sys.path[:] = before
-    if not scope.calls.count and scope.group.is_chief:
-        console.warn(f"{script} never called Model.fit, so nothing in it was distributed or saved")
+    if not scope.calls.count and not hardware.worker_index():
+        console.warn(
+            f"{script} never called Model.fit, so it ran on one device and no checkpoint was "
+            "saved. To distribute a loop of your own, describe its loss with dist_train.Objective"
+        )
+
+
+@contextlib.contextmanager
+def routed(config: Config) -> Iterator[Scope]:
+    """The time in which this thread's calls of `Model.fit` are ours."""
+    scope = Scope(config)
+    with (
+        scope.calls.held(),
+        scope.entered(),
+        keras_training.routing_fit(call.in_place_of_keras),
+        _saving_apart() if hardware.worker_count() > 1 else contextlib.nullcontext(),
+    ):
+        yield scope
 
 
 def _saving_apart() -> contextlib.ExitStack:

@@ -37,7 +37,7 @@ def differentiate(
 def _by_divisor(found: Mapping[str, Term]) -> list[list[str]]:
     names: dict[Any, list[str]] = {}
     for name, term in found.items():
-        if term.divisor is not None and not name.startswith(terms.LOG):
+        if term.divisor is not None and term.role is not terms.Role.LOG:
             names.setdefault(term.divisor, []).append(name)
     return list(names.values())
 

@@ -4,20 +4,9 @@ from typing import Any
 
 import keras
 
-from dist_train.errors import UsageError
 from dist_train.model import paths
 
 _OF_FIT = ("built", "compiled", "steps_per_execution", "stop_evaluating", "stop_training")
-
-
-def refuse_state_per_row(model: Any) -> None:
-    for path, layer in paths.layers(model).items():
-        if isinstance(layer, keras.layers.RNN) and layer.stateful:
-            raise UsageError(
-                f"The layer {path or layer.name} is stateful: it keeps a state for each row of a "
-                "batch, so the batch cannot be cut. Train on one replica with "
-                "accumulation_steps=1, or put whole sequences in the data and drop stateful=True."
-            )
 
 
 def batch_norms(model: Any) -> dict[str, keras.Layer]:
@@ -44,15 +33,18 @@ def refresh(model: Any) -> None:
             layer.finalize_state()
 
 
+def trainable_facts(model: object) -> dict[str, object]:
+    return {f"{path}.trainable": v.trainable for path, v in paths.weights(model).items()}
+
+
 def traced_facts(task: Any, everything: bool) -> dict[str, Any]:
     """The Python values that tracing turns into constants, by name.
 
     Args:
         everything: Whether the loop has been traced. Before that, only `trainable` is fixed.
     """
-    parts = list(paths.walk(task.model))
-    facts = {f"{path}.trainable": v.trainable for path, v in parts if paths.is_variable(v)}
-    owners: dict[str, Any] = {p or "model": v for p, v in parts if isinstance(v, keras.Layer)}
+    facts = trainable_facts(task.model)
+    owners = {path or "model": layer for path, layer in paths.layers(task.model).items()}
     owners |= {"optimizer": task.optimizer, "loss": task.loss}
     owners |= {f"optimizer {n}": each.optimizer for n, each in enumerate(task.objectives)}
     for path, owner in owners.items() if everything else ():

@@ -1,25 +1,36 @@
 """An objective bound to its model: the terms of a micro-batch, and their gradients."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import keras
 import tensorflow as tf
 
 from dist_train.compat import draws, internals, keras_passes
+from dist_train.compat import variables as lending
 from dist_train.errors import UsageError
 from dist_train.model import outputs as output_forms
 from dist_train.model import paths, terms
 from dist_train.model.gradients import PassResult, differentiate
 from dist_train.model.penalties import Penalties
-from dist_train.model.supervised import Supervised, takes_training
-from dist_train.model.terms import Term
+from dist_train.model.terms import Role, Term
 from dist_train.model.whole_loss import Pull, pulled_terms
-from dist_train.task import Objective, Task
+from dist_train.task import Objective
 
-if TYPE_CHECKING:
-    from dist_train.model.compiled.logs import Logs
+
+class BatchLogs(Protocol):
+    """The logs that are given each term's value on the whole batch, once in each update."""
+
+    def record(
+        self,
+        training: bool,
+        values: Mapping[str, tf.Tensor],
+        examples: tf.Tensor,
+        full: int,
+        is_real: tf.Tensor,
+    ) -> None: ...
 
 
 class LossAdapter(Protocol):
@@ -27,10 +38,14 @@ class LossAdapter(Protocol):
 
     Attributes:
         splits: Whether the model runs in `forward`, apart from the loss.
+        kinds: How each scalar term adds up, as `terms.read` takes it.
+        reads_training: Whether the user's own functions are told if this is training.
     """
 
     metrics: dict[str, keras.Metric]
+    kinds: dict[str, str]
     splits: bool
+    reads_training: bool
 
     def forward(self, batch: Any, training: bool) -> Any: ...
 
@@ -42,7 +57,10 @@ class FunctionLoss:
 
     def __init__(self, definition: Objective) -> None:
         self.metrics = {metric.name: metric for metric in definition.metrics}
+        self.kinds: dict[str, str] = {}
         self.splits = definition.forward is not None
+        functions = filter(None, (definition.forward, definition.loss))
+        self.reads_training = any(map(takes_training, functions))
         self._forward = _with_training(definition.forward or (lambda batch: ()))
         self._loss = _with_training(definition.loss)
 
@@ -65,24 +83,34 @@ class BoundObjective:
     """
 
     # A compiled model's objectives differ in these.
-    logs: "Logs | None" = None
+    logs: BatchLogs | None = None
     holds_penalties = False  # Whether the loss is whole as it is, so that nothing is added.
     draws_again = False  # Whether it must draw what the first objective drew.
     put_back: frozenset[int] = frozenset()  # The variables that it writes and restores, by `id`.
     writes_stay = False  # Whether all of its writes are left as they are, with no reduce.
     trains = True
-    unless_a_mean: str | None = None  # The refusal of a loss that does not add up.
+    how_to_gather = (  # The advice for a loss that does not add up, and cannot be gathered.
+        "Return a value per example or token, or (values, weights). For a loss that compares "
+        "examples, run the model in the Objective's forward function"
+    )
 
-    def __init__(self, definition: Objective, name: str, model: Any, seed_generator: Any) -> None:
+    def __init__(
+        self,
+        definition: Objective,
+        name: str,
+        model: Any,
+        seed_generator: keras.random.SeedGenerator,
+        loss: LossAdapter | None = None,
+    ) -> None:
         self.name = name
         self.definition = definition
         self.whole = self.weighs = self.is_plain = False
-        self.kinds: dict[str, str] = {}
+        self.loss = loss or FunctionLoss(definition)
+        self.kinds = self.loss.kinds
+        self._roles: dict[str, Role] = {}
         self.parts = [model, definition.variables]
         self.penalties = Penalties(self.parts)
         self._seed_generator = seed_generator
-        loss = definition.loss
-        self.loss: LossAdapter = loss if isinstance(loss, Supervised) else FunctionLoss(definition)
 
     @property
     def variables(self) -> list[Any]:
@@ -109,6 +137,15 @@ class BoundObjective:
         finally:
             self.is_plain = False
 
+    @contextlib.contextmanager
+    def on_whole_batch(self) -> Iterator[None]:
+        """Sets `whole` for a trial."""
+        before, self.whole = self.whole, True
+        try:
+            yield
+        finally:
+            self.whole = before
+
     def forward(self, batch: Any, training: bool) -> Any:
         self.penalties.take_added()
         with self.users_code():
@@ -125,7 +162,9 @@ class BoundObjective:
             result = self.result(batch, outputs, training)
             found = terms.read(result, batch, rows, self.kinds, self.weighs)
             totals += [term.total for term in found.values()]
-        return found | self._added(rows)
+        found |= self._added(rows)
+        self._roles |= {name: term.role for name, term in found.items()}
+        return found
 
     def run(
         self,
@@ -158,7 +197,7 @@ class BoundObjective:
                     "micro-batch at a time. Leave them out: they are added for you."
                 )
             with tape:
-                found = pulled_terms(flat, slopes, shares, watched, rows) | found
+                found = pulled_terms(flat, slopes, shares, self._roles, watched, rows) | found
         return differentiate(tape, found, watched, scale, divisors)
 
     def penalty(self, training: bool) -> tf.Tensor:
@@ -171,7 +210,10 @@ class BoundObjective:
             return {}
         for name, loss in added.items():
             self.kinds.setdefault(name, terms.kind_of_sum(loss, rows))
-        sums = {name: terms.Weighted(tf.reduce_sum(loss)) for name, loss in added.items()}
+        sums = {
+            name: terms.Weighted(tf.reduce_sum(loss), role=Role.PENALTY)
+            for name, loss in added.items()
+        }
         return terms.read(sums, None, rows, self.kinds, False)
 
     @contextlib.contextmanager
@@ -180,6 +222,7 @@ class BoundObjective:
         with contextlib.ExitStack() as stack:
             stack.enter_context(internals.default_seed_generator(self._seed_generator))
             stack.enter_context(keras_passes.one_replica())
+            stack.enter_context(lending.on_own_copies())
             if self.is_plain:
                 stack.enter_context(draws.made_constant())
                 stack.enter_context(keras_passes.frozen_statistics())
@@ -195,18 +238,5 @@ def _with_training(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda _, *arguments: converted(*arguments)
 
 
-def bind_objectives(task: Task, seed_generator: Any) -> list[BoundObjective]:
-    objectives = list(task.objectives)
-    if objectives and task.metrics:
-        raise UsageError("With objectives, give each Objective the metrics that its loss updates.")
-    if not objectives:
-        objectives = [Objective(task.model, task.optimizer, Supervised(task))]
-    names = [objective.name or f"objective_{n}" for n, objective in enumerate(objectives)]
-    if len(set(names)) < len(names):
-        raise UsageError(f"Objectives need different names, not {names}.")
-    if len({id(objective.optimizer) for objective in objectives}) < len(objectives):
-        raise UsageError("Two objectives share an optimizer. Give each its own.")
-    return [
-        BoundObjective(o, name, task.model, seed_generator)
-        for o, name in zip(objectives, names, strict=True)
-    ]
+def takes_training(function: Callable[..., object]) -> bool:
+    return isinstance(function, keras.Layer) or "training" in inspect.signature(function).parameters

@@ -1,5 +1,6 @@
 """Turns what a loss function returns into sums, which add exactly across any split of a batch."""
 
+import enum
 import functools
 import math
 from collections.abc import Hashable, Mapping
@@ -13,9 +14,14 @@ from dist_train.errors import UsageError
 PER_EXAMPLE = "per example"
 # How a scalar's values on the parts of a batch make up its value on the whole.
 MEAN, SUM = "mean", "sum"
-LOG = (
-    "(log) "  # Starts the name of a term that is added up to be shown, and is no part of the loss.
-)
+
+
+class Role(enum.Enum):
+    """What a term is for."""
+
+    LOSS = enum.auto()  # It is minimised, and its weight tells whether a batch had examples.
+    PENALTY = enum.auto()  # It is minimised too, as what `add_loss` was given is.
+    LOG = enum.auto()  # It is only added up to be shown.
 
 
 class Weighted(NamedTuple):
@@ -24,6 +30,7 @@ class Weighted(NamedTuple):
     values: Any
     weights: Any = None
     factor: Any = 1.0
+    role: Role = Role.LOSS
 
 
 class Term(NamedTuple):
@@ -40,6 +47,17 @@ class Term(NamedTuple):
     weight: tf.Tensor
     divisor: Hashable
     values: Any = None
+    role: Role = Role.LOSS
+
+
+def log_term(metric: str, rank: int) -> str:
+    """Names the term behind a metric's value. `rank` counts the metric's earlier values."""
+    return f"(log) {metric}" + (f" ({rank + 1})" if rank else "")
+
+
+def logged_name(term: str) -> str:
+    """The inverse of `log_term`, for messages."""
+    return term.removeprefix("(log) ").split(" (")[0]
 
 
 def example_weights(batch: Any) -> Any:
@@ -54,6 +72,15 @@ def combine(rank: int, weights: Any, *masks: Any) -> Any:
         return next(iter(factors), None)
     most = max(factor.shape.rank for factor in factors)
     return functools.reduce(tf.multiply, [_extend(tf.cast(f, tf.float32), most) for f in factors])
+
+
+def weighted_sum(values: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
+    if weights is not None:
+        while weights.shape.rank > values.shape.rank:
+            weights = weights[..., 0]
+        spread = _extend(tf.cast(weights, values.dtype), values.shape.rank)
+        values = tf.math.multiply_no_nan(values, spread)
+    return tf.reduce_sum(values)
 
 
 def read(
@@ -87,7 +114,7 @@ def read(
             term = _scalar(name, values, weighted.weights, rows, kinds.get(name))
         else:
             term = _mean(name, values, weighted.weights, rows)
-        terms[name] = term._replace(values=values)
+        terms[name] = term._replace(values=values, role=weighted.role)
     return terms
 
 

@@ -1,4 +1,4 @@
-"""Creates a task's variables under the strategy's scope, and records them."""
+"""Creates or borrows a run's variables, and records how the copies of each are merged."""
 
 import contextlib
 import weakref
@@ -9,12 +9,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import internals
+from dist_train.compat import collectives, internals, variables
 from dist_train.config import Config
+from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
-from dist_train.model import lasting, paths
+from dist_train.model import paths
+from dist_train.model.loan import Loan
 
+_DECLARED = {
+    tf.VariableAggregation.MEAN: "average",
+    tf.VariableAggregation.ONLY_FIRST_REPLICA: "first",
+}
 _claimed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
@@ -27,19 +33,21 @@ class VariableTracker:
         seed_generator: What unseeded `keras.random` calls draw from.
         merges: By `id`, how a variable's changes on parts of a batch make up its change on the
             whole: `sum`, `mean`, `max` or `min`. With `first`, one replica sees every example.
+        loan: Holds the variables of a script's model. A task's own are made on the replicas.
     """
 
-    def __init__(self, config: Config, group: WorkerGroup, seeds_globals: bool = True) -> None:
-        self._precision: Any = config.precision
-        self.group = group
+    def __init__(self, config: Config, group: WorkerGroup, loan: Loan | None = None) -> None:
+        self._precision = keras.config.dtype_policy()
+        if config.precision != "float32" and not loan:
+            self._precision = config.precision
+        self.group, self.loan = group, loan
         self.merges: dict[int, str] = {}
         self._of_metrics: set[int] = set()
         self._first_values: dict[int, tf.Tensor] | None = None
         self.made: list[tf.Variable] = []
         self.seeds: list[tuple[tf.Variable, int]] = []
         self.seed_generator: Any = None
-        self._scope: Any = None
-        if seeds_globals:
+        if not loan:
             keras.utils.set_random_seed(config.seed)
         with self.open():
             self.seed_generator = keras.random.SeedGenerator(config.seed % 2**31)
@@ -99,12 +107,6 @@ class VariableTracker:
     def note_metric(self, variables: Iterable[tf.Variable]) -> None:
         self._of_metrics.update(map(id, variables))
 
-    def share(self, scope: Any) -> None:
-        """Takes in the variables that outlive runs, and makes new ones so that they can too."""
-        self._scope = scope
-        for variable, facts in lasting.on(self.group):
-            self._take(variable, facts)
-
     def keep_seeds(self, model: Any, stored: list[int]) -> list[int]:
         """What tells a model's random layers apart. It becomes `stored`, if that fits."""
         own = {id(paths.backing(variable)) for variable in model.variables}
@@ -113,54 +115,125 @@ class VariableTracker:
             self.seeds[position] = self.seeds[position][0], seed
         return [self.seeds[position][1] for position in positions]
 
-    def adopt(self, variables: Iterable[Any]) -> None:
-        """Takes in variables that were made before the task function ran, where that can work."""
-        own = {id(variable) for variable in self.made} | {id(seed) for seed, _ in self.seeds}
-        for variable in variables:
-            if id(paths.backing(variable)) in own:
-                continue
-            if self.group.replicas > 1:
+    def adopt(self, found: Iterable[keras.Variable | tf.Variable]) -> bool:
+        """Takes in variables that were made before the run. Returns whether any was new."""
+        known = self._known()
+        new = {id(v): v for v in map(paths.backing, found) if id(v) not in known}
+        for variable in sorted(new.values(), key=variables.birth):
+            if self.group.replicas > 1 and not self.loan:
                 raise UsageError(
-                    f"The variable {getattr(variable, 'path', variable.name)} was made outside "
+                    f"The variable {variable.name.partition(':')[0]} was made outside "
                     "the task function, so the replicas have no copies of it. Create the model, "
                     "the optimizer and the metrics inside the function."
                 )
-            backing = paths.backing(variable)
-            asked = {"name": variable.name, "synchronization": backing.synchronization}
-            self._take(backing, lasting.facts_of(backing, asked, self.group))
+            self._take(variable, variable.synchronization, variable.aggregation)
+        if self.loan:  # Checkpoints number the variables that have no path in this order.
+            self.made.sort(key=self.loan.birth)
+        return bool(new)
 
-    def remember_values(self) -> None:
-        """Makes the variables' present values the ones that `restore` goes back to."""
-        self._first_values = {id(v): self.group.parts(v)[0].read_value() for v in self.made}
+    @contextlib.contextmanager
+    def borrowing_what_is_used(self) -> Iterator[None]:
+        """Borrows the script's other variables that the block uses, with their writes undone."""
+        known, began = self._known(), variables.clock()
+        used: list[tuple[tf.Variable, tf.Tensor]] = []
 
-    def restore(self, variables: Iterable[tf.Variable]) -> None:
-        """Undoes what the call that built the model did to `variables`, and forgets the rest."""
-        values, self._first_values = self._first_values or {}, None
-        for variable in variables:
-            for part in self.group.parts(variable):
-                part.assign(values[id(variable)])
+        def on_use(variable: tf.Variable) -> None:
+            if id(variable) not in known:
+                known.add(id(variable))
+                if variables.stands_alone(variable) and variables.birth(variable) < began:
+                    with tf.init_scope():
+                        used.append((variable, variable.read_value()))
 
-    def _create(self, create: Any, **options: Any) -> tf.Variable:
-        variable, facts = lasting.create(create, options, self.group, self._scope)
+        try:
+            with variables.watching(on_use) if self.loan else contextlib.nullcontext():
+                yield
+        finally:
+            for variable, value in used:
+                variable.assign(value)
+        self.adopt(variable for variable, _ in used)
+
+    @contextlib.contextmanager
+    def trying(self) -> Iterator[list[tf.Variable]]:
+        """Undoes the block's writes to the variables that it lists, or to all if it fails."""
+        values = self._first_values = {id(v): self._first(v).read_value() for v in self.made}
+        written: list[tf.Variable] = []
+        known, undone = self._known(), self.made
+        try:
+            yield written
+            undone = written
+        finally:
+            self._first_values = None
+            self.copy_to_all(v for v in self.made if id(v) not in known)  # `build` may assign.
+            for variable in undone:
+                for part in self.group.parts(variable):
+                    part.assign(values[id(variable)])
+
+    @contextlib.contextmanager
+    def eagerly(self, device: str) -> Iterator[None]:
+        """Runs code on the first replica's variables."""
+        local = LocalReplicaContext(self.group.strategy, self.group.first_replica)
+        with self.open(), local, tf.device(device):
+            yield
+
+    def copy_to_all(self, found: Iterable[tf.Variable]) -> None:
+        """Gives every replica the first one's values."""
+        for first, *others in map(self.group.parts, found):
+            for other in others:
+                other.assign(first)
+
+    def _first(self, variable: tf.Variable) -> tf.Variable:
+        return self.group.parts(variable)[0]
+
+    def _known(self) -> set[int]:
+        return {id(v) for v in self.made} | {id(state) for state, _ in self.seeds}
+
+    def _create(self, create: variables.Creator, **options: Any) -> tf.Variable:
+        asked = options.get("synchronization"), options.get("aggregation")
+        if callable(options.get("initial_value")):
+            # Each kind of device draws other numbers from a seed, so the host draws for all.
+            with tf.init_scope(), tf.device(self.group.host):
+                options["initial_value"] = options["initial_value"]()
+        if self.loan:
+            with tf.init_scope(), tf.device(self.group.script_device):
+                variable = self.loan.create(create, options)
+        else:
+            if asked[0] != tf.VariableSynchronization.ON_READ:
+                # A write then stays on its replica. The update's one reduce reconciles them.
+                options["aggregation"] = tf.VariableAggregation.NONE
+            variable = create(**options)
+            collectives.make_a_number(variable)
         with tf.init_scope():
-            self._take(variable, facts)
+            self._take(variable, *asked)
         return variable
 
-    def _take(self, variable: tf.Variable, facts: lasting.Facts) -> None:
-        if facts.seed is not None:
-            self.seeds.append((variable, facts.seed))
+    def _take(
+        self,
+        variable: tf.Variable,
+        synchronization: tf.VariableSynchronization,
+        aggregation: tf.VariableAggregation,
+    ) -> None:
+        name = variable.name.partition(":")[0].rpartition("/")[2]
+        is_seed = name in internals.SEED_STATE_NAMES
+        if self.loan:  # A run draws from its own seed, and leaves the script's draws as they were.
+            self.loan.lend(variable, keeps_value=is_seed)
+        first = self._first(variable)
+        if is_seed:
+            self.seeds.append((variable, int(np.ravel(first.read_value())[0])))
             return
         self.made.append(variable)
-        self.note_metric([variable] * facts.per_replica)
-        if facts.merge:
-            self.merges[id(variable)] = facts.merge
+        is_per_replica = synchronization == tf.VariableSynchronization.ON_READ
+        if is_per_replica:
+            self.note_metric([variable])
+        if aggregation == tf.VariableAggregation.SUM:
+            self.merges[id(variable)] = "sum"
+        elif is_per_replica and aggregation in _DECLARED:
+            self.merges[id(variable)] = _DECLARED[aggregation]
         if self._first_values is not None:
-            self._first_values[id(variable)] = self.group.parts(variable)[0].read_value()
+            self._first_values[id(variable)] = first.read_value()
 
 
-def claim(parts: Iterable[tuple[str, Any]]) -> None:
-    """Marks a task's parts as taken, and refuses one that an earlier run has."""
-    parts = list(parts)
+def check_unclaimed(parts: Iterable[tuple[str, object]]) -> None:
+    """Refuses a task's model, optimizer or metric that an earlier run has."""
     for kind, part in parts:
         if _claimed.get(id(part)) is part:
             raise UsageError(
@@ -168,4 +241,7 @@ def claim(parts: Iterable[tuple[str, Any]]) -> None:
                 "tied to that run. Create it inside the task function, so that every call makes "
                 "a new one. To carry weights over, use runner.rebuild() or Config(init_from=...)."
             )
+
+
+def claim(parts: Iterable[tuple[str, object]]) -> None:
     _claimed.update({id(part): part for _, part in parts})

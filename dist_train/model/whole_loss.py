@@ -1,17 +1,14 @@
 """A loss on the outputs of a whole batch, and each micro-batch's part of its gradient."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from dist_train.model import outputs as output_forms
 from dist_train.model import paths, terms
 from dist_train.model.outputs import OutputForm
-from dist_train.model.terms import Term
-
-if TYPE_CHECKING:
-    from dist_train.model.objective import BoundObjective
+from dist_train.model.terms import Role, Term
 
 _PULLED = "(pulled)"  # A term whose value is 0, and whose gradient is a whole-batch loss's.
 
@@ -35,7 +32,7 @@ Pull = Callable[[list[tf.Tensor], OutputForm], tuple[Sequence[tf.Tensor], Shares
 
 
 def score(
-    objective: "BoundObjective",
+    loss: Callable[..., dict[str, Term]],
     batch: Any,
     flat: Sequence[tf.Tensor],
     form: OutputForm,
@@ -50,13 +47,13 @@ def score(
     floats = [output for output in flat if output.dtype.is_floating and watched]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch([*floats, *watched])
-        found = objective.score(batch, form.rebuild(flat), training, rows)
+        found = loss(batch, form.rebuild(flat), training, rows)
         means = [
             term.total if term.divisor == terms.SUM else tf.math.divide_no_nan(*term[:2])
             for term in found.values()
         ]
-        loss = tf.add_n([tf.zeros([]), *(tf.cast(mean, tf.float32) for mean in means)]) * scale
-    slopes, gradients = tape.gradient(loss, [floats, watched]) if watched else ([], [])
+        total = tf.add_n([tf.zeros([]), *(tf.cast(mean, tf.float32) for mean in means)]) * scale
+    slopes, gradients = tape.gradient(total, [floats, watched]) if watched else ([], [])
 
     def per_example(term: Term) -> tuple[tf.Tensor, tf.Tensor]:
         total, weight = (tf.cast(part, tf.float32) for part in term[:2])
@@ -76,7 +73,12 @@ def score(
 
 
 def pulled_terms(
-    flat: Sequence[tf.Tensor], slopes: Sequence[Any], shares: Shares, watched: Any, rows: Any
+    flat: Sequence[tf.Tensor],
+    slopes: Sequence[Any],
+    shares: Shares,
+    roles: Mapping[str, Role],
+    watched: Any,
+    rows: Any,
 ) -> dict[str, Term]:
     """A micro-batch's part of a whole-batch loss."""
     count = tf.cast(rows, tf.float32)
@@ -85,5 +87,12 @@ def pulled_terms(
     pairs += [(watched[n], g * tf.cast(count, g.dtype)) for n, g in shares.gradients.items()]
     products = (tf.reduce_sum(tf.cast(value, slope.dtype) * slope) for value, slope in pairs)
     pulled = tf.add_n([tf.zeros([]), *(tf.cast(product, tf.float32) for product in products)])
-    found = {name: Term(t * count, w * count, None) for name, (t, w) in shares.terms.items()}
-    return found | {_PULLED: Term(pulled - tf.stop_gradient(pulled), count, terms.PER_EXAMPLE)}
+    found = {
+        name: Term(t * count, w * count, None, role=roles[name])
+        for name, (t, w) in shares.terms.items()
+    }
+    return found | {
+        _PULLED: Term(
+            pulled - tf.stop_gradient(pulled), count, terms.PER_EXAMPLE, role=Role.PENALTY
+        )
+    }

@@ -113,24 +113,3 @@ class Task:
             raise UsageError("A Task's objectives are a list of dist_train.Objective.")
         if not isinstance(self.hooks, Sequence) or not all(map(callable, self.hooks)):
             raise UsageError("A Task's hooks are a list of callables that take (runner, event).")
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class FitCall(Task):
-    """The task of one call of `dist_train.fit`, with those of its arguments that no task has.
-
-    Attributes:
-        scope: Where its model was made. The model outlives the run.
-        joins: The optimizer's `gradient_accumulation_steps`.
-    """
-
-    scope: Any
-    joins: int = 1
-    verbose: int | str = 0
-    initial_epoch: int = 0
-    validation_freq: int | list[int] = 1
-
-
-def makes_a_fit_call(function: Any) -> bool:
-    """Whether a task function is `dist_train.fit`'s, which matters before it is called."""
-    return getattr(function, "__annotations__", {}).get("return") is FitCall

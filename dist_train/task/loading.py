@@ -89,11 +89,11 @@ def reference(task: str | TaskFunction) -> str:
     return f"{os.path.abspath(path) if path and by_file else module}:{name}"
 
 
-def source_file(function: TaskFunction, module: str | None = None) -> str | None:
-    """The file of a task function's module, or of `module`."""
+def source_file(function: TaskFunction) -> str | None:
+    """The file of a task function's module."""
     while isinstance(function, functools.partial):
         function = function.func
-    return getattr(sys.modules.get(module or function.__module__), "__file__", None)
+    return getattr(sys.modules.get(function.__module__), "__file__", None)
 
 
 def is_plain(task: str | TaskFunction) -> bool:

@@ -11,11 +11,11 @@ import tensorflow as tf
 
 from dist_train import hooks
 from dist_train.engine import caveats
+from dist_train.engine.engine import Engine
 from dist_train.errors import DivergedError, Error, Interrupted, StorageError
 from dist_train.host import console, signals
 from dist_train.storage.progress import Window
 from dist_train.storage.records import finite
-from dist_train.task import FitCall
 from dist_train.training.display import Display, Meter
 from dist_train.training.run_files import RunFiles
 from dist_train.training.run_state import RunState
@@ -47,8 +47,8 @@ class Controller:
         self._in_step = run.group.size == 1  # Whether every worker knows of a failure.
         self._last_step = run.last_step(schedule)
         quiet = run.config.quiet or not run.group.is_chief
-        has_own = isinstance(run.engine.built.task, FitCall)  # Keras's progress bar.
-        self._display = Display(self._cursor.step, self._last_step, quiet, not has_own)
+        has_bar = not run.listener.shows_progress
+        self._display = Display(self._cursor.step, self._last_step, quiet, has_bar)
 
     def train(self, runner: Any) -> list[dict[str, Any]]:
         files = self._files
@@ -57,21 +57,21 @@ class Controller:
         with (
             signals.deferred(),
             contextlib.closing(self._display),
-            files.running(self._run),
+            files.running(self._run.description),
         ):
             try:
                 self._loop(runner)
             except Exception as error:
                 self._keep_what_is_whole(error)
                 raise
-            files.record_notices(self._run)
+            files.record_notices(self._run.notices, self._cursor.step)
             if self._schedule.is_complete(self._progress):
                 self._conclude()
         return self._history
 
     def log(self, runner: Any) -> None:
         """Records `logged`, where a program has called `runner.log` between calls of `train`."""
-        with contextlib.closing(self._display), self._files.running(self._run):
+        with contextlib.closing(self._display), self._files.running(self._run.description):
             self._record_logged(runner)
             self._save()
             self._files.saver.finish()
@@ -91,9 +91,9 @@ class Controller:
                 progress.pending = closing
                 continue
             if over and self._schedule.is_complete(progress):
-                self._unsaved |= self._with_callbacks(self._run.callbacks.end)
+                self._unsaved |= self._with_listener(self._run.listener.end)
             if self._unsaved and (over or asked or overdue or self.save_soon):
-                self._save()
+                self._save_if_resumable(over)
             if over or asked:
                 break
             self._advance()
@@ -106,18 +106,22 @@ class Controller:
 
     def _advance(self) -> None:
         """One call of the compiled loop."""
-        engine, cursor, progress = self._run.engine, self._cursor, self._progress
+        cursor, progress, listener = self._cursor, self._progress, self._run.listener
+        progress.stopped_under = None
+        self._together(listener.begin)
+        if self._schedule.is_over(progress):
+            return  # A callback has restored a later epoch.
+        most = self._together(listener.before_updates)  # `fit` stops only after a batch.
+        engine = self._current_engine()
         self._run.prepare(engine, self._schedule)
         warm = engine.is_warm  # A loop's first call is mostly compilation, and is not timed.
         if not warm:
             self._announce()
-        self._files.record_notices(self._run)
-        progress.stopped_under = None
+        self._files.record_notices(self._run.notices, self._cursor.step)
         self._files.profiler.switch(self._schedule.is_profiling(cursor.step))
-        due_in, callbacks = self._schedule.updates_to_next_event(progress), self._run.callbacks
-        count = min(engine.updates_per_call(), due_in)
-        count = min(self._with_callbacks(callbacks.before_updates, count), due_in)
-        count = 1 if progress.stopped_under else count  # `fit` looks only after a batch.
+        count = min(
+            most or engine.updates_per_call(), self._schedule.updates_to_next_event(progress)
+        )
 
         began, self._unsaved = time.perf_counter(), True
         stats = engine.advance(cursor, count, progress.window)
@@ -126,8 +130,8 @@ class Controller:
         signals.note_progress()
         self.save_soon = self._schedule.save_is_due(cursor.step)
         try:
-            overflowed = bool(stats.skipped) and not engine.scales_loss
-            self._with_callbacks(callbacks.after_updates, overflowed)
+            ends_epoch = bool(stats.ended) or self._schedule.cuts_epoch(progress)
+            self._with_listener(listener.after_updates, stats, ends_epoch)
         finally:
             if ended := bool(stats.ended) or self._schedule.cuts_epoch(progress):
                 progress.end_epoch(bool(stats.ended))
@@ -146,6 +150,11 @@ class Controller:
         self._files.set_status(step=cursor.step, loss=finite(loss))
         self._display.advance(cursor.step, loss, stats.examples / seconds, stats.updates / seconds)
 
+    def _current_engine(self) -> Engine:
+        if self._run.listener.has_changed_model:
+            self._run.follow_changed_model()
+        return self._run.engine
+
     def _raise_events(self, runner: Any) -> None:
         """Works through the pending events. A signal during an evaluation leaves it pending."""
         run, progress, cursor = self._run, self._progress, self._cursor
@@ -155,13 +164,15 @@ class Controller:
             if kind == "train":
                 values = self._record_training()
             elif kind == "eval":
-                score = functools.partial(run.engine.evaluate, None, self._anyone_asks_to_stop)
-                scores = run.callbacks.evaluate(score)
+                score = functools.partial(
+                    self._current_engine().evaluate, None, self._anyone_asks_to_stop
+                )
+                scores = run.listener.evaluate(score)
                 if scores is None:
                     return
                 values, progress.evaluated_at = self._record("eval", scores), cursor.step
             else:
-                self._with_callbacks(run.callbacks.end_epoch)
+                self._with_listener(run.listener.end_epoch)
             progress.pending.pop(0)
             self._unsaved = True
             if run.hooks.hooks:
@@ -184,9 +195,9 @@ class Controller:
     def _call_hook(self, position: int, runner: Any, event: hooks.Event) -> None:
         hook = self._run.hooks.hooks[position]
         if event.kind in hooks.kinds_of(hook):
-            self._run.notices.remember(self._run.engine)
+            self._run.traced.remember(self._run.engine)
             hook(runner, event)
-            self._run.notices.compare(self._run.engine)
+            self._run.traced.check(self._run.engine)
 
     def _record_logged(self, runner: Any) -> None:
         """The chief's scores count, so that a hook need not compute them on every worker."""
@@ -199,12 +210,12 @@ class Controller:
             if best := self._run.beats_best(scores):
                 self._save(best)
 
-    def _with_callbacks(self, event: Callable[..., Any], *arguments: Any) -> Any:
+    def _with_listener(self, event: Callable[..., Any], *arguments: Any) -> Any:
         """Raises an event of Keras's. If a callback on any worker asks to stop, all do."""
-        if not self._run.engine.built.task.is_compiled:
+        if not self._run.listener.is_active:
             return event(*arguments)
         result = self._together(event, *arguments)
-        if self._group.gather([self._run.callbacks.ask_to_stop]).any():
+        if self._group.gather([self._run.listener.asks_to_stop()]).any():
             self._run.stop("a callback stopped it")
         return result
 
@@ -231,22 +242,36 @@ class Controller:
         futile = isinstance(error, DivergedError | StorageError)
         if self._unsaved and self._cursor.step and self._run.engine.is_whole and not futile:
             try:
-                self._save()
+                self._save_if_resumable(is_over=False)
                 self._files.saver.finish()
             except Exception as second:
                 console.warn(f"step {self._cursor.step} could not be saved: {second}")
 
     def _due(self, epoch_ended: bool) -> list[str]:
-        due = self._schedule.due(self._progress, epoch_ended, self._run.engine.can_evaluate)
-        is_heard = self._run.hooks.hooks or self._run.engine.built.task.is_compiled
+        can_evaluate = self._run.engine.can_evaluate or self._run.listener.evaluates_by_itself
+        due = self._schedule.due(self._progress, epoch_ended, can_evaluate)
+        is_heard = self._run.hooks.hooks or self._run.listener.is_active
         return [kind for kind in due if kind != "epoch" or is_heard]
 
     def _anyone_asks_to_stop(self) -> bool:
-        if self._run.callbacks.watch_evaluations:
+        if self._run.listener.watches_evaluations:
             return False
         return bool(self._group.gather([signals.stop_requested.is_set()]).any())
 
+    def _save_if_resumable(self, is_over: bool) -> None:
+        """A checkpoint that could not be resumed would take the place of one that can."""
+        obstacle = self._run.obstacle_to_resuming() if self._config.workdir else None
+        if is_over or not self._group.gather([bool(obstacle)]).any():
+            self._save()
+        elif obstacle:
+            self._run.notices.warn(
+                f"a checkpoint is passed over, since {obstacle}. A run that is stopped goes back "
+                "to an earlier one"
+            )
+
     def _save(self, best: dict[str, Any] | None = None) -> None:
+        if not self._run.listener.is_restorable:
+            return
         self._run.save(self._files.saver, best)
         self._files.set_status(best=self._progress.best)
         self._unsaved = False
@@ -282,6 +307,5 @@ class Controller:
     def _announce(self) -> None:
         engine = self._run.engine
         self._display.say(engine.describe())
-        for find in (caveats.of_batch_norm, caveats.of_resuming):
-            for text in find(engine.built, engine.pipeline):
-                self._run.notices.warn(text)
+        for text in caveats.of_batch_norm(engine.program, engine.pipeline):
+            self._run.notices.warn(text)

@@ -1,8 +1,7 @@
-"""Tells the user, once each, what a run does differently from what they might expect."""
+"""Tells the user, once each, what a run does that costs time or that they might not expect."""
 
-from dist_train.engine.engine import Engine
+from dist_train.engine.program import Program
 from dist_train.host import console
-from dist_train.model import layers
 
 
 class Notices:
@@ -16,7 +15,6 @@ class Notices:
         self.unrecorded: list[str] = []
         self._is_chief, self._quiet = is_chief, quiet
         self._shown: set[str] = set()
-        self._facts: dict[str, object] = {}
 
     def warn(self, text: str) -> None:
         if self._is_new(f"warning: {text}"):
@@ -26,29 +24,15 @@ class Notices:
         if self._is_new(text) and not self._quiet:
             console.say(text)
 
-    def of_task(self, engine: Engine) -> None:
-        self.remember(engine)
-        for text in engine.built.warnings:
-            self.warn(text)
-        for text in engine.built.notes:
-            self.note(text)
-
-    def remember(self, engine: Engine) -> None:
-        """Call it before the user's code runs, and `compare` after."""
-        self._facts = layers.traced_facts(engine.built.task, bool(engine.train_loop))
-
-    def compare(self, engine: Engine) -> None:
-        """Warns of changes that the compiled loop cannot see."""
-        now = layers.traced_facts(engine.built.task, True)
-        if changed := [name for name, old in self._facts.items() if now.get(name) != old]:
-            self.warn(
-                f"{', '.join(changed[:3])}{' and more' * (len(changed) > 3)} changed, but training "
-                "was compiled with the old values and goes on with them. Make the change a "
-                "parameter of the task and call runner.rebuild(), or keep a number in a variable"
-            )
+    def of_program(self, program: Program) -> None:
+        if program.fallback:
+            self.warn(program.fallback)
+        while program.notes:
+            self.note(program.notes.pop(0))
 
     def _is_new(self, text: str) -> bool:
-        is_new = self._is_chief and text not in self._shown
+        if not self._is_chief or text in self._shown:
+            return False
         self._shown.add(text)
-        self.unrecorded += [text] * is_new
-        return is_new
+        self.unrecorded.append(text)
+        return True

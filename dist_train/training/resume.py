@@ -7,8 +7,9 @@ from typing import Any
 from dist_train.config import Config
 from dist_train.errors import UsageError
 from dist_train.storage import checkpoint
-from dist_train.task import loading, makes_a_fit_call
+from dist_train.task import loading
 from dist_train.task import params as parameters
+from dist_train.training.frontend import Frontend
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,13 +27,15 @@ class Start:
     changes: tuple[str, ...] = ()
 
 
-def identity(
-    function: loading.TaskFunction, task: str, params: Mapping[str, Any], config: Config
-) -> dict[str, Any]:
+def identity(frontend: Frontend, params: Mapping[str, Any], config: Config) -> dict[str, Any]:
     """The settings that decide what a run learns, as opposed to how fast."""
-    facts = {"task": loading.identity(task), "seed": config.seed, "batch_size": config.batch_size}
+    facts = {
+        "task": loading.identity(frontend.name),
+        "seed": config.seed,
+        "batch_size": config.batch_size,
+    }
     facts["steps_per_epoch"] = config.steps_per_epoch
-    if config.batch_size is None and not makes_a_fit_call(function):
+    if config.batch_size is None and not frontend.has_own_batches:
         facts["accumulation_steps"] = config.accumulation_steps  # It sets the size of an update.
     else:
         facts["shuffle"] = config.shuffle
@@ -40,17 +43,17 @@ def identity(
 
 
 def plan(
-    function: loading.TaskFunction,
-    task: str,
+    frontend: Frontend,
     given: Mapping[str, Any],
     config: Config,
     stored: checkpoint.Checkpoint | None,
 ) -> Start:
+    function = frontend.function
     if stored is None:
         params = parameters.complete(function, given)
         return Start(params, params)
     was, current = stored.manifest["identity"], stored.manifest["params"]
-    same_task = was["task"] == loading.identity(task)
+    same_task = was["task"] == loading.identity(frontend.name)
     removed = parameters.unknown(function, {**was["params"], **current}) if same_task else []
     inherited = _without(removed, parameters.revive(was["params"])) if same_task else {}
     # Naming a value that a rebuild has since set is no change.
@@ -60,7 +63,7 @@ def plan(
         if name not in inherited or parameters.encode(value) != current.get(name)
     }
     first = parameters.complete(function, inherited | asked)
-    now = identity(function, task, first, config)
+    now = identity(frontend, first, config)
     changed = {n: first[n] for n, v in now["params"].items() if was["params"].get(n, v) != v}
     changes = parameters.differences(was["params"], now["params"])
     changes += parameters.differences(_without(["params"], was), now)

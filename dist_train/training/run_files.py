@@ -10,15 +10,27 @@ from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.host import provenance, signals
 from dist_train.storage import checkpoint, files
+from dist_train.storage.progress import Progress
 from dist_train.storage.workdir import Workdir
 from dist_train.task import params as parameters
 from dist_train.training import lock, trackers
 from dist_train.training.metrics_log import MetricsLog, open_log
+from dist_train.training.notices import Notices
 from dist_train.training.profiling import Profiler
-from dist_train.training.run_state import RunState
 from dist_train.training.saving import Saver
 
 _MEMORY_NOTE = "out_of_memory.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Description:
+    """What run.json says of a run besides its config, and how far the run has got."""
+
+    name: str
+    first_params: dict[str, Any]
+    source_file: str | None
+    level: str
+    progress: Progress
 
 
 class RunFiles:
@@ -48,7 +60,7 @@ class RunFiles:
         return self.saver.load()
 
     @contextlib.contextmanager
-    def running(self, run: RunState) -> Iterator[None]:
+    def running(self, run: Description) -> Iterator[None]:
         """The time in which a runner changes its run. Saves have ended when it does."""
         with contextlib.ExitStack() as stack:
 
@@ -63,7 +75,13 @@ class RunFiles:
                     "versions": provenance.versions(),
                     "commit": provenance.commit(run.source_file),
                 }
-                own.describe(run.name, params, dataclasses.asdict(self._config), **self._made_with)
+                own.describe(
+                    run.name,
+                    params,
+                    dataclasses.asdict(self._config),
+                    level=run.level,
+                    **self._made_with,
+                )
                 stack.enter_context(own.running(signals.stop_requested.set))
                 log = stack.enter_context(contextlib.closing(open_log(own, run.progress.records)))
                 self._log, self.saver.before_commit = log, log.flush
@@ -98,9 +116,9 @@ class RunFiles:
                 "events.jsonl", {"kind": kind, "step": step, "time": time.time(), **facts}
             )
 
-    def record_notices(self, run: RunState) -> None:
-        while run.notices.unrecorded:
-            self.mark("notice", run.progress.cursor.step, text=run.notices.unrecorded.pop(0))
+    def record_notices(self, notices: Notices, step: int) -> None:
+        while notices.unrecorded:
+            self.mark("notice", step, text=notices.unrecorded.pop(0))
 
     def mark_when_running(self, kind: str, step: int, **facts: Any) -> None:
         self._marks.append({"kind": kind, "step": step, **facts})
@@ -118,7 +136,7 @@ class RunFiles:
     def memory_note(self) -> dict[str, Any] | None:
         return files.read_json(self.workdir / _MEMORY_NOTE) if self.workdir else None
 
-    def _track(self, run: RunState) -> None:
+    def _track(self, run: Description) -> None:
         if self._trackers or not (self._tracked and self._group.is_chief):
             return
         own, settings = self._own, dataclasses.asdict(self._config)

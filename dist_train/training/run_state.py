@@ -13,23 +13,25 @@ import tensorflow as tf
 from dist_train import hooks as hooking
 from dist_train.compat import keras_passes
 from dist_train.config import Config
+from dist_train.data import repeatability
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine import autotune
 from dist_train.engine.engine import Engine
 from dist_train.engine.named_variables import WEIGHTS, NamedVariables
+from dist_train.engine.program import Plan
 from dist_train.errors import UsageError
 from dist_train.host import console
-from dist_train.model.built_task import BuiltTask
-from dist_train.model.planning import Plan
 from dist_train.storage import checkpoint
 from dist_train.storage.progress import Progress
-from dist_train.task import loading, makes_a_fit_call
+from dist_train.task import loading
 from dist_train.task import params as parameters
-from dist_train.training import callback_state, resume
-from dist_train.training.callbacks import Callbacks, KerasCallbacks
+from dist_train.training import resume
+from dist_train.training.frontend import Frontend, Situation
 from dist_train.training.notices import Notices
+from dist_train.training.run_files import Description
 from dist_train.training.saving import Saver
 from dist_train.training.schedule import Schedule
+from dist_train.training.traced_values import TracedValues
 
 
 class RunState:
@@ -37,7 +39,7 @@ class RunState:
 
     def __init__(
         self,
-        task: str | loading.TaskFunction,
+        frontend: Frontend,
         params: Mapping[str, Any],
         config: Config,
         group: WorkerGroup,
@@ -46,12 +48,9 @@ class RunState:
         memory_note: Mapping[str, Any] | None = None,
     ) -> None:
         self.config = config
-        self.name = loading.reference(task)
-        self._function = loading.load(task)
         self.group = group
-        home = "__main__" if makes_a_fit_call(self._function) else None
-        self.source_file = loading.source_file(self._function, home)
-        start = resume.plan(self._function, self.name, params, config, stored)
+        self._frontend, self._function = frontend, frontend.function
+        start = resume.plan(frontend, params, config, stored)
         self.first_params, self.params, self.changes = (
             start.first_params,
             start.params,
@@ -64,18 +63,19 @@ class RunState:
             given = functools.partial(self._first_weights, checkpoint.find(config.init_from))
         carried = stored.tensors if stored else {}
         earlier = [] if self.changes else [manifest.get("choices"), memory_note]
-        tuned = autotune.TunedSettings.reused(earlier, config, group)
         # A run whose plan does not name these keeps the order of data that it began with.
         orders = dict.fromkeys(["skips_passes", "has_lanes"], not stored)
         plan = Plan(**orders | manifest.get("plan", {}))
         plan.whole = {} if self.changes else plan.whole
-        self.engine = self._build(self.params, carried, given, tuned, plan)
-        self.notices = Notices(group.is_chief, config.quiet)
-        self.notices.of_task(self.engine)
+        self._check_resumable(manifest.get("obstacle"))
+        situation = Situation(self.progress, manifest.get("callbacks", {}), carried)
+        frontend.start(situation)
+        self.engine = self._build(self.params, carried, given, earlier, plan)
+        self.notices, self.traced = Notices(group.is_chief, config.quiet), TracedValues()
         if stored:
             self._check_fit(stored)
-            self._show_edits(manifest.get("definition", {}))
-            other_task = manifest["identity"]["task"] != loading.identity(self.name)
+            self._check_edits(manifest.get("definition", {}))
+            other_task = manifest["identity"]["task"] != loading.identity(frontend.name)
             if other_task or self.engine.state.differences(stored.tensors, WEIGHTS):
                 self.progress.best = None  # It was the best of another model.
         stopper = (
@@ -84,9 +84,28 @@ class RunState:
             else []
         )
         self.hooks = hooking.HookList([*hooks, *stopper])
-        self.hooks.use(self.engine.built.task.hooks, manifest.get("hooks", {}))
+        self.hooks.use(self.engine.program.task.hooks, manifest.get("hooks", {}))
         self._check_monitors()
-        self.callbacks = self._callbacks(self.engine, manifest.get("callbacks", {}), carried)
+        self._adopt(self.engine, situation)
+
+    @property
+    def description(self) -> Description:
+        frontend, level = self._frontend, self.engine.program.level
+        return Description(
+            frontend.name, self.first_params, frontend.source_file, level, self.progress
+        )
+
+    def obstacle_to_resuming(self) -> str | None:
+        """Why the run could not go on exactly from a checkpoint of this moment, or `None`."""
+        if self._disorder and self.progress.cursor.position:
+            return f"{self._disorder}, so an epoch cannot go on from its middle"
+        return self.listener.obstacle_to_resuming()
+
+    def follow_changed_model(self) -> None:
+        """Builds the model again as a callback has left it. Its variables keep their values."""
+        self._frontend.let_go(self.engine)
+        plan = dataclasses.replace(self.engine.program.plan, whole={})
+        self._adopt(self._build(self.params, {}, None, [], plan), Situation(self.progress, {}, {}))
 
     def prepare(self, engine: Engine, call: Schedule | None = None) -> None:
         """Readies an engine for the run's configured end, or for `call`'s if that is later."""
@@ -129,7 +148,7 @@ class RunState:
             self.progress.best = best | {"checkpoint": name}
         if self.config.workdir:
             tensors: dict[str, Any] = {}
-            manifest = self.manifest() | {"callbacks": self.callbacks.save(tensors)}
+            manifest = self.manifest() | {"callbacks": self.listener.save(tensors)}
             frozen = self.engine.state.frozen()
             saver.save(name, self.engine.state.snapshot(frozen) | tensors, manifest, frozen)
 
@@ -148,26 +167,26 @@ class RunState:
             for name, value in self.engine.state.snapshot().items()
             if not (fresh_optimizer and name.startswith("optimizer/"))
         }
-        plan = dataclasses.replace(self.engine.built.plan, whole={})
-        engine = self._build(changed, carried, given, None, plan)
+        plan = dataclasses.replace(self.engine.program.plan, whole={})
+        engine = self._build(changed, carried, given, [], plan)
         self.prepare(engine)
-        self.notices.of_task(engine)
         self._check_schedules(engine)
-        self.hooks.use(engine.built.task.hooks, self.hooks.states())
+        self.hooks.use(engine.program.task.hooks, self.hooks.states())
         tensors: dict[str, Any] = {}
-        self.callbacks = self._callbacks(engine, self.callbacks.save(tensors), tensors)
-        self.engine, self.params = engine, changed
+        self._adopt(engine, Situation(self.progress, self.listener.save(tensors), tensors))
+        self.params = changed
 
     def manifest(self) -> dict[str, Any]:
         """Everything but the tensors."""
         return {
-            "identity": resume.identity(self._function, self.name, self.first_params, self.config),
+            "identity": resume.identity(self._frontend, self.first_params, self.config),
             "params": parameters.encode(self.params),
             "progress": dataclasses.asdict(self.progress),
             "choices": dataclasses.asdict(self.engine.tuned),
-            "plan": dataclasses.asdict(self.engine.built.plan),
+            "plan": dataclasses.asdict(self.engine.program.plan),
             "hooks": self.hooks.states(),
             "definition": self._definition(),
+            "obstacle": self.obstacle_to_resuming(),
             "shards": self.engine.pipeline.source.shards,
         }
 
@@ -185,36 +204,56 @@ class RunState:
         params: Mapping[str, Any],
         carried: Any,
         given: Any,
-        tuned: autotune.TunedSettings | None,
+        earlier_choices: Sequence[object],
         plan: Plan,
     ) -> Engine:
-        built = BuiltTask(self._function, params, self.config, self.group, plan)
-        return Engine(built, carried, given, tuned)
+        program = self._frontend.build(params, self.config, self.group, plan)
+        tuned = autotune.TunedSettings.reused(earlier_choices, self.config, program.group)
+        return Engine(program, carried, given, tuned)
 
-    def _callbacks(self, engine: Engine, stored: Any, tensors: Mapping[str, Any]) -> Callbacks:
-        if not engine.built.task.is_compiled:
-            return Callbacks()
-        own = {name: v for name, v in tensors.items() if name.startswith(callback_state.PREFIX)}
-        return KerasCallbacks(engine, self.progress, self.notices, stored, own)
+    def _adopt(self, engine: Engine, situation: Situation) -> None:
+        """Makes `engine` the run's own, unless its data cannot be shared among the workers."""
+        pipeline, is_shared = engine.pipeline, self.group.size > 1
+        is_read_again = self.config.self_check and (self.config.workdir or is_shared)
+        disorder = repeatability.disorder(pipeline) if is_read_again else None
+        if self.group.gather([is_shared and pipeline.source.shards == 1 and bool(disorder)]).any():
+            raise UsageError(
+                f"{disorder or 'The order of train_data varies'}, so the workers would repeat some "
+                f"examples and miss others. {repeatability.FIX}, or use dist_train.data.per_worker."
+            )
+        self._disorder = self.group.from_chief(disorder or "")
+        self.engine, self.listener = engine, self._frontend.listener(engine, situation)
+        self.notices.of_program(engine.program)
+        self.traced.remember(engine)
+
+    def _check_resumable(self, obstacle: str | None) -> None:
+        is_complete = Schedule(self.config).is_complete(self.progress)
+        if obstacle and not is_complete and not self.config.allow_changes:
+            raise UsageError(
+                f"The run in {self.config.workdir} cannot go on exactly from step "
+                f"{self.progress.cursor.step}, since {obstacle}. Set allow_changes to go on all "
+                "the same, or use another workdir."
+            )
 
     def _check_schedules(self, engine: Engine) -> None:
         """A new phase's schedule starts at the run's step, which may be past its end."""
         for old, new in zip(self.engine.optimizers, engine.optimizers, strict=False):
             steps = 0, new.updates // 2, new.updates, 2 * new.updates + 10**6
-            with tf.device(self.group.host), engine.built.length.known():
+            with tf.device(self.group.host), engine.program.length.known():
                 before, rates = (
                     [keras_passes.scheduled_rate(own.inner, n) for n in steps] for own in (old, new)
                 )
             has_run_out = rates[2] == rates[3] and len(set(rates)) > 1
             if has_run_out and (rates != before or not rates[2]):
-                self.notices.warn(
-                    f"the learning rate's schedule goes on from update {new.updates}, where it has "
-                    f"ended at {rates[2]:g}. To start it anew, use rebuild(fresh_optimizer=True)"
+                raise UsageError(
+                    f"The learning rate's schedule would go on from update {new.updates}, where it "
+                    f"has ended at {rates[2]:g}. Start it anew with rebuild(fresh_optimizer=True), "
+                    "or make it longer."
                 )
 
     def _definition(self) -> dict[str, Any]:
         """What can be seen of the task's own code, so that an edit is noticed."""
-        task, defaults = self.engine.built.task, parameters.defaults(self._function)
+        task, defaults = self.engine.program.task, parameters.defaults(self._function)
         losses = tf.nest.flatten([task.loss, [each.loss for each in task.objectives]])
         names = [
             getattr(loss, "__name__", loss if isinstance(loss, str) else type(loss).__name__)
@@ -224,13 +263,19 @@ class RunState:
         facts = {"the loss": names, "the size of train_data": self.engine.pipeline.source.size}
         return facts | {f"the default of {name}": value for name, value in defaults.items()}
 
-    def _show_edits(self, before: Mapping[str, Any]) -> None:
-        edits = parameters.differences(before, self._definition())
-        if edits and self.group.is_chief and not self.changes:
+    def _check_edits(self, before: Mapping[str, Any]) -> None:
+        now = self._definition()
+        defaults = {name: now.pop(name) for name in list(now) if name.startswith("the default")}
+        if (edits := parameters.differences(before, now)) and not self.config.allow_changes:
             listed = "\n  ".join(edits)
-            console.warn(
-                f"the task has been edited since the last checkpoint:\n  {listed}\n"
-                "The run keeps the parameter values that it began with, unless they are given."
+            raise UsageError(
+                f"The task has been edited since the last checkpoint:\n  {listed}\n"
+                "Use another workdir, or set allow_changes to go on with the edited task."
+            )
+        if (edits := parameters.differences(before, defaults)) and not self.changes:
+            listed = "\n  ".join(edits)
+            self.notices.note(
+                f"The run keeps the parameters that it began with, though:\n  {listed}"
             )
 
     def _check_fit(self, stored: checkpoint.Checkpoint) -> None:
@@ -279,11 +324,10 @@ class RunState:
                 )
             if mode != "auto" or hooking.direction(monitor):
                 continue
-            kind = type(self.engine.built.metrics.get(monitor)).__name__
+            kind = type(self.engine.program.metrics.get(monitor)).__name__
             better = hooking.direction(re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", kind))
-            doubt = f"name {monitor!r} does not tell which way is better"
-            fix = "Say which with monitor_mode, or EarlyStopping's mode"
-            if better == "max":
-                raise UsageError(f"The {doubt}, and a low {kind} is not good. {fix}.")
-            if not better:
-                self.notices.warn(f"the {doubt}, so the lowest score counts as the best. {fix}")
+            if better != "min":
+                raise UsageError(
+                    f"The name {monitor!r} does not tell which way is better. Say which with "
+                    "monitor_mode, or EarlyStopping's mode."
+                )

@@ -4,7 +4,7 @@ from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
 from dist_train.errors import UsageError
 from dist_train.storage.progress import Progress
-from dist_train.task import FitCall, Task
+from dist_train.training.listener import Pacing
 
 
 class Schedule:
@@ -12,18 +12,19 @@ class Schedule:
 
     Args:
         until: A step to end at, in place of the configured end.
-        task: A compiled model's keeps the rhythm of `fit`.
     """
 
-    def __init__(self, config: Config, until: int | None = None, task: Task | None = None) -> None:
+    def __init__(
+        self, config: Config, until: int | None = None, pacing: Pacing | None = None
+    ) -> None:
         self._config = config
         self._until = until
-        self._is_compiled = bool(task and task.is_compiled)
-        self._call = task if isinstance(task, FitCall) else None
+        self._pacing = pacing or Pacing()
         self._epochs = 1 if config.steps is None and config.epochs is None else config.epochs
 
     def check(self, pipeline: InputPipeline) -> None:
         has_epochs = self._config.steps_per_epoch or not pipeline.source.infinite
+        has_epochs = has_epochs or self._pacing.evaluates_after is not None
         if self._until is None and self._epochs is not None and not has_epochs:
             raise UsageError(
                 f"{pipeline.name} never ends, so it has no epochs. Set steps instead of epochs, "
@@ -84,18 +85,16 @@ class Schedule:
         """Whether the epoch ends here though the data goes on. `fit` ends it when it stops, too."""
         length, step = self._config.steps_per_epoch, progress.cursor.step
         is_full = length is not None and step - progress.epoch_began >= length
-        return is_full or (self._call is not None and self.is_over(progress))
+        return is_full or (self._pacing.evaluates_after is not None and self.is_over(progress))
 
     def due(self, progress: Progress, epoch_ended: bool, can_evaluate: bool) -> list[str]:
         """The events to raise now that the run has reached its present step."""
         config, step, over = self._config, progress.cursor.step, self.is_over(progress)
         evaluate = step % config.eval_every == 0 if config.eval_every else epoch_ended
         evaluate = evaluate or (over and self.is_complete(progress))
-        evaluate = evaluate or (epoch_ended and self._is_compiled)
-        if call := self._call:
-            number, chosen = call.initial_epoch + progress.epoch, call.validation_freq
-            is_chosen = number in chosen if isinstance(chosen, list) else number % chosen == 0
-            evaluate = epoch_ended and is_chosen
+        evaluate = evaluate or (epoch_ended and self._pacing.evaluates_each_epoch)
+        if is_chosen := self._pacing.evaluates_after:
+            evaluate = epoch_ended and is_chosen(progress.epoch)
             evaluate |= bool(config.eval_every and step % config.eval_every == 0)
         record = over or step % config.log_every == 0 or epoch_ended
         events = {

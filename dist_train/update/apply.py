@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from dist_train.compat import xla
 from dist_train.distribute.local_context import LocalReplicaContext
-from dist_train.model import paths, terms
+from dist_train.model import paths
+from dist_train.model.terms import Role
 from dist_train.update.context import UpdateContext
 from dist_train.update.reduce import GradientPacker, Sums, sum_dtype
 from dist_train.update.shared_trace import SharedTrace
@@ -58,11 +59,11 @@ class Applier:
 
         # A sum is finite only if all of its parts are, and takes one pass to find.
         squares = _total(list(map(_squares, self._gradients(sums, sparse, penalty_gradients))))
-        of_loss = [not name.startswith(terms.LOG) for name in analysis.terms]
+        of_loss = [role is not Role.LOG for role in analysis.roles]
         totals = sums.totals if all(of_loss) else tf.where(of_loss, sums.totals, 0.0)
         others = [penalty, totals, sums.weights, *sums.changes]
         finite = tf.math.is_finite(squares + _total(others))
-        from_data = [n for n, name in enumerate(analysis.terms) if not name.startswith("(")]
+        from_data = [n for n, role in enumerate(analysis.roles) if role is Role.LOSS]
         has_weight = tf.reduce_any(tf.gather(sums.weights, from_data or [0]) != 0)
         running = context.clock.is_running()
         counted = finite & has_weight & running

@@ -11,7 +11,7 @@ from dist_train.compat import internals
 from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.worker_group import WorkerGroup
-from dist_train.model.analysis import GraphAnalysis
+from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.model.variable_tracker import VariableTracker
 from dist_train.update.clock import Clock
 from dist_train.update.indices import IndexGuard

@@ -65,6 +65,8 @@ class Optimizer:
             fixed_scale = self.inner.loss_scale_factor
             in_float16 = layers.computes_in_float16(objective.parts)
             needs_scale = fixed_scale or in_float16 or config.precision == "mixed_float16"
+            if objective.logs:  # `compile` has chosen already whether to scale dynamically.
+                needs_scale = fixed_scale
             if needs_scale and objective.trains and not self.scaler:
                 self.scaler = keras.optimizers.LossScaleOptimizer(
                     self.inner, fixed_scale or 2.0**15

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from dist_train.distribute.worker_group import WorkerGroup
-from dist_train.model.analysis import GraphAnalysis
+from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.model.variable_tracker import VariableTracker
 
 

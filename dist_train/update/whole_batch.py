@@ -129,7 +129,7 @@ class WholeBatch:
         scale = context.optimizer.loss_scale() if analysis.training else 1.0
         with context.guarding_indices() as poison:
             slopes, shares = whole_loss.score(
-                analysis.objective,
+                analysis.objective.score,
                 batch,
                 flat,
                 analysis.outputs,

@@ -135,7 +135,9 @@ def test_detach_status_logs_and_stop(tmp_path, cli):
 
 
 def test_a_busy_worker_is_not_taken_for_a_hung_one_but_a_stalled_one_is(tmp_path):
-    busy = "from dist_train import signals; import time; signals.start_heartbeat(); time.sleep(9)"
+    busy = (
+        "from dist_train.host import signals; import time; signals.start_heartbeat(); time.sleep(9)"
+    )
     limits = [{"hang_timeout": 6}, {"hang_timeout": 6, "stall_timeout": 3}, {"lease": 3}]
     workers = [
         process.Worker.here(
@@ -151,7 +153,7 @@ def test_a_busy_worker_is_not_taken_for_a_hung_one_but_a_stalled_one_is(tmp_path
 
 def test_a_hook_that_holds_the_gil_is_left_alone(tmp_path):
     holding = (
-        "from dist_train import signals; import signal; signals.start_heartbeat()\n"
+        "from dist_train.host import signals; import signal; signals.start_heartbeat()\n"
         "signal.setitimer(signal.ITIMER_REAL, 6); signal.signal(signal.SIGALRM, signal.SIG_DFL)\n"
         "sum(range(10**12))"
     )

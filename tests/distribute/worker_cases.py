@@ -104,7 +104,7 @@ def main(folder):
     ]
     found["mean of means"] = w(trained(scalar_task([10, 0], [1, 9]), settings(batch_size=2)))
     found["kept in rows"] = bool(
-        dt.Runner(sparse, settings(batch_size=4)).engine.built.analyses[0].sparse
+        dt.Runner(sparse, settings(batch_size=4)).engine.program.analyses[0].sparse
     )
     found["5 and 2"] = seen(shards(5, 2), settings(2, epochs=2))
     found["3 and 0"] = seen(shards(3, 0), settings(2, epochs=2))
@@ -124,7 +124,7 @@ def main(folder):
         ) * 2
 
     runner = dt.Runner(scalar_task([1, 2], model=Counter), settings(batch_size=4))
-    ids = runner.engine.built.open(dt.data.arrays(np.arange(12)).map(note), "ids", False)
+    ids = runner.engine.program.open(dt.data.arrays(np.arange(12)).map(note), "ids")
     feed = ids.arranged(1)
     loaded.clear()
     list(feed.local_dataset(0, 0).take(3))

@@ -122,7 +122,7 @@ def test_new_data_is_not_compiled_in_as_a_constant():
 )
 def test_rules(task, jit, reason):
     engine = dt.Runner(task, config(1, batch_size=4, jit_compile="auto")).engine
-    chosen = autotune.jit_by_rule(engine.built.analyses, engine.group, False, True)
+    chosen = autotune.jit_by_rule(engine.program.analyses, engine.group, False, True)
     assert chosen[0] is jit and reason in chosen[1]
 
 

@@ -11,7 +11,7 @@ from helpers import config, regression, trained, weights
 
 import dist_train as dt
 from dist_train.compat.made_up_tpu import made_up_tpu
-from dist_train.model.analysis import nodes
+from dist_train.inspection.analysis import nodes
 from dist_train.storage.progress import Cursor
 
 pytestmark = pytest.mark.core
@@ -145,7 +145,7 @@ def test_training_and_evaluation_trace_under_the_real_tpu_strategy(options):
         return dt.Task(**vars(made) | {"model": keras.Sequential(layers)})
 
     engine = traced(config(None, 4, batch_size=16, **options), task, strategy=made_up_tpu(2))
-    feed = engine.evaluator.arrange(engine.built.eval_pipelines[""], engine.pipeline)
+    feed = engine.evaluator.arrange(engine.program.eval_pipelines[""], engine.pipeline)
     training = operations(engine.train_loop.function)
     evaluation = operations(engine.evaluator.loop(feed, feed.reader()).function)
     assert training["TPUReplicateMetadata"] and evaluation["TPUReplicateMetadata"]

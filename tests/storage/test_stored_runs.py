@@ -32,6 +32,8 @@ def test_a_program_that_stopped_in_its_second_call_resumes(tmp_path, results):
 
 def test_a_sweep_goes_on(tmp_path, results):
     before = contents(tmp_path / "sweep/trials/000")
-    scores = {t["values"]["width"]: t["score"] for t in stored_runs.sweep(tmp_path / "sweep", [3, 2])}
+    scores = {
+        t["values"]["width"]: t["score"] for t in stored_runs.sweep(tmp_path / "sweep", [3, 2])
+    }
     assert scores.keys() == {3, 2} and scores[3] == results["sweep"]
     assert contents(tmp_path / "sweep/trials/000") == before

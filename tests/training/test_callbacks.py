@@ -9,7 +9,7 @@ from helpers import assert_close, config, regression_data, trained, weights
 
 import dist_train as dt
 from dist_train.engine.engine import Engine
-from dist_train.training.callback_state import CallbackState
+from dist_train.frontend.callback_state import CallbackState
 
 X, Y = regression_data()
 

@@ -105,7 +105,7 @@ def test_repeated_embedding_rows(rows, replicas, k):
         )
 
     runner = trained(task, config(replicas, k, batch_size=4))
-    assert bool(runner.engine.built.analyses[0].sparse) == (rows > 3)
+    assert bool(runner.engine.program.analyses[0].sparse) == (rows > 3)
     second_moment = runner.task.optimizer.variables[-1].numpy()
     np.testing.assert_allclose(second_moment[:3, 0], [0, 0.004, 0], rtol=1e-4)
 

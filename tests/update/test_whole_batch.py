@@ -10,7 +10,7 @@ from gates import gate_tasks
 from helpers import assert_close, check_against_reference, config, copies, cut, trained, weights
 
 import dist_train as dt
-from dist_train.model import planning
+from dist_train.inspection import decision
 
 pytestmark = pytest.mark.slow
 
@@ -109,7 +109,7 @@ def test_both_passes_draw_alike_and_statistics_move_once():
     two, one = (
         trained(task, config(2, 2, batch_size=8), params={"whole": x}) for x in (True, False)
     )
-    assert two.engine.built.objectives[0].whole
+    assert two.engine.program.objectives[0].whole
     assert_close(weights(two), weights(one))
     for ours, theirs in zip(two.history, one.history, strict=True):
         assert [ours["loss"], ours["accuracy"]] == pytest.approx(
@@ -139,7 +139,7 @@ def test_draws_from_tf_random_are_the_same_in_both_passes():
 def test_large_outputs_and_a_refusal_to_gather_are_warned_of(monkeypatch, capsys):
     dt.Runner(dice(whole_batch=False), config(2, batch_size=7))
     assert "whole_batch=True" in capsys.readouterr().err
-    monkeypatch.setattr(planning, "MOST_GATHERED_BYTES", 100)
+    monkeypatch.setattr(decision, "MOST_GATHERED_BYTES", 100)
     dt.Runner(dice(), config(2, batch_size=7))
     assert "Return a value per example or token" in capsys.readouterr().err
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_train.model.analysis import factors_of
+from dist_train.inspection.analysis import factors_of
 from dist_train.update.context import UpdateContext
 from dist_train.update.reduce import Sums
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 from helpers import check_against_reference, config, cut, regression_data
 
 import dist_train as dt
-from dist_train.model.analysis import nodes
+from dist_train.inspection.analysis import nodes
 from dist_train.storage.progress import Cursor
 
 WIDTH = 256
@@ -67,7 +67,7 @@ def test_factors_and_the_rows_of_an_embedding_are_kept_side_by_side():
     runner = check_against_reference(
         task, config(2, 11, batch_size=352), cut(data, 352), squared_error
     )
-    assert runner.engine.built.analyses[0].sparse and runner.engine.built.analyses[0].products
+    assert runner.engine.program.analyses[0].sparse and runner.engine.program.analyses[0].products
 
 
 def test_a_model_that_builds_another_graph_for_an_unknown_size():

@@ -1,0 +1,67 @@
+"""Recovers the static shapes and values in a graph, also behind calls of loaded functions."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function.atomic_function import AtomicFunction
+from tensorflow.python.framework import function_def_to_graph, tensor_util
+
+from dist_train.compat.patching import wrapped
+
+
+def constant_value(tensor: tf.Tensor) -> np.ndarray | None:
+    """Evaluates a tensor that depends on constants and static shapes alone."""
+    value = tf.get_static_value(tensor)
+    return tensor_util.try_evaluate_constant(tensor) if value is None else np.asarray(value)
+
+
+def called_graph(op: tf.Operation, attribute: str, inputs: Sequence[tf.Tensor]) -> tf.Graph:
+    """The graph of the branch, loop or function that an attribute of `op` names.
+
+    A function that was traced for any batch size is imported again, with the shapes of `inputs`.
+    """
+    name = op.get_attr(attribute).name
+    function = op.graph._get_function(name)
+    if (graph := getattr(function, "graph", None)) and all(
+        inner.shape.is_fully_defined() or not outer.shape.is_fully_defined()
+        for inner, outer in zip(graph.inputs, inputs, strict=False)
+    ):
+        return graph
+    stored = function.cached_definition if function else context.get_function_def(name)
+    definition = copy.deepcopy(stored)
+    for node in definition.node_def:  # These would take the place of the shapes that are inferred.
+        if not any(value.HasField("func") for value in node.attr.values()):
+            node.attr.pop("_output_shapes", None)
+    with op.graph.as_default():
+        graph = function_def_to_graph.function_def_to_graph(
+            definition, input_shapes=[tensor.shape for tensor in inputs]
+        )
+    for inner in graph.get_operations():
+        _refine(inner)
+    return graph
+
+
+def of_calls() -> contextlib.AbstractContextManager[None]:
+    """Gives a call's outputs the shapes that they have for its inputs, not for its signature."""
+
+    def call(original: Callable[..., list[tf.Tensor]], *arguments: object) -> list[tf.Tensor]:
+        outputs = original(*arguments)
+        if isinstance(outputs, list | tuple) and outputs and tf.is_symbolic_tensor(outputs[0]):
+            _refine(outputs[0].op)
+        return outputs
+
+    return wrapped(AtomicFunction, "call_flat", call)
+
+
+def _refine(op: tf.Operation) -> None:
+    if all(output.shape.is_fully_defined() for output in op.outputs):
+        return
+    if op.type == "Identity":
+        op.outputs[0].set_shape(op.inputs[0].shape)
+    elif op.type.endswith("PartitionedCall"):
+        for output, found in zip(op.outputs, called_graph(op, "f", op.inputs).outputs, strict=True):
+            output.set_shape(found.shape)

@@ -1,0 +1,102 @@
+"""What an engine trains: a task or a call of `fit`, built, inspected and ready to be compiled."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dist_train.config import Config
+from dist_train.data.pipeline import InputPipeline
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.engine.reporter import Reporter
+from dist_train.inspection.analysis import GraphAnalysis, analyse
+from dist_train.inspection.levels import Level
+from dist_train.model.objective import BoundObjective
+from dist_train.model.variable_tracker import VariableTracker
+from dist_train.task import Task
+from dist_train.task.planned import Length
+
+
+@dataclasses.dataclass
+class Plan:
+    """The choices that a run keeps when it resumes.
+
+    Attributes:
+        whole: By objective, whether its loss has taken the whole batch.
+        skips_passes: Whether endless data is shuffled pass by pass, so that it can seek.
+        has_lanes: Whether streamed files are shuffled in lanes, which hosts can read apart.
+        seeds: What told apart the random layers of a model that was made before the run.
+        updates_per_pass: Of the training data. It spares `total_steps` a second call of the task.
+    """
+
+    whole: dict[str, bool] = dataclasses.field(default_factory=dict)
+    skips_passes: bool = True
+    has_lanes: bool = True
+    seeds: list[int] = dataclasses.field(default_factory=list)
+    updates_per_pass: int | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
+class Program:
+    """Every variable of its model exists, and has the value that it was given.
+
+    Attributes:
+        task: As the user described it, for its model and its hooks.
+        config: The run's, with one micro-batch if the level is `UNCUT`.
+        tracker: The variables, and the devices that hold them.
+        length: What `total_steps` answers.
+        weights: The model's variables by path, in the model's order.
+        metrics: The metrics to report, by name. `prepare_evaluation` may add to them.
+        analyses: What each objective does in training, in order.
+        evaluated: What an evaluation does.
+        applied: The objectives whose optimizers a `train_step` calls itself.
+        eval_pipelines: The evaluation data by name. `eval_data`'s name is empty.
+        batches_per_update: How many of the user's batches one update joins.
+        prefers_xla: Whether XLA is to be used wherever it can be, without a trial.
+        preprocesses: Whether `open` runs the model's own preprocessor.
+        notes: What has been done to keep the result exact, where it has a cost.
+        fallback: Why the run uses one device though it has more, as a message.
+        given_rates: Learning rates as they were before a callback set them, by the variable's `id`.
+        open: Opens more data to evaluate or predict, under a name for messages.
+        prepare_evaluation: Builds a step that only evaluation uses. Returns whether it had to.
+        tracing: Every trace goes in this block, so that the graphs die with the program.
+    """
+
+    task: Task
+    config: Config
+    tracker: VariableTracker
+    plan: Plan
+    length: Length
+    level: Level
+    weights: Mapping[str, keras.Variable | tf.Variable]
+    metrics: Mapping[str, keras.Metric]
+    reporter: Reporter
+    analyses: list[GraphAnalysis]
+    evaluated: list[BoundObjective]
+    applied: list[BoundObjective]
+    train_pipeline: InputPipeline
+    eval_pipelines: Mapping[str, InputPipeline]
+    batches_per_update: int
+    prefers_xla: bool
+    preprocesses: bool
+    notes: list[str]
+    fallback: str | None = None
+    given_rates: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    open: Callable[[object, str], InputPipeline]
+    prepare_evaluation: Callable[[InputPipeline], bool]
+    tracing: Callable[[], contextlib.AbstractContextManager[None]]
+
+    @property
+    def group(self) -> WorkerGroup:
+        return self.tracker.group
+
+    @property
+    def objectives(self) -> list[BoundObjective]:
+        """What an update does, in order."""
+        return [analysis.objective for analysis in self.analyses]
+
+    def analyse_evaluation(self, pipeline: InputPipeline) -> list[GraphAnalysis]:
+        return [analyse(each, pipeline, False, self.tracker) for each in self.evaluated]

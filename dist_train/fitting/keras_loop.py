@@ -1,0 +1,257 @@
+"""The last level: Keras's own `fit` on one device, which resumes from the end of an epoch."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import sys
+import time
+from collections.abc import Callable, Mapping
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import keras_training, variables
+from dist_train.compat.patching import wrapped
+from dist_train.config import FIELDS, Config
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.errors import Interrupted, UsageError
+from dist_train.frontend import fallback, fit_call
+from dist_train.frontend.callback_group import CallbackGroup
+from dist_train.frontend.fit_arguments import FitArguments
+from dist_train.frontend.fit_callbacks import FitCallbacks
+from dist_train.host import console, signals
+from dist_train.inspection import blame, levels
+from dist_train.inspection.levels import Level, Uncuttable
+from dist_train.model import paths
+from dist_train.storage.checkpoint import Checkpoint
+from dist_train.storage.progress import Progress
+from dist_train.training.frontend import Situation
+from dist_train.training.run_files import Description, RunFiles
+
+_OF_OUR_LOOP = ("init_from", "patience", "eval_every", "monitor", "profile_steps")
+
+
+def unsupported_settings(config: Config) -> list[str]:
+    return [name for name in _OF_OUR_LOOP if getattr(config, name) != FIELDS[name].default]
+
+
+class KerasLoop(keras.callbacks.Callback):
+    """Calls Keras's `fit`, with itself as the last callback, to record, save and stop the run."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        given: FitArguments,
+        config: Config,
+        group: WorkerGroup,
+        record: Mapping[str, object],
+    ) -> None:
+        super().__init__()
+        self._trained, self._given, self._config, self._workers = model, given, config, group
+        self._record, self._files = dict(record), RunFiles(config, group)
+        self._used: dict[int, tf.Variable] = {}  # The variables that a step reads or writes.
+        self._watch = contextlib.ExitStack()
+        self._unsaved: Callable[[], None] | None = None
+
+    def run(self, obstacle: Exception, begun: FitCallbacks | None) -> None:
+        """Trains to the end, or restores a run that has ended.
+
+        Args:
+            obstacle: Why our own loop cannot.
+            begun: The callbacks, if our loop has told them of the start already.
+        """
+        stored = self._files.load()
+        stored = stored if stored and stored.manifest.get("level") == Level.KERAS else None
+        manifest = stored.manifest if stored else {}
+        self._progress = Progress.from_json(manifest["progress"]) if stored else Progress()
+        if stored:
+            self._build()
+        situation = Situation(
+            self._progress, manifest.get("callbacks", {}), stored.tensors if stored else {}
+        )
+        given, params = self._given, {"verbose": self._given.verbose}
+        self._callbacks = (
+            begun.group
+            if begun
+            else CallbackGroup(self._trained, given.callbacks, params, self._workers, situation)
+        )
+        was_stopped = self._progress.stopped_under == [self._config.steps, self._config.epochs]
+        if stored and manifest["ended"] and (was_stopped or self._epochs_left <= 0):
+            self._restore(stored)
+            return
+        source = getattr(sys.modules["__main__"], "__file__", None)
+        described = Description(fit_call.NAME, self._record, source, Level.KERAS, self._progress)
+        self._files.set_status(step=self._progress.cursor.step, finished=False)
+        with signals.deferred(), self._files.running(described), self._watch:
+            try:
+                self._fit(
+                    stored, _message(obstacle, self._workers), begun.events_told if begun else []
+                )
+                self._snapshot(has_ended=True)
+            finally:
+                self._save()
+                self._files.saver.finish()
+            self._files.set_status(finished=True)
+
+    def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
+        if not self._used and self._config.workdir:
+            self._watch.enter_context(variables.watching(self._note_use))
+
+    def on_train_batch_end(self, batch: int, logs: object = None) -> None:
+        self._progress.cursor.step += self._trained.steps_per_execution
+        self._files.set_status(step=self._progress.cursor.step)
+        signals.note_progress()
+        if self._config.steps is not None and self._progress.cursor.step >= self._config.steps:
+            self._trained.stop_training = True
+        if signals.stop_requested.is_set():
+            signals.stop_requested.clear()
+            resumable = " Run again to resume from the last epoch." * bool(self._config.workdir)
+            console.say(f"Stopped at step {self._progress.cursor.step}.{resumable}")
+            raise Interrupted
+
+    def on_test_batch_end(self, batch: int, logs: object = None) -> None:
+        signals.note_progress()
+
+    def on_epoch_end(self, epoch: int, logs: Mapping[str, object] | None = None) -> None:
+        progress = self._progress
+        progress.cursor.epoch = epoch + 1 - self._given.initial_epoch
+        numbers = {n: float(v) for n, v in (logs or {}).items() if isinstance(v, int | float)}
+        of_eval = {n.removeprefix("val_"): v for n, v in numbers.items() if n.startswith("val_")}
+        of_train = {n: v for n, v in numbers.items() if not n.startswith("val_")}
+        for split, values in (("train", of_train), ("eval", of_eval)):
+            if values:
+                place = {"step": progress.cursor.step, "epoch": progress.epoch, "split": split}
+                self._files.record({**values, **place, "time": time.time()})
+                progress.records += 1
+        if self._trained.stop_training:  # What follows is part of this epoch's work.
+            progress.stopped_under = [self._config.steps, self._config.epochs]
+            return
+        self._snapshot(has_ended=False)
+        if self._files.saver.is_overdue() or self._config.checkpoint_every:
+            self._save()
+
+    @property
+    def _epochs_left(self) -> int:
+        return (self._config.epochs or 0) - self._progress.epoch
+
+    def _fit(self, stored: Checkpoint | None, message: str, told: list[str]) -> None:
+        given, group, model = self._given, self._callbacks, self._trained
+        stop_watching = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda *_, **__: self._watch.close()
+        )
+        callbacks = [stop_watching, *group.all, self]
+        if isinstance(given.callbacks, keras.callbacks.CallbackList):  # Keras takes it as it is.
+            callbacks, listed = copy.copy(given.callbacks), callbacks
+            callbacks.callbacks = listed
+
+        def tell(
+            event: str,
+            original: Callable[..., None],
+            listed: keras.callbacks.CallbackList,
+            *rest: object,
+        ) -> None:
+            if self not in listed.callbacks:
+                return original(listed, *rest)
+            if event in told:
+                return told.remove(event)
+            if event != "on_train_begin":
+                return original(listed, *rest)
+            every, listed.callbacks = listed.callbacks, []
+            original(listed, *rest)  # The list counts its beginnings and ends.
+            listed.callbacks = every
+            # Keras has accepted the arguments by now, so the message is not in an error's way.
+            console.warn(message)
+            self._files.mark("notice", self._progress.cursor.step, text=f"warning: {message}")
+            if not group.has_begun:
+                group.begin(getattr(listed, "params", None))
+            if stored:
+                self._restore(stored)
+                keras_training.start_at_epoch(model, None)
+
+        with contextlib.ExitStack() as stack:
+            for event in ("on_train_begin", *told):
+                wrapper = functools.partial(tell, event)
+                stack.enter_context(wrapped(keras.callbacks.CallbackList, event, wrapper))
+            first = given.initial_epoch + self._progress.epoch
+            self._progress.stopped_under = None
+            keras_training.keras_fit(
+                model, **vars(given) | {"callbacks": callbacks, "initial_epoch": first}
+            )
+
+    def _build(self) -> None:
+        """Only a step is sure to create every variable, and it shows which ones it uses."""
+        one_step = {"epochs": 1, "initial_epoch": 0, "steps_per_epoch": 1, "verbose": 0}
+        watcher = keras.callbacks.LambdaCallback(
+            on_train_batch_begin=self.on_train_batch_begin,
+            on_train_batch_end=lambda *_, **__: self._watch.close(),
+        )
+        size: dict[str, object] = {"batch_size": self._config.batch_size, "validation_freq": []}
+        with self._watch:
+            keras_training.keras_fit(
+                self._trained, **vars(self._given) | one_step | size | {"callbacks": [watcher]}
+            )
+
+    def _note_use(self, variable: tf.Variable) -> None:
+        self._used[id(variable)] = variable
+
+    def _variables(self) -> dict[str, tf.Variable]:
+        model = self._trained
+        named = {f"model/{path}": paths.backing(v) for path, v in paths.weights(model).items()}
+        for name, held in vars(model).items():
+            if isinstance(held, keras.optimizers.Optimizer):
+                own = (v for member in keras_training.family(held) for v in member.variables)
+                named |= {f"optimizer/{name}/{n}": v.value for n, v in enumerate(own)}
+        known = set(map(id, named.values()))
+        others = [
+            v for v in self._used.values() if id(v) not in known and variables.stands_alone(v)
+        ]
+        return named | {f"other/{n}": v for n, v in enumerate(sorted(others, key=variables.birth))}
+
+    def _restore(self, stored: Checkpoint) -> None:
+        found = self._variables()
+        here = {name: tuple(variable.shape) for name, variable in found.items()}
+        there = {n: v.shape for n, v in stored.tensors.items() if not n.startswith("callback/")}
+        if here != there:
+            name = min(name for name, _ in here.items() ^ there.items())
+            raise UsageError(
+                f"The model no longer has what {stored.path} holds: {name} was "
+                f"{there.get(name, 'absent')}, and is {here.get(name, 'absent')}. "
+                "Use another workdir."
+            )
+        for name, variable in found.items():
+            variable.assign(np.asarray(stored.tensors[name], variable.dtype.as_numpy_dtype))
+
+    def _snapshot(self, has_ended: bool) -> None:
+        """Keeps the state of this moment until a checkpoint is due, or the run is stopped."""
+        if not self._config.workdir or (self._callbacks.lost_state() and not has_ended):
+            return
+        with tf.device("/CPU:0"):
+            tensors = {name: tf.identity(variable) for name, variable in self._variables().items()}
+        arrays: dict[str, np.ndarray] = {}
+        self._callbacks.has_begun &= not has_ended
+        manifest = {
+            "level": Level.KERAS,
+            "ended": has_ended,
+            "progress": dataclasses.asdict(self._progress),
+            "callbacks": self._callbacks.save(arrays),
+        }
+        step, saver = self._progress.cursor.step, self._files.saver
+        self._unsaved = lambda: saver.save(saver.next_name(step), tensors | arrays, manifest, {})
+
+    def _save(self) -> None:
+        save, self._unsaved = self._unsaved, None
+        if save:
+            save()
+
+
+def _message(obstacle: Exception, group: WorkerGroup) -> str:
+    start = f"Keras's own loop trains this model on one device{fallback.idle(group.replicas)}"
+    if isinstance(obstacle, Uncuttable):
+        return f"{start}, since {obstacle.cause}. To cut a batch: {obstacle.edit}"
+    line = blame.of_error(obstacle) or blame.of_caller()
+    where = f" ({line})" if line else ""
+    if isinstance(obstacle, UsageError):
+        return f"{start}{where}. {str(obstacle).rstrip('.')}"
+    return f"{start}, since ours fails on it{where}: {levels.summary(obstacle)}"

@@ -1,0 +1,303 @@
+"""Builds a `Program` from a task: opens its data, creates its variables, and inspects its steps."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Iterator
+
+import keras
+import tensorflow as tf
+
+from dist_train.compat import draws, internals, keras_training, variables
+from dist_train.config import Config
+from dist_train.data.pipeline import InputPipeline
+from dist_train.data.sources import as_source
+from dist_train.engine.program import Plan, Program
+from dist_train.engine.reporter import Reporter
+from dist_train.errors import UsageError
+from dist_train.frontend import binding, metrics, preprocessing, trial
+from dist_train.frontend.compiled import replay
+from dist_train.frontend.compiled.logs import logs_of
+from dist_train.frontend.compiled.reporter import KerasReporter
+from dist_train.frontend.compiled.survey import Survey
+from dist_train.inspection import decision, tpu_limits
+from dist_train.inspection.analysis import GraphAnalysis, analyse
+from dist_train.inspection.levels import Level, Uncuttable
+from dist_train.model import layers, paths
+from dist_train.model.objective import BoundObjective
+from dist_train.model.variable_tracker import VariableTracker
+from dist_train.task import Task
+from dist_train.task.planned import Length
+
+
+class Builder:
+    """One attempt to build a task on one group of devices.
+
+    Call `build`, then `add_evaluation` for each set of data, and then take the `program`.
+
+    Args:
+        is_prepared: Whether the data is to reach the model exactly as it is, as in `fit`.
+        batches_per_update: The optimizer's `gradient_accumulation_steps`.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        tracker: VariableTracker,
+        config: Config,
+        plan: Plan,
+        is_prepared: bool = False,
+        batches_per_update: int = 1,
+    ) -> None:
+        self._task, self._tracker, self._group = task, tracker, tracker.group
+        self._config, self._plan = config, plan
+        self._is_prepared, self._batches_per_update = is_prepared, batches_per_update
+        self._metrics: dict[str, keras.Metric] = {}
+        self._applied: list[BoundObjective] = []
+        self._eval_pipelines: dict[str, InputPipeline] = {}
+        self._notes: list[str] = []
+        self._gradient_names: list[str] = []
+        weakref.finalize(self, internals.forget_custom_gradients, self._gradient_names)
+        self.pipeline = self._arranged(self._open(task.train_data, "train_data", training=True))
+        self._accumulates = self.pipeline.layout.micro_batches > 1
+        self._accumulates |= config.accumulation_steps == "auto"
+        self._is_cut = self._accumulates or self._group.replicas > 1
+        self._objectives, self._evaluated = binding.bind(task, tracker)
+        self._can_evaluate = self._evaluated is self._objectives
+
+    def parts(self) -> Iterator[tuple[str, object]]:
+        """The model's parts that have state, the optimizers and the metrics, each with its kind."""
+        for path, part in paths.walk(self._task.model):
+            if not path or _variables_of(part):
+                yield "model", part
+        for objective in self._objectives:
+            yield "optimizer", objective.definition.optimizer
+            for metric in tf.nest.flatten([self._task.metrics, list(objective.definition.metrics)]):
+                if isinstance(metric, keras.Metric):
+                    yield "metric", metric
+
+    def build(self, length: Length) -> None:
+        """Runs every objective once, so that all variables exist before any trace."""
+        self._length = length
+        for optimizer in (each.definition.optimizer for each in self._objectives):
+            if not isinstance(optimizer, keras.optimizers.Optimizer):
+                raise UsageError(
+                    f"The optimizer must be a Keras 3 optimizer such as keras.optimizers.Adam(), "
+                    f"not {optimizer!r}."
+                )
+        self._tracker.adopt(v for _, part in self.parts() for v in _variables_of(part))
+        if self._tracker.loan:
+            self._plan.seeds = self._tracker.keep_seeds(self._task.model, self._plan.seeds)
+        if self._is_cut:
+            self._check_rows()
+        with self._tracing():
+            self._analyses = self._first_pass(self.pipeline, training=True)
+        for analysis in self._analyses:
+            self._check_analysis(analysis)
+
+    def add_evaluation(self, name: str, data: object) -> None:
+        pipeline = self._open(data, f"eval_sets[{name!r}]" if name else "eval_data")
+        self._prepare_evaluation(pipeline)
+        self._eval_pipelines[name] = pipeline
+
+    def program(self) -> Program:
+        task, config, reporter, wish = self._task, self._config, Reporter(), None
+        if task.is_compiled:
+            logs = logs_of(self._objectives[-1]), logs_of(self._evaluated[-1])
+            reporter, wish = KerasReporter(task.model, *logs), keras_training.asked_jit(task.model)
+        if wish is False and config.jit_compile == "auto":
+            config = dataclasses.replace(config, jit_compile=False)
+        gathers = any(analysis.outputs for analysis in self._analyses)
+        return Program(
+            task=task,
+            config=config,
+            tracker=self._tracker,
+            plan=self._plan,
+            length=self._length,
+            level=Level.GATHERED if gathers else Level.CUT if self._is_cut else Level.UNCUT,
+            weights=paths.weights(task.model),
+            metrics=self._metrics,
+            reporter=reporter,
+            analyses=self._analyses,
+            evaluated=self._evaluated,
+            applied=self._applied,
+            train_pipeline=self.pipeline,
+            eval_pipelines=self._eval_pipelines,
+            batches_per_update=self._batches_per_update,
+            prefers_xla=bool(wish),
+            preprocesses=preprocessing.of(task.model) is not None,
+            notes=self._notes,
+            open=self._open,
+            prepare_evaluation=self._prepare_evaluation,
+            tracing=self._tracing,
+        )
+
+    def _open(self, data: object, name: str, training: bool = False) -> InputPipeline:
+        task, source, is_tpu = self._task, as_source(data), self._group.policy.static_shapes
+        is_wide = any(v.dtype == "float64" for v in paths.weights(task.model).values())
+        pipeline = InputPipeline(
+            source if self._is_prepared else preprocessing.applied(task, source, name),
+            self._config,
+            self._group,
+            name=name,
+            training=training,
+            input_rank=_input_rank(task),
+            keep_float64=is_wide or (self._is_prepared and not is_tpu),
+            skips_passes=self._plan.skips_passes,
+            has_lanes=self._plan.has_lanes,
+        )
+        if is_tpu:
+            tpu_limits.check_data(pipeline, on_pod=len(self._group.hosts) > 1)
+        return pipeline
+
+    def _arranged(self, pipeline: InputPipeline) -> InputPipeline:
+        """Cuts training updates as the config asks. `auto` starts from one micro-batch."""
+        config = self._config
+        if config.micro_batch_size:
+            at_once = config.micro_batch_size * self._group.replicas
+            # Batch norm then meets the same examples on any number of replicas.
+            norms = layers.batch_norms(self._task.model).values()
+            piece = config.micro_batch_size if any(not n.synchronized for n in norms) else None
+            return pipeline.arranged(-(-pipeline.examples_per_update // at_once), piece=piece)
+        steps = config.accumulation_steps
+        return pipeline.arranged(
+            self._batches_per_update * (1 if isinstance(steps, str) else steps)
+        )
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        with internals.recording_custom_gradients(self._gradient_names), self._length.known():
+            yield
+
+    def _prepare_evaluation(self, pipeline: InputPipeline) -> bool:
+        if self._can_evaluate:
+            return False
+        with self._tracing():
+            self._first_pass(pipeline, training=False)
+        self._can_evaluate = True
+        return True
+
+    def _check_rows(self) -> None:
+        """Refuses to cut a batch whose rows are known not to be separate examples."""
+        for path, layer in paths.layers(self._task.model).items():
+            if isinstance(layer, keras.layers.RNN) and layer.stateful:
+                raise Uncuttable(
+                    f"the layer {path or layer.name} is stateful, and keeps a state for each row",
+                    "Put whole sequences in the data, and drop stateful=True",
+                )
+        if self.pipeline.format.kept_whole and self.pipeline.examples_per_update == 1:
+            raise Uncuttable(
+                "the members of a batch differ in their number of rows",
+                "Give every member a row for each example, with a weight of 0 for any filler",
+            )
+
+    def _check_analysis(self, analysis: GraphAnalysis) -> None:
+        if self._group.policy.static_shapes:
+            tpu_limits.check_epoch(analysis, self.pipeline)
+        if not analysis.terms:
+            raise UsageError("The task has no loss, and the model adds none with add_loss.")
+        if analysis.objective.trains and not analysis.reached:
+            which = f" of {analysis.objective.name!r}" if len(self._objectives) > 1 else ""
+            raise UsageError(
+                f"The loss{which} reaches none of the {len(analysis.variables)} trainable "
+                "variables. Check that the model is not frozen, and that the loss uses its "
+                "output through differentiable ops (argmax, round, integer casts and NumPy "
+                "are not)."
+            )
+
+    def _first_pass(self, pipeline: InputPipeline, training: bool) -> list[GraphAnalysis]:
+        """Calls, traces and inspects the objectives, and leaves every variable as it was."""
+        task, tracker = self._task, self._tracker
+        objectives = self._objectives if training else self._evaluated
+        with tracker.trying() as written:
+            whole_rows = pipeline.examples_per_update if self._is_cut else pipeline.rows
+            device = trial.call_once(objectives, pipeline, training, tracker, whole_rows)
+            agreed = self._group.gather([each.weighs for each in objectives]).min(0)
+            for objective, weighs in zip(objectives, agreed, strict=True):
+                objective.weighs = bool(weighs)
+            held = metrics.in_reach(task, self._objectives + self._evaluated, tracker)
+            if isinstance(survey := objectives[0], Survey):
+                analysis = self._analyse(survey, pipeline, training)
+                objectives, self._applied = replay.objectives(
+                    analysis, survey, tracker, self._config, self._is_cut
+                )
+                self._objectives = objectives
+                written += survey.written
+            for objective in (each for each in objectives if each.logs):
+                logs_of(objective).check(self._is_cut)
+            analyses = [self._analyse(each, pipeline, training) for each in objectives]
+            written += [variable for analysis in analyses for variable in analysis.written]
+        found = metrics.to_report(task, self._objectives, held, analyses)
+        metrics.reset_new(task, found, self._metrics, tracker, device)
+        self._metrics |= found
+        if not self._is_cut:
+            return analyses
+        with draws.GlobalGenerators().in_use():
+            return [self._made_exact(analysis, device) for analysis in analyses]
+
+    def _analyse(
+        self, objective: BoundObjective, pipeline: InputPipeline, training: bool
+    ) -> GraphAnalysis:
+        """A graph may use variables in a branch that the eager call did not take."""
+        analysis = analyse(objective, pipeline, training, self._tracker)
+        if self._tracker.loan and self._tracker.adopt(variables.used_by(analysis.graph)):
+            return analyse(objective, pipeline, training, self._tracker)
+        return analysis
+
+    def _made_exact(self, analysis: GraphAnalysis, device: str) -> GraphAnalysis:
+        """Applies what the inspection of an objective finds. Returns its analysis as it then is."""
+        objective, tracker = analysis.objective, self._tracker
+        found = decision.inspect(analysis, tracker, self._request(objective, device))
+        objective.kinds |= found.kinds
+        tracker.merges |= found.merges
+        objective.whole = self._plan.whole[objective.name] = found.level is Level.GATHERED
+        if found.reason:
+            self._notes.append(
+                f"{found.reason[0].upper()}{found.reason[1:]} needs the whole batch, so the "
+                "outputs are gathered and scored once. With several micro-batches that costs a "
+                "second forward pass, about a third more time."
+            )
+        is_same = not found.kinds and all(map(tracker.writes_stay, analysis.metric_variables))
+        if is_same and not objective.whole:
+            return analysis
+        return analyse(objective, analysis.pipeline, analysis.training, tracker)
+
+    def _request(self, objective: BoundObjective, device: str) -> decision.Request:
+        task, whole = self._task, None
+        if task.whole_batch is True and not any(each.loss.splits for each in self._objectives):
+            raise UsageError("whole_batch=True needs an Objective with a forward function.")
+        if self._batches_per_update > 1:  # Keras scores each of the joined batches on its own.
+            whole = False
+        elif task.whole_batch != "auto":
+            whole = bool(task.whole_batch)
+        elif objective.definition.forward or self._plan.whole.get(objective.name):
+            whole = True
+        weights = paths.weights(task.model).items()
+        subjects = {id(paths.backing(v)): f"the change to the variable {p}" for p, v in weights}
+        for name, metric in self._metrics.items():
+            subjects |= {id(v): f"the metric {name!r}" for v in paths.metric_variables(metric)}
+        has_eval_data = task.eval_data is not None or bool(task.eval_sets)
+        return decision.Request(
+            whole=whole,
+            is_checked=self._config.self_check,
+            accumulates=self._accumulates,
+            evaluates=has_eval_data and self._evaluated is self._objectives,
+            subjects=subjects,
+            device=device,
+        )
+
+
+def _variables_of(part: object) -> list[keras.Variable | tf.Variable]:
+    if isinstance(part, keras.Layer):
+        held = keras_training.held_metrics(part)
+        return [*part.variables, *(v for metric in held for v in paths.metric_variables(metric))]
+    if isinstance(part, keras.optimizers.Optimizer):
+        return [v for member in keras_training.family(part) for v in member.variables]
+    if isinstance(part, keras.Metric):
+        return paths.metric_variables(part)
+    return list(paths.weights(part).values())
+
+
+def _input_rank(task: Task) -> int | None:
+    inputs = None if task.objectives else getattr(task.model, "inputs", None)
+    return len(inputs[0].shape) if isinstance(inputs, list) and len(inputs) == 1 else None

@@ -1,0 +1,168 @@
+"""The callbacks of one call of `fit`, with their state as a checkpoint holds it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import keras_passes, keras_training
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.errors import UsageError
+from dist_train.frontend import callback_state, chief_only
+from dist_train.frontend.callback_state import CallbackState
+from dist_train.storage import files
+from dist_train.training.frontend import Situation
+from dist_train.training.listener import ListenerState
+
+Callback: TypeAlias = keras.callbacks.Callback
+_stock = keras.callbacks
+_ONLY_WRITE = (_stock.CSVLogger, _stock.ProgbarLogger, _stock.RemoteMonitor, _stock.TensorBoard)
+
+
+class CallbackGroup:
+    """Every worker calls them, and only the chief's can write files.
+
+    Attributes:
+        all: The given callbacks, and then those that Keras adds.
+        has_begun: Whether they have had `on_train_begin` in this process, and no `on_train_end`.
+        has_failed: Whether one of them has raised an exception.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        callbacks: object,
+        params: Mapping[str, object],
+        workers: WorkerGroup,
+        situation: Situation,
+    ) -> None:
+        self.model, self._params, self._is_chief = model, dict(params), workers.is_chief
+        self.all = listed(callbacks)
+        if workers.size > 1 and self.of_kind(_stock.BackupAndRestore):
+            raise UsageError(
+                "Workers cannot share the files of BackupAndRestore. Remove it, and set a workdir, "
+                "which also keeps the place in the data and the other callbacks' state."
+            )
+        if not self.of_kind(_stock.History):
+            self.all.append(_stock.History())
+        wants_bar = params["verbose"] != 0 and not isinstance(callbacks, _stock.CallbackList)
+        if wants_bar and not self.of_kind(_stock.ProgbarLogger):
+            self.all.append(_stock.ProgbarLogger())
+        model.history = self.of_kind(_stock.History)[-1]
+        self.has_begun = self.has_failed = False
+        self._states = {_key(self.all, n): CallbackState(each) for n, each in enumerate(self.all)}
+        self._stored = situation.stored
+        arrays = situation.tensors.items()
+        self._tensors = {name: v for name, v in arrays if name.startswith(callback_state.PREFIX)}
+        self._load()
+
+    def of_kind(self, kind: type) -> list[Callback]:
+        return [callback for callback in self.all if isinstance(callback, kind)]
+
+    def wanting(self, *methods: str) -> list[Callback]:
+        """Those that have one of `methods` and use it, but for progress bars."""
+        return [callback for callback in self.all if _uses(callback, methods)]
+
+    def tell(self, callbacks: Sequence[Callback], event: str, *arguments: object) -> None:
+        with self.writing_on_chief(callbacks) as told:
+            for callback in told:
+                if event.endswith(("batch_begin", "batch_end")):  # Keras names this argument.
+                    getattr(callback, event)(arguments[0], logs=arguments[1])
+                else:
+                    getattr(callback, event)(*arguments)
+
+    @contextlib.contextmanager
+    def writing_on_chief(self, callbacks: Sequence[Callback]) -> Iterator[list[Callback]]:
+        """The time in which callbacks are called. Yields those that this worker is to call."""
+        try:
+            with contextlib.nullcontext() if self._is_chief else chief_only.writes_dropped():
+                yield [c for c in callbacks if self._is_chief or type(c) not in _ONLY_WRITE]
+        except BaseException:
+            self.has_failed = True
+            raise
+
+    def begin(self, params: Mapping[str, object] | None = None) -> None:
+        """`on_train_begin` comes in each process. A resumed run's state then replaces its work."""
+        self.has_begun, self.model.stop_training = True, False
+        self.tell(self.all, "set_model", self.model)
+        self.tell(self.all, "set_params", params or self._params)
+        logs: dict[str, object] = {}
+        for key, callback in zip(self._states, self.all, strict=True):
+            with self._keeping_rows(callback, self._stored.get("sizes", {}).get(key)):
+                self.tell([callback], "on_train_begin", logs)
+            self._states[key].note_beginning()
+        self._load()
+
+    def end(self, logs: Mapping[str, object]) -> None:
+        self.tell(self.all, "on_train_end", dict(logs))
+        self._tensors = {}
+        self._stored = self.save(self._tensors)  # For a run that is extended.
+        self.has_begun = False
+
+    def lost_state(self) -> str | None:
+        """Names what a callback has changed that a checkpoint cannot hold, if there is any."""
+        for state, callback in zip(self._states.values(), self.all, strict=True):
+            if not type(callback).__module__.startswith("keras.") and (lost := state.lost()):
+                return (
+                    f"the callback {type(callback).__name__} has state in {', '.join(lost)} that "
+                    "is not numbers, text, arrays, lists or dicts"
+                )
+        return None
+
+    def save(self, tensors: dict[str, np.ndarray]) -> ListenerState:
+        states = {key: state.save(tensors) for key, state in self._states.items()}
+        sizes = dict(self._stored.get("sizes", {}))
+        for key, callback in zip(self._states, self.all, strict=True):
+            if isinstance(callback, _stock.CSVLogger) and self.has_begun and self._is_chief:
+                sizes[key] = len(files.read(callback.filename))
+        return {"states": states, "sizes": sizes}
+
+    def _load(self) -> None:
+        for key, state in self._stored.get("states", {}).items():
+            if key in self._states and not key.startswith("ProgbarLogger"):
+                self._states[key].load(state, self._tensors)
+
+    @contextlib.contextmanager
+    def _keeping_rows(self, logger: Callback, size: int | None) -> Iterator[None]:
+        """Has a `CSVLogger` go on after the rows that it had written by the checkpoint."""
+        if size is None or not self._is_chief or not files.exists(logger.filename):
+            yield
+            return
+        files.write(logger.filename, files.read(logger.filename)[:size])
+        appends, logger.append = logger.append, True
+        yield
+        logger.append = appends
+
+
+def listed(callbacks: object) -> list[Callback]:
+    """Callbacks as `fit` takes them, in a new list."""
+    if isinstance(callbacks, _stock.CallbackList):
+        callbacks = callbacks.callbacks
+    found = tf.nest.flatten(callbacks) if callbacks else []
+    for callback in found:
+        if not hasattr(callback, "set_model"):
+            raise UsageError(f"callbacks takes Keras callbacks, and {callback!r} is not one.")
+    return list(found)
+
+
+def _key(callbacks: list[Callback], position: int) -> str:
+    kinds = [type(callback).__name__ for callback in callbacks]
+    return f"{kinds[position]}.{kinds[:position].count(kinds[position])}"
+
+
+def _uses(callback: Callback, methods: tuple[str, ...]) -> bool:
+    """Some of Keras's own have methods for batches, and use them only with certain settings."""
+    base = Callback
+    if isinstance(callback, _stock.ModelCheckpoint) and callback.save_freq == "epoch":
+        base = _stock.ModelCheckpoint
+    elif isinstance(callback, _stock.BackupAndRestore) and callback.save_freq == "epoch":
+        base = _stock.BackupAndRestore
+    elif isinstance(callback, _stock.TensorBoard) and not keras_training.logs_batches(callback):
+        base = _stock.TensorBoard
+    elif isinstance(callback, _stock.ProgbarLogger):
+        base = _stock.ProgbarLogger
+    is_foreign = not isinstance(callback, Callback)  # Such as a mock, which has the same methods.
+    return is_foreign or bool(keras_passes.overrides(callback, *methods, base=base))

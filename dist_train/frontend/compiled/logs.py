@@ -1,0 +1,192 @@
+"""The logs of a compiled model, as `fit` would give them from whole batches.
+
+A metric that is given a value for each example needs no help. A `Mean` that is given one number
+for the batch would count micro-batches. So that number becomes a term, which is reduced with the
+loss, and the metric gets its value on the whole batch, once in each update.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from dist_train.compat import keras_training
+from dist_train.compat.patching import wrapped
+from dist_train.errors import UsageError
+from dist_train.frontend.compiled.reductions import Reductions
+from dist_train.inspection import blame
+from dist_train.inspection.levels import Uncuttable
+from dist_train.model import terms
+from dist_train.model.objective import BoundObjective
+
+# What a batch's value counts for. Keras weights an output's loss by the batch's size only where
+# it has traced that size, which it does for the first batch and not for a shorter one.
+ONCE, BY_EXAMPLES, BY_EXAMPLES_IF_FULL, AS_THE_LAST = range(4)
+
+
+class _Tally(NamedTuple):
+    metric: keras.metrics.Mean
+    names: list[str] | None  # The terms that add up to the value. `None`: those of the loss.
+    counts: int
+
+
+class Logs:
+    """Collects a step's logs in a pass, records them in the update, and reads them in Python."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self._of_results: list[str] = []  # The logs that the step computes from a metric's result.
+        self._not_scalar: list[str] = []
+        self._model = model
+        self._tallies: dict[bool, list[_Tally]] = {}
+        # Each log's metric, and its key in that metric's result. `None`: the model's own results.
+        self._sources: dict[bool, dict[str, tuple[keras.Metric, Any]] | None] = {}
+        self._last: dict[tuple[bool, str], keras.metrics.Mean] = {}
+
+    @property
+    def metrics(self) -> list[keras.Metric]:
+        """The metrics that the logs use, which the model need not hold."""
+        tallied = [tally.metric for own in self._tallies.values() for tally in own]
+        read = [metric for own in self._sources.values() for metric, _ in (own or {}).values()]
+        return [*tallied, *(m for m in read if not hasattr(m, "metrics")), *self._last.values()]
+
+    @property
+    def reads_results(self) -> bool:
+        """Whether the step computes a log from a metric's result."""
+        return bool(self._of_results)
+
+    def check(self, is_cut: bool) -> None:
+        """Refuses the logs that would not be what `fit` gives on one device."""
+        for name in self._not_scalar:
+            raise UsageError(
+                f"The step's log {name!r} is not one number. Return its mean, or update a metric."
+            )
+        for name in self._of_results if is_cut else ():
+            raise Uncuttable(
+                f"the step computes its log {name!r} from a metric's result, of which a replica "
+                "has only a part",
+                "Compute the log in a metric's own result()",
+                blame.of_function(self._model.train_step),
+            )
+
+    def collect(
+        self,
+        step: Callable[[], Any],
+        training: bool,
+        reductions: Reductions,
+        *,
+        diverts: bool = True,
+        tracks_loss: bool = False,
+    ) -> dict[str, terms.Weighted]:
+        """Runs `step`, which returns logs or `None`. Returns the terms that they need.
+
+        Args:
+            diverts: Whether a pass sees only a part of the batch.
+            tracks_loss: Whether the loss's tracker is left to us.
+        """
+        model, found = self._model, {}
+        tallies = [_Tally(keras_training.loss_tracker(model), None, BY_EXAMPLES)] * tracks_loss
+
+        def tally(metric: keras.metrics.Mean, value: Any, counts: int) -> None:
+            earlier = sum(own.metric.name == metric.name for own in tallies)
+            own = reductions.split(value, terms.log_term(metric.name, earlier))
+            for name, term in own.items():
+                found[name] = term._replace(
+                    values=tf.stop_gradient(term.values), role=terms.Role.LOG
+                )
+            tallies.append(_Tally(metric, list(own), counts))
+
+        def update(original: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
+            counts = ONCE if sample_weight is None else None
+            if any(metric is own for own in keras_training.output_trackers(model)):
+                counts = BY_EXAMPLES_IF_FULL
+            elif metric is keras_training.loss_tracker(model) and sample_weight is not None:
+                counts = BY_EXAMPLES
+            is_scalar = tf.convert_to_tensor(values).shape.rank == 0
+            if counts is None or not (diverts and is_scalar and reductions.is_at_top):
+                return original(metric, values, sample_weight)
+            return tally(metric, values, counts)
+
+        with wrapped(keras.metrics.Mean, "update_state", update):
+            returned = step() if training in self._sources else self._learn(step, training)
+        for (when, name), metric in self._last.items():
+            if when == training:
+                tally(
+                    metric, tf.reduce_mean(tf.cast(_flat(returned)[name], tf.float32)), AS_THE_LAST
+                )
+        self._tallies[training] = tallies
+        return found
+
+    def record(
+        self,
+        training: bool,
+        values: Mapping[str, tf.Tensor],
+        examples: tf.Tensor,
+        full: int,
+        is_real: tf.Tensor,
+    ) -> None:
+        """In a replica: takes each term's value on the batch. `full` is a full batch's size."""
+        logged = {name for tally in self._tallies[training] for name in tally.names or ()}
+        of_loss = [name for name in values if name not in logged]
+        sizes = {BY_EXAMPLES: examples, BY_EXAMPLES_IF_FULL: tf.where(examples == full, full, 1)}
+        for metric, names, counts in self._tallies[training]:
+            value = tf.cast(tf.add_n([values[name] for name in names or of_loss]), metric.dtype)
+            weight = tf.cast(sizes.get(counts, 1), metric.dtype)
+            for variable, part in ((metric.total, value * weight), (metric.count, weight)):
+                new = part if counts == AS_THE_LAST else variable + part
+                variable.assign(tf.where(is_real, new, variable))
+
+    def read(self, training: bool) -> dict[str, Any]:
+        """The logs, while the metrics hold their values over all replicas."""
+        if (sources := self._sources.get(training)) is None:
+            return dict(self._model.get_metrics_result())
+        results = {name: (metric.result(), key) for name, (metric, key) in sources.items()}
+        return {name: own if key is None else own[key] for name, (own, key) in results.items()}
+
+    def _learn(self, step: Callable[[], Any], training: bool) -> Any:
+        """Runs the step for the first time, eagerly, and sees where each log comes from."""
+        results: dict[int, tuple[Any, keras.Metric, Any]] = {}
+
+        def result(original: Any, metric: keras.Metric) -> Any:
+            found = original(metric)
+            for key, value in found.items() if isinstance(found, Mapping) else [(None, found)]:
+                results[id(value)] = value, metric, key
+                with contextlib.suppress(ValueError, TypeError):  # It need not be a tensor.
+                    tape.watch(value)
+            return found
+
+        with (
+            tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape,
+            keras_training.wrapped_everywhere(keras.Metric, "result", result),
+        ):
+            returned = step()
+        # `fit` reports the metrics at an epoch's end, unless the step's keys are not theirs.
+        if returned is None or returned.keys() == self._model.get_metrics_result().keys():
+            self._sources[training] = None
+            return returned
+        sources = self._sources[training] = {}
+        read = [value for value, *_ in results.values() if isinstance(value, tf.Tensor)]
+        for name, value in _flat(returned).items():
+            if id(value) in results:
+                sources[name] = results[id(value)][1:]
+                continue
+            sources[name] = self._last.setdefault((training, name), keras.metrics.Mean(name)), None
+            value = tf.convert_to_tensor(value)
+            if read and any(slope is not None for slope in tape.gradient(value, read)):
+                self._of_results.append(name)
+            if value.shape.num_elements() != 1:
+                self._not_scalar.append(name)
+        return returned
+
+
+def logs_of(objective: BoundObjective) -> Logs:
+    """The logs of one of a compiled model's objectives."""
+    assert isinstance(objective.logs, Logs)
+    return objective.logs
+
+
+def _flat(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Keras shows a dict among the logs by its own keys."""
+    parts = (_flat(v) if isinstance(v, Mapping) else {name: v} for name, v in logs.items())
+    return {name: value for part in parts for name, value in part.items()}

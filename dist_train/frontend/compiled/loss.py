@@ -1,0 +1,91 @@
+"""Keras's own `train_step` and `test_step`, as an objective."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import keras_passes, keras_training
+from dist_train.compat.patching import wrapped
+from dist_train.errors import UsageError
+from dist_train.frontend.compiled.logs import Logs
+from dist_train.frontend.compiled.reductions import Reductions
+from dist_train.model import terms
+from dist_train.model.objective import BoundObjective
+from dist_train.task import Objective, Task
+
+
+class CompiledObjective(BoundObjective):
+    """Calls the model, its `compute_loss` and its `compute_metrics`."""
+
+    def __init__(self, task: Task, name: str, seed_generator: Any) -> None:
+        loss = _CompiledLoss(task)
+        definition = Objective(task.model, task.model.optimizer, loss.score)
+        super().__init__(definition, name, task.model, seed_generator, loss)
+        self.logs, self.holds_penalties = loss.logs, loss.holds_penalties
+
+
+class _CompiledLoss:
+    splits = True
+
+    def __init__(self, task: Task) -> None:
+        self._task, self._model = task, task.model
+        self.metrics: dict[str, keras.Metric] = {}
+        self.kinds: dict[str, str] = {}
+        self.logs = Logs(task.model)
+        self.holds_penalties = bool(keras_passes.overrides(task.model, "compute_loss"))
+        self.reads_training = self.holds_penalties
+
+    def forward(self, batch: Any, training: bool) -> Any:
+        x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+        return keras_training.call(self._model, x, training)
+
+    def score(self, batch: Any, outputs: Any, training: bool) -> dict[str, terms.Weighted]:
+        model, found = self._model, {}
+        batch = with_class_weights(batch, self._task.class_weight if training else None)
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        reductions = Reductions(self.kinds, terms.rows_of(batch))
+
+        def step() -> Any:
+            with self._penalties_left_to_us():
+                loss = keras_training.compute_loss(model, x, y, outputs, weights, training=training)
+            found.update(reductions.split(loss))
+            if keras_passes.overrides(model, "compute_metrics"):
+                return model.compute_metrics(x, y, outputs, sample_weight=weights)
+            return keras_training.update_compiled_metrics(model, y, outputs, weights)
+
+        with reductions.watching(added_losses=self.holds_penalties):
+            logged = self.logs.collect(step, training, reductions, tracks_loss=True)
+        return found | logged
+
+    def _penalties_left_to_us(self) -> contextlib.AbstractContextManager[None]:
+        """Keras's own `compute_loss` only adds them, which the update does once and for less."""
+        if self.holds_penalties:
+            return contextlib.nullcontext()
+        return wrapped(keras.Layer, "losses", lambda *_: [tf.zeros([])])
+
+
+def with_class_weights(batch: Any, class_weight: Mapping[Any, float] | None) -> Any:
+    """The batch with each label's weight as its third member. An unlisted class weighs 1."""
+    if not class_weight:
+        return batch
+    x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+    if weights is not None:
+        raise UsageError("class_weight cannot go with sample weights. Multiply the two yourself.")
+    if not tf.is_tensor(y):
+        raise UsageError("class_weight needs labels for one output. Give sample weights instead.")
+    try:
+        given = {int(label): float(weight) for label, weight in class_weight.items()}
+    except (AttributeError, TypeError, ValueError):
+        raise UsageError(
+            f"class_weight is a dict from a class's number to its weight, not {class_weight!r}."
+        ) from None
+    table = np.array([given.get(label, 1.0) for label in range(max(given) + 2)], "float32")
+    if y.shape.rank > 1:
+        y = y[..., 0] if y.shape[-1] == 1 else tf.argmax(y, -1)
+    labels = tf.cast(tf.round(tf.cast(y, tf.float32)), tf.int64)
+    unlisted = (labels < 0) | (labels > max(given))
+    return x, batch[1], tf.gather(table, tf.where(unlisted, np.int64(len(table) - 1), labels))

@@ -1,0 +1,98 @@
+"""Takes a scalar that Keras has computed from one micro-batch apart, into terms that add up.
+
+Keras hands over one number, which may mix means over examples, means over a mask and sums. Each
+of the latter is a *part*: Keras gets its value, cut off from the gradient. The number's slope by
+a part is that part's factor, and what is left when the parts are taken out is a plain mean.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from dist_train.compat import keras_passes, keras_training
+from dist_train.model import marks, terms
+
+
+class _Part(NamedTuple):
+    label: str
+    value: tf.Tensor
+    held: tf.Tensor  # What Keras was given in place of `value`.
+    divisor: tf.Tensor | None
+    kind: str | None
+
+
+class Reductions:
+    """The parts of one pass.
+
+    Args:
+        kinds: The objective's, in which each new term's way of adding up is noted.
+    """
+
+    def __init__(self, kinds: dict[str, str], rows: Any) -> None:
+        self._kinds, self._rows = kinds, rows
+        self._graph = tf.compat.v1.get_default_graph()
+        self._parts: dict[int, _Part] = {}
+        self.tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
+
+    @property
+    def is_at_top(self) -> bool:
+        """False in a branch or a graph loop, whose tensors cannot be terms."""
+        return tf.compat.v1.get_default_graph() is self._graph
+
+    @contextlib.contextmanager
+    def watching(self, added_losses: bool) -> Iterator[None]:
+        """Makes parts of Keras's reductions, and if asked of what `add_loss` was given."""
+
+        def reduced(loss: tf.Tensor, reduction: str, divisor: Any) -> tf.Tensor:
+            if reduction != "sum" and divisor is None:
+                return loss
+            return self._hold("part", loss, divisor, terms.SUM if reduction == "sum" else None)
+
+        def read(_: Any, losses: list[Any], added: int) -> list[Any]:
+            own = [tf.convert_to_tensor(loss) for loss in losses[:added]]
+            held = [self._hold("added", v, None, terms.kind_of_sum(v, self._rows)) for v in own]
+            return held + losses[added:]
+
+        with (
+            self.tape,
+            keras_training.on_reducing(reduced),
+            keras_passes.on_reading_losses(read) if added_losses else contextlib.nullcontext(),
+        ):
+            yield
+
+    def split(self, value: Any, name: str = "") -> dict[str, terms.Weighted]:
+        """Inside `watching`: terms whose values and gradients add up to those of `value`'s sum."""
+        value = tf.convert_to_tensor(value)
+        if value.shape.rank != 0:
+            self._kinds.setdefault(name, terms.kind_of_sum(value, self._rows))
+        value = tf.reduce_sum(value if value.dtype == tf.float64 else tf.cast(value, tf.float32))
+        parts, found = list(self._parts.values()), {}
+        with self.tape.stop_recording():
+            factors = self.tape.gradient(value, [part.held for part in parts]) if parts else []
+        for part, factor in zip(parts, factors, strict=True):
+            if factor is not None:
+                own = f"{name} {part.label}".lstrip()
+                value -= tf.cast(tf.reduce_sum(factor * part.held), value.dtype)
+                found[own] = terms.Weighted(tf.reduce_sum(factor * part.value), part.divisor)
+                if part.kind:
+                    self._kinds.setdefault(own, part.kind)
+        return {name: terms.Weighted(value)} | found
+
+    def rejoined(self, value: tf.Tensor) -> tf.Tensor:
+        """A scalar with its parts joined to the gradient again."""
+        if not self._parts or value.shape.rank != 0:
+            return value
+        own = self.split(value, "(rejoined)").values()
+        return tf.add_n([tf.cast(term.values, value.dtype) for term in own])
+
+    def _hold(self, label: str, value: tf.Tensor, divisor: Any, kind: str | None) -> tf.Tensor:
+        if not (self.is_at_top and value.dtype.is_floating):
+            return value
+        if id(value) not in self._parts:
+            held = tf.stop_gradient(value, name=marks.HELD)
+            self.tape.watch(held)
+            label = f"({label} {len(self._parts) + 1})"
+            self._parts[id(value)] = _Part(label, value, held, divisor, kind)
+        return self._parts[id(value)].held

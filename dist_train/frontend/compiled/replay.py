@@ -1,0 +1,128 @@
+"""A custom `train_step` as one objective for each of its calls of an optimizer.
+
+To get a call's gradients, the step is replayed on each micro-batch from the update's starting
+state, with the same random draws. Each earlier call stands for its known result. Going on from
+the live weights instead would be off by the size of the update, wherever the step uses something
+that it computed before an earlier call.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from dist_train.compat import keras_training
+from dist_train.config import Config
+from dist_train.errors import UsageError
+from dist_train.frontend.compiled.step import AsWritten, Pass, Reached, Step
+from dist_train.frontend.compiled.survey import Apply, Survey, name_of
+from dist_train.inspection.analysis import GraphAnalysis
+from dist_train.model.gradients import PassResult
+from dist_train.model.objective import BoundObjective
+from dist_train.model.variable_tracker import VariableTracker
+
+_Copies = list[tuple[tf.Variable, tf.Variable]]  # Each variable, with a copy of it.
+
+
+class Stage(Step):
+    """The step up to one call of an optimizer. The last stage runs on to the step's end.
+
+    Only the last stage's metrics and statistics count, and the others put theirs back.
+
+    Args:
+        earlier: The stages before this one.
+        apply: Its call, or `None` for a stage that makes only what follows the last.
+    """
+
+    def __init__(
+        self,
+        survey: Survey,
+        name: str,
+        earlier: Sequence["Stage"],
+        apply: Apply | None,
+        is_last: bool,
+        tracker: VariableTracker,
+    ) -> None:
+        trained = (apply.variables, apply.optimizer) if apply else ()
+        super().__init__(survey.task, name, survey.logs, tracker, *trained)
+        self.trains = apply is not None
+        self._apply, self._earlier, self._given = apply, list(earlier), survey.given
+        self._is_last = is_last
+        changes = apply.changes if apply and not is_last else []
+        known = {id(variable) for stage in earlier for variable, _ in stage._before}
+        self._before: _Copies = [(v, tracker.zeros_like(v)) for v in changes if id(v) not in known]
+        self._after: _Copies = [(variable, tracker.zeros_like(variable)) for variable in changes]
+        # A write to a weight that is about to be updated, as by spectral norm, has to come first.
+        written = set(map(id, survey.written))
+        kept = written if is_last else written & set(map(id, changes))
+        self._undone = [variable for variable in survey.written if id(variable) not in kept]
+        self.put_back = frozenset((written | known) - kept)
+
+    def before_apply(self) -> None:
+        for variable, copy in self._before:
+            copy.assign(variable)
+
+    def after_apply(self) -> None:
+        for variable, copy in self._after:
+            copy.assign(variable)
+
+    def run(self, *arguments: Any, **options: Any) -> PassResult:
+        before = [variable.read_value() for variable in self._undone]
+        for stage in self._earlier:
+            self._assign(stage._before)
+        result = super().run(*arguments, **options)
+        for variable, value in zip(self._undone, before, strict=True):
+            variable.assign(value)
+        return result
+
+    def on_gradient(
+        self, state: Pass, compute: Callable[[], Any], tape: Any, target: Any, sources: Any
+    ) -> Any:
+        if self._apply and state.gradients == self._apply.gradient:
+            state.take_loss(tape, target)
+        return self._given[state.gradients]
+
+    def on_apply(self, state: Pass, optimizer: Any, gradients: list[Any], variables: Any) -> None:
+        if state.applies <= len(self._earlier):
+            self._assign(self._earlier[state.applies - 1]._after)
+        elif not self._is_last:
+            raise Reached
+
+    def _assign(self, copies: _Copies) -> None:
+        if not tf.executing_eagerly():  # The self-check runs before any update has filled them.
+            for variable, copy in copies:
+                variable.assign(copy)
+
+
+def objectives(
+    analysis: GraphAnalysis, survey: Survey, tracker: VariableTracker, config: Config, is_cut: bool
+) -> tuple[list[BoundObjective], list[BoundObjective]]:
+    """The objectives that make the step's update, and those whose optimizers it calls itself."""
+    model = survey.task.model
+    goes_on = survey.inspect(analysis, tracker)
+    applies = list(survey.applies)
+    if survey.faults and is_cut:
+        raise survey.faults[0]
+    optimizers = list({id(apply.optimizer): apply.optimizer for apply in applies}.values())
+    names = {id(own): name_of(own, model, n) for n, own in enumerate(optimizers)}
+    is_simple = len(applies) == 1 and not goes_on
+    if config.shard_optimizer and not is_simple:
+        raise UsageError(
+            "shard_optimizer needs a train_step that ends with its one update. Unset it."
+        )
+
+    if not is_cut and (survey.faults or survey.logs.reads_results or not is_simple):
+        applied: list[BoundObjective] = []
+        for own in optimizers:
+            first = next(apply for apply in applies if apply.optimizer is own)
+            with tracker.open():
+                keras_training.build_optimizer(own, first.variables)
+            applied.append(Stage(survey, names[id(own)], (), first, True, tracker))
+        return [AsWritten(survey, optimizers, tracker)], applied
+    stages: list[Stage] = []
+    calls: list[Apply | None] = [*applies, *[None] * (goes_on or not applies)]
+    for position, apply in enumerate(calls):
+        name = names[id(apply.optimizer)] if apply else "train_step"
+        name += f".{position}" * any(stage.name == name for stage in stages)
+        stages.append(Stage(survey, name, stages, apply, position == len(calls) - 1, tracker))
+    return list(stages), []

@@ -1,0 +1,170 @@
+"""Traces a `train_step` once, to find its calls of optimizers and whether it can be replayed."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dist_train.compat import keras_training, tapes
+from dist_train.errors import UsageError
+from dist_train.frontend.compiled.step import Pass, Step
+from dist_train.inspection import blame
+from dist_train.inspection.analysis import GraphAnalysis, among, handles, reads_values
+from dist_train.inspection.levels import Uncuttable
+from dist_train.model import layers, paths
+from dist_train.model.gradients import PassResult
+from dist_train.model.variable_tracker import VariableTracker
+
+_CHANGED = (
+    "changes or uses its gradients between the tape and the optimizer, where they are only a "
+    "micro-batch's",
+    "Hand them over as they are. To clip them, give the optimizer clipnorm, global_clipnorm or "
+    "clipvalue",
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Apply:
+    """One call of an optimizer.
+
+    Attributes:
+        gradient: Which of the step's gradients it applies, counting from 1.
+    """
+
+    optimizer: Any
+    variables: list[Any]
+    gradient: int
+
+    @property
+    def changes(self) -> list[tf.Variable]:
+        """What the call writes and the step may read."""
+        counter = keras_training.counter(keras_training.inner(self.optimizer))
+        return [paths.backing(variable) for variable in [*self.variables, counter]]
+
+
+class Survey(Step):
+    """The step with optimizers that do nothing.
+
+    Attributes:
+        applies: The calls of optimizers, in order.
+        given: What each of the step's gradients was, as a nest with `None` where there is none.
+        faults: Why replaying the step would go wrong.
+        written: What the step's own code writes, once it has been inspected.
+    """
+
+    def run(self, *arguments: Any, **options: Any) -> PassResult:
+        self.applies: list[Apply] = []
+        self.given: dict[int, Any] = {}
+        self.faults: list[Uncuttable] = []
+        self._origins: dict[int, tuple[Any, int, Any]] = {}  # A gradient, its call, its variable.
+        self._targets: list[tf.Tensor] = []
+        self._ops_before_the_end = 0
+        return super().run(*arguments, **options)
+
+    def on_gradient(
+        self, state: Pass, compute: Callable[[], Any], tape: Any, target: Any, sources: Any
+    ) -> Any:
+        gradients = tf.nest.map_structure(_copy, compute())
+        for gradient, source in zip(*map(tf.nest.flatten, (gradients, sources)), strict=True):
+            if gradient is not None:
+                self._origins[id(gradient)] = gradient, state.gradients, paths.backing(source)
+        self.given[state.gradients] = tf.nest.map_structure(_stand_in, gradients)
+        self._targets += tf.nest.flatten(target) * state.reductions.is_at_top
+        if state.is_seeded:
+            self._fault("gives its tape output_gradients", "Fold them into the loss")
+        return gradients
+
+    def on_apply(self, state: Pass, optimizer: Any, gradients: list[Any], variables: Any) -> None:
+        pairs = [pair for pair in zip(gradients, variables, strict=True) if pair[0] is not None]
+        if not pairs:
+            raise UsageError(
+                f"train_step has no gradient for any of {len(variables)} variables. "
+                "Check that the loss is computed inside the tape's block, from those variables."
+            )
+        origins = [self._origins.get(id(gradient), (None, 0, None)) for gradient, _ in pairs]
+        calls = {call for _, call, _ in origins}
+        if not state.reductions.is_at_top:
+            self._fault(
+                "calls an optimizer inside a branch or a graph loop",
+                "Call it on every batch, and repeat it with a Python loop",
+            )
+        elif any(
+            own[2] is not paths.backing(v) for own, (_, v) in zip(origins, pairs, strict=True)
+        ):
+            self._fault(*_CHANGED)
+        elif len(calls) > 1:
+            self._fault(
+                "gives one optimizer the gradients of several losses at once",
+                "Add the losses, or call an optimizer for each",
+            )
+        self.applies.append(Apply(optimizer, variables, max(calls)))
+        if state.reductions.is_at_top and not tf.executing_eagerly():
+            self._ops_before_the_end = len(tf.compat.v1.get_default_graph().get_operations())
+
+    def inspect(self, analysis: GraphAnalysis, tracker: VariableTracker) -> bool:
+        """Completes `faults`. Returns whether the step goes on to use its last update's result."""
+        graph, outside = analysis.graph, tapes.captures(analysis.graph)
+        operations, self.written = graph.get_operations(), analysis.written
+
+        def placeholders(variables: list[Any]) -> set[tf.Operation]:
+            ids = {id(handle) for v in variables for handle in handles(v, tracker.group)}
+            return {op for op, tensor in outside.items() if id(tensor) in ids}
+
+        used = (getattr(gradient, "values", gradient) for gradient, *_ in self._origins.values())
+        if consumers := [op for tensor in used for op in tensor.consumers()]:
+            self._fault(*_CHANGED, consumers[0])
+
+        of_metrics = placeholders([v for v in analysis.captured if tracker.is_per_replica(v)])
+        if any(reads_values(target, of_metrics) for target in self._targets):
+            self._fault(
+                "computes its loss from a metric, of which a replica has only a part",
+                "Have a callback copy the metric's result to a variable",
+            )
+        varying = {tensor.op for tensor in graph.inputs if tensor.op not in outside}
+        varying |= of_metrics | placeholders([seed for seed, _ in analysis.seeds])
+        statistics = layers.batch_norms(self.task.model).values()
+        exempt = {id(v.value) for layer in statistics for v in layer.non_trainable_weights}
+        guarded = placeholders([v for v in analysis.state if id(v) not in exempt])
+        for op in operations:
+            written = [handle.op for handle in tapes.resources(op)[1] if handle.op in guarded]
+            values = (each for each in op.inputs if each.dtype != tf.resource)
+            if written and any(reads_values(value, varying) for value in values):
+                name = self._name(outside[written[0]], tracker)
+                self._fault(
+                    f"writes something that depends on the data to {name}",
+                    "Keep it in a metric, whose copies can be merged",
+                    op,
+                )
+
+        updated = placeholders(self.applies[-1].changes) if self.applies else set()
+        after = operations[self._ops_before_the_end :]
+        return any(tensor.op in updated for op in after for tensor in op.inputs)
+
+    def _fault(self, what: str, edit: str, op: tf.Operation | None = None) -> None:
+        line = blame.of_op(op) or blame.of_function(self.task.model.train_step)
+        self.faults.append(Uncuttable(f"train_step {what}", edit, line))
+
+    def _name(self, handle: tf.Tensor, tracker: VariableTracker) -> str:
+        is_it = among([handle], tracker.group)
+        weights = paths.weights(self.task.model).items()
+        return next((path for path, v in weights if is_it(paths.backing(v))), "a variable")
+
+
+def _copy(gradient: Any) -> Any:
+    """A gradient that nothing but the user's code can consume."""
+    if isinstance(gradient, tf.IndexedSlices):
+        values = tf.identity(gradient.values)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return gradient if gradient is None else tf.identity(gradient)
+
+
+def _stand_in(gradient: Any) -> float | None:
+    return None if gradient is None else 0.0
+
+
+def name_of(optimizer: Any, model: keras.Model, position: int) -> str:
+    """What an optimizer is called in checkpoints: the model's attribute that holds it."""
+    names = (name for name, value in vars(model).items() if value is optimizer)
+    return next(names, f"optimizer_{position}")

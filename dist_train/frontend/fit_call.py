@@ -1,0 +1,167 @@
+"""The frontend of one call of `fit`, which borrows the script's model."""
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Iterator, Mapping
+
+import keras
+import tensorflow as tf
+
+from dist_train.compat import keras_passes, keras_training
+from dist_train.config import Config
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.engine.engine import Engine
+from dist_train.engine.metric_state import Values
+from dist_train.engine.program import Plan, Program
+from dist_train.errors import UsageError
+from dist_train.frontend import fallback
+from dist_train.frontend.builder import Builder
+from dist_train.frontend.callback_group import CallbackGroup
+from dist_train.frontend.fit_arguments import FitArguments
+from dist_train.frontend.fit_callbacks import FitCallbacks
+from dist_train.frontend.fit_data import FitData
+from dist_train.inspection import levels
+from dist_train.model import paths
+from dist_train.model.loan import Loan
+from dist_train.model.variable_tracker import VariableTracker
+from dist_train.task import Task, planned
+from dist_train.training.frontend import Frontend, Situation
+from dist_train.training.listener import Listener
+from dist_train.training.schedule import Schedule
+
+NAME = "dist_train.fitting.call:_run.<locals>.keras_fit"  # Workdirs know a call of fit by this.
+
+
+class FitFrontend(Frontend):
+    """Use it inside `lending`.
+
+    Attributes:
+        callbacks: The listener, once the run has started.
+    """
+
+    name, has_own_batches = NAME, True
+
+    def __init__(
+        self,
+        model: keras.Model,
+        given: FitArguments,
+        data: FitData,
+        config: Config,
+        group: WorkerGroup,
+    ) -> None:
+        self.function = lambda **record: None
+        self.source_file = getattr(sys.modules["__main__"], "__file__", None)
+        self.callbacks: FitCallbacks | None = None
+        self._model, self._given, self._data = model, given, data
+        self._config, self._group = config, group
+        self._is_distributed = keras_training.strategy_of(model) is not None
+        held = [v for v in vars(model).values() if isinstance(v, keras.optimizers.Optimizer)]
+        own = (v for optimizer in held for v in keras_training.inner(optimizer).variables)
+        self._rates = {id(v.value): v.numpy() for v in own if v.name == "learning_rate"}
+        self._loan: Loan | None = None
+        self._engine: Engine | None = None
+
+    @contextlib.contextmanager
+    def lending(self) -> Iterator[None]:
+        """Hands the model back when the block ends, however it does."""
+        is_in_step = self._group.size == 1  # After a failure, other workers may be gone.
+        try:
+            yield
+            is_in_step = True
+        finally:
+            self._hand_back(self._engine.metrics.values() if self._engine and is_in_step else {})
+
+    def start(self, situation: Situation) -> None:
+        """Keras builds and traces the model only after the callbacks have begun the first epoch."""
+        given, progress = self._given, situation.progress
+        params = {"verbose": given.verbose, "epochs": given.epochs, "steps": self._data.batches}
+        group = CallbackGroup(self._model, given.callbacks, params, self._group, situation)
+        callbacks = self.callbacks = FitCallbacks(group, situation, given, self._data)
+        schedule = Schedule(self._config)
+        if not (callbacks.has_ended and schedule.is_complete(progress)):
+            callbacks.begin()
+        if not progress.cursor.step and not schedule.is_complete(progress):
+            callbacks.open_epoch()
+
+    def build(
+        self, params: Mapping[str, object], config: Config, group: WorkerGroup, plan: Plan
+    ) -> Program:
+        if self._is_distributed and group.replicas > 1:  # Its variables cannot go to one device.
+            return self._attempt(config, group, plan)
+        return fallback.at_first_right_level(
+            lambda config, group: self._attempt(config, group, plan), config, group, False
+        )
+
+    def listener(self, engine: Engine, situation: Situation) -> Listener:
+        assert self.callbacks
+        self._engine = engine
+        return self.callbacks.attached(engine)
+
+    def let_go(self, engine: Engine) -> None:
+        self._hand_back(engine.metrics.values())
+
+    def _attempt(self, config: Config, group: WorkerGroup, plan: Plan) -> Program:
+        self._hand_back({})
+        self._loan = Loan(group, self._is_distributed)
+        model, data = self._model, self._data
+        task = Task(
+            model=model,
+            train_data=data.training,
+            eval_data=data.validation,
+            class_weight=self._given.class_weight,
+        )
+        tracker = VariableTracker(config, group, self._loan)
+        builder = Builder(task, tracker, config, plan, True, batches_per_update(model))
+        pipeline = builder.pipeline
+        plan.updates_per_pass = pipeline.updates_per_epoch
+        builder.build(planned.length(config, plan.updates_per_pass, pipeline.source.infinite))
+        obstacle = self._add_validation(builder) if data.validates else None
+        program = builder.program()
+        if obstacle and group.replicas > 1:
+            program.notes.append(f"Keras validates on one device, since {obstacle}.")
+        return dataclasses.replace(program, given_rates=self._rates)
+
+    def _add_validation(self, builder: Builder) -> str | None:
+        """Returns why our loop cannot validate, if it cannot."""
+        own = keras_passes.overrides(self._model, "evaluate", "make_test_function")
+        if own and not getattr(type(self._model), own[0]).__module__.startswith("keras_hub."):
+            return f"the model has its own {own[0]}"
+        if self._data.validation is None:
+            return "the validation data is a generator, or is not dense"
+        try:
+            builder.add_evaluation("", self._data.validation)
+        except levels.Uncuttable as error:
+            return error.cause
+        except Exception as error:  # If the fault is the script's, Keras reports it in its words.
+            return levels.summary(error)
+        return None
+
+    def _hand_back(self, merged: Values) -> None:
+        if self._loan:
+            self._loan.close(merged)
+        self._loan = self._engine = None
+        # A model that a layer has built late has noted the strategy that was in use then.
+        for layer in () if self._is_distributed else paths.layers(self._model).values():
+            if isinstance(layer, keras.Model):
+                keras_training.forget_strategy(layer)
+
+
+def batches_per_update(model: keras.Model) -> int:
+    optimizer = keras_training.inner(model.optimizer)
+    return int(getattr(optimizer, "gradient_accumulation_steps", None) or 1)
+
+
+def check_that_our_loop_applies(model: keras.Model, given: FitArguments) -> None:
+    """Raises for a call that only Keras's own loop would carry out as it is written."""
+    if model.run_eagerly or tf.config.functions_run_eagerly():
+        raise UsageError("The step is to run eagerly. Compile with run_eagerly=False.")
+    if keras_training.has_own_train_function(model):
+        raise UsageError("The model has a train_function of its own. Override train_step instead.")
+    is_list = isinstance(given.callbacks, keras.callbacks.CallbackList)
+    if is_list and type(given.callbacks) is not keras.callbacks.CallbackList:
+        raise UsageError("callbacks is a subclass of CallbackList. Give a list of callbacks.")
+    if not isinstance(given.validation_freq, int | list) or given.validation_freq == 0:
+        raise UsageError(
+            f"validation_freq is a number or a list of epochs, not {given.validation_freq!r}."
+        )

@@ -1,0 +1,94 @@
+"""What a call of `fit` does at an epoch's start and end, besides telling its callbacks."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+from dist_train.compat import keras_training
+from dist_train.data.python_batches import PythonBatches
+from dist_train.engine.evaluator import AroundBatch
+from dist_train.engine.metric_state import Values
+from dist_train.engine.reporter import Scores
+from dist_train.frontend.callback_group import Callback, CallbackGroup
+from dist_train.frontend.callbacks import KerasCallbacks
+from dist_train.frontend.fit_arguments import FitArguments
+from dist_train.frontend.fit_data import FitData
+from dist_train.training.frontend import Situation
+from dist_train.training.listener import Evaluation, Pacing
+from dist_train.update.stats import UpdateStats
+
+
+class FitCallbacks(KerasCallbacks):
+    """Tells a `PyDataset` of each epoch, and has Keras validate where our loop cannot."""
+
+    shows_progress = True
+
+    def __init__(
+        self, group: CallbackGroup, situation: Situation, given: FitArguments, data: FitData
+    ) -> None:
+        super().__init__(group, situation, given.initial_epoch, given.verbose in (1, "auto"))
+        self._given, self._data = given, data
+        self.pacing = Pacing(evaluates_after=given.evaluates_after)
+        self.evaluates_by_itself = data.validates
+        self._reach(self._progress.epoch, has_begun=self._at["open"] and self._batches > 0)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._at["ended"])
+
+    @property
+    def can_start_over(self) -> bool:
+        """Whether another loop could still take the call from its start."""
+        return not (self._progress.cursor.step or self.group.has_failed or self.has_ended)
+
+    @property
+    def events_told(self) -> list[str]:
+        """The events that the callbacks have had before the first update."""
+        told = {
+            "on_epoch_begin": self._at["open"],
+            "on_train_batch_begin": self._is_in_batch and self._of_batches,
+        }
+        return [event for event, was_told in told.items() if was_told]
+
+    def open_epoch(self) -> None:
+        super().open_epoch()
+        self._reach(self._progress.epoch, has_begun=True)
+
+    def after_updates(self, stats: UpdateStats, ends_epoch: bool) -> None:
+        super().after_updates(stats, ends_epoch)
+        if ends_epoch and not self._model.stop_training:
+            # An epoch that ends with its data has been counted already.
+            self._reach(self._progress.epoch + (not stats.ended), has_begun=False)
+
+    def _reach(self, epoch: int, has_begun: bool) -> None:
+        if isinstance(source := self._data.training, PythonBatches):
+            with self._handed_back():
+                source.reach(epoch, has_begun)
+
+    def _validate(self, evaluation: Evaluation) -> tuple[Scores, Scores, Values | None] | None:
+        assert self._engine
+        if self._engine.can_evaluate:
+            self._tell_validation_data("on_epoch_end")  # Keras begins an evaluation with that.
+            return super()._validate(functools.partial(self._in_one_pass, evaluation))
+        metrics, in_training = self._engine.metrics, dict(self._values())
+        with self._handed_back(), self.group.writing_on_chief(self.group.all) as callbacks:
+            logs = self._keras_validation(callbacks)
+        # Each worker has scored the data by itself, and all must reach the same decisions.
+        logs |= self._engine.group.from_chief({n: v for n, v in logs.items() if type(v) is float})
+        after = metrics.values()
+        metrics.put(in_training)
+        return logs, logs, after
+
+    def _in_one_pass(self, evaluation: Evaluation, around: AroundBatch | None) -> Scores | None:
+        self._tell_validation_data("on_epoch_begin")
+        scores = evaluation(around)
+        self._tell_validation_data("on_epoch_end")
+        return scores
+
+    def _tell_validation_data(self, event: str) -> None:
+        if isinstance(self._data.validation, PythonBatches):
+            self._data.validation.tell(event)
+
+    @functools.cached_property
+    def _keras_validation(self) -> Callable[[Sequence[Callback]], Scores]:
+        data, size = self._data.validation_for_keras(), self._data.validation_batch_size
+        return keras_training.validation(self._model, data, size, self._given.validation_steps)

@@ -1,0 +1,113 @@
+"""The training and validation data of one call of `fit`, as sources."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+import keras
+import tensorflow as tf
+
+from dist_train.data.python_batches import PythonBatches
+from dist_train.data.sources import Source
+from dist_train.errors import UsageError
+from dist_train.frontend import inputs
+from dist_train.frontend.fit_arguments import FitArguments
+
+
+class FitData:
+    """Nothing is read until a source is opened.
+
+    Attributes:
+        batch_size: The examples in an update, if the data is arrays.
+        steps_per_epoch: In updates, if an epoch is to end before the data does.
+        batches: Keras's batches in an epoch, where that is known.
+        validation: The source to validate on, if there is one that our loop can read.
+
+    Args:
+        batches_per_update: The optimizer's `gradient_accumulation_steps`.
+        steps_per_execution: Keras makes a whole number of executions in each epoch.
+    """
+
+    def __init__(
+        self, given: FitArguments, seed: int, batches_per_update: int, steps_per_execution: int
+    ) -> None:
+        self._given = given
+        data, held_out = _data(given.x, given.y, given.sample_weight), given.validation_data
+        if held_out is not None:
+            is_whole = inputs.is_batched(held_out)
+            held_out = _data(
+                *keras.utils.unpack_x_y_sample_weight((held_out,) if is_whole else held_out)
+            )
+        elif given.validation_split and inputs.is_batched(data):
+            raise UsageError("validation_split needs arrays. Give validation_data instead.")
+        elif given.validation_split:
+            data, held_out = inputs.split(data, given.validation_split)
+        self._data, self._held_out = data, held_out
+
+        steps = _whole_executions(given.steps_per_epoch, steps_per_execution)
+        self.steps_per_epoch = steps and math.ceil(steps / batches_per_update)
+        self.batch_size: int | None = None
+        if inputs.is_batched(data):
+            self.training = inputs.of_batches(data, seed, batches_per_update)
+            self.batches = given.steps_per_epoch or inputs.length(data)
+        else:
+            size = given.batch_size or _default_size(data, given.steps_per_epoch)
+            self.batch_size = size * batches_per_update
+            self.training = inputs.of_arrays(data, self.batch_size)
+            self.batches = given.steps_per_epoch or math.ceil(inputs.rows(data) / size)
+
+        self.validation: Source | None = None
+        steps = _whole_executions(given.validation_steps, steps_per_execution)
+        if inputs.is_batched(held_out):
+            if not isinstance(held_out, Iterator):  # Where that goes on is for Keras to say.
+                self.validation = inputs.of_batches(held_out, seed, steps=steps)
+        elif held_out is not None and inputs.is_dense(held_out):
+            size = self.validation_batch_size or _default_size(held_out, given.validation_steps)
+            self.validation = inputs.of_arrays(held_out, size, steps)
+
+    @property
+    def validates(self) -> bool:
+        return self._held_out is not None
+
+    @property
+    def validation_batch_size(self) -> int | None:
+        return self._given.validation_batch_size or self._given.batch_size
+
+    def described(self) -> dict[str, str | None]:
+        held_out = inputs.describe(self._held_out) if self.validates else None
+        return {"data": inputs.describe(self._data), "validation_data": held_out}
+
+    def validation_for_keras(self) -> tuple[object, object, object]:
+        """The `x`, `y` and weights to validate on."""
+        members = (self._held_out,) if inputs.is_batched(self._held_out) else self._held_out
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(members)
+        return x, y, weights
+
+    def arguments_for_keras(self) -> FitArguments:
+        """The call's arguments, with any batches that we have read put back."""
+        given = self._given
+        if isinstance(self.training, PythonBatches):
+            given = dataclasses.replace(given, x=self.training.given_back())
+        return given
+
+
+def _data(x: object, y: object, weights: object) -> object:
+    if not inputs.is_batched(x):
+        return inputs.arrays(x, y, weights)
+    if y is not None or weights is not None:
+        raise UsageError(
+            f"A {type(x).__name__} yields its labels and weights with its inputs, so y and "
+            "sample_weight cannot be given beside it."
+        )
+    if isinstance(x, tf.distribute.DistributedDataset):
+        raise UsageError("The dataset has been distributed already. Give fit the plain Dataset.")
+    return x
+
+
+def _default_size(columns: object, steps: int | None) -> int:
+    return math.ceil(inputs.rows(columns) / steps) if steps and steps > 0 else 32
+
+
+def _whole_executions(steps: int | None, each: int) -> int | None:
+    """A negative number of steps means all of the data."""
+    return -(-steps // each) * each if steps and steps > 0 else None

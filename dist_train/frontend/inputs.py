@@ -1,0 +1,144 @@
+"""Turns the data that `Model.fit` takes into sources."""
+
+import math
+import zlib
+from collections.abc import Iterable, Sized
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dist_train.data import sources
+from dist_train.data.python_batches import PythonBatches
+from dist_train.data.sources import Source
+from dist_train.errors import UsageError
+
+_DIGESTED_ROWS = 64
+
+
+def is_batched(x: Any) -> bool:
+    """Whether `x` yields whole batches, and is not arrays."""
+    is_array = isinstance(x, dict | list | tuple | str) or hasattr(x, "shape")
+    return isinstance(x, Iterable) and not is_array
+
+
+def arrays(x: Any, y: Any, weights: Any) -> Any:
+    """The arrays as one nest, in the form in which Keras hands a batch to `train_step`."""
+    x, y, weights = (keras.tree.map_structure(_as_array, _nest(part)) for part in (x, y, weights))
+    if x is None:
+        raise UsageError("fit needs data: arrays, a tf.data.Dataset, a PyDataset or a generator.")
+    if tf.nest.is_nested(y) and weights is not None and not tf.nest.is_nested(weights):
+        weights = tf.nest.map_structure(lambda _: weights, y)
+    return keras.utils.pack_x_y_sample_weight(x, y, weights)
+
+
+def rows(columns: Any) -> int:
+    lengths = {tuple(column.shape[:1]) for column in _present(columns)}
+    if len(lengths) > 1 or () in lengths:
+        raise UsageError(f"The arrays must have one row per example, but they have {lengths}.")
+    return int(lengths.pop()[0])
+
+
+def split(columns: Any, share: float) -> tuple[Any, Any]:
+    """The last `share` of the rows is for validation."""
+    count = rows(columns)
+    if not 0 < (at := math.floor(count * (1.0 - share))) < count:
+        raise UsageError(f"validation_split={share} leaves one side none of the {count} examples.")
+    return tuple(
+        tf.nest.map_structure(
+            lambda column, part=part: None if column is None else column[part], columns
+        )
+        for part in (slice(at), slice(at, None))
+    )
+
+
+def of_arrays(columns: Any, batch_size: int, steps: int | None = None) -> Source:
+    """As in Keras, floats of every width become `floatx`."""
+
+    def prepared(column: Any) -> Any:
+        if not is_dense(column):
+            return column
+        column = column[: steps * batch_size] if steps else column
+        is_cast = column.dtype.kind == "f" and not isinstance(column, np.memmap)
+        return column.astype(keras.config.floatx(), copy=False) if is_cast else column
+
+    source = sources.ArraySource(tf.nest.map_structure(prepared, columns))
+    source.batch_size = batch_size
+    return source
+
+
+def of_batches(x: Any, seed: int, joins: int = 1, steps: int | None = None) -> Source:
+    source: Source
+    if isinstance(x, tf.data.Dataset):
+        if any(spec.shape.rank == 0 for spec in tf.nest.flatten(x.element_spec)):
+            raise UsageError("The dataset holds single examples. Batch it, as Keras needs too.")
+        source = sources.dataset(x.take(steps) if steps else x, batched=True)
+    else:
+        source = PythonBatches(x, seed, steps, joins)
+    source.joins, source.may_run_out = joins, True
+    return source
+
+
+def length(batches: object) -> int | None:
+    """How many batches there are, if that is known without reading them."""
+    if isinstance(batches, tf.data.Dataset):
+        return count if (count := int(batches.cardinality())) >= 0 else None
+    if isinstance(batches, keras.utils.PyDataset):
+        return batches.num_batches
+    return len(batches) if isinstance(batches, Sized) else None
+
+
+def is_dense(columns: object) -> bool:
+    others = tf.RaggedTensor | tf.SparseTensor | None
+    return not any(isinstance(column, others) for column in tf.nest.flatten(columns))
+
+
+def describe(data: Any) -> str:
+    """Enough to tell that a rerun has other data, without reading it all."""
+    if isinstance(data, tf.data.Dataset):
+        count = int(data.cardinality())
+        return f"a Dataset of {count} batches" if count >= 0 else "a Dataset"
+    if is_batched(data):
+        return f"a {type(data).__name__}"
+    count, digest = rows(data), 0
+    at = np.unique(np.linspace(0, count - 1, min(count, _DIGESTED_ROWS), dtype=int))
+    for column in _present(data):
+        if isinstance(column, tf.RaggedTensor | tf.SparseTensor):
+            column = np.resize(tf.nest.flatten(column, True)[0].numpy(), count)
+        some = column[at].toarray() if hasattr(column, "toarray") else column[at]
+        digest = zlib.crc32(
+            repr(some.tolist()).encode() if some.dtype == object else some.tobytes(), digest
+        )
+    return f"{count} examples with the checksum {digest:08x}"
+
+
+def _present(columns: object) -> list[Any]:
+    return [column for column in tf.nest.flatten(columns) if column is not None]
+
+
+def _nest(value: Any) -> Any:
+    """A list of arrays is a nest, and a list of numbers or of text is an array."""
+    if isinstance(value, dict):
+        return {name: _nest(member) for name, member in value.items()}
+    if isinstance(value, list | tuple):
+        is_nest = value and all(map(_is_member, value))
+        return tuple(map(_nest, value)) if is_nest else np.asarray(value)
+    return value
+
+
+def _is_member(value: object) -> bool:
+    """Whether a member of a list is an input of its own, and not one example's values."""
+    if isinstance(value, list | tuple):
+        return bool(value) and all(map(_is_member, value))
+    return value is None or isinstance(value, dict) or bool(len(getattr(value, "shape", ())))
+
+
+def _as_array(column: Any) -> Any:
+    if isinstance(column, np.ndarray) or not is_dense(column):
+        return column
+    if hasattr(column, "tocsr"):
+        return column.tocsr()
+    if hasattr(column, "to_numpy"):  # Keras takes a pandas Series for a table of one column.
+        return sources.table_values(column) if column.ndim == 2 else column.to_numpy()[:, None]
+    return np.asarray(column)

@@ -1,0 +1,46 @@
+"""Runs a KerasHub model's preprocessor in the input pipeline, as its own `fit` does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dist_train.data.elements import peek
+from dist_train.data.order import plain
+from dist_train.data.sources import Source
+from dist_train.errors import UsageError
+from dist_train.task import Task
+
+
+def of(model: Any) -> Callable[..., Any] | None:
+    """The model's function from a raw `x`, `y` and weights to what it takes, if it has one."""
+    has_one = getattr(model, "preprocessor", None) is not None
+    return getattr(model, "preprocess_samples", None) if has_one else None
+
+
+def raw_input(source: Source, name: str) -> Any:
+    """The spec of `x` in a source's elements."""
+    return keras.utils.unpack_x_y_sample_weight(peek(source.open(0, 1), 1, name).spec)[0]
+
+
+def applied(task: Task, source: Source, name: str) -> Source:
+    """`source` with the preprocessor, wherever the data is raw.
+
+    A compiled model's data always is. A task with a loss of its own may have prepared its data,
+    so only text and bytes count as raw there.
+    """
+    prepare = of(task.model)
+    if prepare is None or task.objectives:
+        return source
+    if not task.is_compiled:
+        kinds = {spec.dtype for spec in tf.nest.flatten(raw_input(source, name))}
+        if not kinds & {tf.string, tf.uint8}:
+            if all(kind.is_floating for kind in kinds):
+                raise UsageError(
+                    f"The model has a preprocessor, and {name} holds floats, which may or may not "
+                    "be prepared already. Give raw pixels as uint8. For prepared ones, set "
+                    "model.preprocessor = None."
+                )
+            return source
+    return source.map(plain(lambda *element: prepare(*element)))

@@ -1,0 +1,266 @@
+"""Traces an objective once, without running it, to learn what the compiled loop must provide."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from dist_train.compat import draws, internals, xla
+from dist_train.data.pipeline import InputPipeline
+from dist_train.distribute.local_context import LocalReplicaContext
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.model import terms as loss_terms
+from dist_train.model import whole_loss
+from dist_train.model.objective import BoundObjective
+from dist_train.model.outputs import OutputForm
+from dist_train.model.variable_tracker import VariableTracker
+
+# Below this many values, a dense accumulator costs less than keeping a table's rows apart.
+_SPARSE_FROM = 2**20
+_Traced = TypeVar("_Traced")
+_READS_NO_VALUES = ("Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GraphAnalysis:
+    """What an objective does to one micro-batch.
+
+    Attributes:
+        pipeline: The data that the pass was traced for.
+        variables: The variables to differentiate by. None in evaluation.
+        terms: The names of the loss's terms.
+        roles: What each of them is for.
+        divisors: For each divisor, the positions in `terms` of the terms that share it.
+        summed: The positions in `terms` of those that are not divided.
+        averaged: Those of the terms that are divided by the number of examples.
+        outputs: For a whole-batch loss, the form of the outputs that it scores.
+        scored_leaves: For the same, the positions of the batch's leaves that it reads.
+        dense: Each `(divisor, variable)` whose gradient is summed in place.
+        sparse: Each `(divisor, variable)` whose gradient is kept as indexed slices.
+        lookups: The slices per example for each of `sparse`, or 0 where only the data tells.
+        pads_slices: Whether slices are padded to that bound, as a collective needs.
+        products: The rows of `factors_of` per example, by position in `dense`, where known.
+        captured: The variables that the pass reads or writes.
+        state: The written variables whose changes are reduced, such as moving statistics.
+        metric_variables: The written variables that each replica keeps for itself.
+        seeds: The random generators that the pass draws from.
+        syncs: Whether the pass talks to other replicas, as a synchronised batch norm does.
+        graph: The traced pass.
+        operations: The kinds of op in the graph.
+        xla_objection: Returns why XLA cannot compile the pass, or `None`.
+    """
+
+    objective: BoundObjective
+    pipeline: InputPipeline
+    training: bool
+    variables: list[Any]
+    terms: list[str]
+    roles: list[loss_terms.Role]
+    divisors: list[list[int]]
+    summed: list[int]
+    averaged: list[int]
+    outputs: OutputForm | None
+    scored_leaves: list[int]
+    dense: list[tuple[int, Any]]
+    sparse: list[tuple[int, Any]]
+    lookups: list[int]
+    pads_slices: bool
+    products: dict[int, float]
+    captured: list[tf.Variable]
+    state: list[tf.Variable]
+    metric_variables: list[tf.Variable]
+    seeds: list[tuple[tf.Variable, int]]
+    syncs: bool
+    graph: tf.Graph
+    operations: set[str]
+    xla_objection: Callable[[], str | None]
+
+    @property
+    def draws_statefully(self) -> bool:
+        """Whether the pass uses `tf.random`'s ops, whose state no checkpoint reaches."""
+        return bool(self.operations & draws.STATEFUL)
+
+    @property
+    def written(self) -> list[tf.Variable]:
+        return self.state + self.metric_variables
+
+    @property
+    def reached(self) -> list[Any]:
+        """The variables that have a gradient."""
+        return [variable for _, variable in self.dense + self.sparse]
+
+    @property
+    def divisor_names(self) -> list[list[str]]:
+        return [[self.terms[position] for position in shared] for shared in self.divisors]
+
+    @property
+    def largest(self) -> int:
+        """The most values in one tensor of the pass, as far as shapes are known."""
+        outputs = (tensor for op in self.graph.get_operations() for tensor in op.outputs)
+        return max(tensor.shape.num_elements() or 0 for tensor in outputs)
+
+
+def analyse(
+    objective: BoundObjective, pipeline: InputPipeline, training: bool, tracker: VariableTracker
+) -> GraphAnalysis:
+    return on_first_replica(lambda: _trace(objective, pipeline, training, tracker), tracker.group)
+
+
+def on_first_replica(trace: Callable[[], _Traced], group: WorkerGroup) -> _Traced:
+    """Calls a function that traces user code, where the first replica would trace it."""
+    if not group.policy.static_shapes:
+        with group.strategy.scope(), tf.device(group.devices[0]):
+            return trace()
+
+    # Outside its strategy's `run`, a TPU variable is read in a way that no tape can follow.
+    found = []
+
+    def analysis() -> None:
+        group.strategy.run(lambda: found.append(trace()))
+
+    tf.function(analysis, autograph=False).get_concrete_function()
+    return found[0]
+
+
+def nodes(graph: Any) -> Iterator[Any]:
+    """Every node of a graph, and of the functions that it calls."""
+    definition = graph.as_graph_def()
+    yield from definition.node
+    for function in definition.library.function:
+        yield from function.node_def
+
+
+def factors_of(gradient: Any) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """A and B, where the graph computes `gradient` as Aᵀ · B, as it does for a dense layer."""
+    operation = gradient.op if tf.is_symbolic_tensor(gradient) else None
+    if operation is None or operation.type != "MatMul" or gradient.dtype.size < 4:
+        return None  # A product in 16 bits would also sum the micro-batches in 16 bits.
+    transposed = operation.get_attr("transpose_a"), operation.get_attr("transpose_b")
+    return tuple(operation.inputs) if transposed == (True, False) else None
+
+
+def _trace(
+    objective: BoundObjective, pipeline: InputPipeline, training: bool, tracker: VariableTracker
+) -> GraphAnalysis:
+    group, variables = tracker.group, objective.variables if training else []
+    local = LocalReplicaContext(group.strategy, group.first_replica)
+    specs = pipeline.specs()
+    results: list[Any] = []
+
+    def run(*leaves: tf.Tensor) -> list[Any]:
+        copies: list[tf.Tensor] = []
+        forms = []
+
+        def pull(flat: list[tf.Tensor], form: OutputForm) -> Any:
+            copies.extend(map(tf.identity, leaves))
+            forms.append(form)
+            whole = pipeline.format.assemble(copies)
+            return whole_loss.score(objective.score, whole, flat, form, training, variables)
+
+        with local:
+            batch = pipeline.format.assemble(leaves)
+            result = objective.run(
+                batch, training, variables, pull=pull if objective.whole else None
+            )
+        results.append((result, [n for n, copy in enumerate(copies) if _is_used(copy)], *forms))
+        gradients = [g for own in result.gradients for g in own if g is not None]
+        values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
+        return [*values, *(term.total for term in result.terms.values())]
+
+    def xla_objection() -> str | None:
+        """Traces again, since some of TensorFlow builds other graphs for XLA."""
+        with group.strategy.scope():
+            return xla.objection(run, specs)
+
+    with tracker.closed():
+        function = tf.function(run, autograph=False).get_concrete_function(*specs)
+    result, scored_leaves, *form = results.pop()
+    terms, divided_by = list(result.terms), [term.divisor for term in result.terms.values()]
+    pads_slices = group.size > 1 or (
+        group.policy.runs_ahead and (group.replicas > 1 or pipeline.is_bounded)
+    )
+    may_be_sparse = not (group.policy.static_shapes or local.asked_to_sync)
+    dense: list[tuple[int, Any]] = []
+    sparse, lookups, products = [], [], {}
+    for divisor, gradients in enumerate(result.gradients):
+        for variable, gradient in zip(variables, gradients, strict=True):
+            if gradient is None:
+                continue
+            if may_be_sparse and _stays_sparse(variable, gradient, pads_slices, pipeline):
+                sparse.append((divisor, variable))
+                lookups.append(-(-(gradient.values.shape[0] or 0) // pipeline.rows))
+                continue
+            if (factors := factors_of(gradient)) and factors[0].shape[0]:
+                products[len(dense)] = factors[0].shape[0] / pipeline.rows
+            dense.append((divisor, variable))
+
+    is_captured = among(function.captured_inputs, group)
+    captured = list(filter(is_captured, tracker.made))
+    written = list(filter(among(internals.written_handles(function), group), captured))
+    written = [variable for variable in written if id(variable) not in objective.put_back]
+    stays = {id(v) for v in written if objective.writes_stay or tracker.writes_stay(v)}
+    return GraphAnalysis(
+        objective=objective,
+        pipeline=pipeline,
+        training=training,
+        variables=variables,
+        terms=terms,
+        roles=[term.role for term in result.terms.values()],
+        divisors=[[terms.index(name) for name in names] for names in result.divisors],
+        summed=[n for n, own in enumerate(divided_by) if own == loss_terms.SUM],
+        averaged=[n for n, own in enumerate(divided_by) if own == loss_terms.PER_EXAMPLE],
+        outputs=form[0] if form else None,
+        scored_leaves=scored_leaves,
+        dense=dense,
+        sparse=sparse,
+        lookups=lookups,
+        pads_slices=pads_slices,
+        products=products,
+        captured=captured,
+        state=[v for v in written if id(v) not in stays],
+        metric_variables=[v for v in written if id(v) in stays],
+        seeds=[seed for seed in tracker.seeds if is_captured(seed[0])],
+        syncs=local.asked_to_sync and group.replicas > 1,
+        graph=function.graph,
+        operations={node.op for node in nodes(function.graph)},
+        xla_objection=xla_objection,
+    )
+
+
+def _is_used(tensor: tf.Tensor) -> bool:
+    return any(op.type != "Identity" or _is_used(op.outputs[0]) for op in tensor.consumers())
+
+
+def sources(tensor: tf.Tensor, follows: Callable[[Any], bool]) -> Iterator[Any]:
+    """The ops behind a tensor, as far back as `follows` lets the search go."""
+    seen, waiting = set(), [tensor.op]
+    while waiting:
+        if (op := waiting.pop()) not in seen:
+            seen.add(op)
+            yield op
+            waiting += [source.op for source in op.inputs if follows(op)]
+
+
+def reads_values(tensor: tf.Tensor, inputs: set[Any]) -> bool:
+    """Whether a tensor depends on what one of the ops in `inputs` gives, beyond its shape."""
+    behind = sources(tensor, lambda op: op.type not in _READS_NO_VALUES)
+    return any(op in inputs for op in behind)
+
+
+def among(found: Sequence[tf.Tensor], group: WorkerGroup) -> Callable[[tf.Variable], bool]:
+    ids = {id(handle) for handle in found}
+    return lambda variable: any(id(handle) in ids for handle in handles(variable, group))
+
+
+def handles(variable: tf.Variable, group: WorkerGroup) -> list[tf.Tensor]:
+    """In a TPU program, one handle stands for every copy."""
+    if group.policy.static_shapes:
+        return [variable.handle]
+    return [part.handle for part in group.parts(variable)]
+
+
+def _stays_sparse(variable: Any, gradient: Any, padded: bool, pipeline: InputPipeline) -> bool:
+    if variable.shape.num_elements() < _SPARSE_FROM or not isinstance(gradient, tf.IndexedSlices):
+        return False
+    return not padded or (pipeline.is_bounded and gradient.values.shape[0] is not None)

@@ -1,0 +1,317 @@
+"""Works out the `Flow` of an op's outputs from those of its inputs, for ops that call no graph."""
+
+import dataclasses
+from collections.abc import Hashable
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import static_shapes
+from dist_train.inspection import flows as scales
+from dist_train.inspection.flows import CONSTANT, COUNT, ONE, SOME_SUM, Flow, Kind, Scale
+from dist_train.inspection.operations import COPIES, FILLS, ON_SIZES, RULES, Algebra, Rule
+from dist_train.inspection.rows import Mixes, Rows, is_selection, require
+
+_GUARD = 1e-5  # A constant up to this size that is added to a divisor only guards against 0.
+_FLOORED = "a floor under a sum"  # Such a sum serves as a divisor, and as nothing else.
+_MOST_SIZES = 16  # A longer constant is not a shape.
+_EXTREMES = {"Max": Kind.MAX, "Maximum": Kind.MAX, "Min": Kind.MIN, "Minimum": Kind.MIN}
+_LOOKUPS = ("GatherV2", "ResourceGather", "GatherNd", "ResourceGatherNd")
+# For each op that adds rows into bins: the inputs that hold the bins, and the values.
+_INTO_BINS = {
+    "UnsortedSegmentSum": (1, 0),
+    "ScatterNd": (0, 1),
+    "Bincount": (0, 2),
+    "DenseBincount": (0, 2),
+    "HistogramFixedWidth": (0, 2),
+}
+
+
+class Arithmetic:
+    """Each method raises `Mixes` where it cannot show how an output depends on the examples."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        self._names: dict[Hashable, int] = {}
+        self._name_of: dict[Hashable, int] = {}
+
+    def flow(self, op: tf.Operation, given: list[Flow], output: tf.Tensor) -> Flow:
+        kinds = {flow.kind for flow in given}
+        if op.type in ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"):
+            return self._of_shape(op, given[output.value_index], output)
+        require(Kind.MIXED not in kinds)
+        if kinds & {Kind.MAX, Kind.MIN}:
+            return self._of_extremes(op, given)
+        if Kind.EXAMPLE in kinds:
+            require(all(flow.is_constant or flow.kind is Kind.EXAMPLE for flow in given))
+            return Flow(Kind.EXAMPLE)
+        if kinds <= {Kind.SHARED} and (found := self._without_examples(op, given, output)):
+            return found
+        if op.type in _LOOKUPS:
+            return self._looked_up(op, given, output)
+        if op.type == "Where":
+            return self._selected(op, given[0])
+        if op.type in _INTO_BINS:
+            return self._binned(op, given, output)
+        if op.type in ("Select", "SelectV2"):
+            require(not given[0].scale)
+            given = [dataclasses.replace(given[0], is_zero=True), *given[1:]]
+            return self._by_rule(op, Rule(Algebra.SUM), given, output)
+        require(op.type in RULES)
+        if kinds & {Kind.POSITIONS, Kind.COORDINATES}:
+            return self._of_positions(op, given, output)
+        return self._by_rule(op, RULES[op.type], given, output)
+
+    def name(self, tensor: tf.Tensor) -> int:
+        """A number that is the same for tensors which hold the same values, by construction."""
+        waiting = [tensor]
+        while waiting:
+            op = (top := waiting[-1]).op
+            inputs = list(op.inputs[:1] if op.type in COPIES and not _rounds(op) else op.inputs)
+            if missing := [each for each in inputs if each.ref() not in self._name_of]:
+                waiting += missing
+                continue
+            names = tuple(self._name_of[each.ref()] for each in inputs)
+            if op.type in COPIES and not _rounds(op):
+                self._name_of[waiting.pop().ref()] = names[0]
+                continue
+            is_opaque = op.op_def.is_stateful or op.type == "Placeholder"
+            attributes = () if is_opaque else sorted(op.node_def.attr.items())
+            settings = tuple(v.SerializeToString() for k, v in attributes if k[0] != "_")
+            key = top.ref() if is_opaque else (op.type, top.value_index, names, settings)
+            self._name_of[waiting.pop().ref()] = self._names.setdefault(key, len(self._names))
+        return self._name_of[tensor.ref()]
+
+    def _by_rule(self, op: tf.Operation, rule: Rule, given: list[Flow], output: tf.Tensor) -> Flow:
+        every = list(zip(op.inputs, given, strict=True))
+        values = every[rule.values]
+        settings = [flow for n, flow in enumerate(given) if n not in range(len(given))[rule.values]]
+        require(all(flow.kind is Kind.SHARED for flow in settings))
+        rows = [(tensor, flow) for tensor, flow in values if flow.kind is Kind.ROWS]
+        require(all(flow.kind in (Kind.SHARED, Kind.ROWS) for _, flow in values))
+        algebra = Algebra.NONLINEAR if op.type == "Cast" and _rounds(op) else rule.algebra
+        is_zero = algebra is not Algebra.NONLINEAR and all(flow.is_zero for _, flow in values)
+        if not rows:
+            scale = self._shared_scale(op, algebra, values)
+            kind = Kind.ROWS if self._rows.axes(output) and op.type in FILLS else Kind.SHARED
+            require(kind is Kind.ROWS or not self._rows.axes(output))
+            return Flow(kind, scale, is_zero=is_zero)
+        scale = ONE if op.type == "Sign" else self._scale(algebra, [flow for _, flow in values])
+        require(SOME_SUM not in dict(scale))
+        if not self._rows.has_none(output):
+            layout = self._rows.layout_after(op, rule, rows, output)
+            return Flow(Kind.ROWS, scale, layout, is_zero=is_zero)
+        if op.type in ("Max", "Min"):
+            return Flow(_EXTREMES[op.type], cause=op)
+        require(rule.adds_up)
+        layout = self._rows.common_layout([flow for _, flow in rows])
+        if op.type == "Einsum":
+            self._rows.check_same_subscript(op, rows)
+        if op.type == "Mean":
+            scale = scales.product(scale, scales.power(_count_of(layout), -1))
+        is_one_number = op.type in ("Sum", "Mean") and output.shape.num_elements() == 1
+        symbol = self.name(op.inputs[0]) if is_one_number else SOME_SUM
+        return Flow(Kind.SHARED, scales.product(scale, scales.power(symbol)), cause=op)
+
+    def _scale(self, algebra: Algebra, given: list[Flow]) -> Scale:
+        own = [flow.scale for flow in given]
+        if algebra is Algebra.QUOTIENT:
+            require(SOME_SUM not in dict(own[1]))
+            require(given[1].kind is Kind.ROWS or not given[1].is_zero)
+            return scales.product(own[0], scales.inverse(own[1] - scales.power(_FLOORED)))
+        if algebra is Algebra.PRODUCT:
+            return scales.product(*own)
+        first, *others = {flow.scale for flow in given if not flow.is_zero} or [ONE]
+        require(not others and (algebra is Algebra.SUM or not first))
+        return first
+
+    def _shared_scale(
+        self, op: tf.Operation, algebra: Algebra, values: list[tuple[tf.Tensor, Flow]]
+    ) -> Scale:
+        real = [(t, f) for t, f in values if not f.is_zero and not self._is_guard(op, t, f, values)]
+        if algebra is Algebra.SUM or op.type == "Maximum":
+            if len(real) == 1 and op.outputs[0].shape.num_elements() == 1:
+                require(algebra is Algebra.SUM or not any(f.is_zero for _, f in values))
+                floor = ONE if algebra is Algebra.SUM else scales.power(_FLOORED)
+                return scales.product(real[0][1].scale, floor)
+            require(algebra is Algebra.SUM)
+            scale = scales.added({flow.scale for _, flow in real} or {ONE})
+        else:
+            scale = self._scale(algebra, [flow for _, flow in values])
+            # Only a factor that is one number leaves it known which sum a tensor holds.
+            if op.outputs[0].shape.num_elements() != 1 and scales.sums_in(scale):
+                scale = scales.anonymous(scale)
+        if scale is None:
+            raise Mixes
+        return scale
+
+    def _is_guard(
+        self, op: tf.Operation, tensor: tf.Tensor, flow: Flow, values: list[tuple[tf.Tensor, Flow]]
+    ) -> bool:
+        """Whether a constant only keeps a count that it is combined with from being 0."""
+        if not flow.is_constant or (value := _small_value(tensor)) is None or value.size != 1:
+            return False
+        is_count = all(each is tensor or _counts(each) for each, _ in values)
+        return bool(0 < value <= (1 if op.type == "Maximum" and is_count else _GUARD))
+
+    def _without_examples(
+        self, op: tf.Operation, given: list[Flow], output: tf.Tensor
+    ) -> Flow | None:
+        """The flow of an output whose inputs are all shared, unless an op's rule has to tell."""
+        found = {flow.scale for flow in given} - {ONE}
+        has_rows = bool(self._rows.axes(output))
+        if op.type == "Const" and has_rows:
+            value = tf.get_static_value(output)
+            first = np.take(value, [0], self._rows.axis(output, None))
+            require((value == first).all())
+            return dataclasses.replace(self._of_value(np.ravel(first)[:1], first), kind=Kind.ROWS)
+        if op.type == "Range" and has_rows:
+            start, _, step = map(_small_value, op.inputs)
+            require(start == 0 and step == 1 and output.shape[0] == self._rows.count)
+            return Flow(Kind.POSITIONS, layout=1, extent=self._rows.count)
+        if op.type in FILLS and op.type not in RULES and has_rows:
+            self._rows.axis(output, None)
+            value = given[1] if op.type == "Fill" else CONSTANT
+            return Flow(Kind.ROWS, value.scale, is_zero=value.is_zero)
+        if op.type == "BroadcastGradientArgs":
+            return CONSTANT  # It names axes.
+        if op.type == "Const" or (found and op.type in ON_SIZES and output.dtype.is_integer):
+            if (value := _small_value(output)) is not None:
+                return self._of_value(value, value)
+            if len(found) == 1 and op.type in ("StridedSlice", "Pack", "ConcatV2", "Prod"):
+                return Flow(Kind.SHARED, found.pop())
+        if op.type in ("Equal", "NotEqual", "Greater", "Less") and found == {scales.power(COUNT)}:
+            require(any(flow.is_zero for flow in given))  # No piece of a batch is empty.
+            return CONSTANT
+        if found or has_rows:
+            return None
+        copies = op.type in COPIES or op.type in ("BroadcastTo", "Tile", "Fill")
+        return Flow(Kind.SHARED, is_zero=copies and given[op.type == "Fill"].is_zero)
+
+    def _of_value(self, some: np.ndarray, whole: np.ndarray) -> Flow:
+        """A multiple of the number of examples, or one over such a multiple, is that count."""
+        if some.dtype.kind not in "iuf" or not some.size:
+            return CONSTANT
+        numbers, count = np.abs(np.ravel(some).astype(float)), self._rows.count
+        numbers = numbers[(numbers > 0) & (numbers < 2**40)]
+        for exponent in (2, 1):
+            if (numbers % count**exponent == 0).any():
+                return Flow(Kind.SHARED, scales.power(COUNT, exponent))
+        shares = 1 / (numbers * count)
+        is_share = (shares < 1000) & (np.abs(shares - shares.round()) < 3e-7 * shares)
+        return Flow(
+            Kind.SHARED, scales.power(COUNT, -1) if is_share.any() else ONE, is_zero=not whole.any()
+        )
+
+    def _of_shape(self, op: tf.Operation, given: Flow, output: tf.Tensor) -> Flow:
+        if op.type == "Rank":
+            return CONSTANT
+        source = op.inputs[output.value_index]
+        is_known = source.shape.is_fully_defined()
+        require(is_known or given.kind is not Kind.MIXED)
+        has_rows = bool(self._rows.axes(source)) or is_selection(given.layout)
+        if op.type in ("ZerosLike", "OnesLike"):
+            layout = given.layout if is_selection(given.layout) else None
+            require(len(self._rows.axes(source)) < 2)
+            kind = Kind.ROWS if has_rows else Kind.SHARED
+            return Flow(kind, layout=layout, is_zero=op.type == "ZerosLike")
+        return Flow(Kind.SHARED, scales.power(_count_of(given.layout)) if has_rows else ONE)
+
+    def _of_extremes(self, op: tf.Operation, given: list[Flow]) -> Flow:
+        extreme = next(flow for flow in given if flow.kind in (Kind.MAX, Kind.MIN))
+        require(op.type in COPIES or _EXTREMES.get(op.type) is extreme.kind)
+        require(all(flow.is_constant or flow.kind is extreme.kind for flow in given))
+        return extreme
+
+    def _selected(self, op: tf.Operation, mask: Flow) -> Flow:
+        require(mask.kind is Kind.ROWS and self._rows.axis(op.inputs[0], mask.layout) == 0)
+        layout = self.name(op.inputs[0]), mask.layout
+        return Flow(Kind.COORDINATES, layout=layout, extent=op.inputs[0].shape[0])
+
+    def _of_positions(self, op: tf.Operation, given: list[Flow], output: tf.Tensor) -> Flow:
+        first, *others = given[RULES[op.type].values]
+        require(first.kind in (Kind.POSITIONS, Kind.COORDINATES))
+        kind = first.kind
+        if op.type in ("Pack", "ConcatV2"):
+            axis = op.get_attr("axis") if op.type == "Pack" else _small_value(op.inputs[-1])
+            require(axis in (-1, output.shape.rank - 1))
+            require(op.type == "Pack" or kind is Kind.COORDINATES or op.inputs[0].shape[-1] == 1)
+            require(all(flow.kind is Kind.ROWS and not flow.scale for flow in others))
+            kind = Kind.COORDINATES
+        else:
+            require(op.type in COPIES or op.type in ("Tile", "BroadcastTo"))
+            columns = op.inputs[0].shape[-1]
+            if kind is Kind.COORDINATES and output.shape[-1] != columns:
+                require(columns == 1)
+                kind = Kind.POSITIONS
+        as_rows = [dataclasses.replace(first, kind=Kind.ROWS), *given[1:]]
+        layout = self._by_rule(op, RULES[op.type], as_rows, output).layout
+        return dataclasses.replace(first, kind=kind, layout=layout)
+
+    def _looked_up(self, op: tf.Operation, given: list[Flow], output: tf.Tensor) -> Flow:
+        (table, indices), (source, index) = op.inputs[:2], given[:2]
+        require(not index.scale and all(flow.is_constant for flow in given[2:]))
+        if source.kind is Kind.SHARED:
+            if index.kind is Kind.SHARED:
+                return Flow(Kind.SHARED, self._shared_scale(op, Algebra.SUM, [(table, source)]))
+            require(index.kind is Kind.ROWS and not scales.sums_in(source.scale))
+            self._rows.axis(output, index.layout)
+            return Flow(Kind.ROWS, source.scale, index.layout)
+        require(source.kind is Kind.ROWS)
+        own = self._rows.axis(table, source.layout)
+        axis = 0 if op.type == "GatherNd" else _small_value(op.inputs[2])
+        require(axis is not None)
+        layout = source.layout
+        if index.kind in (Kind.POSITIONS, Kind.COORDINATES):
+            is_matrix = index.kind is Kind.COORDINATES or indices.shape[-1] == 1
+            require(is_matrix if op.type == "GatherNd" else index.kind is Kind.POSITIONS)
+            require(own == axis % table.shape.rank and table.shape[own] == index.extent)
+            indexed = index.layout[1] if isinstance(index.layout, tuple) else 1
+            require(source.layout is None or indexed in (None, source.layout))
+            layout = index.layout
+        elif index.kind is Kind.ROWS:
+            batch_axes = op.get_attr("batch_dims") if op.type == "GatherV2" else 0
+            require(own < batch_axes + (indices.shape.rank if batch_axes < 0 else 0))
+            layout = self._rows.common_layout([source, index])
+        else:
+            indexed_axes = range(indices.shape[-1]) if op.type == "GatherNd" else [axis]
+            require(index.is_constant and own not in [n % table.shape.rank for n in indexed_axes])
+        self._rows.axis(output, layout)
+        return Flow(Kind.ROWS, source.scale, layout)
+
+    def _binned(self, op: tf.Operation, given: list[Flow], output: tf.Tensor) -> Flow:
+        bins, values = (given[position] for position in _INTO_BINS[op.type])
+        require(not bins.scale and {bins.kind, values.kind} <= {Kind.ROWS, Kind.SHARED})
+        require(all(flow.is_constant or flow is bins or flow is values for flow in given))
+        require(op.type != "DenseBincount" or not op.get_attr("binary_output"))
+        require(not self._rows.axes(output) and not scales.sums_in(values.scale))
+        self._rows.common_layout([bins, values])
+        return Flow(Kind.SHARED, scales.product(values.scale, scales.power(SOME_SUM)), cause=op)
+
+
+def _count_of(layout: Hashable) -> Hashable:
+    """The symbol for the number of rows. That of selected rows is the sum of their mask."""
+    return layout[0] if isinstance(layout, tuple) else COUNT
+
+
+def _rounds(op: tf.Operation) -> bool:
+    """Whether a cast loses more than precision."""
+    if op.type != "Cast":
+        return False
+    before, after = op.inputs[0].dtype, op.outputs[0].dtype
+    return bool(after.is_bool and not before.is_bool) or (before.is_floating and after.is_integer)
+
+
+def _counts(tensor: tf.Tensor) -> bool:
+    """Whether a tensor is a sum of whole numbers."""
+    while tensor.op.type in COPIES or tensor.op.type == "Sum":
+        if tensor.dtype.is_integer or tensor.dtype.is_bool:
+            break
+        tensor = tensor.op.inputs[0]
+    return bool(tensor.dtype.is_integer or tensor.dtype.is_bool)
+
+
+def _small_value(tensor: tf.Tensor) -> np.ndarray | None:
+    is_small = tensor.shape.is_fully_defined() and tensor.shape.num_elements() <= _MOST_SIZES
+    is_number = tensor.dtype.is_floating or tensor.dtype.is_integer
+    return static_shapes.constant_value(tensor) if is_small and is_number else None

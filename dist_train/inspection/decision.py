@@ -1,0 +1,252 @@
+"""Decides how an objective is made exact: by cutting the batch, or by gathering its outputs.
+
+A result is cut only if the graph shows that it adds up, and a trial on a few examples agrees.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import keras_passes
+from dist_train.data import samples
+from dist_train.data.pipeline import InputPipeline
+from dist_train.errors import UsageError
+from dist_train.inspection import blame, levels
+from dist_train.inspection.analysis import GraphAnalysis, analyse
+from dist_train.inspection.levels import Level, Uncuttable
+from dist_train.inspection.proof import Proof, Shown, prove
+from dist_train.inspection.self_check import AS_ASSUMED, NO_RULE, RULES, SelfCheck, Verdict
+from dist_train.model import paths, terms
+from dist_train.model.terms import Role
+from dist_train.model.variable_tracker import VariableTracker
+
+MOST_GATHERED_BYTES = 2**28
+_IN_THE_LOSS = "Compare examples in the loss instead, which can see the whole batch"
+_PER_EXAMPLE = "Return a value per example or token, and give any mask as the data's weights"
+_ANY_SIZE = "Take the batch's size from tf.shape, so that the step runs on any number of examples"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Request:
+    """What the inspection of one objective is told about its run.
+
+    Attributes:
+        whole: Whether the loss is to see the whole batch. `None`: wherever it has to.
+        is_checked: False if the user vouches that the results add up.
+        accumulates: Whether a replica may take several micro-batches.
+        evaluates: Whether the same objective also runs with `training=False`.
+        subjects: How a message names each variable, by its `id`.
+        device: Where the objective runs eagerly.
+    """
+
+    whole: bool | None
+    is_checked: bool
+    accumulates: bool
+    evaluates: bool
+    subjects: Mapping[int, str]
+    device: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Inspection:
+    """How one objective's results add up.
+
+    Attributes:
+        kinds: `terms.MEAN` or `terms.SUM`, for the scalar terms that were assumed to be otherwise.
+        merges: As in `VariableTracker.merges`.
+        reason: What needs the whole batch, where the user has not asked for that.
+    """
+
+    level: Level
+    kinds: dict[str, str]
+    merges: dict[int, str]
+    reason: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fault:
+    subject: str
+    is_models: bool  # Whether it arises in the forward pass, which is never gathered.
+    cause: tf.Operation | None
+
+    def error(self, edit: str) -> Uncuttable:
+        how = "" if self.cause is None else f", by the op {self.cause.name}"
+        cause = f"{self.subject} is not shown to be a mean or a sum over examples{how}"
+        return Uncuttable(cause, edit, blame.of_op(self.cause))
+
+
+def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request) -> Inspection:
+    """Raises `Uncuttable` if neither cutting nor gathering is exact. Nothing is changed."""
+    proof = Proof.blank(analysis)
+    if request.is_checked and not analysis.pipeline.format.kept_whole:
+        proof = _evidence(analysis, tracker, request)
+    kinds, merges, faults = {}, {}, []
+    for n, (name, shown) in enumerate(zip(analysis.terms, proof.terms, strict=True)):
+        assumed = (
+            terms.SUM if n in analysis.summed else terms.MEAN if n in analysis.averaged else ""
+        )
+        if shown.rule == NO_RULE:
+            role = analysis.roles[n]
+            faults.append(_Fault(_subject(name, role), role is Role.PENALTY, shown.cause))
+        elif shown.rule not in (AS_ASSUMED, assumed):
+            kinds[name] = shown.rule
+    of_variables = zip(analysis.written, proof.variables, proof.by_model, strict=True)
+    for variable, shown, by_model in of_variables:
+        if shown.rule == NO_RULE:
+            subject = request.subjects.get(id(variable), f"the change to {variable.name}")
+            faults.append(_Fault(subject, by_model, shown.cause))
+            if tracker.is_per_replica(variable):
+                merges[id(variable)] = "first"
+        elif shown.rule != AS_ASSUMED:
+            merges[id(variable)] = shown.rule
+
+    splits = analysis.objective.loss.splits
+    if not faults and not (request.whole and splits):
+        return Inspection(Level.CUT, kinds, merges)
+    if proof.outputs.rule == NO_RULE:
+        cause = proof.outputs.cause
+        how = "" if cause is None else f", from the op {cause.name} on"
+        raise Uncuttable(
+            f"the model's output for an example may depend on the others in its batch{how}",
+            _IN_THE_LOSS,
+            blame.of_op(cause),
+        )
+    for fault in (fault for fault in faults if fault.is_models):
+        raise fault.error("Compute it in the loss, from the model's outputs")
+    if not splits:
+        raise faults[0].error(analysis.objective.how_to_gather)
+    if request.whole is False:
+        raise faults[0].error("Leave whole_batch unset, so that it is computed on the whole batch")
+    if obstacle := _obstacle_to_gathering(analysis, tracker, proof, bool(request.whole)):
+        subject = faults[0].subject if faults else "the loss"
+        line = blame.of_op(faults[0].cause) if faults else None
+        raise Uncuttable(f"{subject} needs the whole batch, but {obstacle}", _PER_EXAMPLE, line)
+    return Inspection(Level.GATHERED, kinds, merges, None if request.whole else faults[0].subject)
+
+
+def gathering_obstacle(analysis: GraphAnalysis, pipeline: InputPipeline) -> str | None:
+    """Why a whole-batch loss's inputs cannot be gathered, or `None`."""
+    assert analysis.outputs
+    specs, leaves = analysis.outputs.specs, pipeline.specs()
+    if any(spec.shape.rank and spec.shape[0] not in (None, pipeline.rows) for spec in specs):
+        return "an output does not have a row for each example"
+    for spec in [*specs, *(leaves[n] for n in analysis.scored_leaves)]:
+        if spec.dtype == tf.string:
+            return "the loss reads strings"
+        if spec.shape.rank != 0 and not spec.shape[1:].is_fully_defined():
+            return "the outputs or the labels vary in length"
+    return None
+
+
+def fails_on_a_piece(error: Exception) -> Uncuttable:
+    cause = (
+        f"the step fails on another number of examples than the batch's: {levels.summary(error)}"
+    )
+    return Uncuttable(cause, _ANY_SIZE, blame.of_error(error))
+
+
+def _obstacle_to_gathering(
+    analysis: GraphAnalysis, tracker: VariableTracker, proof: Proof, is_asked: bool
+) -> str | None:
+    pipeline, objective = analysis.pipeline, analysis.objective
+    size = proof.output_bytes * pipeline.examples_per_update
+    if pipeline.format.kept_whole:
+        return "the data's batches cannot be cut into examples"
+    if size > MOST_GATHERED_BYTES and not is_asked:
+        return f"the outputs would take {size / 2**20:,.0f} MiB, and whole_batch is not True"
+    try:
+        with objective.on_whole_batch():
+            whole = analyse(objective, pipeline, analysis.training, tracker)
+    except UsageError as error:
+        return levels.summary(error).partition(": ")[2]
+    return gathering_obstacle(whole, pipeline)
+
+
+def _subject(name: str, role: Role) -> str:
+    if role is Role.LOG:
+        return f"the metric {terms.logged_name(name)!r}"
+    if role is Role.PENALTY:
+        return "a penalty from add_loss"
+    return f"the loss {name!r}" if name and name[0] != "(" else "the loss"
+
+
+def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Request) -> Proof:
+    """What the graph shows, less what a trial on a few examples refutes."""
+    leaves = samples.examples(analysis.pipeline)
+    try:
+        proof = prove(analysis, tracker, leaves)
+        if request.evaluates and _may_differ_in_evaluation(analysis):
+            proof = proof.unless(
+                prove(dataclasses.replace(analysis, training=False), tracker, leaves)
+            )
+    except (ValueError, TypeError, IndexError, AssertionError, tf.errors.OpError) as error:
+        raise fails_on_a_piece(error) from error
+    if proof.syncs and request.accumulates:
+        raise Uncuttable(
+            "the step gathers or reduces across replicas, where it would meet only one "
+            "micro-batch of each",
+            f"Set accumulation_steps=1. Or: {_IN_THE_LOSS}",
+        )
+    if proof.syncs:  # Code that talks to the other replicas answers for its own exactness.
+        return Proof.blank(analysis)
+    verdict = _agreed(_verdict(analysis, tracker, request, leaves), tracker)
+
+    def combined(shown: Sequence[Shown], tried: Sequence[str]) -> list[Shown]:
+        pairs = zip(shown, tried, strict=True)
+        return [
+            own if own.rule == NO_RULE or rule == AS_ASSUMED else Shown(rule) for own, rule in pairs
+        ]
+
+    return dataclasses.replace(
+        proof,
+        outputs=proof.outputs if verdict.has_rows else Shown(NO_RULE, proof.outputs.cause),
+        terms=combined(proof.terms, [NO_RULE if verdict.mixes else t for t in verdict.terms]),
+        variables=combined(proof.variables, verdict.variables),
+    )
+
+
+def _may_differ_in_evaluation(analysis: GraphAnalysis) -> bool:
+    """Whether any code that the user wrote can ask if it is training."""
+    layers = paths.layers(analysis.objective.parts).values()
+    own = (layer for layer in layers if not type(layer).__module__.startswith("keras."))
+    return analysis.objective.loss.reads_training or any(map(keras_passes.reads_training, own))
+
+
+def _agreed(own: Verdict, tracker: VariableTracker) -> Verdict:
+    """Workers with data of their own take the gravest verdict of all."""
+    facts = [own.mixes, not own.has_rows, *map(RULES.index, own.terms + own.variables)]
+    mixes, lacks_rows, *rules = tracker.group.gather(facts).max(0).astype(int).tolist()
+    found, count = [RULES[index] for index in rules], len(own.terms)
+    return Verdict(found[:count], found[count:], bool(mixes), not lacks_rows)
+
+
+def _verdict(
+    analysis: GraphAnalysis, tracker: VariableTracker, request: Request, leaves: Sequence[tf.Tensor]
+) -> Verdict:
+    verdict = Verdict.blank(analysis)
+    if leaves[0].shape[0] < 2:
+        return verdict
+    tensors = (tensor for op in analysis.graph.get_operations() for tensor in op.outputs)
+    is_coarse = any(tensor.dtype in (tf.float16, tf.bfloat16) for tensor in tensors)
+    tolerance = 5e-2 if is_coarse or request.device != tracker.group.host else 1e-3
+    with tracker.eagerly(request.device), _eager_functions():
+        try:
+            return SelfCheck(analysis, tracker, tolerance).verdict(leaves)
+        except Exception:  # A loss that fails on a few examples may still take the whole batch.
+            rules = [AS_ASSUMED if role is Role.PENALTY else NO_RULE for role in analysis.roles]
+            return dataclasses.replace(verdict, terms=rules)
+
+
+@contextlib.contextmanager
+def _eager_functions() -> Iterator[None]:
+    """A user's own `tf.function` would keep the draws that it was traced with."""
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        tf.config.run_functions_eagerly(before)

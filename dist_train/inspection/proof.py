@@ -1,0 +1,174 @@
+"""Shows from an objective's graph how each of its results adds up over the pieces of a batch."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from dist_train.compat import static_shapes, tapes
+from dist_train.distribute.local_context import LocalReplicaContext
+from dist_train.inspection import flows as scales
+from dist_train.inspection.analysis import GraphAnalysis, handles, on_first_replica
+from dist_train.inspection.flows import CONSTANT, COUNT, ONE, Flow, Kind
+from dist_train.inspection.self_check import AS_ASSUMED, NO_RULE
+from dist_train.inspection.walk import Walk
+from dist_train.model import marks, terms
+from dist_train.model import outputs as output_forms
+from dist_train.model.variable_tracker import VariableTracker
+
+_PRIMES = (211, 223, 227, 229, 233, 239, 241, 263, 269, 271, 277, 281, 283, 293)
+_BY_FACTOR: dict[scales.Scale | None, str] = {ONE: terms.SUM, scales.power(COUNT, -1): terms.MEAN}
+
+
+@dataclasses.dataclass(frozen=True)
+class Shown:
+    """One of `self_check.RULES`, and the op that stands in the way if it is `NO_RULE`."""
+
+    rule: str
+    cause: tf.Operation | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Proof:
+    """What the graph shows.
+
+    Attributes:
+        outputs: Whether each example's outputs are a function of that example alone.
+        terms: For each of the analysis's terms.
+        variables: For each variable that it writes.
+        by_model: For each of those, whether the forward pass writes it, and not the loss.
+        syncs: Whether the user's code talks to the other replicas.
+        output_bytes: The size of one example's outputs.
+    """
+
+    outputs: Shown
+    terms: list[Shown]
+    variables: list[Shown]
+    by_model: list[bool]
+    syncs: bool = False
+    output_bytes: int = 0
+
+    @classmethod
+    def blank(cls, analysis: GraphAnalysis) -> "Proof":
+        """Takes everything to add up as it has been assumed to."""
+        same, written = Shown(AS_ASSUMED), len(analysis.written)
+        return cls(same, [same] * len(analysis.terms), [same] * written, [False] * written)
+
+    def unless(self, other: "Proof") -> "Proof":
+        """This proof, without what `other` does not show too."""
+
+        def graver(own: Shown, theirs: Shown) -> Shown:
+            return theirs if theirs.rule == NO_RULE != own.rule else own
+
+        return dataclasses.replace(
+            self,
+            outputs=graver(self.outputs, other.outputs),
+            terms=list(map(graver, self.terms, other.terms)),
+            variables=list(map(graver, self.variables, other.variables)),
+        )
+
+
+def prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[tf.Tensor]) -> Proof:
+    """Traces the objective without its backward pass, and follows the examples through it.
+
+    Args:
+        sample: The leaves of some examples, which give the sizes that vary in the data.
+    """
+    return on_first_replica(lambda: _prove(analysis, tracker, sample), tracker.group)
+
+
+def _prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[tf.Tensor]) -> Proof:
+    objective, group, count = analysis.objective, tracker.group, _count(analysis, sample)
+    local = LocalReplicaContext(group.strategy, group.first_replica)
+    outputs: list[tf.Tensor] = []
+    found: dict[str, terms.Term] = {}
+    forward_ops: list[tf.Operation] = []
+
+    def run(*leaves: tf.Tensor) -> None:
+        with local, objective.plain(), marks.known_layers(), static_shapes.of_calls():
+            batch = analysis.pipeline.format.assemble(leaves)
+            result = objective.forward(batch, analysis.training)
+            outputs.extend(output_forms.flatten(result, count)[0])
+            forward_ops.extend(leaves[0].graph.get_operations())
+            found.update(objective.score(batch, result, analysis.training, count))
+
+    specs = [tf.TensorSpec([count, *leaf.shape[1:]], leaf.dtype) for leaf in sample]
+    with tracker.closed():
+        graph = tf.function(run, autograph=False).get_concrete_function(*specs).graph
+
+    owners = {id(handle): id(v) for v in analysis.written for handle in handles(v, group)}
+    outside = tapes.captures(graph)
+    walk = Walk(count, {id(v) for v in analysis.written if tracker.is_per_replica(v)})
+    walk.start(graph.inputs, [_input_flow(t, outside, owners, walk) for t in graph.inputs])
+    walk.follow(forward_ops)
+    by_model = [id(variable) in walk.values for variable in analysis.written]
+    walk.follow(graph.get_operations()[len(forward_ops) :])
+
+    mixed = [walk[output] for output in outputs if not _is_per_example(walk, output)]
+    return Proof(
+        outputs=Shown(NO_RULE, mixed[0].cause) if mixed else Shown(AS_ASSUMED),
+        terms=[_of_term(walk, found.get(name)) for name in analysis.terms],
+        variables=[
+            _of_variable(walk.values.get(id(v)), id(v), tracker.is_per_replica(v))
+            for v in analysis.written
+        ],
+        by_model=by_model,
+        syncs=local.asked_to_sync,
+        output_bytes=sum(4 * (output.shape.num_elements() or 0) for output in outputs) // count,
+    )
+
+
+def _count(analysis: GraphAnalysis, sample: Sequence[tf.Tensor]) -> int:
+    """A number of examples that cannot be mistaken for any other size in the graph."""
+    tensors = itertools.chain(sample, *(op.outputs for op in analysis.graph.get_operations()))
+    sizes = {size for tensor in tensors if tensor.shape.rank for size in tensor.shape if size}
+    return next(prime for prime in _PRIMES if all(size % prime for size in sizes))
+
+
+def _input_flow(
+    tensor: tf.Tensor, outside: dict[tf.Operation, tf.Tensor], owners: dict[int, int], walk: Walk
+) -> Flow:
+    if tensor.op not in outside:
+        return Flow(Kind.ROWS, layout=1)
+    if tensor.dtype == tf.resource:
+        return Flow(Kind.HANDLE, variable=owners.get(id(outside[tensor.op])))
+    return Flow(Kind.MIXED) if walk.rows.axes(tensor) else CONSTANT
+
+
+def _is_per_example(walk: Walk, output: tf.Tensor) -> bool:
+    flow = walk[output]
+    is_rows = flow.kind is Kind.ROWS and not flow.scale and flow.layout in (1, None)
+    return is_rows and output.shape[:1] == [walk.rows.count]
+
+
+def _of_term(walk: Walk, term: terms.Term | None) -> Shown:
+    if term is None:  # It arises only in training.
+        return Shown(AS_ASSUMED)
+    values, total, weight = (walk[tensor] for tensor in (term.values, term.total, term.weight))
+    if values.is_zero:
+        return Shown(AS_ASSUMED)
+    if values.kind is Kind.SHARED and (rule := _BY_FACTOR.get(_factor(values))):
+        is_plain = term.values.shape.rank == 0
+        return Shown(rule if is_plain else AS_ASSUMED if rule == terms.MEAN else NO_RULE)
+    if _factor(total) == _factor(weight) == ONE:
+        return Shown(AS_ASSUMED)
+    return Shown(NO_RULE, values.cause or weight.cause or total.cause)
+
+
+def _of_variable(flow: Flow | None, variable: int, is_per_replica: bool) -> Shown:
+    """The rule for a variable's change. A metric may only add to its state, or keep an extreme."""
+    if flow is None or (flow.kind is Kind.STATE and flow.variable == variable and flow.is_zero):
+        return Shown(AS_ASSUMED)
+    if flow.kind in (Kind.MAX, Kind.MIN) and is_per_replica:
+        return Shown(flow.kind.name.lower())
+    rule = _BY_FACTOR.get(scales.divisor(flow.scale))
+    is_change = flow.kind is Kind.STATE and flow.variable == variable
+    is_mean = flow.kind is Kind.SHARED and rule == terms.MEAN and not is_per_replica
+    if rule and (is_change or is_mean) and not flow.is_held:
+        return Shown(rule)
+    return Shown(NO_RULE, flow.cause)
+
+
+def _factor(flow: Flow) -> scales.Scale | None:
+    return scales.divisor(flow.scale) if flow.kind is Kind.SHARED else None

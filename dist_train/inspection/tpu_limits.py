@@ -1,0 +1,56 @@
+"""Refuses, by name and before anything is compiled, what a TPU cannot train."""
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.data.pipeline import InputPipeline
+from dist_train.errors import UsageError
+from dist_train.inspection.analysis import GraphAnalysis
+
+
+class TpuLimitError(UsageError):
+    """A task that cannot run on a TPU. `topic` is the heading under which `check` reports it."""
+
+    def __init__(self, topic: str, message: str) -> None:
+        super().__init__(message)
+        self.topic = topic
+
+
+def check_data(pipeline: InputPipeline, on_pod: bool) -> None:
+    specs = tf.nest.flatten(pipeline.format.spec)
+    if any(spec.dtype == tf.string for spec in specs):
+        raise TpuLimitError(
+            "strings",
+            f"{pipeline.name} holds strings, which a TPU cannot take. Turn them into numbers in "
+            "its map step.",
+        )
+    if pipeline.format.varying:
+        shapes = ", ".join(str(specs[index].shape) for index in pipeline.format.varying)
+        raise TpuLimitError(
+            "shapes",
+            f"{pipeline.name} has dynamic shapes, which a TPU cannot take: {shapes}. Pad them to "
+            "a fixed length, and mask the padding.",
+        )
+    if on_pod and pipeline.calls_python():
+        raise TpuLimitError(
+            "callbacks",
+            f"{pipeline.name} calls Python, which the hosts of a pod slice cannot. Use TFDS's "
+            "tfrecord format or pure tf.data ops.",
+        )
+
+
+def check_epoch(analysis: GraphAnalysis, pipeline: InputPipeline) -> None:
+    """Where the data's size is known, an epoch's last update is judged before its first is made."""
+    if (last := pipeline.last_row_counts()) is not None:
+        check_row_counts(analysis, last)
+
+
+def check_row_counts(analysis: GraphAnalysis, row_counts: np.ndarray) -> None:
+    """Replicas with different row counts take different branches, and so could never meet."""
+    if analysis.syncs and (row_counts != row_counts[0]).any():
+        raise TpuLimitError(
+            "shapes",
+            "The model synchronises between replicas, so on a TPU every micro-batch must divide "
+            f"evenly among the {len(row_counts)} of them, and an update of {row_counts.sum()} "
+            "examples does not. Change batch_size, or drop the epoch's last examples.",
+        )

@@ -1,0 +1,60 @@
+"""What a run needs from the form in which its work was described."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+
+from dist_train.config import Config
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.engine.engine import Engine
+from dist_train.engine.program import Plan, Program
+from dist_train.errors import UsageError
+from dist_train.storage.progress import Progress
+from dist_train.task import loading
+from dist_train.training.listener import Listener, ListenerState
+
+
+@dataclasses.dataclass(frozen=True)
+class Situation:
+    """Where a run stands, and what its listener had stored there."""
+
+    progress: Progress
+    stored: ListenerState
+    tensors: Mapping[str, np.ndarray]
+
+
+class Frontend(abc.ABC):
+    """Makes a run's programs and listeners.
+
+    Attributes:
+        name: What the workdir calls the work.
+        function: Its signature declares the run's parameters.
+        source_file: The user's file, whose commit the workdir records.
+        has_own_batches: Whether the data's batches are updates, whatever the accumulation.
+    """
+
+    name: str
+    function: loading.TaskFunction
+    source_file: str | None
+    has_own_batches = False
+
+    def start(self, situation: Situation) -> None:  # noqa: B027
+        """Comes once, before the first program is built."""
+
+    @abc.abstractmethod
+    def build(
+        self, params: Mapping[str, object], config: Config, group: WorkerGroup, plan: Plan
+    ) -> Program: ...
+
+    @abc.abstractmethod
+    def listener(self, engine: Engine, situation: Situation) -> Listener: ...
+
+    def let_go(self, engine: Engine) -> None:
+        """Readies the model of `engine` to be built again, since a callback has changed it."""
+        raise UsageError(
+            "A callback has compiled the model again or changed what is trainable, which a task "
+            "cannot follow. Make the change a parameter of the task, and have a hook call "
+            "runner.rebuild()."
+        )

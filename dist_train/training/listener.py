@@ -1,0 +1,76 @@
+"""The events of a run that fall between updates, for whoever listens: Keras's callbacks."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dist_train.engine.evaluator import AroundBatch
+from dist_train.engine.reporter import Scores
+from dist_train.update.stats import UpdateStats
+
+ListenerState = dict[str, Any]  # JSON.
+Evaluation = Callable[[AroundBatch | None], Scores | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Pacing:
+    """How a listener wants epochs and evaluations to fall.
+
+    Attributes:
+        evaluates_each_epoch: Whether an epoch ends with an evaluation, even with `eval_every`.
+        evaluates_after: Given the number of finished epochs, whether to evaluate now. If it is
+            set, the run keeps the epochs of `fit`: one that is stopped still ends, endless data
+            may go on until it is, and the last step brings no evaluation of its own.
+    """
+
+    evaluates_each_epoch: bool = False
+    evaluates_after: Callable[[int], bool] | None = None
+
+
+class Listener:
+    """Hears nothing. A subclass overrides what it needs.
+
+    Attributes:
+        is_active: Whether its methods run the user's code, and want to hear of epochs.
+        evaluates_by_itself: Whether `evaluate` has data that the engine does not.
+        watches_evaluations: Whether an evaluation must run to its end once it has begun.
+        shows_progress: Whether it has a progress bar of its own.
+        has_changed_model: Whether the model has to be built again before the next update.
+        is_restorable: Whether a checkpoint of the finished run would stand for it.
+    """
+
+    pacing = Pacing()
+    is_active = evaluates_by_itself = watches_evaluations = shows_progress = False
+    has_changed_model, is_restorable = False, True
+
+    def begin(self) -> None:
+        """Comes before the first update that this process makes."""
+
+    def before_updates(self) -> int | None:
+        """Returns how many updates may be made before the next event, if there is a limit."""
+        return None
+
+    def after_updates(self, stats: UpdateStats, ends_epoch: bool) -> None:
+        """Comes after each call of the compiled loop."""
+
+    def evaluate(self, evaluation: Evaluation) -> Scores | None:
+        return evaluation(None)
+
+    def end_epoch(self) -> None:
+        """Comes after the epoch's evaluation."""
+
+    def end(self) -> bool:
+        """The run is complete. Returns whether that is news."""
+        return False
+
+    def asks_to_stop(self) -> bool:
+        return False
+
+    def obstacle_to_resuming(self) -> str | None:
+        """Why a run could not go on exactly from a checkpoint of this moment, or `None`."""
+        return None
+
+    def save(self, tensors: dict[str, np.ndarray]) -> ListenerState:
+        return {}
