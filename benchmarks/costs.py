@@ -294,7 +294,7 @@ def large_models(given, folder):
 
 def self_check(given, folder):
     """The self-check's share of the time to the first update, in a process that is warm."""
-    shares, verdict = {}, decision.settle
+    shares, verdict = {}, decision.inspect
 
     def settle(*arguments):
         began = time.perf_counter()
@@ -302,7 +302,7 @@ def self_check(given, folder):
         spent.append(time.perf_counter() - began)
         return analysis
 
-    with unittest.mock.patch.object(decision, "settle", settle):
+    with unittest.mock.patch.object(decision, "inspect", settle):
         for name in ("tiny", "mlp", "cnn", "transformer"):
             spent = []
             whole = [timed(lambda name=name: ours.build(WORKLOADS[name])(1)) for _ in range(3)]

@@ -1,36 +1,42 @@
-"""Draws tasks and layouts, and compares each run with plain Keras on one device.
+"""Draws tasks or Keras scripts, and compares each run with plain Keras on one device.
 
-python benchmarks/differential.py [--count=500] [--first=0]
+python benchmarks/differential.py [--of=tasks] [--count=500] [--first=0]
 """
 
 import argparse
+import collections
 import gc
 import pathlib
 import sys
 
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
 from dist_train.distribute import strategy  # isort: skip
+import drawn_programs
 import drawn_tasks
+
+DRAWN = {"tasks": drawn_tasks, "scripts": drawn_programs}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--of", choices=DRAWN, default="tasks")
     parser.add_argument("--count", type=int, default=500)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
-    given, same = parser.parse_args(), 0
+    given, same = parser.parse_args(), collections.Counter()
     strategy.logical_cpus(3)
     for seed in range(given.first, given.first + given.count):
         gc.collect()
         gc.freeze()  # Spares later collections a walk over what TensorFlow never frees.
         try:
-            outcome = drawn_tasks.outcome(seed)
+            outcome = DRAWN[given.of].outcome(seed)
         except Exception as error:
             outcome = repr(error)
-        same += outcome == "same"
-        if outcome != "same":
+        if outcome.startswith("same"):
+            same[outcome] += 1
+        else:
             print(f"seed {seed}: {outcome}", flush=True)
-    print(f"{same} of {given.count} were the same as in Keras, with no warning")
-    return same < given.count
+    print(f"{same.total()} of {given.count} were the same as in Keras: {dict(same)}")
+    return same.total() < given.count
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ import arena
 from workloads import MADE_UP, WORKLOADS
 
 # Each pair, and whether it accumulates. Keras's own `fit` cannot on several replicas.
+# A watched form has a callback that reads the logs after each batch.
 PAIRS = [("dt.fit", "Task", True), ("train_step", "Objective", True)]
-PAIRS += [("dt.fit", "mirrored fit", False)]
+PAIRS += [("watched dt.fit", "watched Task", True), ("dt.fit", "mirrored fit", False)]
 
 
 def ratio(workload, *forms, accumulates):

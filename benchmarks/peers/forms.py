@@ -83,15 +83,30 @@ def _compiled(workload, own_step=False):
     return model
 
 
-def _arguments(workload, pause):
-    callback = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: pause(logs["loss"]))
-    return (*workload.data(), workload.batch_size, _ENDLESS, 0, [callback])
+def _arguments(workload, pause, watches=False):
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: pause(logs["loss"]))]
+    if watches:
+        callbacks.append(keras.callbacks.LambdaCallback(on_train_batch_end=_read_logs))
+    return (*workload.data(), workload.batch_size, _ENDLESS, 0, callbacks)
 
 
-def fit(workload, config, pause, own_step=False):
+def _read_logs(batch, logs):
+    return logs["loss"]
+
+
+def fit(workload, config, pause, own_step=False, watches=False):
     with dt.scope(config):
         model = _compiled(workload, own_step)
-    dt.fit(model, *_arguments(workload, pause), shuffle=False)
+    dt.fit(model, *_arguments(workload, pause, watches), shuffle=False)
+
+
+def watched_task(workload, config, pause):
+    callbacks = _arguments(workload, pause, watches=True)[-1]
+
+    def make():
+        return dt.Task(model=_compiled(workload), train_data=workload.data(), callbacks=callbacks)
+
+    dt.Runner(make, config).train()
 
 
 def mirrored_fit(workload, config, pause):
@@ -102,3 +117,5 @@ def mirrored_fit(workload, config, pause):
 
 _FORMS = {"Task": task, "Objective": objective, "dt.fit": fit, "mirrored fit": mirrored_fit}
 _FORMS["train_step"] = lambda *arguments: fit(*arguments, own_step=True)
+_FORMS["watched dt.fit"] = lambda *arguments: fit(*arguments, watches=True)
+_FORMS["watched Task"] = watched_task

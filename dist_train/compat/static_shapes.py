@@ -33,9 +33,8 @@ def called_graph(op: tf.Operation, attribute: str, inputs: Sequence[tf.Tensor]) 
         return graph
     stored = function.cached_definition if function else context.get_function_def(name)
     definition = copy.deepcopy(stored)
-    for node in definition.node_def:  # These would take the place of the shapes that are inferred.
-        if not any(value.HasField("func") for value in node.attr.values()):
-            node.attr.pop("_output_shapes", None)
+    for argument in definition.arg_attr.values():  # It would take the place of the input's shape.
+        argument.attr.pop("_output_shapes", None)
     with op.graph.as_default():
         graph = function_def_to_graph.function_def_to_graph(
             definition, input_shapes=[tensor.shape for tensor in inputs]

@@ -48,8 +48,10 @@ class InputPipeline:
         layout: How an update is divided.
         first: The first few elements.
         spans_epochs: Whether a reader goes on into the next pass, which it then reads ahead.
+        is_brief: Whether too little will be read to repay a pipeline for each replica.
     """
 
+    is_brief = False
     _distributed: Any  # The dataset that starts at `_start`.
     _start: tuple[int, int] | None
 
@@ -249,7 +251,8 @@ class InputPipeline:
             # Replicas that can each look up their own rows need no thread to deal them out.
             indexed = isinstance(self.source, IndexedSource) and not self.format.varying
             mirrored = isinstance(group.strategy, tf.distribute.MirroredStrategy)
-            is_apart = indexed and mirrored and group.replicas <= _MOST_PIPELINES
+            is_worth_it = group.replicas <= _MOST_PIPELINES and not self.is_brief
+            is_apart = indexed and mirrored and is_worth_it
             options = _ON_HOST_APART if is_apart else _ON_HOST
         with collectives.keeping_input_devices(group.strategy):
             return group.strategy.distribute_datasets_from_function(stream, options)

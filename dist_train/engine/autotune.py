@@ -82,6 +82,7 @@ def settle(
         tuned.jit, tuned.reason = False, "a TPU compiles everything"
     elif config.jit_compile != "auto":
         tuned.jit, tuned.reason = bool(config.jit_compile), "as configured"
+        tuned.is_too_short = not tuned.jit and _is_too_short(program, planned_updates)
         if tuned.jit and (obstacle := xla_obstacle(program.analyses)):
             raise UsageError(f"jit_compile is on, but {obstacle}. Use jit_compile=auto.")
     elif not xla.is_available(group.devices[0]):
@@ -96,6 +97,7 @@ def settle(
         long_run = (planned_updates or 0) >= MEASURE_FROM_UPDATES
         varies = bool(pipeline.format.varying)
         tuned.jit, tuned.reason = jit_by_rule(program.analyses, group, varies, long_run)
+    pipeline.is_brief = tuned.is_too_short
     builder.may_compile = not tuned.is_too_short
     builder.may_rewrite = not (tuned.is_too_short and _has_small_ops(program.analyses))
 

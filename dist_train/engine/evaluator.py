@@ -47,6 +47,7 @@ class Evaluator:
     def arrange(self, source: InputPipeline, training: InputPipeline) -> InputPipeline:
         """`source` cut into micro-batches no larger than training's."""
         count, size = training.layout.micro_batches, training.examples_per_update
+        source.is_brief = training.is_brief
         if source.source.batch_size or source.source.joins:  # Its batches are the user's choice.
             count, size = -(-count * source.examples_per_update // size), source.examples_per_update
             count = 1 if self._program.level is Level.UNCUT else count

@@ -100,7 +100,7 @@ class _Call:
                     Runner(frontend, config, described, strategy=self._group.strategy).train()
             except Exception as error:
                 callbacks, self._obstacle = frontend.callbacks, error
-                if isinstance(error, _FINAL) or not (callbacks and callbacks.can_start_over):
+                if isinstance(error, _FINAL) or not frontend.can_start_over(error):
                     raise
         if self._obstacle:
             self._check_fallback(self._obstacle, config)

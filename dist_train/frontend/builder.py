@@ -223,6 +223,8 @@ class Builder:
                 )
                 self._objectives = objectives
                 written += survey.written
+            if training and tracker.loan:
+                self._borrow_for_updates(device)
             for objective in (each for each in objectives if each.logs):
                 logs_of(objective).check(self._is_cut)
             analyses = [self._analyse(each, pipeline, training) for each in objectives]
@@ -234,6 +236,16 @@ class Builder:
             return analyses
         with draws.GlobalGenerators().in_use():
             return [self._made_exact(analysis, device) for analysis in analyses]
+
+    def _borrow_for_updates(self, device: str) -> None:
+        """Borrows the optimizers' variables, and any that a schedule or a regulariser reads."""
+        objectives, tracker = self._objectives + self._applied, self._tracker
+        optimizers = [each.definition.optimizer for each in objectives]
+        tracker.adopt(variable for each in optimizers for variable in _variables_of(each))
+        with tracker.borrowing_what_is_used(), tracker.eagerly(device):
+            for objective in objectives:
+                objective.penalty(training=True)
+                getattr(objective.definition.optimizer, "learning_rate", None)
 
     def _analyse(
         self, objective: BoundObjective, pipeline: InputPipeline, training: bool

@@ -1,6 +1,7 @@
 """The levels at which a run can train. docs/keras.md says what each one means."""
 
 import enum
+import re
 
 from dist_train.errors import UsageError
 from dist_train.inspection import blame
@@ -32,5 +33,7 @@ class Uncuttable(UsageError):
 
 def summary(error: BaseException) -> str:
     """An error's kind and the start of its message, on one line."""
-    text = " ".join(str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").split())
+    # A graph's error begins with the stack that made the op, and Keras sets its cause in bold.
+    text = re.sub(r"(?s).*\n\n(?=.*\[\[\{\{node)|\x1b\[\d*m", "", str(error))
+    text = " ".join(text.split())
     return f"{type(error).__name__}: {text[:200]}".rstrip(".")

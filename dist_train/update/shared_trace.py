@@ -5,9 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from dist_train.compat import internals, xla
+from dist_train.compat import internals, variables, xla
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.errors import UsageError
 
 
 class SharedTrace:
@@ -46,6 +47,7 @@ class SharedTrace:
         if (trace := self._traces.get((form, index))) is None:
             with local:
                 trace = self._function().get_concrete_function(*specs)
+            self._check_writes(trace)
             is_own = local.asked_which or self._is_tied(trace, index)
             self._traces[form, index if is_own else None] = trace
         if (form, index) in self._traces:
@@ -60,6 +62,17 @@ class SharedTrace:
         if self._jit:
             return xla.function(by_position)
         return tf.function(by_position, autograph=False, experimental_attributes=self._marks)
+
+    def _check_writes(self, trace: Any) -> None:
+        """Every replica would write to the one copy of a variable that is not distributed."""
+        written = {id(handle) for handle in internals.written_handles(trace)}
+        for variable in trace.graph.variables if len(self._group.devices) > 1 else ():
+            is_lone = variables.stands_alone(variable) and id(variable.handle) in written
+            if is_lone:
+                raise UsageError(
+                    f"The step writes to the variable {variable.name.partition(':')[0]}, of which "
+                    "the replicas have no copies. Create it with the model."
+                )
 
     def _copy_of(self, captured: tf.Tensor, index: int) -> tf.Tensor:
         variable = internals.distributed_variable(captured)

@@ -55,13 +55,12 @@ def test_a_model_that_mixes_examples_is_a_fault_that_dropout_does_not_excuse(cap
     assert "dense/" in capsys.readouterr().out
 
 
-def test_a_train_step_that_is_not_used_is_a_fault():
-    class Own(keras.Sequential):
-        def train_step(self, data):
-            raise AssertionError
+def test_a_task_that_would_train_on_one_device_is_a_fault():
+    def model():
+        centred = keras.layers.Lambda(lambda x: x - tf.reduce_mean(x, 0))
+        return keras.Sequential([centred, keras.layers.Dense(2)])
 
-    task = changed(model=lambda: Own([keras.layers.Dense(2)]))
-    assert local.check(task, {}, config(1, batch_size=8)).faults == ["task"]
+    assert local.check(changed(model=model), {}, config(2, batch_size=8)).faults == ["task"]
 
 
 def compiled():

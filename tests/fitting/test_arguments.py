@@ -1,5 +1,7 @@
 """The arguments of `compile` and `fit`, and Keras's global settings, mean what they do in Keras."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ import tensorflow as tf
 from against_keras import ONES, QUIET, ZEROS, X, Y, check, fitted, line, small, under_ours
 
 from dist_train.compat import xla
+from dist_train.engine import autotune
 
 callbacks = keras.callbacks
 
@@ -191,7 +194,8 @@ def test_arrays_do_not_change_how_the_next_call_reads_a_generator():
             yield rows, np.ones(4, "float32")
 
     def program():
-        fitted(small())
+        with mock.patch.object(autotune, "MEASURE_FROM_UPDATES", 0):  # As in a long run.
+            fitted(small())
         model = keras.Sequential([keras.layers.Embedding(8, 1, "zeros")])
         model.compile(keras.optimizers.SGD(4.0), lambda _, output: -output)
         spec = tf.TensorSpec([4], tf.int64), tf.TensorSpec([4])

@@ -98,6 +98,25 @@ def test_variables_outside_the_model_are_shared_with_the_replicas(capsys):
     check(program, capsys)
 
 
+def test_a_steps_own_optimizer_and_its_schedules_variable_are_borrowed(capsys):
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(data[0]) - data[1]) ** 2)
+            self.optimizer.apply(
+                tape.gradient(loss, self.trainable_weights), self.trainable_weights
+            )
+            return {"error": loss}
+
+    def program():
+        rate = tf.Variable(0.05)
+        with tf.distribute.get_strategy().scope():
+            model = small(kind=Own, optimizer=keras.optimizers.Adam(lambda: 1.0 * rate))
+            return fitted(model), model.optimizer.iterations.numpy()
+
+    check(program, capsys, jit_compile=True)
+
+
 class Confusion(keras.Metric):
     def __init__(self):
         super().__init__(name="count")

@@ -12,7 +12,7 @@ import tensorflow as tf
 from helpers import assert_close, config, regression_data
 
 import dist_train as dt
-from dist_train.fitting.call import in_place_of_keras
+from dist_train.frontend.fit_arguments import FitArguments
 
 X, Y = regression_data()
 QUIET = {"batch_size": 10, "shuffle": False, "verbose": 0}
@@ -43,8 +43,8 @@ class Terminates(keras.callbacks.Callback):
 
 
 def test_the_arguments_are_those_of_keras():
-    ours, theirs = (inspect.signature(f).parameters for f in (in_place_of_keras, keras.Model.fit))
-    assert [(p.name, p.default) for p in ours.values()][1:] == [
+    ours, theirs = (inspect.signature(f).parameters for f in (FitArguments, keras.Model.fit))
+    assert [(p.name, p.default) for p in ours.values()] == [
         (p.name, p.default) for p in theirs.values()
     ][1:]
 
@@ -81,13 +81,10 @@ def test_a_dataset_s_batch_is_one_update_however_it_is_cut(cut):
 
 
 def test_what_cannot_work_is_refused_with_the_fix():
-    with pytest.raises(dt.UsageError, match=r"outside the scope.*dist_train\.scope"):
-        dt.fit(compiled(), X, Y)
-    outside = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
-    with dt.scope(config()), pytest.raises(dt.UsageError, match="weight dense/kernel was made out"):
-        outside.compile("sgd", "mse")
-        dt.fit(outside, X, Y)
-    model, data = scoped(config(batch_size=8)), tf.data.Dataset.from_tensor_slices((X, Y[:, 0]))
+    model, data = (
+        scoped(config(batch_size=8, fallback=False)),
+        tf.data.Dataset.from_tensor_slices((X, Y[:, 0])),
+    )
     for message, arguments in {
         "batch_size=4, and the config has 8": {"x": X, "y": Y, "batch_size": 4},
         "one row per example": {"x": X, "y": Y[:5]},
@@ -95,7 +92,6 @@ def test_what_cannot_work_is_refused_with_the_fix():
         "cannot be given beside it": {"x": data.batch(2), "y": Y},
         "needs arrays": {"x": data.batch(2), "validation_split": 0.1},
         "Multiply the two": {"x": X, "y": Y, "sample_weight": X[:, 0], "class_weight": {0: 2}},
-        "set a workdir": {"x": X, "y": Y, "callbacks": keras.callbacks.BackupAndRestore("b")},
     }.items():
         with pytest.raises(dt.UsageError, match=message):
             dt.fit(model, **arguments)

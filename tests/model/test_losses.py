@@ -1,4 +1,4 @@
-"""Losses beyond a plain mean: each is right on any layout, is refused, or is warned of."""
+"""Losses beyond a plain mean: each is right on any layout, or is refused."""
 
 import keras
 import numpy as np
@@ -159,12 +159,38 @@ def test_ones_own_weighted_mean_survives_a_micro_batch_with_no_weight(capsys):
 
 
 @pytest.mark.parametrize("form", ["task", "objective"])
-def test_a_scalar_loss_is_told_that_weights_do_not_reach_it(form, capsys):
+def test_a_scalar_loss_that_weights_cannot_reach_is_refused(form):
     data = (*DATA, np.float32([1, 10] * 7)[:13])
     task = task_of(lambda y, out: tf.reduce_mean((y - out) ** 2), data=data)
     task = task if form == "task" else objective_of(squared, data=data)
-    check_against_reference(task, LAYOUT, cut(data, 7), squared)
-    assert "do not reach it" in capsys.readouterr().err
+    with pytest.raises(dt.UsageError, match=r"cannot reach\. Return a value per example"):
+        dt.Runner(task, LAYOUT)
+
+
+def test_a_loss_whose_reduction_is_a_sum_is_summed():
+    data = (*DATA, np.float32([1, 3] * 7)[:13] / 9)
+    summed = keras.losses.MeanSquaredError("sum")
+
+    def loss(model, batch):
+        return summed(batch[1], model(batch[0]), batch[2])
+
+    check_against_reference(task_of(summed, data=data), LAYOUT, cut(data, 7), loss)
+
+
+def test_a_sum_is_found_though_it_is_zero_on_the_checked_examples():
+    x, y = regression_data(40)
+    y[np.linspace(0, 39, 8, dtype=int)] = 0
+
+    def loss(model, batch):
+        return 0.1 * tf.reduce_sum(model(batch[0]) * batch[1])
+
+    settings = config(2, 2, batch_size=20)
+    check_against_reference(objective_of(loss, data=(x, y)), settings, cut((x, y), 20), loss)
+
+
+def test_a_terms_name_does_not_decide_whether_it_is_trained():
+    task = objective_of(lambda model, batch: {"(log) size": squared(model, batch)})
+    check_against_reference(task, LAYOUT, cut(DATA, 7), squared)
 
 
 @pytest.mark.parametrize("third", ["negative", "label"])
@@ -210,17 +236,13 @@ def test_output_names_apply_to_a_tuple_of_labels_and_a_weight_may_be_a_variable(
     assert before.keys() == {"loss", "a_loss", "b_loss", "a_mae"}
 
 
-def test_settings_that_go_unused_are_named_on_the_console_and_in_the_report(cli, capsys, tmp_path):
+def test_a_train_step_that_a_task_would_not_call_is_refused():
     class Own(keras.Sequential):
         def train_step(self, data):
             raise AssertionError
 
-    task = task_of(keras.losses.MeanSquaredError("sum"), lambda: Own([layers.Dense(2)]))
-    trained(task, config(1, batch_size=13, workdir=tmp_path))
-    said = capsys.readouterr().err
-    assert said.count("own train_step is not used") == said.count('reduction="sum"') == 1
-    cli("report", f"--workdir={tmp_path}")
-    assert "own train_step is not used" in (tmp_path / "report.html").read_text()
+    with pytest.raises(dt.UsageError, match=r"train_step of its own.*model\.compile"):
+        dt.Runner(task_of("mse", lambda: Own([layers.Dense(2)])), LAYOUT)
 
 
 def test_a_batch_whose_members_differ_in_length_is_kept_whole():
@@ -252,13 +274,13 @@ def test_a_batch_whose_members_differ_in_length_is_kept_whole():
     check_against_reference(task, config(2, 2), [graphs[:2], graphs[2:]], loss)
 
 
-def test_a_stateful_rnn_is_refused_where_batches_are_cut():
+def test_a_stateful_rnn_is_refused_where_batches_must_be_cut():
     def model():
         return keras.Sequential([keras.Input((3, 1), 4), layers.SimpleRNN(2, stateful=True)])
 
     data = DATA[0][:8, :, None], DATA[1][:8]
     with pytest.raises(dt.UsageError, match="is stateful"):
-        dt.Runner(task_of("mse", model, data), config(2, batch_size=4))
+        dt.Runner(task_of("mse", model, data), config(2, batch_size=4, fallback=False))
 
 
 def test_counters_are_exact_however_large_and_however_declared():
@@ -313,18 +335,54 @@ def test_batch_norm_and_dropout_depend_on_the_micro_batch_size_alone(capsys):
     assert capsys.readouterr().err.count("from 4 examples at a time, not from the whole batch") == 3
 
 
-def test_what_cannot_be_mended_is_warned_of(capsys):
-    class Centred(layers.Dense):
-        def call(self, x):
-            output = super().call(x - tf.reduce_mean(x, 0))
-            self.add_loss(tf.reduce_mean(x @ self.kernel) ** 2)
-            return output
+class Centred(layers.Dense):
+    def call(self, x):
+        return super().call(x - tf.reduce_mean(x, 0))
 
-    dt.Runner(task_of("mse", lambda: Centred(2)), LAYOUT)
-    dt.Runner(objective_of(lambda model, batch: tf.sqrt(squared(model, batch))), LAYOUT)
-    said = capsys.readouterr().err
-    assert "depends on the other examples" in said and "a penalty from add_loss is not" in said
-    assert "Objective's forward function" in said
+
+class Balanced(layers.Dense):
+    def call(self, x):
+        self.add_loss(tf.reduce_mean(x @ self.kernel) ** 2)
+        return super().call(x)
+
+
+def root(model, batch):
+    return tf.sqrt(squared(model, batch))
+
+
+def penalised(model, batch):
+    return squared(model, batch) + sum(model.losses)
+
+
+@pytest.mark.parametrize(
+    ("task", "loss", "cause"),
+    [
+        (task_of("mse", lambda: Centred(2)), squared, "may depend on the others"),
+        (task_of("mse", lambda: Balanced(2)), penalised, "a penalty from add_loss is not"),
+        (objective_of(root), root, "Objective's forward function"),
+    ],
+    ids=["a layer", "add_loss", "an objective"],
+)
+def test_a_task_that_cannot_be_cut_trains_uncut_and_says_so(
+    task, loss, cause, cli, capsys, tmp_path
+):
+    settings = config(2, 2, batch_size=7, workdir=tmp_path)
+    runner = check_against_reference(task, settings, cut(DATA, 7), loss)
+    assert capsys.readouterr().err.count(cause) == 1 and runner.strategy.num_replicas_in_sync == 1
+    cli("report", f"--workdir={tmp_path}")
+    assert "trained whole on one device" in (tmp_path / "report.html").read_text()
+
+
+def test_nothing_is_inspected_where_the_user_vouches_or_nothing_is_cut(capsys):
     dt.Runner(task_of("mse", lambda: Centred(2)), config(2, batch_size=7, self_check=False))
-    dt.Runner(task_of("mse", lambda: Centred(2)), config(1, batch_size=7))
+    dt.Runner(task_of("mse", lambda: Centred(2)), config(1, batch_size=7, fallback=False))
     assert not capsys.readouterr().err
+
+
+def test_a_layer_that_mixes_examples_only_in_evaluation_is_not_cut():
+    class Late(layers.Dense):
+        def call(self, x, training=False):
+            return super().call(x if training else x - tf.reduce_mean(x, 0))
+
+    runner = dt.Runner(task_of("mse", lambda: Late(2), eval_data=DATA), config(2, batch_size=13))
+    assert runner.evaluate()["loss"] == pytest.approx(float(squared(runner.task.model, DATA)), 1e-5)

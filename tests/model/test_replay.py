@@ -50,19 +50,19 @@ FAULTS = {
     "changes or uses its gradients.*clipnorm": {  # This clip never triggers.
         "apply": lambda model, gradients: apply(model, tf.clip_by_global_norm(gradients, 1e9)[0])
     },
-    "not a mean or a sum": {"loss": lambda errors: tf.sqrt(tf.reduce_mean(errors))},
+    "not shown to be a mean or a sum": {"loss": lambda errors: tf.sqrt(tf.reduce_mean(errors))},
     "depends on the data to seen": {"after": lambda model, x: model.seen.assign(tf.reduce_max(x))},
 }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_step_that_cannot_be_cut_is_refused_and_runs_uncut(fault):
+def test_a_step_that_cannot_be_cut_runs_uncut_or_is_refused(fault):
     make = with_step(FAULTS[fault])
-    with pytest.raises(dt.UsageError, match=f"{fault}.*dist_train.Objective"):
-        dt.Runner(task_of(make), config(1, 2, batch_size=10))
+    with pytest.raises(dt.UsageError, match=f"{fault}.*fallback=False"):
+        dt.Runner(task_of(make), config(1, 2, batch_size=10, fallback=False))
     plain = make()
     history = plain.fit(X, Y, 10, shuffle=False, verbose=0).history
-    runner = trained(task_of(make), config(1, batch_size=10))
+    runner = trained(task_of(make), config(2, 2, batch_size=10))
     assert_close(runner.task.model.get_weights(), plain.get_weights())
     assert runner.task.model.seen.numpy() == plain.seen.numpy()
     assert runner.task.model.history.history["error"] == pytest.approx(history["error"], 1e-5)

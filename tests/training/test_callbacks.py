@@ -100,7 +100,7 @@ def test_only_changed_plain_attributes_are_state():
     old.seen[3].append((np.inf, "a"))
     old.odd = object()
     stored = state.save(tensors)
-    assert stored.keys() == {"counts", "seen"} and state.lost == ["odd"]
+    assert stored.keys() == {"counts", "seen"} and state.lost() == ["odd"]
     other.load(stored, tensors)
     assert (new.patience, list(new.counts), new.seen) == (2, [1, 1], {3: [(np.inf, "a")]})
     assert new.seen[4] == []

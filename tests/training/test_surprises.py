@@ -57,7 +57,7 @@ def test_a_layer_derives_its_state_from_loaded_weights(tmp_path):
     assert second.evaluate(data) == pytest.approx(first.evaluate(data), rel=1e-5)
 
 
-def test_a_float16_policy_that_the_task_sets_brings_loss_scaling(capsys):
+def test_a_float16_policy_that_the_task_sets_brings_loss_scaling():
     def task():
         keras.mixed_precision.set_global_policy("mixed_float16")
         loss = lambda y, output: 1e-8 * (y - output) ** 2  # noqa: E731
@@ -69,27 +69,53 @@ def test_a_float16_policy_that_the_task_sets_brings_loss_scaling(capsys):
     np.testing.assert_allclose(kernel, 0.1 * DATA[0].T @ DATA[1] / 8, atol=2e-3)
     keras.mixed_precision.set_global_policy("mixed_bfloat16")
     try:
-        dt.Runner(regression, config(1, batch_size=8))
+        runner = dt.Runner(regression, config(1, batch_size=8))
+        with pytest.raises(dt.UsageError, match="global policy is mixed_bfloat16"):
+            dt.Runner(regression, config(1, batch_size=8, precision="mixed_float16"))
     finally:
         keras.mixed_precision.set_global_policy("float32")
-    assert "global policy is mixed_bfloat16" in capsys.readouterr().err
+    assert runner.task.model.compute_dtype == "bfloat16"
 
 
-def test_a_change_that_the_compiled_loop_cannot_see_names_rebuild(capsys):
+def test_a_change_that_the_compiled_loop_cannot_see_saves_and_stops(tmp_path):
     def task():
         stack = [layers.Dense(2, trainable=False), layers.Dropout(0.1), layers.Dense(2)]
         return task_of(keras.Sequential(stack), keras.optimizers.SGD(0.1))
 
-    def raise_the_rate(runner, _):
-        runner.task.model.layers[1].rate = 0.5
+    def raise_the_rate(runner, event):
+        runner.task.model.layers[2].steps_seen = event.step  # The step does not read this.
+        runner.task.model.layers[1].rate = 0.5 if event.step == 3 else 0.1
 
-    runner = dt.Runner(task, config(1, batch_size=8), hooks=[raise_the_rate])
-    runner.train()
-    assert "dropout.rate changed" in capsys.readouterr().err
+    settings = config(1, batch_size=8, epochs=5, workdir=tmp_path)
+    with pytest.raises(dt.UsageError, match=r"dropout\.rate changed.*rebuild\(\)"):
+        dt.Runner(task, settings, hooks=[raise_the_rate]).train()
+    runner = dt.Runner(task, settings)
+    assert runner.step == 3
     runner.task.model.layers[0].trainable = True
-    runner.train(1)
-    said = capsys.readouterr().err
-    assert "dense/kernel.trainable" in said and "rebuild()" in said
+    with pytest.raises(dt.UsageError, match=r"dense/kernel\.trainable"):
+        runner.train()
+
+
+def test_a_monitor_with_no_known_direction_is_refused():
+    def task():
+        metric = keras.metrics.MeanMetricWrapper(keras.losses.mean_absolute_error, name="skill")
+        return task_of(layers.Dense(2), keras.optimizers.SGD(), metrics=[metric], eval_data=DATA)
+
+    with pytest.raises(dt.UsageError, match="monitor_mode"):
+        dt.Runner(task, config(1, batch_size=8, monitor="skill"))
+
+
+def test_a_task_whose_loss_has_been_edited_is_refused_with_the_way_to_go_on(tmp_path):
+    def task():
+        return task_of(layers.Dense(2), keras.optimizers.SGD(), loss=loss)
+
+    loss = "mse"
+    trained(task, config(1, batch_size=8, workdir=tmp_path))
+    loss = "mae"
+    with pytest.raises(dt.UsageError, match=r"(?s)the loss.*mae.*allow_changes"):
+        dt.Runner(task, config(1, batch_size=8, epochs=2, workdir=tmp_path))
+    settings = config(1, batch_size=8, epochs=2, workdir=tmp_path, allow_changes=True)
+    assert trained(task, settings).step == 2
 
 
 def test_an_unfrozen_layer_takes_adams_first_step_even_across_a_resume(tmp_path):
@@ -107,15 +133,15 @@ def test_an_unfrozen_layer_takes_adams_first_step_even_across_a_resume(tmp_path)
     np.testing.assert_allclose(np.abs(weights(runner)[0] - before), 1e-4, rtol=1e-2)
 
 
-def test_a_schedule_that_has_run_out_names_fresh_optimizer(capsys):
+def test_a_schedule_that_has_run_out_names_fresh_optimizer():
     def task(steps: int = 5):
         schedule = keras.optimizers.schedules.CosineDecay(1.0, steps)
         return scalar_task([1], optimizer=lambda: keras.optimizers.SGD(schedule))()
 
     runner = trained(task, config(1, batch_size=1, steps=3))
-    runner.rebuild({"steps": 2})
-    assert "fresh_optimizer=True" in capsys.readouterr().err
-    runner.rebuild(fresh_optimizer=True)
+    with pytest.raises(dt.UsageError, match="fresh_optimizer=True"):
+        runner.rebuild({"steps": 2})
+    runner.rebuild({"steps": 2}, fresh_optimizer=True)
     before = w(runner)
     runner.train(1)
     assert w(runner) == pytest.approx(before - 1)

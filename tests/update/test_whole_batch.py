@@ -136,11 +136,12 @@ def test_draws_from_tf_random_are_the_same_in_both_passes():
     assert len(set(draws)) == 8 and runner.history[0]["loss"] == pytest.approx(draws.mean(), 1e-5)
 
 
-def test_large_outputs_and_a_refusal_to_gather_are_warned_of(monkeypatch, capsys):
-    dt.Runner(dice(whole_batch=False), config(2, batch_size=7))
-    assert "whole_batch=True" in capsys.readouterr().err
+def test_a_loss_that_may_not_be_gathered_is_trained_uncut(monkeypatch, capsys):
+    settings = config(2, batch_size=7)
+    check_against_reference(dice(whole_batch=False), settings, cut(MASKS, 7), dice_loss)
+    assert "Leave whole_batch unset" in capsys.readouterr().err
     monkeypatch.setattr(decision, "MOST_GATHERED_BYTES", 100)
-    dt.Runner(dice(), config(2, batch_size=7))
+    assert dt.Runner(dice(), settings).engine.program.level == "uncut"
     assert "Return a value per example or token" in capsys.readouterr().err
 
 
