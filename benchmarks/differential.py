@@ -1,5 +1,7 @@
 """Draws tasks or Keras scripts, and compares each run with plain Keras on one device.
 
+With `--of=reruns` it kills and edits drawn scripts, and compares them with an unbroken run.
+
 python benchmarks/differential.py [--of=tasks] [--count=500] [--first=0]
 """
 
@@ -12,9 +14,10 @@ import sys
 sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
 from dist_train.distribute import strategy  # isort: skip
 import drawn_programs
+import drawn_reruns
 import drawn_tasks
 
-DRAWN = {"tasks": drawn_tasks, "scripts": drawn_programs}
+DRAWN = {"tasks": drawn_tasks, "scripts": drawn_programs, "reruns": drawn_reruns}
 
 
 def main():
@@ -35,7 +38,7 @@ def main():
             same[outcome] += 1
         else:
             print(f"seed {seed}: {outcome}", flush=True)
-    print(f"{same.total()} of {given.count} were the same as in Keras: {dict(same)}")
+    print(f"{same.total()} of {given.count} were the same: {dict(same)}")
     return same.total() < given.count
 
 

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import os
 import platform
+import random
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +13,13 @@ from collections.abc import Iterator
 _M_TRIM_THRESHOLD = -1
 _M_TOP_PAD = -2
 _M_MMAP_MAX = -4
+_FIRST_RANDOM_STATE = random.getstate()
+
+
+def seed_python_if_untouched(seed: int) -> None:
+    """Keras seeds its initializers from `random`. A program that has not must repeat itself too."""
+    if random.getstate() == _FIRST_RANDOM_STATE:
+        random.seed(seed)
 
 
 def set_default_environment() -> None:

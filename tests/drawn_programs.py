@@ -26,9 +26,13 @@ class Penalised(layers.Layer):
         return x
 
 
-class Attending(layers.MultiHeadAttention):
-    def __call__(self, x):
-        return super().__call__(x, x)
+class Attending(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.attention, self.supports_masking = layers.MultiHeadAttention(1, 2), True
+
+    def call(self, x):
+        return self.attention(x, x)
 
 
 class Largest(keras.Metric):
@@ -40,7 +44,7 @@ class Largest(keras.Metric):
         self.most.assign(ops.maximum(self.most, ops.max(output)))
 
     def result(self):
-        return self.most
+        return 1.0 * self.most  # Keras would read the variable itself only after the validation.
 
 
 class Summing(keras.Model):
@@ -112,7 +116,7 @@ LAYERS = [
     lambda: layers.LayerNormalization(),
     lambda: layers.SimpleRNN(3, return_sequences=True),
     lambda: layers.Conv1D(3, 2, padding="same"),
-    lambda: Attending(1, 2),
+    Attending,
     lambda: layers.Dense(4, trainable=False),
     lambda: Penalised(lambda x: ops.sum(x**2, (1, 2))),
     lambda: Penalised(lambda x: ops.mean(ops.abs(x))),
@@ -171,10 +175,15 @@ def program(seed):
     kind = draw.choice([keras.Model] * 4 + [Summing, Stepping, Stepping, Clipping])
     model = kind(inputs, layers.Dense(CLASSES, "softmax")(hidden))
     chosen = [make() for make in draw.sample(METRICS, draw.randint(0, 2))]
+    argument = draw.choice(["metrics", "weighted_metrics"])
+    if (
+        is_masked and is_per_step
+    ) or argument == "weighted_metrics":  # Keras cannot weigh a scalar.
+        chosen = [metric for metric in chosen if metric is not spread]
     model.compile(
         draw.choice(OPTIMIZERS)(),
         draw.choice(LOSSES)(),
-        **{draw.choice(["metrics", "weighted_metrics"]): chosen or None},
+        **{argument: chosen or None},
         steps_per_execution=draw.choice([1, 1, 1, 2]),
     )
 

@@ -1,6 +1,7 @@
 """The tasks and the program whose workdirs are kept in fixtures/, as a release wrote them.
 
-To record them, call `record()` in an empty folder, with that release on the path.
+To record them, call `record()` in an empty folder, with that release on the path. From format 3
+on, they hold digests of this code, so only its comments and formatting may change.
 """
 
 import json
@@ -15,7 +16,9 @@ import tensorflow as tf
 import dist_train as dt
 
 X = np.random.default_rng(0).normal(size=(22, 3)).astype("float32")
-Y = np.tanh(X[:, :1] - X[:, 1:2])
+# They are read from a file, since another processor might compute other last bits.
+Y = np.float32(json.loads((pathlib.Path(__file__).parent / "fixtures/labels.json").read_text()))
+Y = Y[:, None]
 SETTINGS = {"cpu_devices": 2, "accumulation_steps": 2, "jit_compile": False, "quiet": True}
 
 

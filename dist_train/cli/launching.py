@@ -14,7 +14,7 @@ from dist_train.cluster.targets import target_of
 from dist_train.cluster.targets.base import Target
 from dist_train.config import FIELDS, Config, Kind
 from dist_train.errors import UsageError
-from dist_train.host import console, signals
+from dist_train.host import console, secrets, signals
 from dist_train.storage import files
 from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.task import loading
@@ -35,6 +35,12 @@ def launch(given: dict[str, Any]) -> int:
             "-- run ... -- script.py"
         )
     settings = Settings(**given)
+    if name := secrets.in_arguments([*command, *settings.option]):
+        raise UsageError(
+            f"The argument {name} looks like a secret, and a launch's arguments are recorded and "
+            "show in process lists. Put it in an environment variable, and pass that with --env "
+            "or, on Kubernetes, with --secret."
+        )
     target = target_of(_describe(settings, command))
     target.check()
     if settings.dry_run:

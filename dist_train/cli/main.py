@@ -118,4 +118,7 @@ def _leave_flags_to_commands(argv: list[str]) -> list[str]:
 
 
 def run() -> None:
+    if sys.argv[1:2] == ["run"] and "PYTHONHASHSEED" not in os.environ:
+        # The order of a set of strings, and so a vocabulary, must be the same in a rerun.
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
     app.run(main, flags_parser=_leave_flags_to_commands)

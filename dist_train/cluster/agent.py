@@ -14,12 +14,13 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dist_train import errors
-from dist_train.host import hardware, signals
+from dist_train.host import hardware, secrets, signals
 
 _PR_SET_PDEATHSIG = 1
 
@@ -32,19 +33,31 @@ def _die_with_parent() -> None:
 def _start(spec: Mapping[str, Any], heartbeat: str) -> "subprocess.Popen[bytes]":
     environment = {**os.environ, signals.HEARTBEAT_VARIABLE: heartbeat, "PYTHONUNBUFFERED": "1"}
     environment.pop("TF_CONFIG", None)
+    environment.setdefault("PYTHONHASHSEED", "0")  # Every worker must order a set of strings alike.
     environment |= spec["environment"]
     if "gpus" in spec:
         rank, sharers, chosen = spec["gpus"]
         if cards := hardware.divide_gpus(sharers, chosen)[rank]:
             environment["CUDA_VISIBLE_DEVICES"] = cards
+    os.environ.update(spec["environment"])  # So that its secrets are known here.
     return subprocess.Popen(
         [sys.executable, *spec["arguments"]],
         env=environment,
         cwd=spec.get("folder"),
         stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         start_new_session=True,
         preexec_fn=_die_with_parent,
     )
+
+
+def _copy_to_log(output: Iterable[bytes]) -> None:
+    """Whatever the worker prints, by any library, loses its secrets here."""
+    for line in output:
+        text = secrets.redacted(line.decode(errors="surrogateescape"))
+        with contextlib.suppress(OSError):  # A worker must not block on a log that has gone.
+            os.write(1, text.encode(errors="surrogateescape"))
 
 
 def _is_frozen(pid: int) -> bool:
@@ -106,12 +119,15 @@ def main() -> int:
         except errors.UsageError as error:
             print(f"error: {error}", file=sys.stderr)
             return error.exit_code
+        copier = threading.Thread(target=_copy_to_log, args=(worker.stdout,), daemon=True)
+        copier.start()
         try:
             reason = _watch(worker, spec, heartbeat.fileno())
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(worker.pid, signal.SIGKILL)  # Whatever it has started goes too.
             code = worker.wait()
+            copier.join(2)  # A process that has left the worker's group may hold the pipe open.
     if code == -signal.SIGTERM:  # It was told to stop before it had anything to save.
         return errors.STOPPED
     if code < 0:

@@ -1,6 +1,5 @@
 """A bundle: the user's code, this dist_train and the pinned requirements, in one archive."""
 
-import fnmatch
 import gzip
 import hashlib
 import importlib.metadata
@@ -8,15 +7,13 @@ import io
 import os
 import re
 import shlex
-import shutil
-import subprocess
 import tarfile
-from collections.abc import Iterator
 
+from dist_train.cluster import code_files
 from dist_train.cluster.launch import Launch
 from dist_train.cluster.process import PACKAGE
 from dist_train.errors import UsageError
-from dist_train.host import provenance
+from dist_train.host import console, provenance
 from dist_train.storage import files
 
 DEPENDENCIES = (
@@ -34,26 +31,6 @@ DEPENDENCIES = (
     "tensorflow-datasets",
     "tqdm",
 )
-_LEFT_OUT: tuple[str, ...] = (
-    ".*",
-    "__pycache__",
-    "*.pyc",
-    "*.egg-info",
-    "*.pem",
-    "*.key",
-    "*.p12",
-    "*.env",
-    "id_rsa*",
-)
-_LEFT_OUT += (
-    "id_ed25519*",
-    "id_ecdsa*",
-    "*credentials*.json",
-    "*service?account*.json",
-    "secrets.*",
-)
-# These mark whole folders.
-_NOT_CODE = {"pyvenv.cfg", "run.json", "sweep.json", "program.json", "launch.json"}
 _MOST_BYTES = 200 * 2**20
 
 
@@ -70,7 +47,11 @@ class Bundle:
         code = os.path.join(launch.folder, launch.settings.code)
         if not os.path.isdir(code):
             raise UsageError(f"--code={launch.settings.code} is not a folder.")
-        members = {f"code/{name}": os.path.join(code, name) for name in _code_files(code)}
+        required = requirements(launch) if launch.settings.installs else ""
+        # A requirement may be a wheel, or another list of them.
+        named = [word for word in required.split() if os.path.isfile(f"{code}/{word}")]
+        sent, left = code_files.chosen(code, [*launch.settings.include, *named])
+        members = {f"code/{name}": os.path.join(code, name) for name in sent}
         if sum(map(os.path.getsize, members.values())) > _MOST_BYTES:
             raise UsageError(
                 f"{os.path.normpath(code)} holds over 200 MB. Point --code at your code alone, "
@@ -78,11 +59,15 @@ class Bundle:
             )
         if launch.source and f"code/{launch.source}" not in members:
             raise UsageError(
-                f"The file {launch.source} would not be sent. Put it under --code, where it is "
-                "neither hidden nor ignored by git."
+                f"The file {launch.source} would not be sent. Put it under --code, and name it "
+                "with --include if it is hidden or ignored by git."
             )
+        if left:
+            more = f" and {len(left) - 5} more" if len(left) > 5 else ""
+            console.say(f"Not sent: {', '.join(left[:5])}{more}. --include=PATTERN sends a file.")
         members |= {
-            f"lib/dist_train/{name}": os.path.join(PACKAGE, name) for name in _walk(PACKAGE)
+            f"lib/dist_train/{name}": os.path.join(PACKAGE, name)
+            for name in code_files.visible(PACKAGE)
         }
         members["bootstrap.py"] = os.path.join(PACKAGE, "cluster", "bootstrap.py")
 
@@ -96,7 +81,7 @@ class Bundle:
             if commit := provenance.commit(code):
                 _add(tar, "commit.txt", commit.encode(), False)
             if launch.settings.installs:
-                _add(tar, "requirements.txt", requirements(launch).encode(), False)
+                _add(tar, "requirements.txt", required.encode(), False)
         return cls(gzip.compress(archive.getvalue(), mtime=0))
 
     @classmethod
@@ -162,37 +147,3 @@ def _add(tar: tarfile.TarFile, name: str, content: bytes, executable: bool) -> N
     entry = tarfile.TarInfo(name)
     entry.size, entry.mode = len(content), 0o755 if executable else 0o644
     tar.addfile(entry, io.BytesIO(content))
-
-
-def _wanted(name: str) -> bool:
-    return not any(fnmatch.fnmatch(name, pattern) for pattern in _LEFT_OUT)
-
-
-def _walk(root: str) -> Iterator[str]:
-    for folder, subfolders, names in os.walk(root):
-        if folder != root and _NOT_CODE & set(names):
-            subfolders.clear()
-            continue
-        subfolders[:] = filter(_wanted, subfolders)
-        for name in filter(_wanted, names):
-            if os.path.isfile(os.path.join(folder, name)):
-                yield os.path.relpath(os.path.join(folder, name), root)
-
-
-def _code_files(root: str) -> list[str]:
-    """What is under `root`, without secrets, runs, environments and what git ignores."""
-    found = [
-        n
-        for n in _walk(root)
-        if not os.path.realpath(os.path.join(root, n)).startswith(PACKAGE + os.sep)
-    ]
-    if not shutil.which("git"):
-        return found
-    query = ["git", "ls-files", "--cached", "--others", "--exclude-standard", "-z"]
-    listed = subprocess.run(query, cwd=root, capture_output=True, check=False)
-    known = set(map(os.fsdecode, listed.stdout.split(b"\0"))) - {""}
-    # A folder that git lists whole is a submodule or another repository.
-    whole = tuple(
-        name.rstrip("/") + "/" for name in known if os.path.isdir(os.path.join(root, name))
-    )
-    return [name for name in found if name in known or name.startswith(whole)] if known else found

@@ -20,7 +20,7 @@ _SCOPE = {
     ("slurm",): ("partition", "time", "workers_per_host"),
     ("kubernetes",): (
         *("image", "volume", "mount", "namespace", "context", "secret"),
-        *("service_account", "run_as_user", "limits"),
+        *("service_account", "run_as_user", "limits", "network_policy"),
     ),
     ("tpu",): (
         "zone",
@@ -37,7 +37,7 @@ _SCOPE = {
     ("slurm", "tpu"): ("option",),
     ("local", "ssh", "slurm", "tpu"): ("env",),
     ("ssh", "slurm", "kubernetes"): ("port",),
-    _REMOTE: ("code", "requirements", "python", "install"),
+    _REMOTE: ("code", "include", "requirements", "python", "install"),
 }
 
 
@@ -77,6 +77,9 @@ class Settings:
     )
 
     code: str = setting(".", "The folder to send to the workers", str)
+    include: tuple[str, ...] = _repeated(
+        "More files in --code to send, as a pattern such as *.yaml"
+    )
     requirements: str | None = setting(
         None, "More packages. Unset: requirements.txt in --code", str
     )
@@ -123,6 +126,7 @@ class Settings:
         int,
     )
     limits: bool = setting(False, "kubernetes: make the cores and memory limits too", bool)
+    network_policy: bool = setting(True, "kubernetes: let only the job's pods reach its pods", bool)
     secret: tuple[str, ...] = _repeated("kubernetes: a Secret to take environment variables from")
 
     zone: str | None = setting(None, "tpu: the zone", str)
@@ -240,6 +244,10 @@ class Launch:
     def workers(self) -> int:
         listed = self.settings.hosts.count(",") + 1 if self.settings.hosts else 1
         return self.settings.workers or listed
+
+    @property
+    def has_network_policy(self) -> bool:
+        return self.settings.network_policy and self.workers > 1
 
     @property
     def is_supervised(self) -> bool:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from dist_train.compat import keras_training
+from dist_train.compat.patching import wrapped
 
 _Options = tf.distribute.experimental.CommunicationOptions
 _RING = _Options(implementation=tf.distribute.experimental.CommunicationImplementation.RING)
@@ -22,6 +24,15 @@ def mirrored_strategy(devices: Sequence[str], keys_from: int) -> tf.distribute.S
     """
     own_keys = {"_collective_key_base": keys_from}
     return type("MirroredStrategy", (tf.distribute.MirroredStrategy,), own_keys)(list(devices))
+
+
+def forming_within(seconds: int) -> contextlib.AbstractContextManager[None]:
+    """Limits the wait of a `MultiWorkerMirroredStrategy` that is made in the block."""
+
+    def configure(original: Callable[..., None], *arguments: object, **options: object) -> None:
+        original(*arguments, **options, cluster_register_timeout_in_ms=1000 * seconds)
+
+    return wrapped(context.Context, "configure_coordination_service", configure)
 
 
 def make_a_number(variable: tf.Variable) -> None:

@@ -13,6 +13,7 @@ from dist_train.compat import draws, internals
 _Function = structured_function.StructuredFunctionWrapper
 # Constructors keep each argument under its own name, with these exceptions.
 _KEPT_AS = {"dataset": "_input_dataset", "options": "_options_attr"}
+_KEEP_BATCHES = ("Cache", "Map", "Options", "Prefetch", "Repeat", "Shuffle", "Skip", "Take")
 _KEY = "dist_train_key"
 _IN_MEMORY = ("TensorSlice", "Tensor", "Range")
 # Stateful ops that read nothing themselves.
@@ -40,6 +41,12 @@ def stages(dataset: Any) -> Iterator[tf.data.Dataset]:
 def argument(dataset: Any, name: str) -> Any:
     """What the transformation was given, such as `buffer_size` or `count`."""
     return getattr(_unwrapped(dataset), _KEPT_AS.get(name, f"_{name}"), None)
+
+
+def cache_file(dataset: tf.data.Dataset) -> str:
+    """The path that `cache` was given. It is empty for any other stage, or a cache in memory."""
+    with tf.init_scope():
+        return argument(dataset, "filename").numpy().decode() if kind(dataset) == "Cache" else ""
 
 
 def races(dataset: Any) -> bool:
@@ -167,6 +174,14 @@ def ends_in_batch(dataset: tf.data.Dataset) -> bool:
         if not inputs(dataset) or any(word in name for word in ("flatmap", "interleave", "window")):
             return False
         dataset = inputs(dataset)[0]
+
+
+def last_batch_size(dataset: tf.data.Dataset) -> int | None:
+    """The size of a dataset's batches, if it ends in `batch` or in stages that keep them whole."""
+    while kind(dataset) in _KEEP_BATCHES:
+        dataset = inputs(dataset)[0]
+    is_batch = kind(dataset) in ("Batch", "PaddedBatch")
+    return int(argument(dataset, "batch_size")) if is_batch else None
 
 
 def operations(dataset: tf.data.Dataset) -> set[str]:

@@ -79,6 +79,11 @@ def default_policy(name: str) -> contextlib.AbstractContextManager[None]:
     return wrapped(dtype_policy, "dtype_policy", current)
 
 
+def is_seeded() -> bool:
+    """Whether the program has called `keras.utils.set_random_seed`."""
+    return global_state.get_global_attribute("global_random_seed") is not None
+
+
 def compilation(model: keras.Model) -> tuple[object, ...]:
     """Objects that are replaced whenever Keras would trace the training step again."""
     return model._compile_config, model.optimizer, model.train_function

@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 
 from dist_train.compat import datasets, draws
+from dist_train.data import file_caches
 from dist_train.data.order import Order, numbered, plain
 from dist_train.host import signals
 
@@ -36,6 +37,8 @@ class OwnPipeline:
             each for stage in self._stages if _is_fixed(stage) for each in datasets.stages(stage)
         ]
         for stage in filter(_is_fixed, self._stages):
+            if path := datasets.cache_file(stage):
+                file_caches.claim(path)
             _fill(stage)
         self.obstacle: str | None = None
         try:

@@ -151,6 +151,15 @@ class InputPipeline:
         return self._rows_on(0)
 
     @property
+    def may_grow(self) -> bool:
+        """Whether a later batch may have more examples than the first."""
+        if not self.format.batched or tf.nest.flatten(self.format.spec)[0].shape[0] is not None:
+            return False
+        if not isinstance(self.source, DatasetSource):
+            return True
+        return datasets.last_batch_size(self.source.dataset) != self.element_rows
+
+    @property
     def is_bounded(self) -> bool:
         """Whether `rows` and the shapes of `specs` bound every micro-batch on every worker."""
         return self.format.is_fixed and self.source.shards == 1

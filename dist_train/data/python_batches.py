@@ -3,10 +3,13 @@
 import collections
 import concurrent.futures
 import contextlib
+import dataclasses
 import itertools
 import multiprocessing
 import random
+import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -70,6 +73,20 @@ class PythonBatches(DatasetSource):
         if isinstance(self._reader, _Indexed):
             self._reader.tell(event)
 
+    def reseed(self, seed: int) -> None:
+        """Replaces the seed, before training reads the data."""
+        self._reader.reseed(seed)
+
+    def finish(self, used: int | None, is_rerun_alike: bool) -> None:
+        """Has the next call of `fit` go on in a generator after `used` batches, or at its end.
+
+        Args:
+            is_rerun_alike: Whether to take as many batches from the generator itself whether
+                this call has read ahead or has only been restored.
+        """
+        if isinstance(self._reader, _Once):
+            self._reader.finish(used, is_rerun_alike)
+
     def given_back(self) -> object:
         """The user's data, with the batches that have been taken from a generator put back."""
         return self._reader.from_the_start() if isinstance(self._reader, _Once) else self._batches
@@ -95,6 +112,9 @@ class _Indexed:
         self._dataset, self._seed = dataset, seed
         self._told, self._draws = 0, _Draws(seed, 0)
         self.length: int | None = dataset.num_batches
+
+    def reseed(self, seed: int) -> None:
+        self._seed = seed
 
     def reach(self, epoch: int, has_begun: bool) -> None:
         """Keras calls `on_epoch_end` before the first epoch too. A resumed run hears them all."""
@@ -128,39 +148,73 @@ class _Indexed:
             yield from (_item(dataset, *job) for job in jobs)
 
 
+@dataclasses.dataclass
+class _Stream:
+    """What has been taken from an iterator, which several calls of `fit` may share.
+
+    Attributes:
+        recent: The latest batches, since a pipeline reads ahead and may start again among them.
+        start: The number of the first batch that no earlier call has trained on.
+    """
+
+    draws: "_Draws"
+    recent: collections.deque[object]
+    count: int = 0
+    start: int = 0
+
+
+_streams = weakref.WeakKeyDictionary[Iterator[object], _Stream]()
+
+
 class _Once:
-    """An iterator. Its latest batches are kept, since the pipeline may start again among them."""
+    """An iterator."""
 
     length = None
 
-    def __init__(self, batches: Iterator[Any], seed: int, kept: int) -> None:
-        self._batches, self._draws = batches, _Draws(seed, 0)
-        self._recent: collections.deque[Any] = collections.deque(maxlen=kept)
-        self._first: list[object] = []
-        self._count = 0
+    def __init__(self, batches: Iterator[object], seed: int, ahead: int) -> None:
+        self._batches, self._ahead = batches, ahead
+        self._stream = _Stream(_Draws(seed, 0), collections.deque(maxlen=ahead + _JUDGED))
+        with contextlib.suppress(TypeError):  # Not every iterator takes a weak reference.
+            self._stream = _streams.setdefault(batches, self._stream)
+        self._start = self._stream.start
+        self._first: dict[int, object] = {}
 
-    def read(self, epoch: int, indices: Iterable[int]) -> Iterator[Any]:
+    def reseed(self, seed: int) -> None:
+        """The first batches keep the first seed, since they may have been looked at."""
+        if not self._start:
+            self._take(_JUDGED)
+            self._stream.draws = _Draws(seed, 0)
+
+    def read(self, epoch: int, indices: Iterable[int]) -> Iterator[object]:
         if epoch:  # Keras reads a used-up generator's first batches again, which it has kept.
-            yield from (
-                self._first[n] for n in itertools.takewhile(len(self._first).__gt__, indices)
-            )
+            yield from map(self._first.get, itertools.takewhile(self._first.__contains__, indices))
             return
+        stream = self._stream
         for index in indices:
-            with self._draws.in_use():
-                for batch in itertools.islice(self._batches, max(0, index + 1 - self._count)):
-                    # A generator may fill the same arrays again.
-                    self._recent.append(tf.nest.map_structure(_copied, batch))
-                    self._count += 1
-                    if self._count <= _JUDGED:
-                        self._first.append(self._recent[-1])
-                if index >= self._count:
+            with _global_draws:
+                self._take(index + 1)
+                if (back := stream.count - self._start - index) <= 0:
                     return
-                found = self._recent[max(index - self._count, -len(self._recent))]
+                found = stream.recent[-min(back, len(stream.recent))]
+            if index < _JUDGED:
+                self._first[index] = found
             yield found
 
+    def finish(self, used: int | None, is_rerun_alike: bool) -> None:
+        self._take(sys.maxsize if used is None else used + self._ahead * is_rerun_alike)
+        self._stream.start = self._stream.count if used is None else self._start + used
+
     def from_the_start(self) -> Iterator[object]:
-        yield from self._recent
-        yield from self._batches
+        yield from self.read(0, itertools.count())
+
+    def _take(self, count: int) -> None:
+        stream = self._stream
+        with stream.draws.in_use():
+            missing = min(sys.maxsize, max(0, self._start + count - stream.count))
+            for batch in itertools.islice(self._batches, missing):
+                # A generator may fill the same arrays again.
+                stream.recent.append(tf.nest.map_structure(_copied, batch))
+                stream.count += 1
 
 
 class _Again:
@@ -171,6 +225,9 @@ class _Again:
         self.length: int | None = None
         with contextlib.suppress(TypeError):
             self.length = len(batches)
+
+    def reseed(self, seed: int) -> None:
+        self._seed = seed
 
     def read(self, epoch: int, indices: Iterable[int]) -> Iterator[Any]:
         def afresh() -> Iterator[Any]:

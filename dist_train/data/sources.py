@@ -60,6 +60,16 @@ class Source:
         """Whether the finished examples are in memory, so that no input could be faster."""
         return False
 
+    @property
+    def arrays(self) -> object:
+        """The examples, if they are given as arrays."""
+        return None
+
+    @property
+    def functions(self) -> list[object]:
+        """The user's code that makes the examples."""
+        return list(self._maps)
+
     def open(self, worker: int, workers: int) -> "Source":
         """Returns the source ready to read, for one worker of a group."""
         return self
@@ -124,6 +134,10 @@ class ArraySource(IndexedSource):
     def is_at_hand(self) -> bool:
         return not self.transforms and all(map(tf.is_tensor, tf.nest.flatten(self._columns)))
 
+    @property
+    def arrays(self) -> object:
+        return self._columns
+
     def open(self, worker: int, workers: int) -> Source:
         opened = copy.copy(self)
         with tf.device("/CPU:0"):
@@ -162,6 +176,10 @@ class DatasetSource(Source):
         self._shuffle_buffer = shuffle_buffer
         self._sharded = sharded
         self.batched = batched
+
+    @property
+    def functions(self) -> list[object]:
+        return [self.dataset, *self._maps]
 
     def open(self, worker: int, workers: int) -> Source:
         opened = copy.copy(self)

@@ -9,12 +9,13 @@ import tensorflow as tf
 from dist_train import runtime
 from dist_train.compat import collectives
 from dist_train.config import Config
-from dist_train.errors import UsageError
-from dist_train.host import compile_cache, hardware, signals, worker_port
+from dist_train.errors import Error, UsageError
+from dist_train.host import compile_cache, hardware, rendezvous, signals, worker_port
 
 # Logical CPUs cannot be added once TensorFlow has started and idle ones cost nothing, so the
 # first request makes enough for later runners too.
 _SPARE_CPUS = 8
+_FORMING_SECONDS = 120  # Once every worker is up.
 _group_keys = itertools.count(1000, 1000)
 
 
@@ -171,8 +172,15 @@ def _multi_worker(gpus: str | None, collective: str, cpu_only: bool) -> tf.distr
         os.environ["no_grpc_proxy"] = ",".join(filter(None, [exempt, *hosts]))  # noqa: SIM112
     try:
         # TensorFlow takes SIGTERM for itself here, so the handler is put back afterwards.
-        with signals.deferred(), worker_port.loopback_only_if_possible():
+        with signals.deferred(), collectives.forming_within(_FORMING_SECONDS):
+            rendezvous.meet()
             return tf.distribute.MultiWorkerMirroredStrategy(communication_options=options)
+    except tf.errors.OpError as error:
+        raise Error(
+            f"Every worker had started, but the group did not form: {error.message[:300]}\nIf a "
+            "worker's connections come from another address than TF_CONFIG gives for it, list that "
+            f"address or its network in {worker_port.PEERS_VARIABLE}."
+        ) from None
     except RuntimeError as error:
         if "program startup" not in str(error):
             raise

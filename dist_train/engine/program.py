@@ -16,6 +16,7 @@ from dist_train.inspection.analysis import GraphAnalysis, analyse
 from dist_train.inspection.levels import Level
 from dist_train.model.objective import BoundObjective
 from dist_train.model.variable_tracker import VariableTracker
+from dist_train.storage.identity import RunIdentity
 from dist_train.task import Task
 from dist_train.task.planned import Length
 
@@ -60,6 +61,7 @@ class Program:
         notes: What has been done to keep the result exact, where it has a cost.
         fallback: Why the run uses one device though it has more, as a message.
         given_rates: Learning rates as they were before a callback set them, by the variable's `id`.
+        identity: Of a task that has a workdir.
         open: Opens more data to evaluate or predict, under a name for messages.
         prepare_evaluation: Builds a step that only evaluation uses. Returns whether it had to.
         tracing: Every trace goes in this block, so that the graphs die with the program.
@@ -85,6 +87,7 @@ class Program:
     notes: list[str]
     fallback: str | None = None
     given_rates: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)
+    identity: RunIdentity | None = None
     open: Callable[[object, str], InputPipeline]
     prepare_evaluation: Callable[[InputPipeline], bool]
     tracing: Callable[[], contextlib.AbstractContextManager[None]]

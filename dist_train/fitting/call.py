@@ -1,6 +1,8 @@
 """`dist_train.fit`: one call of `Model.fit`, as a run."""
 
+import contextlib
 import dataclasses
+from collections.abc import Mapping
 
 import keras
 import tensorflow as tf
@@ -11,16 +13,23 @@ from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import WorkerGroup, group_of
 from dist_train.errors import DivergedError, StorageError, UsageError
 from dist_train.fitting import keras_loop, record
+from dist_train.fitting.matching import Call
 from dist_train.fitting.scope import Scope, scope_of
-from dist_train.frontend import fallback, fit_call
+from dist_train.frontend import fallback, fit_call, identities
 from dist_train.frontend.fit_arguments import FitArguments
+from dist_train.frontend.fit_callbacks import FitCallbacks
 from dist_train.frontend.fit_data import FitData
 from dist_train.host import console
+from dist_train.inspection import blame
 from dist_train.inspection.levels import Level
 from dist_train.runner import Runner
+from dist_train.storage import checkpoint
+from dist_train.storage.progress import Progress
 from dist_train.storage.workdir import Workdir
 
 _SEED_STRIDE = 1_000_003  # Each call shuffles and draws anew.
+# The config's settings that decide a call's result, besides those that `fit` is given too.
+_DECISIVE = ("seed", "patience", "monitor", "monitor_mode", "eval_every")
 # Keras's own loop would meet these too.
 _FINAL = (StorageError, DivergedError, tf.errors.ResourceExhaustedError)
 
@@ -62,13 +71,12 @@ class _Call:
         self, model: keras.Model, given: FitArguments, scope: Scope, group: WorkerGroup
     ) -> None:
         self._model, self._given, self._group, self._calls = model, given, group, scope.calls
-        config, index = scope.config, scope.calls.count
-        seed = (config.seed + index * _SEED_STRIDE) % 2**32
+        config = scope.config
         self._data: FitData | None = None
         self._obstacle: Exception | None = None
         try:
             joined = fit_call.batches_per_update(model)
-            self._data = FitData(given, seed, joined, model.steps_per_execution)
+            self._data = FitData(given, config.seed, joined, model.steps_per_execution)
             fit_call.check_that_our_loop_applies(model, given)
         except (ValueError, TypeError) as error:
             self._obstacle = error
@@ -77,37 +85,75 @@ class _Call:
             batch_size=self._data.batch_size if self._data else None,
             epochs=max(0, given.epochs - given.initial_epoch),
             steps_per_epoch=self._data.steps_per_epoch if self._data else None,
-            shuffle=bool(given.shuffle)
-            and given.shuffle != "batch",  # That keeps each batch's rows.
-            seed=seed,
+            shuffle=bool(given.shuffle) and given.shuffle != "batch",  # That keeps a batch's rows.
             quiet=config.quiet or not given.verbose,
-            init_from=None if index else config.init_from,
+            init_from=None if scope.calls.count else config.init_from,
         )
 
     def run(self) -> None:
-        described = record.of_call(self._model, self._given, self._data, self._config)
-        config = dataclasses.replace(self._config, workdir=self._calls.next_workdir(described))
+        config = self._config
+        if not config.workdir:
+            self._train(config, self._calls.count, {})
+        else:
+            described = record.of_call(self._model, self._given, self._data, config)
+            with self._calls.placed(self._identified(described), self._group) as placement:
+                config = dataclasses.replace(
+                    config,
+                    workdir=Workdir(config.workdir).call(placement.number).path,
+                    allow_changes=config.allow_changes or placement.takes_changes,
+                )
+                progress = self._train(config, placement.number - 1, described)
+                placement.was_stopped = progress.stopped_under is not None
+            if self._data:
+                identities.note_reading(self._data)
+        self._calls.count += 1
+
+    def _identified(self, described: Mapping[str, object]) -> Call:
+        config = self._config
+        settings = {**described, **{name: getattr(config, name) for name in _DECISIVE}}
+        if config.init_from:
+            with contextlib.suppress(UsageError):  # A run that has begun no longer needs it.
+                settings["init_from"] = checkpoint.find(config.init_from).manifest["sha256"][:12]
+        with variables.outside_any_strategy():
+            identity = identities.of_call(self._model, self._given, self._data, settings)
+        limits = {"epochs": self._given.epochs, "steps": config.steps}
+        return Call(identity, blame.place_of_caller(), limits)
+
+    def _train(self, config: Config, index: int, described: Mapping[str, object]) -> Progress:
+        """Trains, resumes or restores the run. `index` counts the calls before it."""
+        config = dataclasses.replace(config, seed=(config.seed + index * _SEED_STRIDE) % 2**32)
+        if self._data and index:
+            self._data.reseed(config.seed)
         stored = Workdir(config.workdir).description() if config.workdir else None
         if stored and stored.get("level") == Level.KERAS and not self._obstacle:
             self._obstacle = UsageError(f"The run in {config.workdir} began in that loop.")
-        callbacks = None
-        if self._data and not self._obstacle:
-            frontend = fit_call.FitFrontend(
-                self._model, self._given, self._data, config, self._group
-            )
-            try:
-                with variables.outside_any_strategy(), frontend.lending():
-                    Runner(frontend, config, described, strategy=self._group.strategy).train()
-            except Exception as error:
-                callbacks, self._obstacle = frontend.callbacks, error
-                if isinstance(error, _FINAL) or not frontend.can_start_over(error):
-                    raise
+        callbacks = self._in_our_loop(config, described) if not self._obstacle else None
         if self._obstacle:
             self._check_fallback(self._obstacle, config)
             given = self._data.arguments_for_keras() if self._data else self._given
             loop = keras_loop.KerasLoop(self._model, given, config, self._group, described)
-            loop.run(self._obstacle, callbacks)
-        self._calls.count += 1
+            progress = loop.run(self._obstacle, callbacks)
+            used: int | None = progress.cursor.step
+        else:
+            assert callbacks
+            progress = callbacks.progress
+            used = None if progress.cursor.epoch else progress.cursor.position
+        if self._data:
+            self._data.finish(used, is_rerun_alike=bool(config.workdir))
+        return progress
+
+    def _in_our_loop(self, config: Config, described: Mapping[str, object]) -> FitCallbacks | None:
+        """Notes the obstacle, if our loop fails where Keras's could still take the call."""
+        assert self._data
+        frontend = fit_call.FitFrontend(self._model, self._given, self._data, config, self._group)
+        try:
+            with variables.outside_any_strategy(), frontend.lending():
+                Runner(frontend, config, described, strategy=self._group.strategy).train()
+        except Exception as error:
+            self._obstacle = error
+            if isinstance(error, _FINAL) or not frontend.can_start_over(error):
+                raise
+        return frontend.callbacks
 
     def _check_fallback(self, obstacle: Exception, config: Config) -> None:
         why = fallback.reason_to_refuse(config, self._group)

@@ -1,21 +1,26 @@
 """A program's workdir, in which each call of `fit` has a run of its own."""
 
+import collections
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Iterator
 
 from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
-from dist_train.host import signals
+from dist_train.fitting import matching
+from dist_train.fitting.matching import Call, Ending, Placement
+from dist_train.host import console, signals
 from dist_train.storage import files
 from dist_train.storage.workdir import FORMAT, Workdir, check_format, storage_errors
-from dist_train.task import params as parameters
 from dist_train.training import lock
 
 
 class Calls:
-    """Numbers the calls, and holds the lock and the status of the folder around their runs.
+    """Finds each call's folder, and holds the lock and the status of the folder around them.
+
+    Attributes:
+        count: The calls that have ended in this scope.
 
     Args:
         group: The workers. A lone process need not have chosen its devices yet.
@@ -26,6 +31,9 @@ class Calls:
         self._workdir = Workdir(config.workdir) if config.workdir else None
         self._allows_changes, self._group = config.allow_changes, group
         self._is_held = False
+        self._taken: set[int] = set()
+        self._from_line: collections.Counter[str] = collections.Counter()
+        self._said: set[str] = set()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -55,20 +63,38 @@ class Calls:
             finally:
                 self._is_held = False
 
-    def next_workdir(self, record: Mapping[str, Any]) -> str | None:
-        """Where the next call goes. It is refused if the one that was there differs."""
-        if not self._workdir:
-            return None
-        own, following = (self._workdir.call(self.count + n) for n in (1, 2))
-        before = (own.description() or {}).get("params", {})
-        changes = parameters.differences(before, parameters.encode(dict(record)))
-        if changes and (following.description() or not self._allows_changes):
-            fix = "Use another workdir, or set allow_changes to go on from its last checkpoint."
-            if following.description():
-                fix = f"Use another workdir, or move {following.path} and those after it away."
-            raise UsageError(
-                f"Call {self.count + 1} of fit is not the one that is recorded in {own.path}:\n  "
-                + "\n  ".join(changes)
-                + f"\n{fix}"
+    @contextlib.contextmanager
+    def placed(self, call: Call, group: WorkerGroup) -> Iterator[Placement]:
+        """The time of one call, in the folder of a stored one that is the same, or in a new one."""
+        assert self._workdir
+        self._from_line[call.line] += 1
+        call = dataclasses.replace(call, occurrence=self._from_line[call.line])
+        chosen: dict[str, object] = {}
+        if group.is_chief:
+            found = matching.place(
+                call, self._workdir, self.count, self._taken, self._allows_changes
             )
-        return own.path
+            chosen = dataclasses.asdict(found)
+        placement = Placement(**group.from_chief(chosen))
+        if placement.refusal:
+            raise UsageError(placement.refusal)
+        if placement.note and group.is_chief and placement.note not in self._said:
+            self._said.add(placement.note)
+            console.say(placement.note)
+        self._taken.add(placement.number)
+        own = self._workdir.call(placement.number)
+
+        def record(ending: Ending) -> None:
+            if group.is_chief:
+                dataclasses.replace(call, ending=ending).store(own)
+
+        if not placement.is_finished:
+            record(Ending.INTERRUPTED)
+        try:
+            yield placement
+        except Exception:
+            if not placement.is_finished:
+                with contextlib.suppress(OSError):  # The call's own error says more.
+                    record(Ending.FAILED)
+            raise
+        record(Ending.STOPPED_EARLY if placement.was_stopped else Ending.FINISHED)

@@ -17,7 +17,7 @@ from dist_train.compat.patching import wrapped
 from dist_train.config import FIELDS, Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import Interrupted, UsageError
-from dist_train.frontend import fallback, fit_call
+from dist_train.frontend import fallback
 from dist_train.frontend.callback_group import CallbackGroup
 from dist_train.frontend.fit_arguments import FitArguments
 from dist_train.frontend.fit_callbacks import FitCallbacks
@@ -27,6 +27,7 @@ from dist_train.inspection.levels import Level, Uncuttable
 from dist_train.model import paths
 from dist_train.storage.checkpoint import Checkpoint
 from dist_train.storage.progress import Progress
+from dist_train.task import loading
 from dist_train.training.frontend import Situation
 from dist_train.training.run_files import Description, RunFiles
 
@@ -55,8 +56,8 @@ class KerasLoop(keras.callbacks.Callback):
         self._watch = contextlib.ExitStack()
         self._unsaved: Callable[[], None] | None = None
 
-    def run(self, obstacle: Exception, begun: FitCallbacks | None) -> None:
-        """Trains to the end, or restores a run that has ended.
+    def run(self, obstacle: Exception, begun: FitCallbacks | None) -> Progress:
+        """Trains to the end, or restores a run that has ended. Returns how far it has got.
 
         Args:
             obstacle: Why our own loop cannot.
@@ -75,14 +76,18 @@ class KerasLoop(keras.callbacks.Callback):
         self._callbacks = (
             begun.group
             if begun
-            else CallbackGroup(self._trained, given.callbacks, params, self._workers, situation)
+            else CallbackGroup(
+                self._trained, given.callbacks, params, self._workers, situation, self._config
+            )
         )
         was_stopped = self._progress.stopped_under == [self._config.steps, self._config.epochs]
         if stored and manifest["ended"] and (was_stopped or self._epochs_left <= 0):
             self._restore(stored)
-            return
+            return self._progress
         source = getattr(sys.modules["__main__"], "__file__", None)
-        described = Description(fit_call.NAME, self._record, source, Level.KERAS, self._progress)
+        described = Description(
+            loading.CALL_OF_FIT, self._record, source, Level.KERAS, self._progress
+        )
         self._files.set_status(step=self._progress.cursor.step, finished=False)
         with signals.deferred(), self._files.running(described), self._watch:
             try:
@@ -94,6 +99,7 @@ class KerasLoop(keras.callbacks.Callback):
                 self._save()
                 self._files.saver.finish()
             self._files.set_status(finished=True)
+        return self._progress
 
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
         if not self._used and self._config.workdir:
@@ -170,7 +176,7 @@ class KerasLoop(keras.callbacks.Callback):
                 self._restore(stored)
                 keras_training.start_at_epoch(model, None)
 
-        with contextlib.ExitStack() as stack:
+        with group.watching_files() as stack:
             for event in ("on_train_begin", *told):
                 wrapper = functools.partial(tell, event)
                 stack.enter_context(wrapped(keras.callbacks.CallbackList, event, wrapper))
@@ -230,7 +236,8 @@ class KerasLoop(keras.callbacks.Callback):
         with tf.device("/CPU:0"):
             tensors = {name: tf.identity(variable) for name, variable in self._variables().items()}
         arrays: dict[str, np.ndarray] = {}
-        self._callbacks.has_begun &= not has_ended
+        if has_ended:
+            self._callbacks.note_end()
         manifest = {
             "level": Level.KERAS,
             "ended": has_ended,

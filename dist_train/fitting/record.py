@@ -1,4 +1,4 @@
-"""What a rerun must repeat for a stored call of `fit` to be its own."""
+"""The settings of a call of `fit` that can be shown: in its workdir, and in a difference."""
 
 import keras
 import tensorflow as tf
@@ -25,7 +25,6 @@ def of_call(
         "callbacks": [type(each).__name__ for each in callback_group.listed(given.callbacks)],
         "class_weight": {str(k): float(v) for k, v in (given.class_weight or {}).items()},
         "initial_epoch": given.initial_epoch,
-        "epochs": given.initial_epoch + (config.epochs or 0),
         "validation_freq": given.validation_freq,
     }
     record |= {name: getattr(config, name) for name in ("batch_size", "steps_per_epoch", "shuffle")}

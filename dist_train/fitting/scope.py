@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
+from dist_train import runtime
 from dist_train.compat import keras_training, variables
 from dist_train.config import Config
 from dist_train.distribute import strategy as strategies
@@ -55,6 +56,8 @@ class Scope:
                 "model, or used by the next call of fit. Unset it."
             )
         self.config, self._strategy = config, strategy
+        if config.workdir and not keras_training.is_seeded():
+            runtime.seed_python_if_untouched(config.seed)
         # These have to be set up before TensorFlow starts. Other devices are left to the script
         # to choose until its first call of `fit`.
         chosen = config.cpu_devices, config.gpus, config.tpu, config.strategy == "tpu", strategy

@@ -9,10 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import keras_passes, keras_training
+from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
-from dist_train.frontend import callback_state, chief_only
+from dist_train.frontend import chief_only, plain_data
 from dist_train.frontend.callback_state import CallbackState
+from dist_train.frontend.left_files import LeftFiles
+from dist_train.model import paths
 from dist_train.storage import files
 from dist_train.training.frontend import Situation
 from dist_train.training.listener import ListenerState
@@ -29,6 +32,9 @@ class CallbackGroup:
         all: The given callbacks, and then those that Keras adds.
         has_begun: Whether they have had `on_train_begin` in this process, and no `on_train_end`.
         has_failed: Whether one of them has raised an exception.
+
+    Args:
+        is_rebuilt: Whether new callbacks may have to go on from these, even without a workdir.
     """
 
     def __init__(
@@ -38,6 +44,8 @@ class CallbackGroup:
         params: Mapping[str, object],
         workers: WorkerGroup,
         situation: Situation,
+        config: Config,
+        is_rebuilt: bool = False,
     ) -> None:
         self.model, self._params, self._is_chief = model, dict(params), workers.is_chief
         self.all = listed(callbacks)
@@ -53,10 +61,17 @@ class CallbackGroup:
             self.all.append(_stock.ProgbarLogger())
         model.history = self.of_kind(_stock.History)[-1]
         self.has_begun = self.has_failed = False
-        self._states = {_key(self.all, n): CallbackState(each) for n, each in enumerate(self.all)}
-        self._stored = situation.stored
+        self._stored, self._files = situation.stored, None
+        self._states: dict[str, CallbackState] = {}
+        if config.workdir or is_rebuilt:
+            parts = [*paths.layers(model).values(), *model.metrics, *model.variables]
+            for n, each in enumerate(self.all):
+                self._states[_key(self.all, n)] = CallbackState(each, parts)
+        if config.workdir and workers.is_chief:
+            self._files = LeftFiles(config.workdir, config.keep_checkpoints)
+            self._files.put_back(self._stored.get("files", {}))
         arrays = situation.tensors.items()
-        self._tensors = {name: v for name, v in arrays if name.startswith(callback_state.PREFIX)}
+        self._tensors = {name: v for name, v in arrays if name.startswith(plain_data.PREFIX)}
         self._load()
 
     def of_kind(self, kind: type) -> list[Callback]:
@@ -78,11 +93,14 @@ class CallbackGroup:
     def writing_on_chief(self, callbacks: Sequence[Callback]) -> Iterator[list[Callback]]:
         """The time in which callbacks are called. Yields those that this worker is to call."""
         try:
-            with contextlib.nullcontext() if self._is_chief else chief_only.writes_dropped():
+            with self.watching_files() if self._is_chief else chief_only.writes_dropped():
                 yield [c for c in callbacks if self._is_chief or type(c) not in _ONLY_WRITE]
         except BaseException:
             self.has_failed = True
             raise
+
+    def watching_files(self) -> contextlib.ExitStack:
+        return self._files.watching() if self._files else contextlib.ExitStack()
 
     def begin(self, params: Mapping[str, object] | None = None) -> None:
         """`on_train_begin` comes in each process. A resumed run's state then replaces its work."""
@@ -90,22 +108,29 @@ class CallbackGroup:
         self.tell(self.all, "set_model", self.model)
         self.tell(self.all, "set_params", params or self._params)
         logs: dict[str, object] = {}
-        for key, callback in zip(self._states, self.all, strict=True):
-            with self._keeping_rows(callback, self._stored.get("sizes", {}).get(key)):
+        for n, callback in enumerate(self.all):
+            with self._keeping_rows(callback, self._stored.get("sizes", {}).get(_key(self.all, n))):
                 self.tell([callback], "on_train_begin", logs)
-            self._states[key].note_beginning()
+        for state in self._states.values():
+            state.note_beginning()
         self._load()
 
     def end(self, logs: Mapping[str, object]) -> None:
         self.tell(self.all, "on_train_end", dict(logs))
+        self.note_end()
+
+    def note_end(self) -> None:
+        for state in self._states.values():
+            state.note_end()
         self._tensors = {}
         self._stored = self.save(self._tensors)  # For a run that is extended.
         self.has_begun = False
 
     def lost_state(self) -> str | None:
         """Names what a callback has changed that a checkpoint cannot hold, if there is any."""
-        for state, callback in zip(self._states.values(), self.all, strict=True):
-            if not type(callback).__module__.startswith("keras.") and (lost := state.lost()):
+        for state, callback in zip(self._states.values(), self.all, strict=False):
+            is_stock = type(callback).__module__.startswith("keras.")
+            if (not is_stock or type(callback) is _stock.LambdaCallback) and (lost := state.lost()):
                 return (
                     f"the callback {type(callback).__name__} has state in {', '.join(lost)} that "
                     "is not numbers, text, arrays, lists or dicts"
@@ -115,10 +140,14 @@ class CallbackGroup:
     def save(self, tensors: dict[str, np.ndarray]) -> ListenerState:
         states = {key: state.save(tensors) for key, state in self._states.items()}
         sizes = dict(self._stored.get("sizes", {}))
-        for key, callback in zip(self._states, self.all, strict=True):
+        for key, callback in zip(self._states, self.all, strict=False):
             if isinstance(callback, _stock.CSVLogger) and self.has_begun and self._is_chief:
                 sizes[key] = len(files.read(callback.filename))
-        return {"states": states, "sizes": sizes}
+        return {
+            "states": states,
+            "sizes": sizes,
+            "files": self._files.keep() if self._files else {},
+        }
 
     def _load(self) -> None:
         for key, state in self._stored.get("states", {}).items():
@@ -131,7 +160,10 @@ class CallbackGroup:
         if size is None or not self._is_chief or not files.exists(logger.filename):
             yield
             return
-        files.write(logger.filename, files.read(logger.filename)[:size])
+        if not logger.append:
+            files.write(logger.filename, files.read(logger.filename)[:size])
+        elif self._files:
+            self._files.spare_rows_after(logger.filename, size)
         appends, logger.append = logger.append, True
         yield
         logger.append = appends
@@ -164,5 +196,7 @@ def _uses(callback: Callback, methods: tuple[str, ...]) -> bool:
         base = _stock.TensorBoard
     elif isinstance(callback, _stock.ProgbarLogger):
         base = _stock.ProgbarLogger
-    is_foreign = not isinstance(callback, Callback)  # Such as a mock, which has the same methods.
+    is_foreign = not isinstance(
+        callback, _stock.Callback
+    )  # Such as a mock, which has the same methods.
     return is_foreign or bool(keras_passes.overrides(callback, *methods, base=base))

@@ -1,126 +1,178 @@
-"""The state of a Keras callback: those of its attributes that are plain data and have changed."""
+"""The state of a Keras callback: the plain data within its reach that it has changed.
+
+That is its attributes, those of its helper objects, and the variables that its functions name.
+"""
 
 import collections
-import copy
-import datetime
-import pathlib
-from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any
+import functools
+import types
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-PREFIX = "callback/"  # Of the arrays, among a checkpoint's tensors.
-_CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, collections.deque)}
-_SCALARS: dict[str, Callable[[Any], object]] = {
-    "float": float,
-    "time": datetime.datetime.fromisoformat,
-    "seconds": lambda seconds: datetime.timedelta(seconds=seconds),
-    "path": pathlib.Path,
-}
-_COPIED_BYTES = 2**20  # A larger array is taken not to change in place.
+from dist_train.compat import variables
+from dist_train.frontend import plain_data
+from dist_train.host import own_code, secrets
 
 
-class _NotPlain(Exception):
-    pass
+class _Place(NamedTuple):
+    """An attribute, a closure's cell or a global."""
+
+    value: object
+    rebind: Callable[[object], None]
+
+
+class _Seen(NamedTuple):
+    value: object
+    checksum: int | None  # `None` if the value is not plain.
 
 
 class CallbackState:
-    """Made before a callback's first event, so that what it was constructed with is not saved."""
+    """Follows one callback from before its first event.
 
-    def __init__(self, callback: keras.callbacks.Callback) -> None:
-        self._callback = callback
-        self._first: dict[str, tuple[Any, list[Any]]] = {}
-        for name, (form, arrays) in self._plain().items():
-            kept = [copy.copy(a) if np.asarray(a).nbytes <= _COPIED_BYTES else a for a in arrays]
-            self._first[name] = form, kept
-        self.note_beginning()
+    Args:
+        saved_elsewhere: The model and its parts, which a checkpoint holds already.
+    """
+
+    def __init__(self, callback: object, saved_elsewhere: Collection[object] = ()) -> None:
+        self._callback, self._saved_elsewhere = callback, saved_elsewhere
+        self._as_given = self._as_begun = self._look()
+        self._kept: set[str] = set()
 
     def note_beginning(self) -> None:
-        """What `on_train_begin` has made cannot be lost, since a resumed run makes it again."""
-        self._given = dict(vars(self._callback))
+        """What `on_train_begin` has made is not stored, since a resumed run makes it again."""
+        self._as_begun = self._look()
+
+    def note_end(self) -> None:
+        """A finished call is restored without `on_train_begin`, so its work is stored after all.
+
+        That leaves out text, which may be a secret that it has read.
+        """
+        for path, now in self._look().items():
+            is_new = path not in self._as_given or now.checksum != self._as_given[path].checksum
+            if is_new and not any(plain_data.texts(path, now.value)):
+                self._kept.add(path)
 
     def lost(self) -> list[str]:
-        """The attributes that have changed, and that a checkpoint cannot hold."""
-        new = {n: v for n, v in self._attributes().items() if self._given.get(n) is not v}
-        is_reopened = (n for n, v in new.items() if callable(v) or hasattr(v, "close"))
-        return sorted(new.keys() - self._plain(new).keys() - set(is_reopened))
+        """The values that have changed, and that a checkpoint cannot hold."""
 
-    def save(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        """The changed attributes as JSON. Their arrays are added to `tensors`."""
-        plain = self._plain()
-        changed = [name for name, now in plain.items() if not _same(now, self._first.get(name))]
-        return {name: encode(vars(self._callback)[name], tensors) for name in changed}
+        def is_lost(path: str, now: _Seen) -> bool:
+            before = self._as_begun.get(path)
+            is_same = before and before.value is now.value and before.checksum is None
+            is_reopened = callable(now.value) or hasattr(now.value, "close")
+            return now.checksum is None and not is_same and not is_reopened
 
-    def load(self, stored: dict[str, Any], tensors: dict[str, Any]) -> None:
-        for name, form in stored.items():
-            old, new = vars(self._callback).get(name), decode(form, tensors)
-            # The program may hold the same list, and a defaultdict has to stay one.
-            if isinstance(old, MutableMapping | set) and isinstance(new, dict | set):
-                old.clear()
-                old.update(new)
-            elif isinstance(old, list | collections.deque) and type(old) is type(new):
-                old.clear()
-                old.extend(new)
-            else:
-                setattr(self._callback, name, new)
+        return sorted(path for path, now in self._look().items() if is_lost(path, now))
 
-    def _attributes(self) -> dict[str, Any]:
-        # Keras turns `min_delta` round once in each process, when it chooses its `monitor_op`.
-        skipped = {"params", *["min_delta"] * hasattr(self._callback, "monitor_op")}
-        return {name: v for name, v in vars(self._callback).items() if name not in skipped}
+    def save(self, tensors: dict[str, np.ndarray]) -> dict[str, object]:
+        """Returns the changed values as JSON. Their arrays are added to `tensors`."""
+        return {
+            path: plain_data.encode(now.value, tensors)
+            for path, now in self._look().items()
+            if now.checksum is not None and not _holds_secret(path, now.value)
+            if path in self._kept or now.checksum != self._as_begun.get(path, _Seen(0, 0)).checksum
+        }
 
-    def _plain(self, among: Mapping[str, object] | None = None) -> dict[str, tuple[Any, list[Any]]]:
-        found = {}
-        for name, value in (self._attributes() if among is None else among).items():
-            arrays: dict[str, Any] = {}
-            try:
-                found[name] = encode(value, arrays, copies=False), list(arrays.values())
-            except _NotPlain:
+    def load(self, stored: Mapping[str, object], tensors: Mapping[str, np.ndarray]) -> None:
+        places = dict(self._places())
+        for path, form in stored.items():
+            new, (owner, _, name) = plain_data.decode(form, tensors), path.rpartition(".")
+            if _holds_secret(path, new):
                 continue
-        return found
+            self._kept.add(path)
+            if path in places:
+                _put(places[path], new)
+            elif ":" not in name and (not owner or owner in places):
+                setattr(places[owner].value if owner else self._callback, name, new)
+
+    def _look(self) -> dict[str, _Seen]:
+        return {
+            path: _Seen(own.value, plain_data.checksum(own.value)) for path, own in self._places()
+        }
+
+    def _places(self) -> Iterator[tuple[str, _Place]]:
+        visited = {id(each) for each in self._saved_elsewhere}
+        waiting = collections.deque([("", self._callback)])
+        while waiting:
+            path, holder = waiting.popleft()
+            for name, place in _inside(holder):
+                value, own = place.value, f"{path}{name}".removeprefix(".")
+                is_lent = isinstance(value, tf.Variable) and variables.is_distributed(value)
+                if id(value) in visited or is_lent:
+                    continue
+                yield own, place
+                if _has_places(value):
+                    visited.add(id(value))
+                    waiting.append((own, value))
 
 
-def encode(value: Any, tensors: dict[str, Any], copies: bool = True) -> Any:
-    """JSON for `decode`. Floats are written as text, since JSON has no infinity."""
-    if isinstance(value, np.ndarray | np.generic | tf.Tensor):
-        if np.asarray(value).dtype.kind not in "biufc":
-            raise _NotPlain
-        name = f"{PREFIX}{len(tensors)}"
-        tensors[name] = np.array(value) if copies else value
-        return {"array": name}
-    if value is None or isinstance(value, bool | int | str):
-        return value
-    if isinstance(value, float):
-        return {"float": repr(value)}
-    if isinstance(value, datetime.datetime):
-        return {"time": value.isoformat()}
-    if isinstance(value, datetime.timedelta):
-        return {"seconds": value.total_seconds()}
-    if isinstance(value, pathlib.Path):
-        return {"path": str(value)}
-    if isinstance(value, dict):
-        return {"dict": [[encode(v, tensors, copies) for v in pair] for pair in value.items()]}
-    if type(value) in _CONTAINERS.values():
-        return {type(value).__name__: [encode(member, tensors, copies) for member in value]}
-    raise _NotPlain
+def _has_places(value: object) -> bool:
+    kinds = types.FunctionType | types.MethodType | functools.partial | types.SimpleNamespace
+    holders = keras.Layer | keras.Metric | keras.Variable | np.random.Generator
+    is_helper = own_code.is_users(type(value)) and hasattr(value, "__dict__")
+    return isinstance(value, kinds | holders) or is_helper
 
 
-def decode(form: Any, tensors: Mapping[str, Any]) -> Any:
-    if not isinstance(form, dict):
-        return form
-    ((kind, content),) = form.items()
-    if kind == "array":
-        return tensors[content][()]
-    if kind in _SCALARS:
-        return _SCALARS[kind](content)
-    if kind == "dict":
-        return {decode(key, tensors): decode(value, tensors) for key, value in content}
-    return _CONTAINERS[kind](decode(member, tensors) for member in content)
+def _inside(holder: object) -> Iterator[tuple[str, _Place]]:
+    """The places in one object, each with the end of its path."""
+
+    def attribute(owner: object, name: str) -> tuple[str, _Place]:
+        return f".{name}", _Place(getattr(owner, name), functools.partial(setattr, owner, name))
+
+    def fixed(*values: object) -> Iterator[tuple[str, _Place]]:
+        return ((f":{n}", _Place(value, lambda _: None)) for n, value in enumerate(values))
+
+    if isinstance(holder, types.FunctionType):
+        if own_code.is_library(holder.__code__.co_filename):
+            return
+        scope, cells = holder.__globals__, own_code.cells(holder)
+        for name in (name for name in own_code.names(holder.__code__) if name in scope):
+            yield f":{name}", _Place(scope[name], functools.partial(scope.__setitem__, name))
+        yield from ((f":{n}", attribute(cell, "cell_contents")[1]) for n, cell in cells.items())
+    elif isinstance(holder, types.MethodType):
+        yield from fixed(holder.__self__)
+    elif isinstance(holder, functools.partial):
+        yield from fixed(holder.func, *holder.args, *holder.keywords.values())
+    elif isinstance(holder, keras.Variable):
+        yield from fixed(holder.value)
+    elif isinstance(holder, keras.Layer | keras.Metric):
+        yield from fixed(*holder.variables)
+    elif isinstance(holder, np.random.Generator):
+        yield attribute(holder.bit_generator, "state")
+    else:
+        # Keras turns `min_delta` round once in each process, when it chooses its `monitor_op`.
+        skipped = {"_model", "params", *["min_delta"] * hasattr(holder, "monitor_op")}
+        yield from (attribute(holder, name) for name in list(vars(holder)) if name not in skipped)
+        for kind in filter(own_code.is_users, type(holder).__mro__):
+            for name, member in vars(kind).items():
+                if isinstance(member, types.FunctionType | list | dict | set | np.ndarray):
+                    yield f":{name}", _Place(member, functools.partial(setattr, kind, name))
 
 
-def _same(now: tuple[Any, list[Any]], first: tuple[Any, list[Any]] | None) -> bool:
-    if first is None or now[0] != first[0]:
-        return False
-    return all(a is b or np.array_equal(a, b) for a, b in zip(now[1], first[1], strict=True))
+def _put(place: _Place, new: Any) -> None:
+    """Changes a value in place where it can, since the script may hold the same object."""
+    old = place.value
+    if isinstance(old, tf.Variable):
+        old.assign(new)
+    elif isinstance(old, MutableMapping | set) and isinstance(new, dict | set):
+        old.clear()
+        old.update(new)
+    elif isinstance(old, list | collections.deque) and type(old) is type(new):
+        old.clear()
+        old.extend(new)
+    elif isinstance(old, np.ndarray) and old.flags.writeable and _is_alike(old, np.asarray(new)):
+        old[...] = new
+    else:
+        place.rebind(new)
+
+
+def _is_alike(old: np.ndarray, new: np.ndarray) -> bool:
+    return old.shape == new.shape and old.dtype == new.dtype
+
+
+def _holds_secret(path: str, value: object) -> bool:
+    name = path.replace(":", ".").rpartition(".")[2]
+    return any(secrets.is_secret(*pair) for pair in plain_data.texts(name, value))

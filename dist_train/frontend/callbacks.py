@@ -13,7 +13,7 @@ from dist_train.compat import collectives, keras_training
 from dist_train.engine.engine import Engine
 from dist_train.engine.metric_state import Values
 from dist_train.engine.reporter import Scores
-from dist_train.frontend import callback_state
+from dist_train.frontend import plain_data
 from dist_train.frontend.callback_group import Callback, CallbackGroup
 from dist_train.frontend.compiled.reporter import KerasReporter
 from dist_train.model import layers
@@ -44,7 +44,7 @@ class KerasCallbacks(Listener):
         first_epoch: int = 0,
         moves_bar: bool = False,
     ) -> None:
-        self.group, self._model, self._progress = group, group.model, situation.progress
+        self.group, self._model, self.progress = group, group.model, situation.progress
         self._first_epoch, self._moves_bar = first_epoch, moves_bar
         self._engine: Engine | None = None
         self._merged: Values | None = None  # The metrics' state, until the engine changes it.
@@ -58,8 +58,8 @@ class KerasCallbacks(Listener):
         # Whether the epoch has begun, how many have seen it end, its logs, and whether all is over.
         self._at: dict[str, Any] = {"open": False, "told": 0, "logs": {}, "ended": False}
         if situation.stored:
-            self._at |= callback_state.decode(situation.stored["at"], situation.tensors)
-        self._model.stop_training = self._progress.stopped_under is not None
+            self._at |= plain_data.decode(situation.stored["at"], situation.tensors)
+        self._model.stop_training = self.progress.stopped_under is not None
 
     def attached(self, engine: Engine) -> Self:
         self._engine, self._merged, self.has_changed_model = engine, None, False
@@ -71,7 +71,7 @@ class KerasCallbacks(Listener):
         if self.group.has_begun:
             return
         self._model.make_train_function()  # As in Keras. A callback may ask for a new one.
-        engine, is_resumed = self._engine, self._progress.cursor.step > 0
+        engine, is_resumed = self._engine, self.progress.cursor.step > 0
         if engine:
             self._compiled = keras_training.compilation(self._model)
         # What a callback sets up at the start must not replace what the run has made of it since.
@@ -83,7 +83,7 @@ class KerasCallbacks(Listener):
             self._merged = None
         backed_up = keras_training.restored_epoch(self._model)
         if backed_up and not is_resumed and not self._at["open"]:
-            self._progress.epochs_cut = max(backed_up - self._first_epoch, 0)
+            self.progress.epochs_cut = max(backed_up - self._first_epoch, 0)
         if self._at["open"]:
             self._tell(self._bars, "on_epoch_begin", self._epoch - (not self._batches), {})
 
@@ -126,7 +126,7 @@ class KerasCallbacks(Listener):
 
     def evaluate(self, evaluation: Evaluation) -> Scores | None:
         self.begin()
-        is_epochs = self._progress.epoch_began == self._progress.cursor.step
+        is_epochs = self.progress.epoch_began == self.progress.cursor.step
         before = self._training_logs() if is_epochs else {}
         found = self._validate(evaluation)
         self._merged = None
@@ -160,7 +160,7 @@ class KerasCallbacks(Listener):
         self.begin()
         optimizer = self._model.optimizer
         with self._handed_back():
-            if self._progress.cursor.step and optimizer is not None and optimizer.built:
+            if self.progress.cursor.step and optimizer is not None and optimizer.built:
                 optimizer.finalize_variable_values(self._model.trainable_weights)
             self.group.end(self._at["logs"])
         self._at["ended"] = True
@@ -177,15 +177,15 @@ class KerasCallbacks(Listener):
     def save(self, tensors: dict[str, np.ndarray]) -> ListenerState:
         state = self.group.save(tensors)
         at = {**self._at, "logs": {n: _plain(v) for n, v in self._at["logs"].items()}}
-        return {"at": callback_state.encode(at, tensors), **state}
+        return {"at": plain_data.encode(at, tensors), **state}
 
     @property
     def _epoch(self) -> int:
-        return self._first_epoch + self._progress.epoch
+        return self._first_epoch + self.progress.epoch
 
     @property
     def _batches(self) -> int:
-        return self._progress.cursor.step - self._progress.epoch_began
+        return self.progress.cursor.step - self.progress.epoch_began
 
     @property
     def _reporter(self) -> KerasReporter:
@@ -225,7 +225,7 @@ class KerasCallbacks(Listener):
 
     def _look_for_changes(self) -> None:
         """Keras traces the step for its first batch, and again only if it is compiled again."""
-        is_first = not self._progress.cursor.step
+        is_first = not self.progress.cursor.step
         is_frozen = is_first and layers.trainable_facts(self._model) != self._trainable
         if is_frozen or keras_training.compilation(self._model) != self._compiled:
             self.has_changed_model, self.is_restorable = True, False

@@ -25,12 +25,10 @@ from dist_train.inspection import levels
 from dist_train.model import paths
 from dist_train.model.loan import Loan
 from dist_train.model.variable_tracker import VariableTracker
-from dist_train.task import Task, planned
+from dist_train.task import Task, loading, planned
 from dist_train.training.frontend import Frontend, Situation
 from dist_train.training.listener import Listener
 from dist_train.training.schedule import Schedule
-
-NAME = "dist_train.fitting.call:_run.<locals>.keras_fit"  # Workdirs know a call of fit by this.
 
 
 class FitFrontend(Frontend):
@@ -40,7 +38,7 @@ class FitFrontend(Frontend):
         callbacks: The listener, once the run has started.
     """
 
-    name, has_own_batches = NAME, True
+    name, has_own_batches = loading.CALL_OF_FIT, True
 
     def __init__(
         self,
@@ -78,7 +76,9 @@ class FitFrontend(Frontend):
         """Keras builds and traces the model only after the callbacks have begun the first epoch."""
         given, progress = self._given, situation.progress
         params = {"verbose": given.verbose, "epochs": given.epochs, "steps": self._data.batches}
-        group = CallbackGroup(self._model, given.callbacks, params, self._group, situation)
+        group = CallbackGroup(
+            self._model, given.callbacks, params, self._group, situation, self._config
+        )
         callbacks = self.callbacks = FitCallbacks(group, situation, given, self._data)
         schedule = Schedule(self._config)
         if not (callbacks.has_ended and schedule.is_complete(progress)):
@@ -165,6 +165,10 @@ def check_that_our_loop_applies(model: keras.Model, given: FitArguments) -> None
         raise UsageError("The step is to run eagerly. Compile with run_eagerly=False.")
     if keras_training.has_own_train_function(model):
         raise UsageError("The model has a train_function of its own. Override train_step instead.")
+    is_sparse = any(hasattr(member, "tocsr") for member in tf.nest.flatten(given.x))
+    kinds = (type(layer) for layer in paths.layers(model).values())
+    if is_sparse and not all(kind.__module__.startswith("keras.") for kind in kinds):
+        raise UsageError("The model's own layers get a sparse matrix. Give a dense array.")
     is_list = isinstance(given.callbacks, keras.callbacks.CallbackList)
     if is_list and type(given.callbacks) is not keras.callbacks.CallbackList:
         raise UsageError("callbacks is a subclass of CallbackList. Give a list of callbacks.")

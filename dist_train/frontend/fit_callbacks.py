@@ -29,7 +29,7 @@ class FitCallbacks(KerasCallbacks):
         self._given, self._data = given, data
         self.pacing = Pacing(evaluates_after=given.evaluates_after)
         self.evaluates_by_itself = data.validates
-        self._reach(self._progress.epoch, has_begun=self._at["open"] and self._batches > 0)
+        self._reach(self.progress.epoch, has_begun=self._at["open"] and self._batches > 0)
 
     @property
     def has_ended(self) -> bool:
@@ -38,7 +38,7 @@ class FitCallbacks(KerasCallbacks):
     @property
     def can_start_over(self) -> bool:
         """Whether another loop could still take the call from its start."""
-        return not (self._progress.cursor.step or self.group.has_failed or self.has_ended)
+        return not (self.progress.cursor.step or self.group.has_failed or self.has_ended)
 
     @property
     def events_told(self) -> list[str]:
@@ -51,13 +51,13 @@ class FitCallbacks(KerasCallbacks):
 
     def open_epoch(self) -> None:
         super().open_epoch()
-        self._reach(self._progress.epoch, has_begun=True)
+        self._reach(self.progress.epoch, has_begun=True)
 
     def after_updates(self, stats: UpdateStats, ends_epoch: bool) -> None:
         super().after_updates(stats, ends_epoch)
         if ends_epoch and not self._model.stop_training:
             # An epoch that ends with its data has been counted already.
-            self._reach(self._progress.epoch + (not stats.ended), has_begun=False)
+            self._reach(self.progress.epoch + (not stats.ended), has_begun=False)
 
     def _reach(self, epoch: int, has_begun: bool) -> None:
         if isinstance(source := self._data.training, PythonBatches):

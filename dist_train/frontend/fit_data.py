@@ -13,6 +13,8 @@ from dist_train.errors import UsageError
 from dist_train.frontend import inputs
 from dist_train.frontend.fit_arguments import FitArguments
 
+TRAINING = "the data"
+
 
 class FitData:
     """Nothing is read until a source is opened.
@@ -72,6 +74,20 @@ class FitData:
     @property
     def validation_batch_size(self) -> int | None:
         return self._given.validation_batch_size or self._given.batch_size
+
+    def members(self) -> dict[str, object]:
+        """The arrays or the batches, each under a name for messages."""
+        return {TRAINING: self._data, "the validation data": self._held_out}
+
+    def reseed(self, seed: int) -> None:
+        for source in (self.training, self.validation):
+            if isinstance(source, PythonBatches):
+                source.reseed(seed)
+
+    def finish(self, used: int | None, is_rerun_alike: bool) -> None:
+        """As in `PythonBatches.finish`."""
+        if isinstance(self.training, PythonBatches):
+            self.training.finish(used, is_rerun_alike)
 
     def described(self) -> dict[str, str | None]:
         held_out = inputs.describe(self._held_out) if self.validates else None

@@ -1,17 +1,18 @@
 """The frontend of a task function."""
 
+import dataclasses
 import gc
 from collections.abc import Mapping
 
 import keras
 
-from dist_train.compat import keras_training
+from dist_train.compat import keras_structure, keras_training
 from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine.engine import Engine
 from dist_train.engine.program import Plan, Program
 from dist_train.errors import UsageError
-from dist_train.frontend import fallback
+from dist_train.frontend import fallback, identities
 from dist_train.frontend.builder import Builder
 from dist_train.frontend.callback_group import CallbackGroup
 from dist_train.frontend.callbacks import KerasCallbacks
@@ -52,7 +53,9 @@ class TaskFrontend(Frontend):
         config = engine.config
         steps = config.steps_per_epoch or engine.pipeline.updates_per_epoch
         params = {"verbose": 0, "epochs": config.epochs or 1, "steps": steps}
-        group = CallbackGroup(task.model, task.callbacks, params, engine.group, situation)
+        group = CallbackGroup(
+            task.model, task.callbacks, params, engine.group, situation, config, is_rebuilt=True
+        )
         return KerasCallbacks(group, situation).attached(engine)
 
     def _attempt(
@@ -60,6 +63,7 @@ class TaskFrontend(Frontend):
     ) -> Program:
         def call(length: planned.Length) -> tuple[Task, Builder]:
             tracker = VariableTracker(config, group)
+            keras_structure.number_metrics_afresh()
             with tracker.open(), length.known(), keras_training.noting_compiles():
                 task = self.function(**params)
             if not isinstance(task, Task):
@@ -79,9 +83,11 @@ class TaskFrontend(Frontend):
             task, builder = call(length)
         parts = list(builder.parts())
         variable_tracker.check_unclaimed(parts)
+        identity = identities.of_task(task, builder.pipeline) if config.workdir else None
+        length.was_asked |= guess.was_asked
         builder.build(length)
         for name, data in {"": task.eval_data, **task.eval_sets}.items():
             if data is not None:
                 builder.add_evaluation(name, data)
         variable_tracker.claim(parts)
-        return builder.program()
+        return dataclasses.replace(builder.program(), identity=identity)

@@ -32,7 +32,7 @@ def start() -> pathlib.Path | None:
 
 
 def prune() -> None:
-    """Removes the oldest programs beyond the limit, and any that a power cut has left empty."""
+    """Removes the oldest programs beyond the limit, and any that a power cut has cut short."""
     if not (folder := start()):
         return
     with contextlib.suppress(OSError):  # Another process is at it.
@@ -40,8 +40,20 @@ def prune() -> None:
         total = 0
         for facts, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
             total += facts.st_size
-            if total > _MOST_BYTES or not facts.st_size:
+            if total > _MOST_BYTES or not _is_whole(path, facts.st_size):
                 path.unlink()
+
+
+@functools.cache
+def _is_whole(path: pathlib.Path, size: int) -> bool:
+    """TensorFlow fails on an entry that it cannot parse, and never writes it again."""
+    from google.protobuf import empty_pb2, message
+
+    try:
+        empty_pb2.Empty.FromString(path.read_bytes())
+    except message.DecodeError:
+        return False
+    return size > 0
 
 
 def _usable_folder() -> pathlib.Path | None:

@@ -6,12 +6,14 @@ from typing import TextIO
 
 from tqdm import tqdm
 
+from dist_train.host import secrets
+
 
 def say(message: str, stream: TextIO | None = None) -> None:
     """A closed pipe or terminal is no reason to end a run, so it is replaced by /dev/null."""
     stream = stream or sys.stderr
     try:
-        tqdm.write(message, file=stream)
+        tqdm.write(secrets.redacted(message), file=stream)
         stream.flush()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,65 +1,114 @@
-"""Keeps the worker port of a one-host group off the network.
+"""Keeps every host but a group's own off TensorFlow's worker port.
 
-TensorFlow binds it on every interface whatever TF_CONFIG says, and it runs any graph that
-it is sent, with no authentication.
+TensorFlow binds the port on every interface, and runs any graph that it is sent. So a decoy takes
+the port first and lets TensorFlow's socket share it (`SO_REUSEPORT`). A BPF program then tells the
+kernel which of the two gets each new connection. The decoy's queue is full, so what it gets has no
+answer. This needs no privileges, and no data passes through us.
 """
 
 import contextlib
+import ctypes
+import errno
+import ipaddress
 import os
 import socket
+import struct
 import sys
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 
-from dist_train.host import console, hardware
+from dist_train.errors import Error, UsageError
 
+PEERS_VARIABLE = "DIST_TRAIN_PEERS"
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+Instruction = tuple[int, int, int, int]  # An opcode, two jumps and a constant.
 
-def _confine(port: int) -> bool:
-    """Ties this process's listener on `port` to loopback. False if it has none yet."""
-    for name in os.listdir("/proc/self/fd"):
-        try:
-            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
-                continue
-            with socket.socket(fileno=os.dup(int(name))) as candidate:
-                listens = candidate.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-                if (
-                    listens
-                    and candidate.family != socket.AF_UNIX
-                    and candidate.getsockname()[1] == port
-                ):
-                    candidate.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-                    return True
-        except OSError:
-            continue
-    return False
+_SO_ATTACH_REUSEPORT_CBPF = 51
+_LOAD_WORD, _LOAD_BYTE, _STORE, _RECALL = 0x20, 0x30, 0x02, 0x60
+_AND, _JUMP, _JUMP_IF_EQUAL, _RETURN = 0x54, 0x05, 0x15, 0x06
+_IP_HEADER = -0x100000 % 2**32
+_SOURCE = {4: (12, 1), 6: (8, 4)}  # By version of IP: the address's offset, and its 32-bit words.
+_DECOY, _SERVER = 0, 1  # The kernel numbers the sockets in the order in which they listen.
 
 
-@contextlib.contextmanager
-def loopback_only_if_possible() -> Iterator[None]:
-    """Confines the port that TensorFlow opens in this block, if every worker is on loopback."""
-    addresses = [address.rpartition(":") for address in hardware.worker_addresses()]
-    local = all(
-        host in ("localhost", "[::1]") or host.startswith("127.") for host, _, _ in addresses
-    )
-    if not local or sys.platform != "linux":
-        yield
-        return
-    port = int(addresses[hardware.worker_index()][2])
-    formed = threading.Event()
-
-    def watch() -> None:
-        # The block returns only when every worker has joined, which may be long after it opens.
-        while not _confine(port):
-            if formed.is_set():
-                if not _confine(port):
-                    console.warn(f"port {port} is open on every interface; see docs/workers.md")
-                return
-            formed.wait(0.005)
-
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
+def listener(port: int, is_shared: bool = False, backlog: int | None = None) -> socket.socket:
+    """Listens on every interface, with the same kind of socket as gRPC would."""
     try:
-        yield
-    finally:
-        formed.set()
-        thread.join()
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+        family = socket.AF_INET6
+    except OSError:
+        family = socket.AF_INET
+    try:
+        return socket.create_server(
+            ("", port),
+            family=family,
+            backlog=backlog,
+            reuse_port=is_shared,
+            dualstack_ipv6=family == socket.AF_INET6,
+        )
+    except OSError as error:
+        if error.errno != errno.EADDRINUSE:
+            raise
+        raise Error(f"Another process uses port {port}. End it, or choose another port.") from None
+
+
+def close_to_strangers(port: int, members: Iterable[str]) -> None:
+    """Admits only loopback and these addresses to the server that this process starts next.
+
+    It holds for as long as the process lives, and across `exec`.
+    """
+    given = os.environ.get(PEERS_VARIABLE, "").replace(",", " ").split()
+    if given == ["any"]:
+        return
+    try:
+        admitted = [
+            ipaddress.ip_network(each.partition("%")[0], strict=False)
+            for each in ("127.0.0.0/8", "::1", *members, *given)
+        ]
+    except ValueError as error:
+        raise UsageError(
+            f"{PEERS_VARIABLE} takes addresses or networks, or any: {error}."
+        ) from None
+    with listener(port, is_shared=True, backlog=0) as decoy:
+        with contextlib.suppress(TimeoutError):  # Someone else has filled its queue.
+            socket.create_connection(("127.0.0.1", port), timeout=0.2).close()
+        try:
+            _attach(decoy, _program(admitted))
+        except OSError as error:
+            raise UsageError(
+                f"Port {port} cannot be closed to other hosts on this system ({error}). Keep them "
+                f"out with a firewall, and then set {PEERS_VARIABLE}=any."
+            ) from None
+        os.set_inheritable(decoy.detach(), True)
+    os.environ["TF_GRPC_REUSE_PORT"] = "true"
+
+
+def _attach(decoy: socket.socket, program: Sequence[Instruction]) -> None:
+    if sys.platform != "linux":
+        raise OSError("it takes Linux")
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *each) for each in program))
+    described = struct.pack("HP", len(program), ctypes.addressof(code))
+    decoy.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, described)
+
+
+def _program(admitted: Sequence[Network]) -> list[Instruction]:
+    """Classic BPF that returns the socket for a packet's source address."""
+    program: list[Instruction] = []
+    for version, (offset, words) in _SOURCE.items():
+        block = []
+        for n in range(words):  # A word of the packet costs more instructions than one of memory.
+            block += [(_LOAD_WORD, 0, 0, _IP_HEADER + offset + 4 * n), (_STORE, 0, 0, n)]
+        for network in dict.fromkeys(each for each in admitted if each.version == version):
+            block += _admitting(network, words)
+        program += [(_LOAD_BYTE, 0, 0, _IP_HEADER), (_AND, 0, 0, 0xF0)]
+        program += [(_JUMP_IF_EQUAL, 1, 0, version << 4), (_JUMP, 0, 0, len(block)), *block]
+    return [*program, (_RETURN, 0, 0, _DECOY)]
+
+
+def _admitting(network: Network, words: int) -> list[Instruction]:
+    """Returns the server for an address in `network`, and otherwise goes on after this code."""
+    masks, values = (struct.unpack(f">{words}I", a.packed) for a in (network.netmask, network[0]))
+    code = [(_RETURN, 0, 0, _SERVER)]
+    for n in reversed(range(words)):
+        masking = [(_AND, 0, 0, masks[n])] * (masks[n] != 2**32 - 1)
+        code = [(_RECALL, 0, 0, n), *masking, (_JUMP_IF_EQUAL, 0, len(code), values[n]), *code]
+    return code

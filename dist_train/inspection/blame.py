@@ -1,17 +1,14 @@
 """Finds the line of the user's code behind an op, an error or a function."""
 
+import dis
 import inspect
 import os
-import sysconfig
 import traceback
 from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib")),
-    os.path.dirname(os.path.dirname(__file__)) + os.sep,
-)
+from dist_train.host import own_code
 
 
 def of_op(op: tf.Operation | None) -> str | None:
@@ -27,6 +24,17 @@ def of_caller() -> str | None:
     return _innermost(traceback.extract_stack())
 
 
+def place_of_caller() -> str:
+    """Names the user's call of `fit` that is running, in a way that comments do not change."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    frame = next((f for f in frames if not own_code.is_library(f.f_code.co_filename)), None)
+    if frame is None:
+        return ""
+    earlier = (each for each in dis.get_instructions(frame.f_code) if each.offset < frame.f_lasti)
+    rank = sum(each.argval == "fit" for each in earlier)
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_code.co_qualname}:{rank}"
+
+
 def of_function(function: Callable[..., object]) -> str | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return f"{code.co_filename}:{code.co_firstlineno}" if code else None
@@ -38,5 +46,5 @@ def _innermost(frames: Iterable[traceback.FrameSummary]) -> str | None:
 
 
 def _is_users(path: str) -> bool:
-    is_library = path.startswith(_LIBRARIES) and "/recipes/" not in path
+    is_library = own_code.is_library(path) and not path.startswith(f"{own_code.OURS}recipes")
     return os.path.isfile(path) and not is_library and "__autograph_generated" not in path

@@ -112,7 +112,8 @@ def _read_bundle(path: str, facts: Mapping[str, Any]) -> dict[str, np.ndarray]:
 @contextlib.contextmanager
 def _plain_copy(path: str) -> Iterator[str]:
     """The tensors in a local folder with a plain name. TensorFlow takes a path for a pattern."""
-    with tempfile.TemporaryDirectory() as folder:
+    is_plain = not set(tempfile.gettempdir()) & set("*?[\\")
+    with tempfile.TemporaryDirectory(dir=None if is_plain else "/tmp") as folder:
         for name in (INDEX, DATA):
             source, target = files.join(path, name), os.path.join(folder, name)
             if not files.exists(source):
@@ -192,4 +193,5 @@ def find(path: str) -> Checkpoint:
     parent, _, name = files.absolute(path).rpartition("/checkpoints/")
     if _NAME.fullmatch(name):
         return choose(Workdir(parent), name)
+    Workdir(path).check_is_no_program()
     return choose(Workdir(path), "latest")

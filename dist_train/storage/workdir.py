@@ -15,7 +15,7 @@ import filelock
 from dist_train.errors import DamagedError, DivergedError, Interrupted, UsageError
 from dist_train.storage import files, records
 
-FORMAT = 2
+FORMAT = 3
 # What a run, a sweep or a Keras program writes beside its record. Without that record, these are
 # someone else's.
 _RESERVED = {
@@ -97,8 +97,16 @@ class Workdir:
     def required_description(self) -> dict[str, Any]:
         description = self.description()
         if description is None:
+            self.check_is_no_program()
             raise UsageError(f"{self.path} holds no run. Check the path.")
         return description
+
+    def check_is_no_program(self) -> None:
+        if calls := self.calls():
+            raise UsageError(
+                f"{self.path} holds a program, with a run for each of its {len(calls)} calls of "
+                f"fit. Name one of them, such as the last: {calls[-1].path}"
+            )
 
     def describe(
         self, task: str, params: dict[str, Any], config: dict[str, Any], **made_with: Any

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from dist_train import hooks
@@ -14,6 +14,7 @@ from dist_train.errors import UsageError
 from dist_train.host import console, hardware, signals
 from dist_train.report import sweep_results
 from dist_train.storage import files, sweep_files
+from dist_train.storage.identity import RunIdentity
 from dist_train.storage.workdir import FORMAT, Workdir, storage_errors
 from dist_train.sweeps import parallel, plan, search
 from dist_train.sweeps import trial as trials
@@ -162,6 +163,9 @@ class _Sweep:
 
     def _describe(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The sweep's record, and the trials to forget. Refuses to mix two studies."""
+        from dist_train.frontend import identities
+
+        identity = identities.of_function(self._function)
         now = {
             "format": FORMAT,
             "task": loading.reference(self._task),
@@ -169,7 +173,7 @@ class _Sweep:
             "config": dataclasses.asdict(self._config),
             "space": self._stored_space,
             "defaults": parameters.defaults(self._function),
-            "code": loading.code_digest(self._function),
+            "content": dataclasses.asdict(identity),
             "search": dataclasses.asdict(self._how) | {"retry_failed": False},
         }
         known = sweep_files.stored_trials(self._folder)
@@ -179,11 +183,8 @@ class _Sweep:
             return now, known
         if was := sweep_files.stored_sweep(self._folder.path):
             changes = parameters.differences(self._identity(was), self._identity(now))
-            if was.get("code") not in (None, now["code"]) and not changes:
-                console.warn(
-                    "the task function has been edited since this sweep last ran, so its old and "
-                    "new trials may not be comparable"
-                )
+            if not changes and not self._config.allow_changes:
+                self._check_edits(identity, RunIdentity.from_json(was.get("content", {})), known)
         else:  # The record is lost, but each trial has its own.
             changes = [
                 f"trial {trial['number']}: {change}"
@@ -197,6 +198,29 @@ class _Sweep:
                 f"{listed}\nUse another workdir."
             )
         return now, []
+
+    def _check_edits(
+        self, now: RunIdentity, stored: RunIdentity, known: Sequence[Mapping[str, Any]]
+    ) -> None:
+        """Refuses code or data that are not those of the trials on record."""
+        if stored.made_with != now.made_with and not self._config.quiet:
+            console.say(
+                "The sweep was stored by other versions, so edits to its code cannot be seen."
+            )
+        if edits := now.diff(stored):
+            listed = "\n  ".join(edits.values())
+            raise UsageError(
+                f"The task has been edited since the sweep in {self._folder.path} ran:\n  {listed}"
+                "\nUndo that, use another workdir, or set allow_changes to rank old and new trials "
+                "together."
+            )
+        # Only a call of the function shows the data that it reads.
+        for trial in [each for each in known if each["state"] == "finished"][:1]:
+            if self._how.parallel > 1:
+                parallel.check(self._folder, trial)
+            else:
+                self._set_up_cpus()
+                trials.check(self._task, *self._settings(self._values(trial)), trial)
 
     def _changes_of(self, trial: Mapping[str, Any], run: Mapping[str, Any]) -> list[str]:
         if trial["values"].keys() != self._space.keys():
@@ -266,11 +290,14 @@ class _Sweep:
                 console.say(f"trial {trial['number']}: {sweep_results.label(trial)}")
             yield trial
 
-    def _run_here(self) -> None:
+    def _set_up_cpus(self) -> None:
         from dist_train.distribute import strategy
 
         if self._most_cpus:
             strategy.logical_cpus(self._most_cpus)
+
+    def _run_here(self) -> None:
+        self._set_up_cpus()
         for trial in self._announced():
             trials.run(self._task, *self._settings(self._values(trial)), trial, self._how.prune)
         signals.raise_if_asked_to_stop()

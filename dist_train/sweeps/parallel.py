@@ -1,12 +1,14 @@
 """Runs trials side by side, each in a process of its own and on its own devices."""
 
 import os
+import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dist_train import errors
+from dist_train.cluster import process
 from dist_train.cluster.process import Worker
 from dist_train.config import Config
 from dist_train.errors import UsageError
@@ -41,6 +43,15 @@ def run(waiting: Iterator[dict[str, Any]], sweep: Workdir, config: Config, count
         for _, worker in running.values():
             worker.end()
     signals.raise_if_asked_to_stop()
+
+
+def check(sweep: Workdir, trial: Mapping[str, Any]) -> None:
+    """`trials.check` in a process of its own, since this one must not take the devices."""
+    command = [sys.executable, "-m", trials.__name__, sweep.path, str(trial["number"]), "check"]
+    environment = process.own_environment(*filter(os.path.isdir, sys.path))
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode == errors.BAD_INPUT:
+        raise UsageError(done.stdout.strip())
 
 
 def _start(sweep: Workdir, trial: Mapping[str, Any], gpus: str | None) -> Worker:

@@ -8,7 +8,7 @@ from typing import Any
 
 from dist_train import errors, hooks, runtime
 from dist_train.config import Config
-from dist_train.host import console, signals
+from dist_train.host import console, secrets, signals
 from dist_train.report import sweep_results
 from dist_train.storage import files, sweep_files
 from dist_train.storage.workdir import Workdir, storage_errors
@@ -81,14 +81,28 @@ def run(
         raise  # The next trial would fare no better.
     except Exception as error:
         state = "diverged" if isinstance(error, errors.DivergedError) else "failed"
-        result = {"state": state, "error": f"{type(error).__name__}: {error}"}
+        result = {"state": state, "error": secrets.redacted(f"{type(error).__name__}: {error}")}
         with storage_errors(folder.path):
-            files.write(folder / "error.txt", traceback.format_exc().encode())
+            files.write(folder / "error.txt", secrets.redacted(traceback.format_exc()).encode())
         console.warn(f"trial {trial['number']} {state}; {folder / 'error.txt'} has the traceback")
     sweep_files.store_trial(sweep, {"number": trial["number"], "values": trial["values"], **result})
 
 
-def main(workdir: str, number: str) -> None:
+def check(
+    task: str | loading.TaskFunction,
+    params: Mapping[str, object],
+    config: Config,
+    trial: Mapping[str, Any],
+) -> None:
+    """Refuses a task that no longer builds what a stored trial was trained on."""
+    from dist_train.runner import Runner
+
+    assert config.workdir
+    folder = sweep_files.trial_workdir(Workdir(config.workdir), trial["number"])
+    Runner(task, dataclasses.replace(config, workdir=folder.path, quiet=True), params)
+
+
+def main(workdir: str, number: str, action: str = "run") -> None:
     signals.start_heartbeat()
     stored = sweep_files.stored_sweep(workdir)
     assert stored
@@ -103,7 +117,14 @@ def main(workdir: str, number: str) -> None:
     params, config = plan.apply(
         function, parameters.decode(trial["values"]), parameters.revive(stored["params"]), base
     )
-    run(stored["task"], params, config, trial, stored["search"]["prune"])
+    if action == "run":
+        run(stored["task"], params, config, trial, stored["search"]["prune"])
+        return
+    try:
+        check(stored["task"], params, config, trial)
+    except errors.UsageError as error:
+        print(error)
+        sys.exit(error.exit_code)
 
 
 if __name__ == "__main__":

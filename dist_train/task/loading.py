@@ -27,6 +27,7 @@ RECIPES = (
     "pretrained_classifier",
 )
 
+CALL_OF_FIT = "dist_train.fitting.call:_run.<locals>.keras_fit"  # Its name in a workdir.
 TaskFunction = Callable[..., Any]
 _task_folders: set[str] = set()
 _FORMS = "A task is file.py:function, module:function or a recipe's name"
@@ -67,6 +68,12 @@ def check(task: str) -> None:
         return
     if not source or not name:
         raise UsageError(f"Unknown task {task!r}. {_FORMS}. {suggest(task, RECIPES)}")
+    if task == CALL_OF_FIT:
+        raise UsageError(
+            "This run is a script's call of fit, whose model only the script can make. Run the "
+            "script again, which restores the call, and use the model there. A task can also "
+            "start from its weights with init_from."
+        )
     if "<" in name:
         raise UsageError(f"{task} is a local function, which cannot be imported. Give --task.")
     if source.endswith(".py") and not os.path.isfile(source):
@@ -106,14 +113,6 @@ def identity(task: str) -> str:
     source, _, name = task.rpartition(":")
     stem = os.path.basename(source)[:-3] if source.endswith(".py") else source.rpartition(".")[2]
     return f"{stem}:{name}" if stem else name
-
-
-def code_digest(function: TaskFunction) -> str | None:
-    """Tells whether a task function has been edited, where its source can be found."""
-    try:
-        return hashlib.sha256(inspect.getsource(function).encode()).hexdigest()[:16]
-    except (OSError, TypeError):
-        return None
 
 
 def _from_file(path: str) -> Any:

@@ -15,7 +15,9 @@ from typing import Any
 
 from dist_train.config import TRUTH
 from dist_train.errors import UsageError, suggest
+from dist_train.host import secrets
 
+SECRET = {"$object": "a secret"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
@@ -44,7 +46,9 @@ def declared(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 def defaults(function: Callable[..., Any]) -> dict[str, Any]:
     """The function's default values, in stored form."""
     known = declared(function).items()
-    return {name: encode(each.default) for name, each in known if each.default is not each.empty}
+    return {
+        name: encode(each.default, name) for name, each in known if each.default is not each.empty
+    }
 
 
 def unknown(function: Callable[..., Any], names: Iterable[str]) -> list[str]:
@@ -52,7 +56,8 @@ def unknown(function: Callable[..., Any], names: Iterable[str]) -> list[str]:
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    shared = (name for name in now if name in before and before[name] != now[name])
+    shared = [name for name in now if name in before and before[name] != now[name]]
+    shared = [name for name in shared if SECRET not in (before[name], now[name])]
     return [f"{name}: {before[name]!r} before, {now[name]!r} now" for name in shared]
 
 
@@ -113,8 +118,13 @@ def split(text: str) -> list[str]:
     return [part.strip() for part in (parts if parts[-1].strip() else parts[:-1])]
 
 
-def encode(value: Any) -> Any:
-    """A JSON form that `decode` reverses. Other objects keep only enough to be compared."""
+def encode(value: Any, name: str = "") -> Any:
+    """A JSON form that `decode` reverses. Other objects keep only enough to be compared.
+
+    A secret is not kept at all, so it has to be given again, and may then be another.
+    """
+    if secrets.is_secret(name, value):
+        return dict(SECRET)
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, numbers.Integral):
@@ -124,11 +134,11 @@ def encode(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, list):
-        return [encode(member) for member in value]
+        return [encode(member, name) for member in value]
     if isinstance(value, tuple):
-        return {"$tuple": encode(list(value))}
+        return {"$tuple": encode(list(value), name)}
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {key: encode(member) for key, member in value.items()}
+        return {key: encode(member, key) for key, member in value.items()}
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
         return encode(value.item())
     name = getattr(value, "__qualname__", type(value).__qualname__)

@@ -1,7 +1,7 @@
 """Tells the user, once each, what a run does that costs time or that they might not expect."""
 
 from dist_train.engine.program import Program
-from dist_train.host import console
+from dist_train.host import console, secrets
 
 
 class Notices:
@@ -34,5 +34,5 @@ class Notices:
         if not self._is_chief or text in self._shown:
             return False
         self._shown.add(text)
-        self.unrecorded.append(text)
+        self.unrecorded.append(secrets.redacted(text))
         return True

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_train.config import Config
+from dist_train.engine.program import Program
 from dist_train.errors import UsageError
 from dist_train.storage import checkpoint
+from dist_train.storage.identity import RunIdentity
 from dist_train.task import loading
 from dist_train.task import params as parameters
 from dist_train.training.frontend import Frontend
+from dist_train.training.notices import Notices
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +63,7 @@ def plan(
     asked = {
         name: value
         for name, value in given.items()
-        if name not in inherited or parameters.encode(value) != current.get(name)
+        if name not in inherited or parameters.encode(value, name) != current.get(name)
     }
     first = parameters.complete(function, inherited | asked)
     now = identity(frontend, first, config)
@@ -76,6 +79,51 @@ def plan(
         )
     rebuilt = _without(removed, parameters.revive(current)) if same_task else {}
     return Start(first, first | rebuilt | changed, tuple(changes))
+
+
+def content(program: Program, function: loading.TaskFunction) -> dict[str, object]:
+    """The part of a manifest by which `check_edits` knows the task."""
+    return {
+        "content": program.identity and dataclasses.asdict(program.identity),
+        "definition": _defaults(function),
+        "planned_steps": program.length.steps if program.length.was_asked else None,
+    }
+
+
+def check_edits(
+    manifest: Mapping[str, Any], program: Program, function: loading.TaskFunction, notices: Notices
+) -> None:
+    """Refuses to go on with a task whose code, flags or data are not those of a checkpoint."""
+    if not (now := program.identity):
+        return
+    definition = manifest.get("definition", {})
+    if manifest.get("content"):
+        stored = RunIdentity.from_json(manifest["content"])
+    else:
+        stored = RunIdentity(definition)
+    if stored.made_with != now.made_with:
+        notices.note("The run was stored by other versions, so edits to its code cannot be seen.")
+    edits = now.diff(stored)
+    planned = manifest.get("planned_steps"), program.length.steps
+    if planned[0] and planned[0] != planned[1]:
+        edits = {name: line for name, line in edits.items() if "optimizer" not in name}
+        notices.warn(
+            f"total_steps() was {planned[0]} and is now {planned[1]}, so a schedule that uses it "
+            "is stretched, and its rate jumps here"
+        )
+    if edits and not program.config.allow_changes:
+        listed = "\n  ".join(edits.values())
+        raise UsageError(
+            f"The task has been edited since the last checkpoint:\n  {listed}\n"
+            "Undo that, use another workdir, or set allow_changes to go on with the edited task."
+        )
+    if defaults := parameters.differences(definition, _defaults(function)):
+        listed = "\n  ".join(defaults)
+        notices.note(f"The run keeps the parameters that it began with, though:\n  {listed}")
+
+
+def _defaults(function: loading.TaskFunction) -> dict[str, object]:
+    return {f"the default of {n}": value for n, value in parameters.defaults(function).items()}
 
 
 def _without(names: list[str], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -74,7 +74,8 @@ class RunState:
         self.notices, self.traced = Notices(group.is_chief, config.quiet), TracedValues()
         if stored:
             self._check_fit(stored)
-            self._check_edits(manifest.get("definition", {}))
+            if not self.changes:
+                resume.check_edits(manifest, self.engine.program, self._function, self.notices)
             other_task = manifest["identity"]["task"] != loading.identity(frontend.name)
             if other_task or self.engine.state.differences(stored.tensors, WEIGHTS):
                 self.progress.best = None  # It was the best of another model.
@@ -185,7 +186,7 @@ class RunState:
             "choices": dataclasses.asdict(self.engine.tuned),
             "plan": dataclasses.asdict(self.engine.program.plan),
             "hooks": self.hooks.states(),
-            "definition": self._definition(),
+            **resume.content(self.engine.program, self._function),
             "obstacle": self.obstacle_to_resuming(),
             "shards": self.engine.pipeline.source.shards,
         }
@@ -250,33 +251,6 @@ class RunState:
                     f"has ended at {rates[2]:g}. Start it anew with rebuild(fresh_optimizer=True), "
                     "or make it longer."
                 )
-
-    def _definition(self) -> dict[str, Any]:
-        """What can be seen of the task's own code, so that an edit is noticed."""
-        task, defaults = self.engine.program.task, parameters.defaults(self._function)
-        losses = tf.nest.flatten([task.loss, [each.loss for each in task.objectives]])
-        names = [
-            getattr(loss, "__name__", loss if isinstance(loss, str) else type(loss).__name__)
-            for loss in losses
-            if loss is not None
-        ]
-        facts = {"the loss": names, "the size of train_data": self.engine.pipeline.source.size}
-        return facts | {f"the default of {name}": value for name, value in defaults.items()}
-
-    def _check_edits(self, before: Mapping[str, Any]) -> None:
-        now = self._definition()
-        defaults = {name: now.pop(name) for name in list(now) if name.startswith("the default")}
-        if (edits := parameters.differences(before, now)) and not self.config.allow_changes:
-            listed = "\n  ".join(edits)
-            raise UsageError(
-                f"The task has been edited since the last checkpoint:\n  {listed}\n"
-                "Use another workdir, or set allow_changes to go on with the edited task."
-            )
-        if (edits := parameters.differences(before, defaults)) and not self.changes:
-            listed = "\n  ".join(edits)
-            self.notices.note(
-                f"The run keeps the parameters that it began with, though:\n  {listed}"
-            )
 
     def _check_fit(self, stored: checkpoint.Checkpoint) -> None:
         if self.config.allow_changes:

@@ -19,13 +19,15 @@ from typing import Any, NamedTuple
 
 from dist_train.config import Config
 from dist_train.errors import UsageError
-from dist_train.host import console
+from dist_train.host import console, secrets
 from dist_train.storage import files, records
 from dist_train.storage.workdir import Workdir
 
 _PAUSE_SECONDS = 1.0  # Between two sends. After a failure it doubles, up to a minute.
 _LAST_WAIT_SECONDS = 20.0
+_FIRST_ANSWER_SECONDS = 10.0
 _MOST_AT_ONCE = 1000
+_unanswered: dict[str, threading.Thread] = {}  # By kind: a sender that was given up on.
 
 
 class Point(NamedTuple):
@@ -42,7 +44,12 @@ class _Mlflow:
         self, state: dict[str, Any], name: str, settings: Mapping[str, Any], _: Any
     ) -> None:
         import mlflow
+        import requests
 
+        if (uri := mlflow.get_tracking_uri()).startswith("http"):
+            # MLflow's client would try for minutes before it says that the server is down.
+            with contextlib.suppress(requests.exceptions.SSLError):  # It has its own certificates.
+                requests.head(uri, timeout=_FIRST_ANSWER_SECONDS)
         self._library, self._client = mlflow, mlflow.MlflowClient()
         if "id" not in state:
             title = os.environ.get("MLFLOW_EXPERIMENT_NAME", "dist_train")
@@ -127,7 +134,9 @@ class Tracker:
         self._sender = sender = _Sender(kind, workdir, name, settings)
         for record in earlier:
             self.record(record)
-        sender.start()
+        stuck = _unanswered.get(kind)
+        if not (stuck and stuck.is_alive()):
+            sender.start()
         self._end = weakref.finalize(self, sender.end)  # At the latest, when the program exits.
 
     def record(self, record: Mapping[str, Any]) -> None:
@@ -168,9 +177,8 @@ class _Sender(threading.Thread):
                 pause = _PAUSE_SECONDS
             except Exception as error:  # Whatever it is, it is not worth a run.
                 if not self._has_failed:
-                    console.warn(
-                        f"{self._kind} takes no records, and training goes on: {error}"[:400]
-                    )
+                    why = secrets.redacted(str(error))[:350]
+                    console.warn(f"{self._kind} takes no records, and training goes on: {why}")
                 client = None if self._kind == "mlflow" else client  # It asks what has arrived.
                 self._has_failed, pause = True, min(2 * pause, 60.0)
             if is_last:
@@ -179,7 +187,10 @@ class _Sender(threading.Thread):
 
     def end(self) -> None:
         self._closing.set()
-        self.join(_PAUSE_SECONDS if self._has_failed else _LAST_WAIT_SECONDS)
+        if self.is_alive():
+            self.join(_PAUSE_SECONDS if self._has_failed else _LAST_WAIT_SECONDS)
+        if self.is_alive():
+            _unanswered[self._kind] = self
         if self.waiting:
             later = " Start the run again to send them." if self._path else ""
             console.warn(f"{self._kind} has not taken the last {len(self.waiting)} scores.{later}")

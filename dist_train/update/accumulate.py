@@ -1,7 +1,7 @@
 """Accumulate: each replica sums over its micro-batches, without talking to the others."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -24,7 +24,8 @@ class Packer(Protocol):
     @property
     def specs(self) -> Sums: ...
 
-    def zeros(self) -> Sums: ...
+    def zeros(self, leaves: Sequence[tf.Tensor] = ()) -> Sums:
+        """The sums before the first micro-batch of `leaves`."""
 
     def pack(self, sums: Sums, more: tf.Tensor) -> list[tf.Tensor]: ...
 
@@ -117,7 +118,7 @@ class Accumulator:
         def add_turn(sums: Sums, turn: Any) -> Added:
             return add(sums, [leaf[turn] for leaf in leaves], shared, self._number(turn, replica))
 
-        return self._sum_and_pack(add_turn, self._count, more)
+        return self._sum_and_pack(add_turn, self._count, leaves, more)
 
     def _ragged(
         self, add: Any, batch: ReplicaBatch, plan: Any, shared: Shared, replica: Any
@@ -129,7 +130,7 @@ class Accumulator:
             leaves = batch.micro_batch(order[turn], self._context.pipeline.format)
             return add(sums, leaves, shared, self._number(order[turn], replica))
 
-        return self._sum_and_pack(add_turn, count, batch.more)
+        return self._sum_and_pack(add_turn, count, batch.leaves, batch.more)
 
     def _static(self, batch: ReplicaBatch, shared: Shared, replica: Any) -> Packed:
         """For a TPU, with a branch for each row count. XLA's dynamic sizes give wrong results."""
@@ -147,7 +148,7 @@ class Accumulator:
             chosen = tf.reduce_sum(tf.cast(batch.rows[turn] > sizes, tf.int32))
             return Added(tf.switch_case(chosen, branches), [], [])
 
-        return self._sum_and_pack(add_turn, self._count, batch.more)
+        return self._sum_and_pack(add_turn, self._count, batch.leaves, batch.more)
 
     def _in_lockstep(self, batch: ReplicaBatch) -> None:
         """For a model that synchronises, which mirrored replicas cannot do in their own loops."""
@@ -188,8 +189,10 @@ class Accumulator:
             is_full = tf.reduce_all([_is_full(part) for part in self._group.parts(batch)])
             tf.cond(is_full, lambda: loop(True), lambda: loop(False))
 
-    def _sum_and_pack(self, add: Callable[[Sums, Any], Added], count: Any, more: Any) -> Packed:
-        sums, kept = self._sum(add, count, self._packer.zeros(), self._slices.empty(count))
+    def _sum_and_pack(
+        self, add: Callable[[Sums, Any], Added], count: Any, leaves: Sequence[tf.Tensor], more: Any
+    ) -> Packed:
+        sums, kept = self._sum(add, count, self._packer.zeros(leaves), self._slices.empty(count))
         return self._packer.pack(sums, more), self._slices.joined(kept)
 
     def _sum(self, add: Callable[[Any, Any], Added], count: Any, sums: Any, kept: Any) -> Any:

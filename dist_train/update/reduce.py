@@ -1,5 +1,6 @@
 """Reduce: what a replica has summed, packed into few buffers and summed over the replicas once."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -74,7 +75,7 @@ class GradientPacker:
             members.append(index)
             filling[dtype] = members, used + size
 
-    def zeros(self) -> Sums:
+    def zeros(self, leaves: Sequence[tf.Tensor] = ()) -> Sums:
         return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), self.specs)
 
     def pack(self, sums: Sums, more: tf.Tensor) -> list[tf.Tensor]:

@@ -25,7 +25,7 @@ from dist_train.update.reduce import GradientPacker, Sums
 from dist_train.update.slices import SliceArrays
 
 _TOO_LARGE = (
-    "A batch is larger than the first one, and a whole-batch loss gathers a fixed shape. Leave "
+    "A batch is larger than the first one, and this whole-batch loss gathers a fixed shape. Leave "
     "the data unbatched, and set batch_size."
 )
 
@@ -37,7 +37,6 @@ class WholeBatch:
         self._context, self._analysis, self._group = context, context.analysis, context.group
         self._packer = packer
         self._count = context.pipeline.layout.micro_batches
-        self._capacity = context.pipeline.most_rows
         # The gather cannot run inside an XLA function, or a branch on the row count.
         compiled = context.config.jit_compile is True or context.row_counts is not None
         self._passes = None
@@ -68,7 +67,8 @@ class WholeBatch:
             leaves = filled.micro_batch(0, context.pipeline.format)
 
         def score(flat: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Shares]:
-            slopes, shares = self._score(batch, [_padded(x, self._capacity)[None] for x in flat])
+            capacity = _capacity(context, batch.leaves)
+            slopes, shares = self._score(batch, [_padded(x, capacity)[None] for x in flat])
             return [slope[0] for slope in slopes], shares
 
         def if_real(new: Any, old: Any) -> Any:
@@ -89,9 +89,10 @@ class WholeBatch:
 
     def _score(self, batch: ReplicaBatch, stacks: Sequence[tf.Tensor]) -> tuple[list[Any], Shares]:
         """In a replica: from its outputs as [micro-batch, row, ...] to their slopes, likewise."""
-        context, analysis, capacity = self._context, self._analysis, self._capacity
+        context, analysis = self._context, self._analysis
+        capacity = _capacity(context, batch.leaves)
         leaves = [_padded(batch.leaves[n], capacity, axis=1) for n in analysis.scored_leaves]
-        places = self._places(batch)
+        places = self._places(batch, capacity)
         gathered = self._group.all_gather([*stacks, *leaves])
         joined = [tf.gather(_flat(stack), places) for stack in gathered]
         read = dict(zip(analysis.scored_leaves, joined[len(stacks) :], strict=True))
@@ -112,9 +113,8 @@ class WholeBatch:
             spread = tf.tensor_scatter_nd_update(
                 tf.zeros(shape, slope.dtype), places[:, None], slope
             )
-            spread = tf.reshape(spread, [-1, *stack.shape])
-            width = batch.leaves[0].shape[1] or tf.shape(batch.leaves[0])[1]
-            return tf.gather(spread, _replica())[:, :width]
+            spread = tf.reshape(spread, [-1, self._count, capacity, *stack.shape[2:]])
+            return tf.gather(spread, _replica())[:, : _width(batch.leaves[0])]
 
         return [own(*pair) for pair in zip(slopes, stacks, strict=True)], shares
 
@@ -150,18 +150,19 @@ class WholeBatch:
         }
         return slopes, Shares(sums, shares.gradients, changes)
 
-    def _places(self, batch: ReplicaBatch) -> tf.Tensor:
+    def _places(self, batch: ReplicaBatch, capacity: int | tf.Tensor) -> tf.Tensor:
         """Where the update's examples lie among the gathered rows, in the order of the data."""
-        shape = self._group.replicas, self._count, self._capacity
-        slots = np.arange(np.prod(shape)).reshape(shape).transpose(1, 0, 2)
+        starts = np.arange(self._group.replicas * self._count, dtype=np.int32)
+        within = np.arange(capacity) if isinstance(capacity, int) else tf.range(capacity)
+        slots = starts.reshape(-1, self._count).T[..., None] * capacity + within
         rows = self._context.row_counts
         if self._context.always_full:
             return tf.constant(slots.ravel())
         if rows is not None:
-            return tf.constant(slots[np.arange(shape[2]) < rows.T[..., None]])
+            return tf.constant(slots[within < rows.T[..., None]])
         (rows,) = self._group.all_gather([tf.cast(batch.rows, tf.int64)[None]])
-        is_real = np.arange(shape[2]) < tf.transpose(rows)[..., None]
-        return tf.boolean_mask(tf.constant(slots), tf.ensure_shape(is_real, slots.shape))
+        is_real = tf.cast(within, tf.int64) < tf.transpose(rows)[..., None]
+        return tf.boolean_mask(tf.cast(slots, tf.int64), tf.ensure_shape(is_real, slots.shape))
 
 
 class _Collector(MicroBatch):
@@ -171,15 +172,19 @@ class _Collector(MicroBatch):
     def specs(self) -> Sums:
         pipeline, form = self._context.pipeline, self._analysis.outputs
         assert form
-        lead = pipeline.layout.micro_batches, pipeline.most_rows
+        lead = pipeline.layout.micro_batches, _fixed_capacity(self._context)
         stacks = [
             tf.TensorSpec([*lead, *spec.shape.as_list()[1:]], output_forms.wide(spec.dtype))
             for spec in form.specs
         ]
         return Sums((), (), (), [], stacks)
 
-    def zeros(self) -> Sums:
-        return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), self.specs)
+    def zeros(self, leaves: Sequence[tf.Tensor] = ()) -> Sums:
+        capacity = _capacity(self._context, leaves)
+        return tf.nest.map_structure(
+            lambda spec: tf.zeros([spec.shape[0], capacity, *spec.shape[2:]], spec.dtype),
+            self.specs,
+        )
 
     def pack(self, sums: Sums, more: tf.Tensor) -> list[tf.Tensor]:
         return list(map(tf.convert_to_tensor, sums.gradients))
@@ -198,7 +203,7 @@ class _Collector(MicroBatch):
             variable.assign(value)
         turn = tf.reshape(number // context.group.replicas, [1, 1])
         stacks = [
-            tf.tensor_scatter_nd_update(stack, turn, _padded(output, stack.shape[1])[None])
+            tf.tensor_scatter_nd_update(stack, turn, _padded(output, _width(stack))[None])
             for stack, output in zip(sums.gradients, flat, strict=True)
         ]
         return Added(sums._replace(gradients=stacks), [], [])
@@ -212,16 +217,34 @@ def _replica() -> tf.Tensor:
     return tf.convert_to_tensor(tf.distribute.get_replica_context().replica_id_in_sync_group)
 
 
-def _padded(tensor: tf.Tensor, rows: int, axis: int = 0) -> tf.Tensor:
+def _fixed_capacity(context: UpdateContext) -> int | None:
+    """The rows that each micro-batch sends, unless a later batch may be larger than the first."""
+    pipeline = context.pipeline
+    # A gather of any shape waits for the host, and needs the same batch on every worker.
+    can_vary = pipeline.source.shards == 1 and not context.analysis.syncs
+    return None if can_vary and pipeline.may_grow else pipeline.most_rows
+
+
+def _capacity(context: UpdateContext, leaves: Sequence[tf.Tensor]) -> int | tf.Tensor:
+    return _fixed_capacity(context) or _width(leaves[0])
+
+
+def _width(stack: tf.Tensor) -> int | tf.Tensor:
+    return stack.shape[1] or tf.shape(stack)[1]
+
+
+def _padded(tensor: tf.Tensor, rows: int | tf.Tensor, axis: int = 0) -> tf.Tensor:
     """A tensor with `rows` along `axis`. Outputs, which have them first, are also widened."""
     tensor = tensor if axis else tf.cast(tensor, output_forms.wide(tensor.dtype))
-    if tensor.shape[axis] == rows:
+    known = rows if isinstance(rows, int) else None
+    if known and tensor.shape[axis] == known:
         return tensor
     missing = rows - tf.shape(tensor)[axis]
-    checks = [] if tensor.shape[axis] else [tf.debugging.Assert(missing >= 0, [_TOO_LARGE])]
+    is_sure = tensor.shape[axis] or not known
+    checks = [] if is_sure else [tf.debugging.Assert(missing >= 0, [_TOO_LARGE])]
     with tf.control_dependencies(checks):
         gaps = [[0, missing if n == axis else 0] for n in range(tensor.shape.rank)]
-        shape = [rows if n == axis else size for n, size in enumerate(tensor.shape)]
+        shape = [known if n == axis else size for n, size in enumerate(tensor.shape)]
         return tf.ensure_shape(tf.pad(tensor, gaps), shape)
 
 

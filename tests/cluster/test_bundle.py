@@ -21,27 +21,30 @@ def launch(on="ssh", **settings):
     return Launch.new(Settings(on=on, **settings), ["train"], "/runs/a", None)
 
 
-def test_a_bundle_has_the_code_and_no_secrets_or_runs(project):
-    for name in (
-        "id_rsa",
-        "gcp-credentials.json",
-        "runs/a/run.json",
-        "env/pyvenv.cfg",
-        "ignored.bin",
-        "pkg/model.py",
-    ):
+def sent(**settings):
+    packed = bundle.Bundle.pack(launch(**settings))
+    assert bundle.Bundle.pack(launch(**settings)).digest == packed.digest
+    with tarfile.open(fileobj=io.BytesIO(packed.content)) as tar:
+        names = tar.getnames()
+    assert "lib/dist_train/recipes/uci_digits/digits.csv.gz" in names
+    return [name.removeprefix("code/") for name in names if name.startswith("code/")]
+
+
+def test_a_bundle_has_sources_and_what_is_tracked_or_asked_for(project, capsys):
+    secrets = "id_rsa", "kaggle.json", "client_secret_1.json", "credentials.yaml", "secrets/db.py"
+    others = "runs/a/run.json", "env/pyvenv.cfg", "env/x.py", "ignored.py", "conf/a.yaml", "my.txt"
+    for name in (*secrets, *others, "pkg/model.py", "conf/.hidden.yaml"):
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).touch()
-    (project / ".gitignore").write_text("*.bin")
+    assert sent() == ["ignored.py", "pkg/model.py", "tasks.py"]
+    assert "Not sent: client_secret_1.json, conf/a.yaml, " in capsys.readouterr().err
+    (project / ".gitignore").write_text("ignored.py")
     subprocess.run(["git", "init", "-q"], check=True)
-    packed = bundle.Bundle.pack(launch())
-    names = tarfile.open(fileobj=io.BytesIO(packed.content)).getnames()  # noqa: SIM115
-    assert [name for name in names if name.startswith("code/")] == [
-        "code/pkg/model.py",
-        "code/tasks.py",
-    ]
-    assert "lib/dist_train/recipes/uci_digits/digits.csv.gz" in names
-    assert bundle.Bundle.pack(launch()).digest == packed.digest
+    subprocess.run(["git", "add", "my.txt", ".env", *secrets], check=True)
+    assert sent() == ["my.txt", "pkg/model.py", "tasks.py"]
+    assert sent(include=("conf/", "kaggle.*"))[:3] == ["conf/a.yaml", "kaggle.json", "my.txt"]
+    with pytest.raises(UsageError, match=r"--include=\*\.csv matches no file"):
+        sent(include=("*.csv",))
 
 
 def test_requirements_are_pinned_and_the_users_win(project):

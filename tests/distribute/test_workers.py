@@ -13,9 +13,7 @@ from processes import (
     final_tensors,
     finish,
     free_ports,
-    need_programs,
     records,
-    run,
     start_group,
     wait_for_pid,
 )
@@ -65,27 +63,3 @@ def test_a_signal_to_any_worker_stops_all_and_one_process_goes_on(tmp_path, cli,
     assert "Stopped at step 6" in outputs[0]
     cli("train", f"--workdir={workdir}", "--cpu_devices=2")
     assert_identical(final_tensors(workdir), two_worker_result)
-
-
-PROBE = """
-import json, os, socket, sys
-cluster = {"worker": [sys.argv[1] + ":2222"]}
-os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": 0}})
-import dist_train as dt
-from dist_train import strategy
-strategy.create(dt.Config(strategy="multi_worker"))
-hosts = "127.0.0.1", "192.0.2.1"
-print("open:", [socket.socket().connect_ex((host, 2222)) == 0 for host in hosts])
-"""
-
-
-def test_a_loopback_groups_port_is_closed_to_other_interfaces():
-    """In a network namespace of its own, whose second interface leads nowhere."""
-    need_programs("unshare", "ip", root=True)
-    network = (
-        "ip link set lo up && ip link add name one type veth peer name two && ip addr add "
-        '192.0.2.1/32 dev one && ip link set dev one up && exec "$@"'
-    )
-    prefix = ["unshare", "--net", "sh", "-c", network, "sh"]
-    assert "open: [True, False]" in run("127.0.0.1", program=["-c", PROBE], prefix=prefix)
-    assert "open: [True, True]" in run("192.0.2.1", program=["-c", PROBE], prefix=prefix)

@@ -17,7 +17,9 @@ def test_a_resumed_run_compiles_nothing_and_ends_as_one_without_a_cache(tmp_path
     run(*flags, f"--workdir={tmp_path / 'run'}", "--steps=6", env=cached)
     first = programs()
     assert first
-    (next(iter(first)).parent / "cut by a power failure.pb").touch()
+    (next(iter(first)).parent / "cut by a power failure.pb").write_bytes(
+        next(iter(first)).read_bytes()[:999]
+    )
     run(*flags, f"--workdir={tmp_path / 'run'}", "--steps=10", env=cached)
     assert programs() == first
 

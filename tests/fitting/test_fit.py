@@ -142,8 +142,8 @@ def test_a_rerun_restores_finished_calls_and_resumes_the_next(tmp_path, cli):
     assert "stopped in call 2 of fit at step 8" in cli("status", f"--workdir={tmp_path / 'run'}")
     assert program(tmp_path / "run") == expected
     assert program(tmp_path / "run") == expected  # Now both are only restored.
-    with pytest.raises(dt.UsageError, match=r"Call 2 .*\n  optimizer.learning_rate: 0.1\d* before"):
-        program(tmp_path / "run", rate=0.2)
+    edited = program(tmp_path / "run", rate=0.2)
+    assert edited[0] == expected[0] and edited[1] != expected[1]
 
 
 @pytest.mark.parametrize("options", [{"workers": 2, "use_multiprocessing": True}])

@@ -7,6 +7,7 @@ import signal
 import keras
 import numpy as np
 import pytest
+import scipy.sparse
 import tensorflow as tf
 from against_keras import X, Y, assert_alike, check, fitted, plainly, small, under_ours
 
@@ -172,6 +173,27 @@ def test_keras_loses_no_batch_and_no_event_to_our_attempt(capsys):
         )
         data = ((X[n : n + 2], Y[n : n + 2]) for n in range(10))
         return fitted(model, data, steps_per_epoch=3, callbacks=[noting]), events
+
+    check(program, capsys, "keras")
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_a_gathered_loss_takes_a_batch_that_is_larger_than_the_first(capsys, tmp_path, k):
+    def program():
+        data = ((X[:rows], Y[:rows]) for rows in (3, 2, 11, 1))
+        return fitted(small(loss=lambda y, output: keras.ops.std(y - output)), data, epochs=1)
+
+    check(program, capsys, k=k, workdir=tmp_path)
+    assert level_in(tmp_path) == "gathered"
+
+
+def test_a_models_own_layer_gets_a_sparse_matrix_as_keras_gives_it(capsys):
+    class Densifying(keras.Layer):
+        def call(self, x):
+            return tf.sparse.to_dense(x) if isinstance(x, tf.SparseTensor) else 2 * x
+
+    def program():
+        return fitted(small(Densifying()), scipy.sparse.csr_matrix(X), Y, batch_size=8)
 
     check(program, capsys, "keras")
 

@@ -66,7 +66,8 @@ if verb == "list":
 if verb == "create":
     if script.get("create"):
         end(1, script["create"].pop(0))
-    hosts = [{}] * max(1, int(given.accelerator_type.split("-")[1]) // 8)
+    count = max(1, int(given.accelerator_type.split("-")[1]) // 8)
+    hosts = [{"ipAddress": f"192.0.2.{n + 1}"} for n in range(count)]
     node = {
         "name": path(given.names[0]),
         "state": "READY",

@@ -8,10 +8,14 @@ import pytest
 import stored_runs
 from processes import TESTS, contents
 
+from dist_train.storage.workdir import FORMAT
 
-@pytest.fixture
-def results(tmp_path):
-    shutil.copytree(TESTS / "fixtures/more_of_format_2", tmp_path, dirs_exist_ok=True)
+
+@pytest.fixture(params=range(2, FORMAT + 1))
+def results(tmp_path, request):
+    shutil.copytree(
+        TESTS / f"fixtures/more_of_format_{request.param}", tmp_path, dirs_exist_ok=True
+    )
     return json.loads((tmp_path / "results.json").read_text())
 
 

@@ -228,7 +228,7 @@ def test_a_workdir_of_each_format_opens_whole(tmp_path, number):
         tasks.everything, dt.Config(**described["config"] | {"workdir": tmp_path / "run"})
     )
     assert (runner.step, runner.params["width"]) == (7, 7)
-    assert not runner.engine.program.plan.has_lanes  # Its streamed files would keep their order.
+    assert runner.engine.program.plan.has_lanes == (number > 2)  # Streamed files keep their order.
     assert_identical(runner.engine.state.snapshot(), stored)
     expected = json.loads((TESTS / "fixtures/continued.json").read_text())
     losses = {f"{r['split']} {r['step']}": r["loss"] for r in runner.train()}

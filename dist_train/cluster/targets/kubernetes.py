@@ -119,8 +119,10 @@ class Kubernetes(Target):
 
     def _objects(self) -> tuple[dict[str, Any], list[str]]:
         """Of the objects with the launch's name: ours by kind, and the names of the others."""
-        found = self._get("job,service,configmap", self.launch.name, "--ignore-not-found")
-        by_kind = {item["kind"]: item for item in found}
+        kinds = "job,service,configmap" + ",networkpolicy" * self.launch.has_network_policy
+        by_kind = {
+            item["kind"]: item for item in self._get(kinds, self.launch.name, "--ignore-not-found")
+        }
         # The first release marked no workdir on its objects, but its ConfigMap holds the record.
         record = by_kind.get("ConfigMap", {}).get("data", {}).get("launch.json", "")
         recorded = json.dumps({"workdir": self.launch.workdir})[1:-1] in record

@@ -1,4 +1,4 @@
-"""The three objects of a launch on Kubernetes: a ConfigMap, a Service and a Job."""
+"""The objects of a launch on Kubernetes: a ConfigMap, a Service, a NetworkPolicy and a Job."""
 
 import base64
 import json
@@ -76,9 +76,15 @@ def manifests(launch: Launch) -> str:
         },
         "template": {"metadata": {"labels": dict(labels)}, "spec": _pod(launch)},
     }
+    policy = {
+        "podSelector": {"matchLabels": dict(labels)},
+        "policyTypes": ["Ingress"],
+        "ingress": [{"from": [{"podSelector": {"matchLabels": dict(labels)}}]}],
+    }
     objects: list[tuple[str, str, dict[str, Any]]] = [
         ("v1", "ConfigMap", config_map),
         ("v1", "Service", {"spec": service}),
+        ("networking.k8s.io/v1", "NetworkPolicy", {"spec": policy}),
         ("batch/v1", "Job", {"spec": job}),
     ]
     documents = [
@@ -93,6 +99,7 @@ def manifests(launch: Launch) -> str:
             **body,
         }
         for version, kind, body in objects
+        if kind != "NetworkPolicy" or launch.has_network_policy
     ]
     return yaml.safe_dump_all(documents, sort_keys=False)
 

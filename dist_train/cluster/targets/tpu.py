@@ -14,7 +14,7 @@ from dist_train.cluster.launch import Launch
 from dist_train.cluster.targets.base import Target, Unreachable
 from dist_train.cluster.targets.gcloud import LOST, NODES, QUEUE, Gcloud, NotYet
 from dist_train.errors import UsageError
-from dist_train.host import console
+from dist_train.host import console, worker_port
 from dist_train.storage import files
 
 _POLL_SECONDS = float(os.environ.get("DIST_TRAIN_TPU_POLL_SECONDS", "30"))
@@ -104,7 +104,13 @@ class Tpu(Target):
                 raise kind(f"Setting up the TPU failed: {done.stderr[-2000:]}")
         agent = bundle.run_command(self._python, process.AGENT)
         (spec,) = self.specs([":0"], f"--tpu={self.launch.name if hosts > 1 else 'local'}")
-        server = {"arguments": ["-m", _SERVER], "environment": {}, "lease": spec["lease"]}
+        peers = [each["ipAddress"] for each in node.get("networkEndpoints", ())]
+        passed = {n: v for n, v in spec["environment"].items() if n == worker_port.PEERS_VARIABLE}
+        server = {
+            "arguments": ["-m", _SERVER, *peers],
+            "environment": passed,
+            "lease": spec["lease"],
+        }
         for host in range(hosts if hosts > 1 else 0):
             log = self.launch / f"logs/server-{host}.log"
             self._servers.append(process.Worker(self._ssh(agent, str(host)), server, log))

@@ -36,10 +36,12 @@ def test_the_manifests_follow_the_published_schemas(project, cli, awkward, versi
         "--workdir=/mnt/shared/My Run",
         f"--set=note={awkward}",
     )
-    config_map, service, job = yaml.safe_load_all(output)
-    for manifest in (config_map, service, job):
+    config_map, service, policy, job = yaml.safe_load_all(output)
+    for manifest in (config_map, service, policy, job):
         kubernetes_validate.validate(manifest, version, strict=True)
     pod = job["spec"]["template"]
+    own = {"podSelector": {"matchLabels": pod["metadata"]["labels"]}}
+    assert policy["spec"] == own | {"policyTypes": ["Ingress"], "ingress": [{"from": [own]}]}
     assert pod["spec"]["subdomain"] == service["metadata"]["name"]
     assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
     assert pod["spec"]["containers"][0]["resources"]["limits"] == {"nvidia.com/gpu": "4"}
@@ -78,7 +80,7 @@ def test_the_pods_restart_together_when_one_is_lost(
         f"--set=note={awkward}",
     )
     assert "is running (pods: 2 active" in cli("status", where)
-    config_map, _, job = yaml.safe_load_all((cluster / "applied.yaml").read_text())
+    config_map, *_, job = yaml.safe_load_all((cluster / "applied.yaml").read_text())
     (container,) = job["spec"]["template"]["spec"]["containers"]
 
     # What the kubelet would do: mount the ConfigMap, resolve names, and undo its own escapes.

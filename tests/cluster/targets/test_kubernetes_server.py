@@ -30,16 +30,16 @@ def test_launches_touch_only_their_own_objects_and_leave_none(project, cli, kube
         return f"--workdir=/mnt/shared/{run}"
 
     def objects(*flags):
-        found = json.loads(kubectl("get", "job,service,configmap", "--output=json", *flags))
+        found = json.loads(kubectl("get", "job,service,configmap,networkpolicy", "--output=json", *flags))
         names = ((item["kind"], item["metadata"]) for item in found["items"])
         return {(kind, m["name"]): m["uid"] for kind, m in names if m["name"] != "kubernetes"}
 
     kubectl("create", "configmap", "theirs", "--from-literal=a=b")
     kubectl("create", "service", "clusterip", "served", "--tcp=80")
     theirs = objects()
-    launch("mine", "first")
+    launch("mine", "first", "--workers=2")
     before = objects()
-    assert len(before) == len(theirs) + 3
+    assert len(before) == len(theirs) + 4
     for name, kind in (("theirs", "ConfigMap"), ("served", "Service"), ("mine", "Job")):
         assert f"the {kind} {name}" in launch(name, "second", code=2)
     assert "nothing is left" in launch("half", "third", "--memory=1.5.5G", code=2)

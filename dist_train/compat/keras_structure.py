@@ -1,0 +1,75 @@
+"""The private parts of Keras's objects that say what a model computes, and what it is named."""
+
+import functools
+
+import keras
+from keras.src.backend.common import global_state
+from keras.src.utils import naming
+
+# Private attributes that are settings.
+_SETTINGS = {"_fn", "_fn_kwargs", "_layers", "_learning_rate", "_trainable", "_object"}
+_SETTINGS |= {"_exclude_from_weight_decay_pattern"}
+# Public attributes that are names, or a record of what has happened to the object.
+_HISTORY = {"name", "built", "compiled", "history", "params", "output_names", "input_spec"}
+_HISTORY |= {"train_function", "test_function", "predict_function", "seed_generator"}
+_HISTORY |= {"stop_training", "stop_evaluating", "stop_predicting", "monitor_op", "best_weights"}
+
+
+def attributes(part: object, is_users: bool) -> dict[str, object]:
+    """The attributes of a layer, loss, optimizer or the like that say what it does."""
+    found = {
+        name: value
+        for name, value in vars(part).items()
+        if name not in _HISTORY
+        if name[0] != "_" or name in _SETTINGS or (is_users and not _is_bookkeeping(name))
+    }
+    if "monitor_op" in vars(part) and "min_delta" in found:  # Keras negates it on first use.
+        found["min_delta"] = abs(vars(part)["min_delta"])
+    if isinstance(part, keras.Layer) and part.built:  # These have made its weights already.
+        found = {n: v for n, v in found.items() if not isinstance(v, keras.Initializer)}
+    return found
+
+
+def connections(model: keras.Layer) -> list[object]:
+    """For a functional model: each operation, with its arguments and where they come from."""
+    if isinstance(model, keras.Sequential):  # Its layers say it all.
+        return []
+    nodes = [node for own in getattr(model, "_nodes_by_depth", {}).values() for node in own]
+    numbers = {
+        id(output): (n, k) for n, node in enumerate(nodes) for k, output in enumerate(node.outputs)
+    }
+
+    def numbered(arguments: object) -> object:
+        return keras.tree.map_structure(lambda each: numbers.get(id(each), each), arguments)
+
+    ends = [numbered(model._inputs_struct), numbered(model._outputs_struct)] if nodes else []
+    return ends + [
+        (node.operation, numbered(node.arguments.args), numbered(node.arguments.kwargs))
+        for node in nodes
+    ]
+
+
+def number_metrics_afresh() -> None:
+    """Has the next `AUC` be `auc`, whatever else the process has made."""
+    counts = global_state.get_global_attribute("object_name_uids") or {}
+    waiting = [keras.Metric]
+    while waiting:
+        kind = waiting.pop()
+        counts.pop(naming.to_snake_case(kind.__name__), None)
+        waiting += kind.__subclasses__()
+
+
+def _is_bookkeeping(name: str) -> bool:
+    return name in _bookkeeping() or name.startswith("_self_")
+
+
+@functools.cache
+def _bookkeeping() -> set[str]:
+    """The private attributes that Keras gives the objects of a user's subclass."""
+    parts = keras.Model(name="bookkeeping"), keras.Metric(name="m"), keras.Loss(name="l")
+    found = {name for part in parts for name in vars(part)}
+    found |= {"_model", "_compile_config", "_compile_loss", "_compile_metrics", "_loss_tracker"}
+    found |= {"_compiled_trainable_state", "_eval_epoch_iterator", "_initial_epoch", "_path"}
+    found |= {"_nodes", "_nodes_by_depth", "_operations", "_operations_by_depth", "_inputs"}
+    found |= {"_inputs_struct", "_outputs", "_outputs_struct", "_build_shapes_dict", "_functional"}
+    return found | {"_auto_config", "_parent_path"}

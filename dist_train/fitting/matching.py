@@ -1,0 +1,189 @@
+"""Decides whether a call of `fit` is one that a program's workdir holds, by its content."""
+
+import dataclasses
+import enum
+import math
+from collections.abc import Collection, Mapping
+from typing import Self
+
+from dist_train.storage import checkpoint, files
+from dist_train.storage.identity import CALLBACKS, RunIdentity
+from dist_train.storage.workdir import Workdir, storage_errors
+from dist_train.task import params as parameters
+
+_RECORD = "call.json"
+_UNSEEN = "These calls of fit were stored by other versions, so edits to their code cannot be seen."
+
+
+class Ending(enum.StrEnum):
+    INTERRUPTED = "interrupted"  # Or running now.
+    FAILED = "failed"  # By an exception, which the script may have caught.
+    STOPPED_EARLY = "stopped early"  # By a callback.
+    FINISHED = "finished"
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """One call of `fit`, as its folder records it.
+
+    Attributes:
+        line: Tells where in the program it is made, in a way that comments do not change.
+        occurrence: How many calls the process had made from that line, with this one.
+        limits: Its `epochs`, and the config's `steps`. Larger ones extend it.
+    """
+
+    identity: RunIdentity
+    line: str
+    limits: dict[str, int | None]
+    occurrence: int = 0
+    ending: Ending = Ending.INTERRUPTED
+
+    @classmethod
+    def load(cls, workdir: Workdir) -> Self | None:
+        if (stored := files.read_json(workdir / _RECORD)) is None:
+            return None
+        identity, ending = RunIdentity.from_json(stored["identity"]), Ending(stored["ending"])
+        return cls(**stored | {"identity": identity, "ending": ending})
+
+    def store(self, workdir: Workdir) -> None:
+        with storage_errors(workdir.path):
+            files.makedirs(workdir.path)
+            files.write_json(workdir / _RECORD, dataclasses.asdict(self))
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ending in (Ending.FINISHED, Ending.STOPPED_EARLY)
+
+
+@dataclasses.dataclass
+class Placement:
+    """Where a call goes, unless it is refused.
+
+    Attributes:
+        number: Of its folder.
+        takes_changes: Whether the folder's run is to go on though it was started differently.
+        is_finished: Whether that run only has to be restored.
+        was_stopped: Set by the caller, if a callback has ended the call.
+    """
+
+    number: int = 0
+    takes_changes: bool = False
+    is_finished: bool = False
+    note: str = ""
+    refusal: str = ""
+    was_stopped: bool = False
+
+
+def place(
+    call: Call, program: Workdir, position: int, taken: Collection[int], allows_changes: bool
+) -> Placement:
+    """Finds a call's folder.
+
+    Args:
+        position: How many calls have ended before it in this process.
+        taken: The numbers of the folders that those have used.
+    """
+    folders = dict(enumerate(program.calls(), 1))
+    if folders and len(folders) not in taken and _is_unused(folders[len(folders)]):
+        folders.popitem()
+    loaded = {n: Call.load(own) for n, own in folders.items() if n not in taken}
+    stored = {number: own for number, own in loaded.items() if own}
+    changes = {number: call.identity.diff(own.identity) for number, own in stored.items()}
+    if found := _same(call, stored, changes):
+        return found
+    if position + 1 in loaded.keys() - stored.keys():
+        is_last = position + 1 == len(folders)
+        if found := _by_position(
+            call, position + 1, folders[position + 1], is_last, allows_changes
+        ):
+            return found
+
+    lines = {n: [*changes[n].values(), *_other_limits(call, own)] for n, own in stored.items()}
+    of_line = [number for number, own in stored.items() if own.line == call.line]
+    for number in of_line:
+        own, path, listed = stored[number], folders[number].path, "\n  ".join(lines[number])
+        if own.has_ended or not checkpoint.names(folders[number]):
+            continue
+        is_mended = changes[number].keys() <= {CALLBACKS, "callbacks"} and _extends(call, own)
+        if is_mended or (allows_changes and own.occurrence == call.occurrence):
+            return Placement(number, True, note=f"The call in {path} goes on, though:\n  {listed}")
+        if own.ending is Ending.INTERRUPTED and not allows_changes:
+            return Placement(refusal=_refusal(path, listed))
+    likely = next((n for n in of_line if stored[n].occurrence == call.occurrence), None)
+    note = ""
+    if likely:
+        why = "\n  ".join(lines[likely]) or "it cannot be told whether their code and data agree"
+        note = (
+            f"This call of fit trains anew. It is not the one in {folders[likely].path}:\n  {why}"
+        )
+    return Placement(len(folders) + 1, note=note)
+
+
+def _is_unused(folder: Workdir) -> bool:
+    """A kill may have come between the making of a folder and that of its record."""
+    return all(name.endswith(".partial") for name in files.listdir(folder.path))
+
+
+def _same(
+    call: Call, stored: Mapping[int, Call], changes: Mapping[int, Mapping[str, str]]
+) -> Placement | None:
+    is_resuming = any(own.ending is Ending.INTERRUPTED for own in stored.values())
+
+    def is_alike(own: Call) -> bool:
+        """What cannot be compared is given the benefit of the doubt only to finish a run."""
+        is_upgrade = call.identity.made_with != own.identity.made_with
+        is_needed = not own.has_ended or (is_resuming and is_upgrade)
+        return call.identity.is_comparable(own.identity) or (is_needed and own.line == call.line)
+
+    alike = {n: own for n, own in stored.items() if not changes[n] and is_alike(own)}
+    for number, own in alike.items():
+        if own.limits == call.limits:
+            note = _UNSEEN if call.identity.made_with != own.identity.made_with else ""
+            return Placement(number, is_finished=own.has_ended, note=note)
+    for number, own in alike.items():
+        if _extends(call, own) and own.ending is not Ending.STOPPED_EARLY:
+            return Placement(number)
+    return None
+
+
+def _by_position(
+    call: Call, number: int, folder: Workdir, is_last: bool, allows_changes: bool
+) -> Placement | None:
+    """A call that was stored in format 2 has only its position and a summary of its arguments."""
+    before = (folder.description() or {}).get("params", {})
+    changes = parameters.differences(before, call.identity.settings)
+    if not (is_last and (call.limits["epochs"] or 0) > before.get("epochs", 0)):
+        changes += parameters.differences(before, {"epochs": call.limits["epochs"]})
+    if not changes:
+        return Placement(
+            number,
+            note="An earlier release stored these calls of fit without their code and weights, "
+            "so they are matched by their order and their arguments alone.",
+        )
+    if not is_last:
+        return None
+    if allows_changes:
+        return Placement(number, takes_changes=True)
+    is_finished = folder.last_status().get("finished")
+    return None if is_finished else Placement(refusal=_refusal(folder.path, "\n  ".join(changes)))
+
+
+def _extends(call: Call, stored: Call) -> bool:
+    def most(own: Call, name: str) -> float:
+        limit = own.limits[name]
+        return math.inf if limit is None else limit
+
+    return all(most(call, name) >= most(stored, name) for name in call.limits)
+
+
+def _other_limits(call: Call, stored: Call) -> list[str]:
+    return parameters.differences(stored.limits, call.limits)
+
+
+def _refusal(path: str, listed: str) -> str:
+    return (
+        f"The call of fit in {path} was interrupted, and this one differs from it:\n  {listed}\n"
+        "Undo the change, set allow_changes to go on from its last checkpoint, or use another "
+        "workdir. If you have changed nothing, seed the script with keras.utils.set_random_seed "
+        "before it makes its data and its model."
+    )

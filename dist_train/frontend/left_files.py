@@ -1,0 +1,98 @@
+"""Keeps the files that a run's callbacks write, so that a rerun finds them as they were."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Mapping
+
+import keras
+
+from dist_train.compat.patching import wrapped
+from dist_train.storage import files
+
+
+class LeftFiles:
+    """Copies of saved models and logs, named by their digests, in a workdir's folder `files`.
+
+    Several calls of `fit` may save to one path, as the folds of a cross-validation do. A rerun
+    has to put back each call's own file before the script reads it.
+
+    Args:
+        kept: How many of the latest checkpoints may refer to a copy.
+    """
+
+    def __init__(self, workdir: str, kept: int) -> None:
+        self._folder, self._kept = files.join(workdir, "files"), kept
+        self._digests: dict[str, str] = {}  # By the path that the script gave.
+        self._written: set[str] = set()
+        self._history: list[set[str]] = []
+        self._later_rows: dict[str, list[bytes]] = {}
+
+    def watching(self) -> contextlib.ExitStack:
+        """The time in which this thread's callbacks may write."""
+        stack = contextlib.ExitStack()
+        for name in ("save", "save_weights"):
+            stack.enter_context(wrapped(keras.Model, name, self._save_model))
+        stack.enter_context(wrapped(keras.callbacks.CSVLogger, "on_epoch_end", self._log_epoch))
+        return stack
+
+    def keep(self) -> dict[str, str]:
+        """Copies what has been written since the last checkpoint. Returns each file's digest."""
+        for path in filter(os.path.isfile, self._written):
+            digest = self._digests[path] = _digest(path)
+            with files.replacing(files.join(self._folder, digest)) as copy:
+                shutil.copyfile(path, copy)
+        self._written.clear()
+        self._history.append(set(self._digests.values()))
+        while len(self._history) > self._kept + 1:
+            for digest in self._history.pop(0).difference(*self._history):
+                files.remove(files.join(self._folder, digest))
+        return dict(self._digests)
+
+    def put_back(self, digests: Mapping[str, str]) -> None:
+        self._digests = dict(digests)
+        for path, digest in digests.items():
+            if not os.path.isfile(path) or _digest(path) != digest:
+                with files.replacing(os.path.realpath(path)) as local, open(local, "wb") as file:
+                    file.writelines(files.chunks(files.join(self._folder, digest)))
+
+    def spare_rows_after(self, path: str, size: int) -> None:
+        """Rows that were appended since the checkpoint stay, and are not written a second time.
+
+        They may be another run's, so they cannot be removed.
+        """
+        self._later_rows[path] = files.read(path)[size:].splitlines(keepends=True)
+
+    def _save_model(
+        self,
+        original: Callable[..., None],
+        model: keras.Model,
+        filepath: object,
+        *rest: object,
+        **named: object,
+    ) -> None:
+        original(model, filepath, *rest, **named)
+        if isinstance(filepath, str | os.PathLike):
+            self._written.add(os.fspath(filepath))
+
+    def _log_epoch(
+        self,
+        original: Callable[..., None],
+        logger: keras.callbacks.CSVLogger,
+        *rest: object,
+        **named: object,
+    ) -> None:
+        path, later = logger.filename, self._later_rows.get(logger.filename)
+        size = os.path.getsize(path) if later and os.path.isfile(path) else None
+        original(logger, *rest, **named)
+        if not logger.append:
+            self._written.add(path)
+        elif later and size is not None and (row := files.read(path)[size:]) in later:
+            later.remove(row)
+            os.truncate(path, size)
+
+
+def _digest(path: str) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
