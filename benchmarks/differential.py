@@ -27,6 +27,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     given, same = parser.parse_args(), collections.Counter()
     strategy.logical_cpus(3)
+    gc.set_threshold(100_000)
     for seed in range(given.first, given.first + given.count):
         gc.collect()
         gc.freeze()  # Spares later collections a walk over what TensorFlow never frees.

@@ -17,6 +17,7 @@ from dist_train.host import signals
 os.environ.pop("TF_CONFIG", None)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 strategy.logical_cpus(8)
+gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 gc.freeze()  # Spares each collection a walk over TensorFlow's modules.
 
 

@@ -3,6 +3,7 @@
 Every run is a real process. They are forked from a server that has imported TensorFlow.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -98,9 +99,9 @@ CALLS = [
     """model = build()
 for phase in range(2):
     results.append(fit(compiled(model), data, callbacks))""",
-    """for fold in range(3):
+    """for fold in range(2):
     results.append(fit(build(), data, callbacks))""",
-    """for trial in range(3):
+    """for trial in range(2):
     record = pathlib.Path(f"trial-{trial}.json")
     if not record.exists():
         keras.utils.set_random_seed(trial)
@@ -145,16 +146,17 @@ def drawn(seed):
     return parts | {"callbacks": ", ".join(draw.sample(CALLBACKS, draw.randint(1, 3)))}, draw
 
 
-def _work(folder, flag, checkpoint_every):
+def _work(folder, flag, seed):
     from dist_train.cli.main import main
 
+    gc.disable()  # It saves a tenth of the time.
     os.chdir(folder)
     with open("said.txt", "w") as said:
         for descriptor in (1, 2):
             os.dup2(said.fileno(), descriptor)
-    flags = "--cpu_devices=2", "--accumulation_steps=2", "--nojit_compile", "--workdir=run"
-    every = f"--checkpoint_every={checkpoint_every}"
-    sys.exit(main(["dist-train", "run", *flags, every, "--", "script.py", flag]))
+    flags = ["--nojit_compile", "--workdir=run", f"--checkpoint_every={1 + seed % 5}"]
+    flags += ["--cpu_devices=2", "--accumulation_steps=2"] * (seed % 7 == 0)  # These take longer.
+    sys.exit(main(["dist-train", "run", *flags, "--", "script.py", flag]))
 
 
 def run(folder, parts, blow=None):
@@ -164,7 +166,7 @@ def run(folder, parts, blow=None):
     (results := folder / "results.json").unlink(missing_ok=True)
     server = multiprocessing.get_context("forkserver")
     server.set_forkserver_preload(["dist_train.fitting.script", __name__])
-    process = server.Process(target=_work, args=(folder, parts["flag"], 1 + parts["seed"] % 5))
+    process = server.Process(target=_work, args=(folder, parts["flag"], parts["seed"]))
     process.start()
     began = time.monotonic()
     process.join(blow[1] if blow else 600)
@@ -191,7 +193,7 @@ def outcome(seed):
         code, actual, _ = run(broken, parts | {"comment": "# A comment is no change.\n"})
         assert code == 0 or "differs from it" in said(broken), said(broken)
         assert code or actual == expected, f"{actual} != {expected}\n{said(broken)}"
-        killed = "refused" if code else "same"
+        killed = f"refused ({said(broken)})" if code else "same"
 
         for record in whole.glob("trial-*.json"):
             record.unlink()

@@ -111,7 +111,9 @@ def slow_evaluation(marker: str = ""):
     return dt.Task(**vars(small()) | {"eval_data": data, "hooks": hooks})
 
 
-@dt.defaults(batch_size=8, accumulation_steps="auto", shuffle=False, jit_compile=False)
+@dt.defaults(
+    batch_size=8, accumulation_steps="auto", shuffle=False, jit_compile=False, self_check=False
+)
 def greedy():
     """From the example 20 on, more than two at once ask for more memory than any machine has."""
     weight = tf.Variable(0.0)

@@ -1,10 +1,13 @@
 """The private parts of Keras's objects that say what a model computes, and what it is named."""
 
 import functools
+import io
 
 import keras
 from keras.src.backend.common import global_state
 from keras.src.utils import naming
+
+from dist_train.compat import internals
 
 # Private attributes that are settings.
 _SETTINGS = {"_fn", "_fn_kwargs", "_layers", "_learning_rate", "_trainable", "_object"}
@@ -21,6 +24,7 @@ def attributes(part: object, is_users: bool) -> dict[str, object]:
         name: value
         for name, value in vars(part).items()
         if name not in _HISTORY
+        if value is not None and not isinstance(value, io.IOBase)  # A file comes and goes.
         if name[0] != "_" or name in _SETTINGS or (is_users and not _is_bookkeeping(name))
     }
     if "monitor_op" in vars(part) and "min_delta" in found:  # Keras negates it on first use.
@@ -28,6 +32,12 @@ def attributes(part: object, is_users: bool) -> dict[str, object]:
     if isinstance(part, keras.Layer) and part.built:  # These have made its weights already.
         found = {n: v for n, v in found.items() if not isinstance(v, keras.Initializer)}
     return found
+
+
+def other_attributes(part: object) -> dict[str, object]:
+    """The attributes of any other object, without the name that a `tf.Module` has."""
+    found = internals.attributes(part) if hasattr(part, "__dict__") else {}
+    return {name: value for name, value in found.items() if name not in ("_name", "_name_scope")}
 
 
 def connections(model: keras.Layer) -> list[object]:

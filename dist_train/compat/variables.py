@@ -154,8 +154,7 @@ def outside_any_strategy() -> Iterator[None]:
     """Leaves the scope of a script's own strategy, in which it may have called `fit`."""
     graph = ops.get_default_graph()
     before = graph._distribution_strategy_stack, graph._variable_creator_stack
-    if graph._distribution_strategy_stack:
-        graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
+    graph._distribution_strategy_stack, graph._variable_creator_stack = [], []
     try:
         yield
     finally:

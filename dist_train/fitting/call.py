@@ -102,7 +102,7 @@ class _Call:
                     workdir=Workdir(config.workdir).call(placement.number).path,
                     allow_changes=config.allow_changes or placement.takes_changes,
                 )
-                progress = self._train(config, placement.number - 1, described)
+                progress = self._train(config, placement.index, described)
                 placement.was_stopped = progress.stopped_under is not None
             if self._data:
                 identities.note_reading(self._data)
@@ -114,13 +114,13 @@ class _Call:
         if config.init_from:
             with contextlib.suppress(UsageError):  # A run that has begun no longer needs it.
                 settings["init_from"] = checkpoint.find(config.init_from).manifest["sha256"][:12]
-        with variables.outside_any_strategy():
+        with variables.outside_any_strategy(), tf.device(self._group.host):
             identity = identities.of_call(self._model, self._given, self._data, settings)
         limits = {"epochs": self._given.epochs, "steps": config.steps}
         return Call(identity, blame.place_of_caller(), limits)
 
     def _train(self, config: Config, index: int, described: Mapping[str, object]) -> Progress:
-        """Trains, resumes or restores the run. `index` counts the calls before it."""
+        """Trains, resumes or restores the run. `index` is as in `Call`."""
         config = dataclasses.replace(config, seed=(config.seed + index * _SEED_STRIDE) % 2**32)
         if self._data and index:
             self._data.reseed(config.seed)

@@ -86,7 +86,7 @@ class Calls:
 
         def record(ending: Ending) -> None:
             if group.is_chief:
-                dataclasses.replace(call, ending=ending).store(own)
+                dataclasses.replace(call, index=placement.index, ending=ending).store(own)
 
         if not placement.is_finished:
             record(Ending.INTERRUPTED)

@@ -12,6 +12,7 @@ from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.task import params as parameters
 
 _RECORD = "call.json"
+_OF_CALLBACKS = {CALLBACKS, "callbacks"}  # Their digest, and their names among the settings.
 _UNSEEN = "These calls of fit were stored by other versions, so edits to their code cannot be seen."
 
 
@@ -30,12 +31,14 @@ class Call:
         line: Tells where in the program it is made, in a way that comments do not change.
         occurrence: How many calls the process had made from that line, with this one.
         limits: Its `epochs`, and the config's `steps`. Larger ones extend it.
+        index: Sets its shuffles and draws apart from those of the other calls.
     """
 
     identity: RunIdentity
     line: str
     limits: dict[str, int | None]
     occurrence: int = 0
+    index: int = 0
     ending: Ending = Ending.INTERRUPTED
 
     @classmethod
@@ -61,6 +64,7 @@ class Placement:
 
     Attributes:
         number: Of its folder.
+        index: As in `Call`.
         takes_changes: Whether the folder's run is to go on though it was started differently.
         is_finished: Whether that run only has to be restored.
         was_stopped: Set by the caller, if a callback has ended the call.
@@ -69,6 +73,7 @@ class Placement:
     number: int = 0
     takes_changes: bool = False
     is_finished: bool = False
+    index: int = 0
     note: str = ""
     refusal: str = ""
     was_stopped: bool = False
@@ -89,34 +94,41 @@ def place(
     loaded = {n: Call.load(own) for n, own in folders.items() if n not in taken}
     stored = {number: own for number, own in loaded.items() if own}
     changes = {number: call.identity.diff(own.identity) for number, own in stored.items()}
-    if found := _same(call, stored, changes):
+    found = _same(call, stored, changes)
+    if not found and (number := position + 1) in loaded.keys() - stored.keys():
+        found = _by_position(call, number, folders[number], number == len(folders), allows_changes)
+    of_line = {number: own for number, own in stored.items() if own.line == call.line}
+    likely = [number for number, own in of_line.items() if own.occurrence == call.occurrence]
+    # Such a call is repeated as it was, as when a path holds the date, and abandons no later one.
+    repeated = [n for n in likely if stored[n].has_ended and changes[n].keys() <= _OF_CALLBACKS]
+    for number, own in of_line.items():
+        if not (found or repeated or own.has_ended) and checkpoint.names(folders[number]):
+            found = _changed(call, own, number, folders[number], allows_changes)
+    if found:
+        found.index = stored[found.number].index if found.number in stored else found.number - 1
         return found
-    if position + 1 in loaded.keys() - stored.keys():
-        is_last = position + 1 == len(folders)
-        if found := _by_position(
-            call, position + 1, folders[position + 1], is_last, allows_changes
-        ):
-            return found
 
-    lines = {n: [*changes[n].values(), *_other_limits(call, own)] for n, own in stored.items()}
-    of_line = [number for number, own in stored.items() if own.line == call.line]
-    for number in of_line:
-        own, path, listed = stored[number], folders[number].path, "\n  ".join(lines[number])
-        if own.has_ended or not checkpoint.names(folders[number]):
-            continue
-        is_mended = changes[number].keys() <= {CALLBACKS, "callbacks"} and _extends(call, own)
-        if is_mended or (allows_changes and own.occurrence == call.occurrence):
-            return Placement(number, True, note=f"The call in {path} goes on, though:\n  {listed}")
-        if own.ending is Ending.INTERRUPTED and not allows_changes:
-            return Placement(refusal=_refusal(path, listed))
-    likely = next((n for n in of_line if stored[n].occurrence == call.occurrence), None)
-    note = ""
-    if likely:
-        why = "\n  ".join(lines[likely]) or "it cannot be told whether their code and data agree"
-        note = (
-            f"This call of fit trains anew. It is not the one in {folders[likely].path}:\n  {why}"
-        )
-    return Placement(len(folders) + 1, note=note)
+    found = Placement(
+        len(folders) + 1, index=stored[repeated[0]].index if repeated else len(folders)
+    )
+    for number in likely[-1:]:
+        why = _listed(call, stored[number]) or "it cannot be told whether their data is the same"
+        found.note = f"This call of fit trains anew. It is not {folders[number].path}:\n  {why}"
+    return found
+
+
+def _changed(
+    call: Call, stored: Call, number: int, folder: Workdir, allows_changes: bool
+) -> Placement | None:
+    """Settles a call that differs from an unfinished one of the same line."""
+    is_mended = call.identity.diff(stored.identity).keys() <= _OF_CALLBACKS
+    is_allowed = allows_changes and stored.occurrence == call.occurrence
+    if is_allowed or (is_mended and _extends(call, stored)):
+        note = f"The call in {folder.path} goes on, though:\n  {_listed(call, stored)}"
+        return Placement(number, takes_changes=True, note=note)
+    if stored.ending is Ending.INTERRUPTED and not allows_changes:
+        return Placement(refusal=_refusal(folder.path, _listed(call, stored)))
+    return None
 
 
 def _is_unused(folder: Workdir) -> bool:
@@ -176,8 +188,9 @@ def _extends(call: Call, stored: Call) -> bool:
     return all(most(call, name) >= most(stored, name) for name in call.limits)
 
 
-def _other_limits(call: Call, stored: Call) -> list[str]:
-    return parameters.differences(stored.limits, call.limits)
+def _listed(call: Call, stored: Call) -> str:
+    changes = call.identity.diff(stored.identity).values()
+    return "\n  ".join([*changes, *parameters.differences(stored.limits, call.limits)])
 
 
 def _refusal(path: str, listed: str) -> str:

@@ -120,6 +120,8 @@ class CallbackGroup:
         self.note_end()
 
     def note_end(self) -> None:
+        for logger in self.of_kind(_stock.CSVLogger):
+            logger.append_header |= not logger.append  # A resume has had it leave the header out.
         for state in self._states.values():
             state.note_end()
         self._tensors = {}

@@ -41,7 +41,8 @@ class Digests:
         flags: The absl flags that the digested code reads, by name.
 
     Args:
-        reads_variables: Whether a variable counts by its value too.
+        reads_variables: Whether variables count by their values, and so does whatever the code
+            itself changes as it runs.
     """
 
     def __init__(self, reads_variables: bool) -> None:
@@ -112,6 +113,9 @@ class Digests:
         names = own_code.names(code.__code__)
         referred = {name: code.__globals__[name] for name in names if name in code.__globals__}
         referred |= {name: cell.cell_contents for name, cell in own_code.cells(code).items()}
+        if not self._reads_variables:  # A cache or a counter is not part of a definition.
+            changed = own_code.changed_by(code.__code__)
+            referred = {name: value for name, value in referred.items() if name not in changed}
         values = {n: self._as_used(v, names) for n, v in without_secrets(referred).items()}
         return [code.__code__, code.__defaults__, code.__kwdefaults__, values]
 
@@ -148,9 +152,7 @@ class Digests:
             return parts
         is_record = isinstance(value, argparse.Namespace | types.SimpleNamespace | tf.Module)
         if is_record or own_code.is_users(kind):
-            own = internals.attributes(value) if hasattr(value, "__dict__") else {}
-            own = without_secrets(own)
-            return [kind, {n: v for n, v in own.items() if n not in ("_name", "_name_scope")}]
+            return [kind, without_secrets(keras_structure.other_attributes(value))]
         return [kind, getattr(kind, "to_dict", lambda _: None)(value)]
 
 
@@ -219,7 +221,7 @@ def _sorted_items(mapping: Mapping[object, object]) -> list[object]:
 
 def _is_member(name: str) -> bool:
     is_special = name in ("__init__", "__call__", "__getitem__", "__iter__", "__len__")
-    return is_special or not name.startswith(("__", "_abc_"))
+    return is_special or not name.startswith("__")
 
 
 def _library_name(code: type | types.FunctionType) -> str:

@@ -53,7 +53,9 @@ def of_task(task: Task, pipeline: InputPipeline) -> RunIdentity:
     if source.shards == 1:
         code["the code that makes train_data"] = digests.of(source.functions)
         data["train_data"] = digests.of(source.arrays)
-        if first := _if_repeatable(source, pipeline.first):
+        with tf.device(pipeline.host):
+            first = _if_repeatable(source, pipeline.first)
+        if first:
             data[f"the first {len(pipeline.first)} elements of train_data"] = first
     functions = tf.nest.flatten([task.loss, [each.loss for each in task.objectives]])
     shown = {

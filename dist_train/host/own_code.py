@@ -1,6 +1,7 @@
 """Tells the user's code from that of libraries, and finds what it refers to."""
 
 import contextlib
+import dis
 import os
 import sys
 import sysconfig
@@ -27,6 +28,21 @@ def names(code: types.CodeType) -> list[str]:
     """The globals and attributes that a function names, in its inner functions too."""
     inner = (names(each) for each in code.co_consts if isinstance(each, types.CodeType))
     return list(dict.fromkeys([*code.co_names, *(name for own in inner for name in own)]))
+
+
+def changed_by(code: types.CodeType) -> set[str]:
+    """The globals and closures that a function assigns, appends to, or stores items in."""
+    found, steps = set(), list(dis.get_instructions(code))
+    for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        is_changed = (
+            second.argval in ("add", "append", "setdefault") or third.opname == "STORE_SUBSCR"
+        )
+        if step.opname in ("STORE_GLOBAL", "STORE_DEREF") or (
+            step.opname in ("LOAD_GLOBAL", "LOAD_DEREF") and is_changed
+        ):
+            found.add(step.argval)
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return found.union(*map(changed_by, inner))
 
 
 def cells(function: types.FunctionType) -> dict[str, types.CellType]:

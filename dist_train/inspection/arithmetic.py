@@ -110,7 +110,9 @@ class Arithmetic:
         if op.type == "Mean":
             scale = scales.product(scale, scales.power(_count_of(layout), -1))
         is_one_number = op.type in ("Sum", "Mean") and output.shape.num_elements() == 1
-        symbol = self.name(op.inputs[0]) if is_one_number else SOME_SUM
+        symbol: Hashable = self.name(op.inputs[0]) if is_one_number else SOME_SUM
+        if is_one_number and _is_filled(op.inputs[0]):
+            symbol = COUNT
         return Flow(Kind.SHARED, scales.product(scale, scales.power(symbol)), cause=op)
 
     def _scale(self, algebra: Algebra, given: list[Flow]) -> Scale:
@@ -183,6 +185,8 @@ class Arithmetic:
         if op.type in ("Equal", "NotEqual", "Greater", "Less") and found == {scales.power(COUNT)}:
             require(any(flow.is_zero for flow in given))  # No piece of a batch is empty.
             return CONSTANT
+        if op.type == "Minimum" and found == {scales.power(COUNT)} and "/pfor/" in op.name:
+            return CONSTANT  # `tf.vectorized_map` only chooses between equal ways to transpose.
         if found or has_rows:
             return None
         copies = op.type in COPIES or op.type in ("BroadcastTo", "Tile", "Fill")
@@ -300,6 +304,13 @@ def _rounds(op: tf.Operation) -> bool:
         return False
     before, after = op.inputs[0].dtype, op.outputs[0].dtype
     return bool(after.is_bool and not before.is_bool) or (before.is_floating and after.is_integer)
+
+
+def _is_filled(tensor: tf.Tensor) -> bool:
+    """Whether every example has the same computed value."""
+    while tensor.op.type in COPIES:
+        tensor = tensor.op.inputs[0]
+    return bool(tensor.op.type == "Fill" and tensor.op.inputs[1].op.type != "Const")
 
 
 def _counts(tensor: tf.Tensor) -> bool:

@@ -235,6 +235,8 @@ def _verdict(
     with tracker.eagerly(request.device), _eager_functions():
         try:
             return SelfCheck(analysis, tracker, tolerance).verdict(leaves)
+        except tf.errors.InvalidArgumentError:  # Training will name the example that is at fault.
+            return verdict
         except Exception:  # A loss that fails on a few examples may still take the whole batch.
             rules = [AS_ASSUMED if role is Role.PENALTY else NO_RULE for role in analysis.roles]
             return dataclasses.replace(verdict, terms=rules)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import stat
 
 import psutil
@@ -162,7 +161,7 @@ def test_a_hook_that_holds_the_gil_is_left_alone(tmp_path):
     worker = process.Worker.here(spec, tmp_path / "log")
     wait_for(lambda: worker.poll() is not None)
     assert "sign of life" not in (tmp_path / "log").read_text()
-    assert worker.poll() in (-signal.SIGALRM, 128 + signal.SIGALRM)  # It ran to its own alarm.
+    assert "killed: SIGALRM" in (tmp_path / "log").read_text()  # It ran to its own alarm.
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ def outcome(runner):
 
 
 def main():
-    settings = config(1, "auto", batch_size=16, log_every=1)
+    settings = config(1, "auto", batch_size=16, log_every=1, self_check=False)
     outcome(dt.Runner(task, settings, {"heavy_from": 99}))  # Starts every thread.
     limit = psutil.Process().memory_info().vms + ALLOWANCE
     resource.setrlimit(resource.RLIMIT_AS, (limit, limit))

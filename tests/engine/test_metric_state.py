@@ -114,8 +114,9 @@ def test_a_state_that_cannot_be_kept_or_merged_is_refused():
 
     with pytest.raises(dt.UsageError, match="keeps its state in Python"):
         dt.Runner(task_of(lambda: [InPython()]), config(2, batch_size=8))
-    with pytest.raises(dt.UsageError, match=r"'median' keeps a state that cannot be merged"):
-        dt.Runner(task_of(lambda: [Median()], whole_batch=False), config(2, batch_size=8))
+    with pytest.raises(dt.UsageError, match=r"'median' is not shown to be a mean or a sum"):
+        task = task_of(lambda: [Median()], whole_batch=False)
+        dt.Runner(task, config(2, batch_size=8, fallback=False))
 
 
 def test_dicts_from_two_outputs_are_told_apart():
@@ -138,11 +139,11 @@ def test_the_last_telling_word_of_a_name_says_which_way_is_better():
     assert hooks.direction("previous") is hooks.direction("decoder2") is None
 
 
-def test_a_monitor_that_cannot_rank_evaluations_is_told_before_training(capsys):
-    dt.Runner(task_of(lambda: [Largest()]), config(1, batch_size=8, monitor="largest"))
-    assert "monitor_mode" in capsys.readouterr().err
+def test_a_monitor_that_cannot_rank_evaluations_is_refused_before_training():
+    with pytest.raises(dt.UsageError, match="monitor_mode"):
+        dt.Runner(task_of(lambda: [Largest()]), config(1, batch_size=8, monitor="largest"))
     task = task_of(lambda: [keras.metrics.CosineSimilarity("alike")])
-    with pytest.raises(dt.UsageError, match="a low CosineSimilarity is not good"):
+    with pytest.raises(dt.UsageError, match="'alike' does not tell which way is better"):
         dt.Runner(task, config(1, batch_size=8, monitor="alike"))
     task = task_of(lambda: [keras.metrics.F1Score(name="f1")], y=np.float32(Y > 0))
     with pytest.raises(dt.UsageError, match="'f1' has 2 values"):

@@ -137,12 +137,10 @@ def test_without_fallback_the_last_two_levels_are_refused(name):
 
 
 @pytest.mark.parametrize("level", ["uncut", "keras"])
-def test_the_last_two_levels_resume_and_are_restored(level, tmp_path):
-    told = []
-
+def test_the_last_two_levels_resume_and_are_restored(level, tmp_path, capsys):
     def program(stops=False):
         def note(epoch, logs):
-            told.append(epoch)
+            print(epoch)
             if stops and epoch == 2:
                 signal.raise_signal(signal.SIGTERM)
 
@@ -157,9 +155,10 @@ def test_the_last_two_levels_resume_and_are_restored(level, tmp_path):
     with pytest.raises(dt.Interrupted):
         under_ours(lambda: program(stops=True), workdir=tmp_path)
     for epochs in ([2, 3] if level == "keras" else [3], []):
-        told.clear()
+        capsys.readouterr()
         assert_alike(under_ours(program, workdir=tmp_path), expected)
-        assert told == epochs and level_in(tmp_path) == level
+        assert list(map(int, capsys.readouterr().out.split())) == epochs
+        assert level_in(tmp_path) == level
 
 
 def test_keras_loses_no_batch_and_no_event_to_our_attempt(capsys):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import drawn_reruns
 import keras
@@ -38,7 +39,7 @@ def interrupted(program, workdir):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [1, 14])
+@pytest.mark.parametrize("seed", [1, 13])
 def test_a_drawn_script_that_is_killed_or_edited(seed):
     assert drawn_reruns.outcome(seed) == "same after a kill, new after an edit"
 
@@ -73,6 +74,18 @@ def test_an_interrupted_call_that_differs_is_refused_unless_its_callback_was_men
         )
         assert mended == expected[:epochs]
     assert calls_in(tmp_path) == ["fit-001"]
+
+
+def test_a_path_that_holds_the_time_does_not_keep_a_later_call_from_resuming(tmp_path):
+    def program():
+        model, log = small(), stock.CSVLogger(tmp_path / f"{time.time_ns()}.csv")
+        fitted(model, batch_size=4, shuffle=True, callbacks=[log])
+        return fitted(model, epochs=3, callbacks=[stop_at(1)])[0]
+
+    expected = under_ours(program, 1, 1)
+    interrupted(program, tmp_path / "run")
+    assert under_ours(program, 1, 1, workdir=tmp_path / "run") == expected
+    assert len(calls_in(tmp_path / "run")) == 3
 
 
 class Holding(stock.Callback):

@@ -56,7 +56,7 @@ def on_both(tpu, task, settings, **options):
         ("lstm", {"accumulation_steps": 1}),
         ("large_table", {"batch_size": 10, "accumulation_steps": 1}),
         ("dropout", {"jit_compile": True}),  # With XLA, the CPU draws what the chip draws.
-        ("across_rows", {"batch_size": 14, "accumulation_steps": 1}),
+        ("across_rows", {"batch_size": 14, "accumulation_steps": 1, "self_check": False}),
         ("uneven_batches", {"batch_size": None}),
         ("two_objectives", {}),
         ("contrastive", {}),

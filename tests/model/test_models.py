@@ -154,14 +154,21 @@ def test_one_function_sees_all_outputs():
 @pytest.mark.parametrize(
     "loss",
     [
-        keras.losses.MeanSquaredError(reduction="sum"),
         keras.losses.MeanSquaredError(reduction=None),
         lambda y, out: tf.reduce_mean((y - out) ** 2),
     ],
 )
-def test_a_loss_is_a_mean_whatever_its_reduction(loss):
+def test_a_loss_without_a_reduction_is_a_mean(loss):
     task = task_of(lambda: layers.Dense(2), loss)
     check_against_reference(task, config(3, 2, batch_size=7), cut(DATA, 7), squared_error)
+
+
+def test_a_loss_that_asks_for_a_sum_gets_one():
+    loss = keras.losses.MeanSquaredError(reduction="sum")
+    task = task_of(lambda: layers.Dense(2), loss)
+    check_against_reference(
+        task, config(3, 2, batch_size=7), cut(DATA, 7), lambda m, b: loss(b[1], m(b[0]))
+    )
 
 
 def test_an_activity_regulariser_beside_sample_weights():

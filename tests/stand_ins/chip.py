@@ -46,7 +46,7 @@ def install(strategy):
         variable = create(*arguments, **options)
         # An eager write finds each copy by its device, and here all are on one CPU.
         variable._packed_variable._devices = list(extended.worker_devices)
-        variables[id(variable._packed_variable.packed_handle)] = variable
+        variables[id(variable._packed_variable.packed_handle)] = variable._packed_variable
         return variable
 
     def run(*arguments):
@@ -60,7 +60,7 @@ def install(strategy):
         def copies(argument):
             given = [outer.get(id(tensor), tensor) for tensor in argument.op.inputs]
             if argument.dtype == tf.resource:
-                return variables[id(given[0])].values
+                return variables[id(given[0])]._distributed_variables
             return [tf.get_static_value(t) if t.graph is traced.graph else t for t in given]
 
         if not program.arguments[1:] and not program.outputs:

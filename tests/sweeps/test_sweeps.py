@@ -59,7 +59,7 @@ def test_a_grid_ranks_trials_records_failures_and_resumes(tmp_path):
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
     CALLS.clear()
     assert len(dt.sweep(bowl, settings(tmp_path), {"lr": [1.0, 3.0], "epochs": [2]})) == 9
-    assert CALLS == [3.0]
+    assert CALLS == [1.0, 3.0]  # The first only shows that the data is the same.
     with pytest.raises(dt.UsageError, match="batch_size: 2 before, 1 now"):
         dt.sweep(bowl, settings(tmp_path, batch_size=1), {"lr": [1.0], "epochs": [2]})
 

@@ -138,9 +138,14 @@ def test_an_edited_task_is_shown_and_a_removed_parameter_strands_nothing(tmp_pat
     def task(lr=0.5, unused=0):
         return scalar_task([1] * 10)()
 
-    dt.Runner(task, settings(tmp_path))
-    shown = capsys.readouterr().err
-    assert "default of lr: 1.0 before, 0.5 now" in shown and "8 before, 10 now" in shown
+    with pytest.raises(dt.UsageError, match="8 before, 10 now"):
+        dt.Runner(task, settings(tmp_path))
+
+    def task(lr=0.5, unused=0):
+        return rated(lr)
+
+    dt.Runner(task, settings(tmp_path, quiet=False))
+    assert "default of lr: 1.0 before, 0.5 now" in capsys.readouterr().err
 
     def task(lr=1.0):
         return rated(lr)

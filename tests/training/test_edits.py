@@ -58,7 +58,7 @@ def test_an_edited_task_is_refused_with_what_differs(task, tmp_path):
         "the optimizer": {"decay": 0.5},
         "the code that makes train_data": {"scale": 2},
     }.items():
-        with pytest.raises(dt.UsageError, match=f"checkpoint:\n  {named}: changed\n"):
+        with pytest.raises(dt.UsageError, match=f"\n  {named}: changed\n"):
             dt.Runner(task(**edit), config(1, **settings))
     flags.FLAGS.factor_of_the_loss = 0.5
     with pytest.raises(dt.UsageError, match=r"--factor_of_the_loss: 1\.0 before, 0\.5 now"):

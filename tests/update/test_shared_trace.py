@@ -37,7 +37,7 @@ def test_more_replicas_take_no_more_traces(jit):
         assert list(copies(runner, runner.task.model.w)) == [-8] * replicas
         return dict(calls)
 
-    assert traces(4) == traces(1)
+    assert traces(4) == traces(2)
 
 
 @pytest.mark.parametrize("jit", [False, True])

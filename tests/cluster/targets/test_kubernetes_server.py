@@ -30,7 +30,9 @@ def test_launches_touch_only_their_own_objects_and_leave_none(project, cli, kube
         return f"--workdir=/mnt/shared/{run}"
 
     def objects(*flags):
-        found = json.loads(kubectl("get", "job,service,configmap,networkpolicy", "--output=json", *flags))
+        found = json.loads(
+            kubectl("get", "job,service,configmap,networkpolicy", "--output=json", *flags)
+        )
         names = ((item["kind"], item["metadata"]) for item in found["items"])
         return {(kind, m["name"]): m["uid"] for kind, m in names if m["name"] != "kubernetes"}
 

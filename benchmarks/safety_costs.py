@@ -1,0 +1,50 @@
+"""What it costs to know a call of `fit` by its content, and to keep the worker port closed.
+
+python benchmarks/safety_costs.py
+"""
+
+import os
+import time
+import tracemalloc
+
+import runtime_settings  # noqa: F401  # isort: skip  (It sets the environment.)
+import arena
+import keras
+import numpy as np
+
+from dist_train.frontend import identities
+from dist_train.frontend.fit_arguments import FitArguments
+from dist_train.frontend.fit_data import FitData
+
+UPDATES = 16
+
+
+def identity():
+    x = np.random.default_rng(0).random((10**6, 250), "float32")
+    model = keras.Sequential([keras.Input((250,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    given = FitArguments(x, x[:, 0])
+    tracemalloc.start()
+    began = time.perf_counter()
+    identities.of_call(model, given, FitData(given, 0, 1, 1), {})
+    seconds, added = time.perf_counter() - began, tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return f"{seconds:.2f} s for 1 GB of arrays, with {added / 2**20:.0f} MiB more at the peak"
+
+
+def closed_port():
+    field = []
+    for peers in ("", "any"):
+        os.environ["DIST_TRAIN_PEERS"] = peers
+        field.append(arena.Contestant("our_workers", "mlp", workload={"updates": UPDATES}))
+        field[-1].train(UPDATES)
+    arena.take_turns(field, UPDATES, rounds=15)
+    for contestant in field:
+        contestant.close()
+    ratios = np.quantile(np.divide(field[0].rounds, field[1].rounds), [0.5, 0.25, 0.75])
+    return "{:.2f} ({:.2f}–{:.2f}) of the time with the port open".format(*ratios)
+
+
+if __name__ == "__main__":
+    for case in (identity, closed_port):
+        print(f"{case.__name__}: {case()}", flush=True)
