@@ -16,6 +16,7 @@ _SETTINGS |= {"_exclude_from_weight_decay_pattern"}
 _HISTORY = {"name", "built", "compiled", "history", "params", "output_names", "input_spec"}
 _HISTORY |= {"train_function", "test_function", "predict_function", "seed_generator"}
 _HISTORY |= {"stop_training", "stop_evaluating", "stop_predicting", "monitor_op", "best_weights"}
+_HISTORY |= {"build", "quantize"}  # Each layer wraps its own methods of these names.
 
 
 def attributes(part: object, is_users: bool) -> dict[str, object]:

@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import itertools
 import multiprocessing
 import random
@@ -88,7 +89,9 @@ class PythonBatches(DatasetSource):
             self._reader.finish(used, is_rerun_alike)
 
     def given_back(self) -> object:
-        """The user's data, with the batches that have been taken from a generator put back."""
+        """The user's data as if we had not begun on it, for Keras's own loop."""
+        if isinstance(self._reader, _Indexed):
+            self._reader.ignore_repeats()
         return self._reader.from_the_start() if isinstance(self._reader, _Once) else self._batches
 
     def _dataset(self, order: Order, start: Any) -> tf.data.Dataset:
@@ -124,6 +127,12 @@ class _Indexed:
                 self._draws = _Draws(self._seed, number)
             self._told += 1
             self.tell("on_epoch_begin" if is_start else "on_epoch_end")
+
+    def ignore_repeats(self) -> None:
+        """Has the dataset pass over the next call of each method that it has heard already."""
+        own = vars(self._dataset)
+        for event in ("on_epoch_end", "on_epoch_begin")[: self._told]:
+            own[event] = functools.partial(own.pop, event)
 
     def tell(self, event: str) -> None:
         with self._draws.in_use():

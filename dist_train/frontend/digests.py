@@ -226,7 +226,8 @@ def _is_member(name: str) -> bool:
 
 def _library_name(code: type | types.FunctionType) -> str:
     """Our own names may change from one release to the next, under a run that goes on."""
-    return "ours" if (code.__module__ or "").startswith("dist_train.") else code.__qualname__
+    name = code.__qualname__ if isinstance(code, type) else code.__code__.co_qualname
+    return "ours" if (code.__module__ or "").startswith("dist_train.") else name
 
 
 def _has_vocabulary(layer: keras.Layer) -> bool:

@@ -44,7 +44,8 @@ class Walk:
 
     def follow(self, operations: Sequence[tf.Operation]) -> None:
         for op in (op for op in operations if op.type != "Placeholder"):
-            given = [self._flows[tensor.ref()] for tensor in op.inputs]
+            # A gradient gives a loop more inputs, which come after it and serve only the gradient.
+            given = [self._flows.get(tensor.ref(), Flow(Kind.MIXED)) for tensor in op.inputs]
             cause = next((f.cause for f in given if f.cause and f.kind is Kind.MIXED), None)
             cause = cause or next((flow.cause for flow in given if flow.cause), None)
             is_held = any(flow.is_held for flow in given)

@@ -10,6 +10,7 @@ import pytest
 import scipy.sparse
 import tensorflow as tf
 from against_keras import X, Y, assert_alike, check, fitted, plainly, small, under_ours
+from drawn_programs import Batches, Stepping
 
 import dist_train as dt
 
@@ -174,6 +175,26 @@ def test_keras_loses_no_batch_and_no_event_to_our_attempt(capsys):
         return fitted(model, data, steps_per_epoch=3, callbacks=[noting]), events
 
     check(program, capsys, "keras")
+
+
+def test_a_py_dataset_hears_of_each_epoch_once_though_we_began_on_it(capsys):
+    def program():
+        model, data = small(), Batches([(X[n : n + 2], Y[n : n + 2]) for n in range(5)])
+        model.trainable = False
+        model.compile("sgd", "mse")
+        return fitted(model, data, steps_per_epoch=1), data.batches[0]
+
+    check(program, capsys, "keras")
+
+
+def test_a_recurrent_layer_in_a_step_of_its_own_is_cut(capsys):
+    def program():
+        x = keras.Input((3,))
+        model = Stepping(x, layers.SimpleRNN(2)(layers.Reshape((3, 1))(x)))
+        model.compile("sgd", "mse")
+        return fitted(model)
+
+    check(program, capsys)
 
 
 @pytest.mark.parametrize("k", [1, 2])

@@ -5,7 +5,7 @@ import string
 import keras
 import pytest
 from absl import flags
-from helpers import config, regression_data, trained
+from helpers import config, regression, regression_data, trained
 
 import dist_train as dt
 
@@ -67,6 +67,17 @@ def test_an_edited_task_is_refused_with_what_differs(task, tmp_path):
     (tmp_path / "rows.txt").write_text("0.5\n" * 99 + "0.6\n")
     with pytest.raises(dt.UsageError, match="checkpoint:\n  train_data: changed\nUndo"):
         dt.Runner(task(), config(1, **settings))
+
+
+def test_a_task_is_the_same_however_many_models_the_process_has_made(tmp_path):
+    def task():
+        inner = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
+        model = keras.Model(x := keras.Input((3,)), inner(x))
+        return dt.Task(**vars(regression()) | {"model": model})
+
+    settings = config(1, batch_size=23, workdir=tmp_path)
+    trained(task, settings)
+    assert dt.Runner(task, settings).step == 1
 
 
 def test_a_sweep_does_not_rank_trials_of_other_code_or_data(task, tmp_path):
