@@ -145,6 +145,11 @@ class Config:
     precision: str = setting(
         "float32", "The Keras dtype policy", words=("float32", "mixed_bfloat16", "mixed_float16")
     )
+    batch_norm: str = setting(
+        "synchronized",
+        "Whether batch norm sees a micro-batch on all replicas, or on its own, which is faster",
+        words=("synchronized", "local"),
+    )
     jit_compile: bool | str = setting("auto", "Compile with XLA", bool, words=("auto",))
     steps_per_loop: int | str = setting(
         "auto", "The most updates per call of the compiled loop", int, words=("auto",)

@@ -13,6 +13,7 @@ from dist_train.check import reference
 from dist_train.check.findings import Findings
 from dist_train.compat import draws, keras_passes
 from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.engine import caveats
 from dist_train.engine.engine import Engine
 from dist_train.engine.program import Plan, Program
 from dist_train.frontend.tasks import TaskFrontend
@@ -176,12 +177,11 @@ def _expected_causes(engine: Engine) -> list[str]:
     """The layers that are known to depend on how a batch is cut."""
     program = engine.program
     drawn = {id(seed) for analysis in program.analyses for seed, _ in analysis.seeds}
-    normalising, random = [], []
+    normalising, random, cut = [], [], caveats.cut_norms(program, engine.pipeline)
     for path, layer in paths.layers(program.task.model).items():
         name = f"{path or 'the model'} ({type(layer).__name__})"
-        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable:
-            if not layer.synchronized or engine.pipeline.layout.micro_batches > 1:
-                normalising.append(name)
+        if (path or layer.name) in cut:
+            normalising.append(name)
         elif any(
             isinstance(v, keras.random.SeedGenerator) and id(v.state.value) in drawn
             for v in vars(layer).values()

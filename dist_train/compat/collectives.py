@@ -63,6 +63,13 @@ def is_hierarchical(strategy: Any) -> bool:
     return isinstance(operations, tf.distribute.HierarchicalCopyAllReduce)
 
 
+def uses_nccl(strategy: tf.distribute.Strategy) -> bool:
+    operations = getattr(strategy.extended, "_cross_device_ops", None)
+    chosen = getattr(operations, "_options", _RING).implementation
+    is_nccl = chosen == tf.distribute.experimental.CommunicationImplementation.NCCL
+    return is_nccl or isinstance(operations, tf.distribute.NcclAllReduce)
+
+
 def launchers(strategy: Any, over_ring: bool) -> list[Callable[[tf.Tensor], tf.Tensor]]:
     """For each local replica, a function that is one all-gather op. Empty if there are none.
 

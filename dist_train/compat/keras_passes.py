@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -13,6 +13,7 @@ from dist_train.compat.patching import wrapped
 
 # What Keras hangs on a tensor: its mask, and the logits behind a softmax or a sigmoid.
 ATTACHMENTS = ("_keras_mask", "_keras_logits")
+_KERAS_MOMENTS = keras.layers.BatchNormalization._moments
 
 
 @contextlib.contextmanager
@@ -32,6 +33,11 @@ def one_replica() -> Iterator[None]:
         yield
 
 
+def own_statistics() -> contextlib.AbstractContextManager[None]:
+    """Has batch norm keep to its own input, even with `synchronized=True`."""
+    return statistics_from(lambda _, own: own)
+
+
 def frozen_statistics() -> contextlib.AbstractContextManager[None]:
     """Has batch norm use its moving statistics, even in training."""
 
@@ -39,6 +45,38 @@ def frozen_statistics() -> contextlib.AbstractContextManager[None]:
         return original(layer, inputs, training=False, mask=mask)
 
     return wrapped(keras.layers.BatchNormalization, "call", call)
+
+
+class Moments(NamedTuple):
+    """What batch norm takes from its input: how many values, and their moments by channel."""
+
+    count: tf.Tensor
+    mean: tf.Tensor
+    variance: tf.Tensor
+
+
+def statistics_from(
+    find: Callable[[keras.Layer, Moments], Moments],
+) -> contextlib.AbstractContextManager[None]:
+    """Has batch norm use `find(layer, its input's moments)`. The innermost such block decides.
+
+    It replaces Keras's `synchronized=True`, which is wrong under a mask and for large means.
+    """
+
+    def moments(
+        _: object, layer: keras.Layer, inputs: tf.Tensor, mask: tf.Tensor | None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        channels = inputs.shape[layer.axis]
+        if mask is None:
+            own = tf.nn.moments(inputs, layer._reduction_axes)
+            count = tf.cast(tf.size(inputs, tf.int64), inputs.dtype) / channels
+        else:
+            own = _KERAS_MOMENTS(layer, inputs, mask)
+            real = tf.broadcast_to(tf.cast(mask, tf.bool), tf.shape(inputs)[:-1])
+            count = tf.reduce_sum(tf.cast(real, inputs.dtype))
+        return find(layer, Moments(count, *(tf.reshape(each, [channels]) for each in own)))[1:]
+
+    return wrapped(keras.layers.BatchNormalization, "_moments", moments)
 
 
 def on_reading_losses(

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import record
 from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.framework import auto_control_deps_utils
 
@@ -18,6 +19,11 @@ def always_persistent() -> contextlib.AbstractContextManager[None]:
         original(tape, True, *rest, **more)
 
     return wrapped(tf.GradientTape, "__init__", create)
+
+
+def paused() -> contextlib.AbstractContextManager[None]:
+    """Keeps the block's ops off every tape."""
+    return record.stop_recording()
 
 
 def recording(tape: tf.GradientTape) -> Any:

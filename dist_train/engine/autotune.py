@@ -137,6 +137,8 @@ def xla_obstacle(analyses: Sequence[GraphAnalysis]) -> str | None:
     for analysis in analyses:
         if analysis.syncs:
             return "the model synchronises between replicas"
+        if analysis.pooled:
+            return "batch norm synchronises between replicas, as it does unless batch_norm=local"
         if analysis.draws_statefully:
             return "XLA would ignore the seed of tf.random's ops"
         if objection := analysis.xla_objection():

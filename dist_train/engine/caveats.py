@@ -5,24 +5,27 @@ from dist_train.engine.program import Program
 from dist_train.model import layers
 
 
-def of_batch_norm(program: Program, pipeline: InputPipeline) -> list[str]:
-    layout, norms = pipeline.layout, layers.batch_norms(program.task.model)
+def cut_norms(program: Program, pipeline: InputPipeline) -> dict[str, int]:
+    """The examples that each batch norm layer sees at once, if that is not the whole batch."""
+    layout, pools = pipeline.layout, program.tracker.pools_statistics
     moved = {id(variable) for analysis in program.analyses for variable in analysis.state}
-    cut = {
-        path: pipeline.rows * (layout.replicas if layer.synchronized else 1)
-        for path, layer in norms.items()
+    micro_batch = -(-pipeline.examples_per_update // layout.micro_batches)
+    return {
+        path: micro_batch if pools(layer) else pipeline.rows
+        for path, layer in layers.batch_norms(program.task.model).items()
         if layer.built and id(layer.moving_mean.value) in moved
-        if layout.micro_batches > 1 or (layout.replicas > 1 and not layer.synchronized)
+        if layout.micro_batches > 1 or (layout.replicas > 1 and not pools(layer))
     }
-    if not cut:
-        return []
-    fix = (
-        "The result depends on micro_batch_size alone"
-        if layout.piece
-        else "Without synchronized=True, a micro_batch_size gives the same result on any devices"
-    )
-    return [
-        f"batch norm in {next(iter(cut))}{' and others' * (len(cut) > 1)} takes its statistics "
-        f"from {min(cut.values())} examples at a time, not from the whole batch of "
-        f"{pipeline.examples_per_update}. {fix}"
-    ]
+
+
+def of_batch_norm(program: Program, pipeline: InputPipeline) -> list[str]:
+    said, choice = [], program.plan.batch_norm
+    if choice != program.config.batch_norm and layers.batch_norms(program.task.model):
+        said.append(f"The run keeps batch_norm={choice}, which it began with.")
+    if cut := cut_norms(program, pipeline):
+        said.append(
+            f"Batch norm in {next(iter(cut))}{' and others' * (len(cut) > 1)} takes its statistics "
+            f"from {min(cut.values())} of an update's {pipeline.examples_per_update} examples at "
+            "a time."
+        )
+    return said

@@ -51,12 +51,18 @@ class MetricState:
 
     def read(self, variable: tf.Variable) -> np.ndarray:
         """A variable's value over all replicas."""
-        local = np.stack([part.numpy() for part in self._group.parts(variable)])
         if id(variable) not in self._fresh:
-            return np.asarray(local[0])
-        copies = self._group.gather(local).reshape(-1, *local.shape[1:])
-        merged = _MERGE[self._rule(variable)](copies, self._fresh[id(variable)])
-        return np.asarray(merged).astype(local.dtype)
+            return np.asarray(self._group.parts(variable)[0].numpy())
+        merged = _MERGE[self._rule(variable)](self._copies(variable), self._fresh[id(variable)])
+        return np.asarray(merged).astype(variable.dtype.as_numpy_dtype)
+
+    def unmerged(self, variable: tf.Variable) -> np.ndarray | None:
+        """A variable's copies as [replica, ...], if `write` would not give them back."""
+        if self._group.replicas == 1 or id(variable) not in self._fresh:
+            return None
+        copies = self._copies(variable).astype(variable.dtype.as_numpy_dtype)
+        is_spread = (copies[1:] != self._fresh[id(variable)]).any()
+        return copies if is_spread and _MERGE[self._rule(variable)] is _sum else None
 
     def write(self, variable: tf.Variable, value: np.ndarray) -> None:
         """Sets the copies of a variable so that `read` gives `value`."""
@@ -118,6 +124,10 @@ class MetricState:
         finally:
             for key, copy in copies.items():
                 copy.assign(before[key])
+
+    def _copies(self, variable: tf.Variable) -> np.ndarray:
+        local = np.stack([part.numpy() for part in self._group.parts(variable)])
+        return self._group.gather(local).reshape(-1, *local.shape[1:])
 
     def _rule(self, variable: tf.Variable) -> str:
         return self._tracker.merges.get(id(variable), "sum")

@@ -18,6 +18,7 @@ from dist_train.update.optimizer import Optimizer
 
 WEIGHTS = "model/"
 _CHOSEN = ".chosen"  # Beside a learning rate: the value that the task function gave it.
+_COPIES = ".copies"  # Beside a metric's sum: each replica's part, so that a resume rounds alike.
 _BORN = ".born"  # For a weight whose optimizer slots began in mid-run: the update before which.
 
 
@@ -131,6 +132,11 @@ class NamedVariables:
         values = {name: self.read(name) for name in self.variables if name not in without}
         return values | self._chosen | late
 
+    def unmerged(self) -> dict[str, np.ndarray]:
+        """What a checkpoint holds besides a `snapshot`, for a resume on as many replicas."""
+        copies = {name: self._metrics.unmerged(v) for name, v in self.variables.items()}
+        return {name + _COPIES: each for name, each in copies.items() if each is not None}
+
     def restore_births(self, values: Mapping[str, Any], replaced: Container[str]) -> None:
         """Dates each weight's slots: as in `values`, or from now if they have started fresh."""
         slots: dict[str, list[str]] = {}
@@ -159,7 +165,11 @@ class NamedVariables:
             if name not in values or self._was_changed(name, values):
                 continue
             old, shape = np.asarray(values[name]), self.shape(name)
-            if old.shape == shape:
+            if np.shape(copies := values.get(name + _COPIES, ())) == (self._group.replicas, *shape):
+                parts = self._group.parts(self.variables[name])
+                for replica, part in enumerate(parts, self._group.first_replica):
+                    part.assign(copies[replica])
+            elif old.shape == shape:
                 self.write(name, old)
             elif old.ndim == len(shape) and not name.startswith("metric/"):
                 merged = np.array(self.read(name))

@@ -29,6 +29,7 @@ class Plan:
         whole: By objective, whether its loss has taken the whole batch.
         skips_passes: Whether endless data is shuffled pass by pass, so that it can seek.
         has_lanes: Whether streamed files are shuffled in lanes, which hosts can read apart.
+        batch_norm: As in `Config`. `None` until a program has been built.
         seeds: What told apart the random layers of a model that was made before the run.
         updates_per_pass: Of the training data. It spares `total_steps` a second call of the task.
     """
@@ -36,6 +37,7 @@ class Plan:
     whole: dict[str, bool] = dataclasses.field(default_factory=dict)
     skips_passes: bool = True
     has_lanes: bool = True
+    batch_norm: str | None = None
     seeds: list[int] = dataclasses.field(default_factory=list)
     updates_per_pass: int | None = None
 

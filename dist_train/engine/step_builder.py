@@ -9,12 +9,14 @@ import tensorflow as tf
 
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
+from dist_train.distribute.replica_sum import ReplicaSum
 from dist_train.engine.loop import Loop, ObjectiveStep
 from dist_train.engine.program import Program
 from dist_train.inspection import tpu_limits
 from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.update.accumulate import Accumulator
 from dist_train.update.apply import Applier, report_only
+from dist_train.update.batch_norm import StatisticsPool
 from dist_train.update.clock import Clock
 from dist_train.update.context import UpdateContext
 from dist_train.update.indices import IndexGuard
@@ -37,6 +39,7 @@ class StepBuilder:
         self._optimizers = optimizers
         self.may_compile = self.may_rewrite = True
         self._clock = Clock(program.tracker)
+        self._replica_sum = ReplicaSum(program.group)
         self.guard = IndexGuard(program.tracker)
         self.rollback = StateRollback(program.analyses, program.tracker, program.group)
 
@@ -48,9 +51,15 @@ class StepBuilder:
         jit: bool,
         position: int = 0,
         selects: bool = False,
+        is_alone: bool = False,
     ) -> list[ObjectiveStep]:
-        """The steps for the update that `reader` holds next, at `position` in its epoch."""
+        """The steps for the update that `reader` holds next, at `position` in its epoch.
+
+        Args:
+            is_alone: Whether batch norm keeps to its replica, in a trial whose result is dropped.
+        """
         program, steps = self._program, []
+        pool = StatisticsPool(program.tracker, None if is_alone else self._replica_sum)
         for index, analysis in enumerate(analyses):
             if reader.next_rows is not None:
                 tpu_limits.check_row_counts(analysis, reader.next_rows)
@@ -62,6 +71,7 @@ class StepBuilder:
                 clock=self._clock,
                 rollback=self.rollback,
                 guard=self.guard,
+                pool=pool,
                 analysis=analysis,
                 optimizer=self._optimizers[index],
                 index=index,
@@ -93,7 +103,7 @@ class StepBuilder:
     def dry_accumulation(self, pipeline: InputPipeline, jit: bool) -> Callable[[], None]:
         """Returns a function that only accumulates the first update, and drops the sums."""
         group, reader = self._program.group, pipeline.reader()
-        steps = self.steps(pipeline, reader, self._program.analyses, jit)
+        steps = self.steps(pipeline, reader, self._program.analyses, jit, is_alone=True)
         batch = pipeline.take(reader.iterator).batch
 
         @tf.function(autograph=False)

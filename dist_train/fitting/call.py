@@ -15,13 +15,14 @@ from dist_train.errors import DivergedError, StorageError, UsageError
 from dist_train.fitting import keras_loop, record
 from dist_train.fitting.matching import Call
 from dist_train.fitting.scope import Scope, scope_of
-from dist_train.frontend import fallback, fit_call, identities
+from dist_train.frontend import callback_group, fallback, fit_call, identities
 from dist_train.frontend.fit_arguments import FitArguments
 from dist_train.frontend.fit_callbacks import FitCallbacks
 from dist_train.frontend.fit_data import FitData
 from dist_train.host import console
 from dist_train.inspection import blame
 from dist_train.inspection.levels import Level
+from dist_train.model import layers
 from dist_train.runner import Runner
 from dist_train.storage import checkpoint
 from dist_train.storage.progress import Progress
@@ -61,7 +62,7 @@ def in_place_of_keras(
         return keras_training.keras_fit(model, *arguments, **options)
     given = FitArguments(*arguments, **options).under(scope.config)  # type: ignore[arg-type]
     group = _group(model, scope)
-    with scope.fitting():
+    with scope.fitting(), callback_group.used_once(given.callbacks):
         _Call(model, given, scope, group).run()
     return model.history
 
@@ -111,6 +112,8 @@ class _Call:
     def _identified(self, described: Mapping[str, object]) -> Call:
         config = self._config
         settings = {**described, **{name: getattr(config, name) for name in _DECISIVE}}
+        if layers.batch_norms(self._model):
+            settings["batch_norm"] = config.batch_norm
         if config.init_from:
             with contextlib.suppress(UsageError):  # A run that has begun no longer needs it.
                 settings["init_from"] = checkpoint.find(config.init_from).manifest["sha256"][:12]

@@ -108,9 +108,9 @@ def place(
         found.index = stored[found.number].index if found.number in stored else found.number - 1
         return found
 
-    found = Placement(
-        len(folders) + 1, index=stored[repeated[0]].index if repeated else len(folders)
-    )
+    # A call that takes the place of one which never saved shuffles as that one would have.
+    alike = repeated + [number for number in likely if not checkpoint.names(folders[number])]
+    found = Placement(len(folders) + 1, index=stored[alike[0]].index if alike else len(folders))
     for number in likely[-1:]:
         why = _listed(call, stored[number]) or "it cannot be told whether their data is the same"
         found.note = f"This call of fit trains anew. It is not {folders[number].path}:\n  {why}"

@@ -58,7 +58,12 @@ class Builder:
         self._notes: list[str] = []
         self._gradient_names: list[str] = []
         weakref.finalize(self, internals.forget_custom_gradients, self._gradient_names)
+        plan.batch_norm = plan.batch_norm or config.batch_norm
         self.pipeline = self._arranged(self._open(task.train_data, "train_data", training=True))
+        is_cut_alike = plan.batch_norm == "synchronized" and self.pipeline.layout.piece
+        if self._group.replicas > 1 and not is_cut_alike:
+            pools_all = plan.batch_norm == "synchronized"
+            tracker.pools_statistics = lambda norm: pools_all or norm.synchronized
         self._accumulates = self.pipeline.layout.micro_batches > 1
         self._accumulates |= config.accumulation_steps == "auto"
         self._is_cut = self._accumulates or self._group.replicas > 1
@@ -157,7 +162,9 @@ class Builder:
             at_once = config.micro_batch_size * self._group.replicas
             # Batch norm then meets the same examples on any number of replicas.
             norms = layers.batch_norms(self._task.model).values()
-            piece = config.micro_batch_size if any(not n.synchronized for n in norms) else None
+            is_local = self._plan.batch_norm == "local"
+            has_pieces = any(not (is_local and norm.synchronized) for norm in norms)
+            piece = config.micro_batch_size if has_pieces else None
             return pipeline.arranged(-(-pipeline.examples_per_update // at_once), piece=piece)
         steps = config.accumulation_steps
         return pipeline.arranged(

@@ -120,8 +120,6 @@ class CallbackGroup:
         self.note_end()
 
     def note_end(self) -> None:
-        for logger in self.of_kind(_stock.CSVLogger):
-            logger.append_header |= not logger.append  # A resume has had it leave the header out.
         for state in self._states.values():
             state.note_end()
         self._tensors = {}
@@ -180,6 +178,16 @@ def listed(callbacks: object) -> list[Callback]:
         if not hasattr(callback, "set_model"):
             raise UsageError(f"callbacks takes Keras callbacks, and {callback!r} is not one.")
     return list(found)
+
+
+@contextlib.contextmanager
+def used_once(callbacks: object) -> Iterator[None]:
+    """Leaves the callbacks as an unbroken call would, however a resumed one ends."""
+    try:
+        yield
+    finally:
+        for logger in (each for each in listed(callbacks) if isinstance(each, _stock.CSVLogger)):
+            logger.append_header |= not logger.append  # A resume has had it leave the header out.
 
 
 def _key(callbacks: list[Callback], position: int) -> str:

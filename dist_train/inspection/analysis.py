@@ -1,17 +1,19 @@
 """Traces an objective once, without running it, to learn what the compiled loop must provide."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import keras
 import tensorflow as tf
 
-from dist_train.compat import draws, internals, xla
+from dist_train.compat import draws, internals, keras_passes, tapes, xla
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.model import layers, whole_loss
 from dist_train.model import terms as loss_terms
-from dist_train.model import whole_loss
 from dist_train.model.objective import BoundObjective
 from dist_train.model.outputs import OutputForm
 from dist_train.model.variable_tracker import VariableTracker
@@ -45,7 +47,10 @@ class GraphAnalysis:
         state: The written variables whose changes are reduced, such as moving statistics.
         metric_variables: The written variables that each replica keeps for itself.
         seeds: The random generators that the pass draws from.
-        syncs: Whether the pass talks to other replicas, as a synchronised batch norm does.
+        syncs: Whether the user's own code talks to other replicas.
+        pooled: The batch norm layers that take their statistics from all replicas.
+        nested: Those of them that run in a loop, a branch or a function.
+        own_means: The positions in `terms` of the scalars that come with a weight of their own.
         graph: The traced pass.
         operations: The kinds of op in the graph.
         xla_objection: Returns why XLA cannot compile the pass, or `None`.
@@ -72,6 +77,9 @@ class GraphAnalysis:
     metric_variables: list[tf.Variable]
     seeds: list[tuple[tf.Variable, int]]
     syncs: bool
+    pooled: list[keras.Layer]
+    nested: list[keras.Layer]
+    own_means: list[int]
     graph: tf.Graph
     operations: set[str]
     xla_objection: Callable[[], str | None]
@@ -147,6 +155,11 @@ def _trace(
     local = LocalReplicaContext(group.strategy, group.first_replica)
     specs = pipeline.specs()
     results: list[Any] = []
+    norms = {id(norm): norm for norm in layers.batch_norms(objective.parts).values()}
+
+    def note(norm: keras.Layer, own: keras_passes.Moments) -> keras_passes.Moments:
+        norms[id(norm)] = norm  # It may be no part of the model.
+        return own
 
     def run(*leaves: tf.Tensor) -> list[Any]:
         copies: list[tf.Tensor] = []
@@ -158,7 +171,12 @@ def _trace(
             whole = pipeline.format.assemble(copies)
             return whole_loss.score(objective.score, whole, flat, form, training, variables)
 
-        with local:
+        inlines = any(map(tracker.pools_statistics, norms.values()))
+        with (
+            local,
+            keras_passes.statistics_from(note),
+            tapes.inlining_functions() if inlines else contextlib.nullcontext(),
+        ):
             batch = pipeline.format.assemble(leaves)
             result = objective.run(
                 batch, training, variables, pull=pull if objective.whole else None
@@ -198,6 +216,10 @@ def _trace(
     is_captured = among(function.captured_inputs, group)
     captured = list(filter(is_captured, tracker.made))
     written = list(filter(among(internals.written_handles(function), group), captured))
+    moved = set(map(id, written))
+    pooled = [norm for norm in norms.values() if norm.built and id(norm.moving_mean.value) in moved]
+    pooled = list(filter(tracker.pools_statistics, pooled))
+    is_nested = among(_given_to_functions(function.graph), group)
     written = [variable for variable in written if id(variable) not in objective.put_back]
     stays = {id(v) for v in written if objective.writes_stay or tracker.writes_stay(v)}
     return GraphAnalysis(
@@ -222,10 +244,23 @@ def _trace(
         metric_variables=[v for v in written if id(v) in stays],
         seeds=[seed for seed in tracker.seeds if is_captured(seed[0])],
         syncs=local.asked_to_sync and group.replicas > 1,
+        pooled=pooled,
+        nested=[norm for norm in pooled if is_nested(norm.moving_mean.value)],
+        own_means=[n for n, term in enumerate(result.terms.values()) if term.is_own_mean],
         graph=function.graph,
         operations={node.op for node in nodes(function.graph)},
         xla_objection=xla_objection,
     )
+
+
+def _given_to_functions(graph: tf.Graph) -> list[tf.Tensor]:
+    """The captured tensors that a loop, a branch or a call takes."""
+    callers = ("While", "If", "Case", "PartitionedCall")
+    return [
+        outside
+        for inside, outside in tapes.captures(graph).items()
+        if any(user.type.endswith(callers) for user in inside.outputs[0].consumers())
+    ]
 
 
 def _is_used(tensor: tf.Tensor) -> bool:

@@ -80,6 +80,12 @@ class _Fault:
 
 def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request) -> Inspection:
     """Raises `Uncuttable` if neither cutting nor gathering is exact. Nothing is changed."""
+    for norm in analysis.nested:
+        raise Uncuttable(
+            f"the batch norm {norm.name} runs inside a graph's loop or branch, where it "
+            "cannot reach the other replicas",
+            "Call it directly, or set batch_norm=local for statistics from each replica",
+        )
     proof = Proof.blank(analysis)
     if request.is_checked and not analysis.pipeline.format.kept_whole:
         proof = _evidence(analysis, tracker, request)
@@ -88,7 +94,8 @@ def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request)
         assumed = (
             terms.SUM if n in analysis.summed else terms.MEAN if n in analysis.averaged else ""
         )
-        if shown.rule == NO_RULE:
+        # Such a mean is 0 / 0 on a share of no weight, which would reach the other replicas.
+        if shown.rule == NO_RULE or (analysis.pooled and n in analysis.own_means):
             role = analysis.roles[n]
             faults.append(_Fault(_subject(name, role), role is Role.PENALTY, shown.cause))
         elif shown.rule not in (AS_ASSUMED, assumed):

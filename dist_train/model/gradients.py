@@ -45,8 +45,7 @@ def _by_divisor(found: Mapping[str, Term]) -> list[list[str]]:
 def _gradients(tape: Any, shared: Sequence[Term], watched: Sequence[Any], scale: Any) -> list[Any]:
     totals, first = [term.total for term in shared], shared[0]
     gradients = tape.gradient(totals, watched, [tf.cast(scale, total.dtype) for total in totals])
-    is_scalar = first.values is not None and first.values.shape.rank == 0
-    if not is_scalar or first.divisor in (terms.PER_EXAMPLE, terms.SUM):
+    if not first.is_own_mean:
         return list(gradients)
 
     def unless_empty(gradient: Any) -> Any:

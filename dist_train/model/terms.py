@@ -49,6 +49,12 @@ class Term(NamedTuple):
     values: Any = None
     role: Role = Role.LOSS
 
+    @property
+    def is_own_mean(self) -> bool:
+        """Whether the loss has itself divided by the weights, which may sum to 0 on a share."""
+        is_scalar = self.values is not None and self.values.shape.rank == 0
+        return is_scalar and self.divisor not in (PER_EXAMPLE, SUM) and self.role is not Role.LOG
+
 
 def log_term(metric: str, rank: int) -> str:
     """Names the term behind a metric's value. `rank` counts the metric's earlier values."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -34,6 +34,7 @@ class VariableTracker:
         merges: By `id`, how a variable's changes on parts of a batch make up its change on the
             whole: `sum`, `mean`, `max` or `min`. With `first`, one replica sees every example.
         loan: Holds the variables of a script's model. A task's own are made on the replicas.
+        pools_statistics: Whether a batch norm layer takes its statistics from all replicas.
     """
 
     def __init__(self, config: Config, group: WorkerGroup, loan: Loan | None = None) -> None:
@@ -41,6 +42,7 @@ class VariableTracker:
         if config.precision != "float32" and not loan:
             self._precision = config.precision
         self.group, self.loan = group, loan
+        self.pools_statistics: Callable[[keras.Layer], bool] = lambda layer: False
         self.merges: dict[int, str] = {}
         self._of_metrics: set[int] = set()
         self._first_values: dict[int, tf.Tensor] | None = None

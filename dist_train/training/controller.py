@@ -308,4 +308,4 @@ class Controller:
         engine = self._run.engine
         self._display.say(engine.describe())
         for text in caveats.of_batch_norm(engine.program, engine.pipeline):
-            self._run.notices.warn(text)
+            self._run.notices.note(text)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_train.config import Config
-from dist_train.engine.program import Program
+from dist_train.engine.program import Plan, Program
 from dist_train.errors import UsageError
 from dist_train.storage import checkpoint
 from dist_train.storage.identity import RunIdentity
@@ -79,6 +79,12 @@ def plan(
         )
     rebuilt = _without(removed, parameters.revive(current)) if same_task else {}
     return Start(first, first | rebuilt | changed, tuple(changes))
+
+
+def kept_plan(manifest: Mapping[str, Any]) -> Plan:
+    """The choices of a stored run. One that it does not name is as it was before it could."""
+    first = {"skips_passes": False, "has_lanes": False, "batch_norm": "local"}
+    return Plan(**first | manifest.get("plan", {})) if manifest else Plan()
 
 
 def content(program: Program, function: loading.TaskFunction) -> dict[str, object]:

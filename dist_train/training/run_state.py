@@ -63,9 +63,7 @@ class RunState:
             given = functools.partial(self._first_weights, checkpoint.find(config.init_from))
         carried = stored.tensors if stored else {}
         earlier = [] if self.changes else [manifest.get("choices"), memory_note]
-        # A run whose plan does not name these keeps the order of data that it began with.
-        orders = dict.fromkeys(["skips_passes", "has_lanes"], not stored)
-        plan = Plan(**orders | manifest.get("plan", {}))
+        plan = resume.kept_plan(manifest)
         plan.whole = {} if self.changes else plan.whole
         self._check_resumable(manifest.get("obstacle"))
         situation = Situation(self.progress, manifest.get("callbacks", {}), carried)
@@ -148,7 +146,7 @@ class RunState:
         if best:
             self.progress.best = best | {"checkpoint": name}
         if self.config.workdir:
-            tensors: dict[str, Any] = {}
+            tensors = self.engine.state.unmerged()
             manifest = self.manifest() | {"callbacks": self.listener.save(tensors)}
             frozen = self.engine.state.frozen()
             saver.save(name, self.engine.state.snapshot(frozen) | tensors, manifest, frozen)

@@ -1,4 +1,4 @@
-"""Accumulate: each replica sums over its micro-batches, without talking to the others."""
+"""Accumulate: each replica sums over its micro-batches, and talks only for batch norm."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.update.context import UpdateContext
 from dist_train.update.cpu import onednn
 from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls
-from dist_train.update.micro_batch import Added, MicroBatch, Shared
+from dist_train.update.micro_batch import Added, MicroBatch, Shared, add_or_stand_in
 from dist_train.update.reduce import Sums
 from dist_train.update.shared_trace import SharedTrace
 from dist_train.update.slices import SliceArrays
@@ -49,30 +49,19 @@ class Accumulator:
         self._slices = SliceArrays(context)
         self._add = (micro_batch or MicroBatch(context, self._deferred)).add
         self._functions: dict[str, SharedTrace] = {}
-        self._totals = None
-        if self._analysis.syncs and context.row_counts is None:
-            # A loop around `strategy.run` would carry every replica's sums on one device.
-            self._totals = tf.nest.map_structure(context.tracker.zeros_like, packer.specs)
 
     def run(self, batch: ReplicaBatch, then: Callable[..., Any]) -> Any:
         """Across replicas: accumulates on each, and calls `then` there with the `Packed` sums."""
         self._functions.clear()  # `check` builds this graph again, with its random draws taken out.
-        if self._totals:
-            self._in_lockstep(batch)
-
-        def replica_step(batch: ReplicaBatch) -> Any:
-            if self._totals:
-                return then(self._packer.pack(self._totals, batch.more), [])
-            return then(*self._on_own(batch))
-
-        return self._group.strategy.run(replica_step, (batch,))
+        return self._group.strategy.run(lambda own: then(*self._on_own(own)), (batch,))
 
     def _on_own(self, batch: ReplicaBatch) -> Packed:
         context = self._context
         replica = tf.distribute.get_replica_context().replica_id_in_sync_group
         shared = Shared(context.clock.step.read_value(), batch.shares)
         if self._analysis.syncs:
-            return self._static(batch, shared, replica)
+            in_turn = self._unrolled if context.row_counts is None else self._static
+            return in_turn(batch, shared, replica)
         with LocalReplicaContext.here():
             if context.row_counts is not None:
                 return self._static(batch, shared, replica)
@@ -89,7 +78,8 @@ class Accumulator:
                 return whole(batch.leaves, batch.more, shared, replica)
 
             def ragged(plan: Any = None) -> Packed:
-                add = self._traced_add(batch, shared, None)
+                flags = (tf.constant(True),) if self._analysis.pooled else ()
+                add = self._traced_add(batch, shared._replace(is_real=flags), None)
                 return self._ragged(add, batch, plan or _plan(batch), shared, replica)
 
             varies = context.pipeline.format.varying or not self._slices.are_fixed
@@ -130,6 +120,15 @@ class Accumulator:
             leaves = batch.micro_batch(order[turn], self._context.pipeline.format)
             return add(sums, leaves, shared, self._number(order[turn], replica))
 
+        def meet(sums: Sums, turn: Any) -> Added:
+            def add_leaves(leaves: list[tf.Tensor], is_real: tuple[tf.Tensor]) -> Added:
+                own = shared._replace(is_real=is_real)
+                return add(sums, leaves, own, self._number(turn, replica))
+
+            return add_or_stand_in(self._context, batch, turn, sums, add_leaves)
+
+        if self._analysis.pooled:  # Every replica takes every turn.
+            return self._sum_and_pack(meet, self._count, batch.leaves, batch.more)
         return self._sum_and_pack(add_turn, count, batch.leaves, batch.more)
 
     def _static(self, batch: ReplicaBatch, shared: Shared, replica: Any) -> Packed:
@@ -150,44 +149,17 @@ class Accumulator:
 
         return self._sum_and_pack(add_turn, self._count, batch.leaves, batch.more)
 
-    def _in_lockstep(self, batch: ReplicaBatch) -> None:
-        """For a model that synchronises, which mirrored replicas cannot do in their own loops."""
-        context, run = self._context, self._group.strategy.run
-
-        def keep(sums: Sums) -> None:
-            tf.nest.map_structure(lambda total, value: total.assign(value), self._totals, sums)
-
-        def add(batch: ReplicaBatch, turn: Any, is_full: bool) -> None:
-            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-            if is_full:
-                leaves = [leaf[turn] for leaf in batch.leaves]
-            else:
-                leaves = batch.micro_batch(turn, context.pipeline.format)
-            sums = tf.nest.map_structure(lambda total: total.read_value(), self._totals)
-            shared = Shared(context.clock.step.read_value(), batch.shares)
-            keep(self._add(sums, leaves, shared, self._number(turn, replica)).sums)
-
-        def loop(is_full: bool) -> None:
-            own = run(self._kept_here, (batch,))
-
-            def add_turn(_: Any, turn: Any) -> Added:
-                run(lambda batch: add(batch, turn, is_full), (own,))
-                return Added((), [], [])  # type: ignore[arg-type]
-
-            count = self._count
-            if not (is_full or self._group.size > 1 or context.pipeline.format.batched):
-                # A short update's last micro-batches are empty on the first replica, and so on all.
-                count = tf.math.count_nonzero(self._group.parts(batch.rows)[0], dtype=tf.int32)
-            self._sum(add_turn, count, (), [])
-
-        run(lambda: keep(self._packer.zeros()))
-        # Every replica must take the same branch, and only a lone worker sees all row counts.
-        chooses = self._runs_ahead and self._group.size == 1 and not context.pipeline.format.varying
-        if context.always_full or not chooses:
-            loop(context.always_full)
-        else:
-            is_full = tf.reduce_all([_is_full(part) for part in self._group.parts(batch)])
-            tf.cond(is_full, lambda: loop(True), lambda: loop(False))
+    def _unrolled(self, batch: ReplicaBatch, shared: Shared, replica: Any) -> Packed:
+        """For user code that reaches the other replicas, which it cannot do from within a loop."""
+        sums = self._packer.zeros(batch.leaves)
+        for turn in range(self._count):
+            with tf.control_dependencies(tf.nest.flatten(sums)):  # One turn at a time.
+                leaves = batch.micro_batch(turn, self._context.pipeline.format)
+            if self._context.always_full:
+                leaves = list(map(tf.ensure_shape, leaves, (x.shape[1:] for x in batch.leaves)))
+            own = shared._replace(is_real=(batch.rows[turn] > 0,))
+            sums = self._add(sums, leaves, own, self._number(turn, replica)).sums
+        return self._packer.pack(sums, batch.more), []
 
     def _sum_and_pack(
         self, add: Callable[[Sums, Any], Added], count: Any, leaves: Sequence[tf.Tensor], more: Any
@@ -209,7 +181,9 @@ class Accumulator:
                 start = first, *carried
                 return tf.while_loop(lambda n, *_: n < last, body, start, parallel_iterations=1)[1:]
 
-            if not self._group.overlaps or self._context.jit or not isinstance(end, int):
+            # NCCL hangs if two replicas start a reduce and batch norm's in different orders.
+            overlaps = self._group.overlaps and not (self._context.jit or self._analysis.pooled)
+            if not overlaps or not isinstance(end, int):
                 return until(end)
             # A loop hands over all of its sums at once. With the last micro-batch outside it,
             # each buffer's reduce can start while the earlier layers are still being computed.

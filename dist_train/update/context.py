@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import internals
+from dist_train.compat import internals, keras_passes
 from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.model.variable_tracker import VariableTracker
+from dist_train.update.batch_norm import StatisticsPool
 from dist_train.update.clock import Clock
 from dist_train.update.indices import IndexGuard
 from dist_train.update.optimizer import Optimizer
@@ -43,6 +44,7 @@ class UpdateContext:
     clock: Clock
     rollback: StateRollback
     guard: IndexGuard
+    pool: StatisticsPool
     analysis: GraphAnalysis
     optimizer: Optimizer
     index: int
@@ -67,6 +69,14 @@ class UpdateContext:
     def guarding_indices(self) -> contextlib.AbstractContextManager[list[tf.Tensor]]:
         is_checked = self.group.policy.is_host and not self.jit
         return contextlib.nullcontext([]) if is_checked else self.guard.watching()
+
+    def normalizing(
+        self, number: tf.Tensor, is_real: tf.Tensor | None = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """Decides where batch norm finds its statistics, for the micro-batch of this number."""
+        if not self.analysis.pooled:
+            return keras_passes.own_statistics()
+        return self.pool.joined_by(number % self.group.replicas, is_real)
 
     def reseed(self, step: tf.Tensor, number: Any) -> None:
         """In a replica: makes every draw a function of the seed, the step and the micro-batch."""

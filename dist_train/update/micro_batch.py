@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dist_train.data.batching import ReplicaBatch
 from dist_train.update.context import UpdateContext
 from dist_train.update.cpu import onednn
 from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls
@@ -12,10 +13,11 @@ from dist_train.update.reduce import Sums, change_dtype, sum_dtype
 
 
 class Shared(NamedTuple):
-    """What all of a replica's micro-batches in one update are given."""
+    """What a micro-batch is given besides its data."""
 
     step: tf.Tensor
     shares: Any = ()  # Of a whole-batch loss.
+    is_real: tuple[tf.Tensor, ...] = ()  # Holds a flag, if it may be a stand-in.
 
 
 class Added(NamedTuple):
@@ -62,7 +64,7 @@ class MicroBatch:
             whole.extend(shares.changes)
             return [slope[:rows] for slope in slopes], shares
 
-        with context.guarding_indices() as poison:
+        with context.guarding_indices() as poison, context.normalizing(number, *shared.is_real):
             result = analysis.objective.run(
                 context.pipeline.format.assemble(leaves),
                 analysis.training,
@@ -110,6 +112,33 @@ class MicroBatch:
         if self._context.group.policy.is_host:
             part = onednn.unfused(part)
         return tf.ensure_shape(total + tf.cast(part, total.dtype), total.shape)
+
+
+def add_or_stand_in(
+    context: UpdateContext,
+    batch: ReplicaBatch,
+    turn: tf.Tensor | int,
+    sums: Sums,
+    add: Callable[[list[tf.Tensor], tuple[tf.Tensor]], Added],
+) -> Added:
+    """Runs a micro-batch in which the replicas meet, so that an empty share cannot be left out.
+
+    Such a share runs one stand-in row, since some kernels fail on none, and adds nothing.
+
+    Args:
+        add: Takes the leaves, and `Shared.is_real`.
+    """
+    is_real, metrics = batch.rows[turn] > 0, context.analysis.metric_variables
+    filled = batch._replace(rows=tf.maximum(batch.rows, 1))
+    before = [variable.read_value() for variable in metrics]
+    added = add(filled.micro_batch(turn, context.pipeline.format), (is_real,))
+    for variable, value in zip(metrics, before, strict=True):
+        variable.assign(tf.where(is_real, variable.read_value(), value))
+
+    def nothing() -> Added:
+        return Added(sums, *tf.nest.map_structure(tf.zeros_like, (added.kept, added.factors)))
+
+    return tf.cond(is_real, lambda: added, nothing)
 
 
 def take_changes(context: UpdateContext, before: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat import keras_passes
 from dist_train.data.batching import ReplicaBatch
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.model import outputs as output_forms
@@ -20,7 +21,7 @@ from dist_train.model.whole_loss import Shares
 from dist_train.update.accumulate import Accumulator
 from dist_train.update.context import UpdateContext
 from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls
-from dist_train.update.micro_batch import Added, MicroBatch, Shared, take_changes
+from dist_train.update.micro_batch import Added, MicroBatch, Shared, add_or_stand_in, take_changes
 from dist_train.update.reduce import GradientPacker, Sums
 from dist_train.update.slices import SliceArrays
 
@@ -40,7 +41,9 @@ class WholeBatch:
         # The gather cannot run inside an XLA function, or a branch on the row count.
         compiled = context.config.jit_compile is True or context.row_counts is not None
         self._passes = None
-        if self._count > 1 or compiled or self._analysis.syncs:
+        # Nor may it run beside batch norm's collectives, which are ordered only among themselves.
+        beside = self._analysis.pooled and self._group.policy.runs_ahead
+        if self._count > 1 or compiled or self._analysis.syncs or beside:
             forward = _with(context, dense=[], sparse=[], lookups=[], products={})
             collector = _Collector(forward, DeferredMatmuls(forward))
             self._passes = Accumulator(forward, collector, collector), Accumulator(context, packer)
@@ -61,31 +64,25 @@ class WholeBatch:
     def _in_one_pass(self, batch: ReplicaBatch) -> Any:
         """With one micro-batch, the tape waits for the gather, and the model runs once."""
         context = _with(self._context, products={})
-        leaves, is_real = [leaf[0] for leaf in batch.leaves], tf.constant(True)
-        if not context.always_full:  # A replica with no examples still has to join the gather.
-            is_real, filled = batch.rows[0] > 0, batch._replace(rows=tf.maximum(batch.rows, 1))
-            leaves = filled.micro_batch(0, context.pipeline.format)
+        zeros, step = self._packer.zeros(), context.clock.step.read_value()
 
         def score(flat: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Shares]:
             capacity = _capacity(context, batch.leaves)
             slopes, shares = self._score(batch, [_padded(x, capacity)[None] for x in flat])
             return [slope[0] for slope in slopes], shares
 
-        def if_real(new: Any, old: Any) -> Any:
-            return new if context.always_full else tf.where(is_real, new, old)
+        def add(leaves: list[tf.Tensor], is_real: tuple[tf.Tensor, ...] = ()) -> Added:
+            shared = Shared(step, is_real=is_real)
+            micro_batch = MicroBatch(context, DeferredMatmuls(context))
+            return micro_batch.add(zeros, leaves, shared, _replica(), score)
 
-        zeros, metrics = self._packer.zeros(), self._analysis.metric_variables
-        before = [variable.read_value() for variable in metrics]
-        added = MicroBatch(context, DeferredMatmuls(context)).add(
-            zeros, leaves, Shared(context.clock.step.read_value()), _replica(), score
-        )
-        for variable, value in zip(metrics, before, strict=True):
-            variable.assign(if_real(variable.read_value(), value))
-        kept = [(indices, if_real(rows, tf.zeros_like(rows))) for indices, rows in added.kept]
+        if context.always_full:
+            added = add([leaf[0] for leaf in batch.leaves])
+        else:  # A replica with no examples still has to join the gather.
+            added = add_or_stand_in(context, batch, 0, zeros, add)
         slices = SliceArrays(context)
-        sums = tf.nest.map_structure(if_real, added.sums, zeros)
-        arrays = slices.write(slices.empty(1), 0, kept)
-        return self._packer.pack(sums, batch.more), slices.joined(arrays)
+        arrays = slices.write(slices.empty(1), 0, added.kept)
+        return self._packer.pack(added.sums, batch.more), slices.joined(arrays)
 
     def _score(self, batch: ReplicaBatch, stacks: Sequence[tf.Tensor]) -> tuple[list[Any], Shares]:
         """In a replica: from its outputs as [micro-batch, row, ...] to their slopes, likewise."""
@@ -127,7 +124,7 @@ class WholeBatch:
         state = [variable.read_value() for variable in analysis.state]
         metrics = [variable.read_value() for variable in analysis.metric_variables]
         scale = context.optimizer.loss_scale() if analysis.training else 1.0
-        with context.guarding_indices() as poison:
+        with context.guarding_indices() as poison, keras_passes.own_statistics():
             slopes, shares = whole_loss.score(
                 analysis.objective.score,
                 batch,
@@ -194,9 +191,9 @@ class _Collector(MicroBatch):
         context.reseed(shared.step, number)
         written = analysis.written
         before = [variable.read_value() for variable in written]
-        outputs = analysis.objective.forward(
-            context.pipeline.format.assemble(leaves), analysis.training
-        )
+        with context.normalizing(number, *shared.is_real):
+            batch = context.pipeline.format.assemble(leaves)
+            outputs = analysis.objective.forward(batch, analysis.training)
         flat, _ = output_forms.flatten(outputs, tf.shape(leaves[0])[0])
         analysis.objective.penalties.take_added()
         for variable, value in zip(written, before, strict=True):  # The second pass moves them.

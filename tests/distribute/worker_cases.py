@@ -59,7 +59,11 @@ def sparse():
 
 
 def synchronised():
-    layers = [keras.layers.BatchNormalization(synchronized=True), keras.layers.Dense(2)]
+    layers = [
+        keras.layers.Dense(3, "tanh"),
+        keras.layers.BatchNormalization(),
+        keras.layers.Dense(2),
+    ]
     return dt.Task(**vars(regression()) | {"model": keras.Sequential(layers)})
 
 

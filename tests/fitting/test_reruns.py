@@ -56,6 +56,22 @@ def test_a_loop_over_seeds_gives_a_model_for_each(tmp_path):
     assert calls_in(tmp_path) == ["fit-001", "fit-002"]
 
 
+def test_a_call_that_fails_once_it_has_resumed_leaves_a_shared_logger_as_it_was(tmp_path):
+    def prune(epoch, logs):
+        if epoch == 2:
+            raise KeyError
+
+    def program():
+        logger, pruner = stock.CSVLogger(tmp_path / "log"), stock.LambdaCallback(on_epoch_end=prune)
+        with pytest.raises(KeyError):
+            fitted(small(), epochs=3, callbacks=[logger, stop_at(0), pruner])
+        fitted(small(), callbacks=[logger])
+
+    interrupted(program, tmp_path / "run")
+    under_ours(program, 1, 1, workdir=tmp_path / "run")
+    assert [row[:2] for row in (tmp_path / "log").read_text().split()] == ["ep", "0,", "1,"]
+
+
 def test_an_interrupted_call_that_differs_is_refused_unless_its_callback_was_mended(tmp_path):
     def program(rate=0.1, more=(), epochs=3):
         model = small(optimizer=keras.optimizers.SGD(rate))

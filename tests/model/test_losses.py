@@ -329,10 +329,12 @@ def test_batch_norm_and_dropout_depend_on_the_micro_batch_size_alone(capsys):
         )
 
     task = task_of("mse", model, regression_data(46))
-    runs = [trained(task, config(count, batch_size=32, micro_batch_size=4)) for count in (1, 3, 4)]
+    runs = [
+        trained(task, config(n, batch_size=32, micro_batch_size=4, quiet=False)) for n in (1, 3, 4)
+    ]
     for other in runs[1:]:
         assert_close(weights(other), weights(runs[0]))
-    assert capsys.readouterr().err.count("from 4 examples at a time, not from the whole batch") == 3
+    assert capsys.readouterr().err.count("from 4 of an update's 32 examples at a time") == 3
 
 
 class Centred(layers.Dense):

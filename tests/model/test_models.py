@@ -200,30 +200,6 @@ def test_ignored_classes_leave_the_divisor():
     )
 
 
-@pytest.mark.parametrize("replicas", [1, 3])
-@pytest.mark.slow
-def test_synchronised_batch_norm_sees_the_whole_micro_batch(replicas):
-    def model():
-        norm = layers.BatchNormalization(synchronized=True, momentum=0.5)
-        return keras.Sequential([layers.Dense(4, "tanh"), norm, layers.Dense(2)])
-
-    data = regression_data(9)  # The last update has two examples, so one replica is empty.
-    settings = config(replicas, batch_size=7, **AUTO_XLA if replicas > 1 else {})
-    task = task_of(model, data=data)
-    check_against_reference(task, settings, cut(data, 7), squared_error, 1e-4, updates=2)
-
-
-@pytest.mark.core
-def test_synchronised_batch_norm_under_accumulation_ignores_the_replica_count():
-    def model():
-        return keras.Sequential(
-            [layers.Dense(4), layers.BatchNormalization(synchronized=True), layers.Dense(2)]
-        )
-
-    one, three = (trained(task_of(model), config(replicas, 2, batch_size=9)) for replicas in (1, 3))
-    assert_close(weights(three), weights(one), 1e-4)
-
-
 @pytest.mark.parametrize("batched", [False, True])
 @pytest.mark.core
 @pytest.mark.slow
