@@ -48,17 +48,17 @@ $(CLIENTS)/installed:
 		kubernetes-server=1.34 kubernetes-client=1.34 etcd google-cloud-sdk=588
 	touch $@
 
-# TensorFlow 2.20 is the oldest that we support, and the newest that TPUs get. Keras 3.15 is the
-# oldest too, and the newest that KerasHub takes, so the extras are tested here.
-$(VENV)-oldest/tensorflow: constraints.txt
+# Every dependency at its floor. TensorFlow 2.20 is also the newest that TPUs get, and Keras 3.15
+# the newest that KerasHub takes, so the extras are tested here.
+$(VENV)-oldest/tensorflow: constraints.txt constraints-oldest.txt
 	$(PYTHON) -m venv $(@D)
-	grep -v -e '^tensorflow==' -e '^tensorboard==' -e '^keras==' constraints.txt > $(@D)/constraints.txt
-	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt "tensorflow==2.20.*" "keras==3.15.1"
+	awk -F== '!seen[$$1]++' constraints-oldest.txt constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt tensorflow keras
 	touch $@
 
 # Both installs write the package's metadata into the checkout, so this one waits for the other.
 $(VENV)-oldest/installed: pyproject.toml $(VENV)-oldest/tensorflow | $(VENV)/installed
-	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt -e ".[test,hub,wandb]" mlflow "tensorflow==2.20.*"
+	$(@D)/bin/pip install --quiet -c $(@D)/constraints.txt -e ".[test,hub,wandb]" mlflow
 	touch $@
 
 # The recipes' weights, fetched beforehand since the tests reach no network.

@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from dist_train.compat import keras_passes, variables
 from dist_train.data.sources import as_source
 from dist_train.engine import ema as averages
 from dist_train.errors import UsageError, suggest
@@ -168,7 +169,8 @@ def _saved_model(runner: Runner, model: Any, to: str, with_preprocessing: bool) 
     def serve(inputs: Any) -> Any:
         if with_preprocessing:
             inputs = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(inputs))[0]
-        return model(inputs, **options)
+        with keras_passes.without_cudnn():  # So that it serves on any device.
+            return model(inputs, **options)
 
     def named(inputs: Any) -> dict[str, tf.Tensor]:
         return named_outputs(model, archive.serve(inputs))
@@ -176,8 +178,10 @@ def _saved_model(runner: Runner, model: Any, to: str, with_preprocessing: bool) 
     archive = tf.Module()
     spec = _raw_spec(runner) if with_preprocessing else _input_spec(runner, model)
     archive.serve = archive.__call__ = tf.function(serve, input_signature=[spec])
-    signature = tf.function(named, input_signature=[spec], autograph=False).get_concrete_function()
-    archive.held = list(signature.variables)
+    # Saving traces it again, and only that trace can take a TPU's variables.
+    signature = tf.function(named, input_signature=[spec], autograph=False)
+    archive.held = variables.used_by(signature.get_concrete_function().graph)
+    archive.held += [paths.backing(weight) for weight in paths.weights(model).values()]
     archive.tables = _resources([model, getattr(model, "preprocessor", None)])
     is_new = not files.listdir(to)
     with storage_errors(to):

@@ -3,11 +3,14 @@
 #   docker build -f launch/Dockerfile -t dist-train .
 FROM python:3.11-slim
 
-# The gpu extra brings CUDA and NCCL as wheels. --build-arg EXTRAS= makes a CPU image.
+# The gpu extra brings CUDA and NCCL as wheels. --build-arg EXTRAS= makes a CPU image, and
+# EXTRAS=[gpu,hub] adds KerasHub.
 ARG EXTRAS=[gpu]
 COPY pyproject.toml constraints.txt README.md /source/
 COPY dist_train /source/dist_train
-RUN pip install --no-cache-dir -c /source/constraints.txt "/source${EXTRAS}" && rm -r /source
+# KerasHub needs an older TensorFlow and Keras than the pinned ones, so pip then chooses them.
+RUN case "$EXTRAS" in *hub*) sed -i -E '/^(keras|tensorflow|tensorboard)==/d' /source/constraints.txt;; esac \
+ && pip install --no-cache-dir -c /source/constraints.txt "/source${EXTRAS}" && rm -r /source
 
 RUN useradd --create-home --uid 1000 trainer
 USER trainer

@@ -7,11 +7,15 @@ import numpy as np
 import pytest
 
 import dist_train  # noqa: F401  # isort: skip  (It sets the environment for TensorFlow.)
+import keras
 import processes
+from keras.src.trainers import trainer
 from stand_ins import gcs
 
 from dist_train.cli.main import main
-from dist_train.distribute import strategy
+from dist_train.compat import collectives
+from dist_train.distribute import device_policy, strategy
+from dist_train.distribute.worker_group import group_of
 from dist_train.host import signals
 
 os.environ.pop("TF_CONFIG", None)
@@ -53,6 +57,20 @@ def cli(capsys):
         return output
 
     return run
+
+
+@pytest.fixture(scope="session")
+def gpus():
+    """Two CPU replicas that get a GPU's loop, with TensorFlow's collectives."""
+    made = collectives.mirrored_strategy(["/CPU:0", "/CPU:1"], 500)
+    group_of(made).policy = device_policy.GPU
+    return made
+
+
+@pytest.fixture
+def keras_sees_a_gpu(monkeypatch):
+    """Keras then compiles every model with XLA that has not been told otherwise."""
+    monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", trainer.model_supports_jit)
 
 
 @pytest.fixture(scope="session")

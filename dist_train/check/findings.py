@@ -1,8 +1,11 @@
 """What a check has found, printed as it goes."""
 
+from dist_train.host import secrets
+
 
 class Findings:
-    def __init__(self) -> None:
+    def __init__(self, topic_width: int = 11) -> None:
+        self._topic_width = topic_width
         self.faults: list[str] = []
         self.lines: list[str] = []
 
@@ -24,7 +27,7 @@ class Findings:
         return self
 
     def _show(self, verdict: str, topic: str, text: str) -> None:
-        self._print(f"{verdict:6}{topic:12}{text}")
+        self._print(secrets.redacted(f"{verdict:6}{topic:{self._topic_width}} {text}"))
 
     def _print(self, line: str) -> None:
         self.lines.append(line)

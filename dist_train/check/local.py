@@ -1,5 +1,6 @@
 """Checks a task on the devices that are here."""
 
+import contextlib
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -67,7 +68,7 @@ def check(task: Any, params: Mapping[str, Any], config: Config) -> Findings:
 def _run(findings: Findings, engine: Engine, cursor: Cursor) -> None:
     """Makes some updates and an evaluation, and reports on what they took."""
     group, window = engine.group, Window()
-    if group.policy.runs_ahead:
+    with contextlib.suppress(ValueError):
         tf.config.experimental.reset_memory_stats(group.devices[0])
     calls = [engine.advance(cursor, 1, window) for _ in range(3)]
     seconds = waited = examples = 0.0
@@ -119,8 +120,9 @@ def _run(findings: Findings, engine: Engine, cursor: Cursor) -> None:
         )
     peak = f"{size(hardware.peak_memory())} peak in this process"
     if not group.policy.is_host:
-        peak += (
-            f", {size(tf.config.experimental.get_memory_info(group.devices[0])['peak'])} on the "
-            "first device"
-        )
+        with contextlib.suppress(
+            ValueError
+        ):  # A pod's chips are on other hosts, and keep no count.
+            on_device = tf.config.experimental.get_memory_info(group.devices[0])["peak"]
+            peak += f", {size(on_device)} on the first device"
     findings.ok("memory", peak)

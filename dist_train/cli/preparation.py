@@ -1,5 +1,6 @@
 """What comes before a command's work: its signals, its devices, its task and its settings."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable, Mapping
@@ -29,6 +30,8 @@ def start_worker() -> None:
 
 def choose_plugin(settings: Mapping[str, Any]) -> None:
     """Comes first in a command, since reading a gs:// workdir imports TensorFlow."""
+    if settings.get("cpu_devices") or settings.get("target"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # TensorFlow would take memory on every card.
     elsewhere = any(settings.get(name) for name in ("cpu_devices", "gpus", "target"))
     if not elsewhere and settings.get("strategy", "auto") in ("auto", "tpu"):
         runtime.prepare_for_tpu(settings.get("tpu") or "local")

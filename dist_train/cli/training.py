@@ -208,10 +208,10 @@ def selftest(given: dict[str, Any]) -> int:
             f"The report cannot go to {path}. Give --to a new file in an existing folder."
         )
     preparation.choose_plugin(given)
-    preparation.start_tensorflow()
-    from dist_train.check import selftest as test
+    signals.start_heartbeat()
+    from dist_train.selftest import driver
 
-    findings = test.run(Config(**given))
+    findings = driver.run(Config(**given, quiet=True))
     if hardware.worker_index() == 0:
         files.write(path, "\n".join([*findings.lines, ""]).encode())
         console.say(f"Wrote {path}.")

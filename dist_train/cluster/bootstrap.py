@@ -7,8 +7,10 @@ works from Python 3.8 on, since a TPU VM's own Python is older than dist_train n
 """
 
 import fcntl
+import glob
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,7 +30,10 @@ def environment_for(bundle: str) -> str:
     if not os.path.exists(requirements):
         return sys.executable
     with open(requirements, "rb") as file:
-        key = hashlib.sha256(file.read() + sys.version.encode()).hexdigest()[:16]
+        listed = file.read()
+    has_gpu = shutil.which("nvidia-smi") and re.search(rb"(?m)^tensorflow\s*[=<>~]", listed)
+    cuda = ["tensorflow[and-cuda]"] if has_gpu else []
+    key = hashlib.sha256(listed + repr((sys.version, cuda)).encode()).hexdigest()[:16]
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     home = os.path.join(cache, "dist_train", "environments", key)
     python, ready = os.path.join(home, "bin", "python"), os.path.join(home, "ready")
@@ -62,7 +67,13 @@ def environment_for(bundle: str) -> str:
                     home,
                     folder=code,
                 )
-            run(python, "-m", "pip", "install", "--quiet", "-r", requirements, folder=code)
+            pip = python, "-m", "pip", "--quiet"
+            run(*pip, "install", "-r", requirements, *cuda, folder=code)
+            # A package that needs `tensorflow`, as KerasHub does, has written it over the TPU's.
+            tpu = re.search(rb"(?m)^tensorflow-tpu\S*", listed)
+            if tpu and glob.glob(f"{home}/lib/*/site-packages/tensorflow-[0-9]*.dist-info"):
+                run(*pip, "uninstall", "--yes", "tensorflow", folder=code)
+                run(*pip, "install", "--force-reinstall", "--no-deps", tpu[0].decode(), folder=code)
             open(ready, "w").close()
     return python
 

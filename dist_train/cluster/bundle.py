@@ -9,6 +9,8 @@ import re
 import shlex
 import tarfile
 
+from packaging.requirements import Requirement
+
 from dist_train.cluster import code_files
 from dist_train.cluster.launch import Launch
 from dist_train.cluster.process import PACKAGE
@@ -16,21 +18,7 @@ from dist_train.errors import UsageError
 from dist_train.host import console, provenance
 from dist_train.storage import files
 
-DEPENDENCIES = (
-    "absl-py",
-    "filelock",
-    "importlib_resources",
-    "keras",
-    "matplotlib",
-    "numpy",
-    "pillow",
-    "pyyaml",
-    "requests",
-    "tensorboard",
-    "tensorflow",
-    "tensorflow-datasets",
-    "tqdm",
-)
+_EXTRAS = ("hub", "mlflow", "search", "wandb")  # A machine that has a GPU adds `gpu` by itself.
 _MOST_BYTES = 200 * 2**20
 
 
@@ -118,29 +106,38 @@ def requirements(launch: Launch) -> str:
         raise UsageError(
             f"{path} has a password in a URL. Write ${{TOKEN}} there, and set TOKEN on the workers."
         )
+    ours = installed()
     if settings.on == "tpu":
-        ours = (
-            files.read(os.path.join(PACKAGE, "cluster", "requirements-tpu.txt"))
-            .decode()
-            .splitlines()
-        )
+        listed = files.read(os.path.join(PACKAGE, "cluster", "requirements-tpu.txt")).decode()
+        of_extras = {_project(line) for line in installed(with_core=False)}
+        ours = [line for line in ours if _project(line) in of_extras]
+        ours += [line for line in listed.splitlines() if _project(line) not in of_extras]
         theirs = [line for line in theirs if _project(line) != "tensorflow"]
-    else:
-        ours = [_pinned(name) for name in DEPENDENCIES]
     theirs = [line for line in theirs if _project(line) != "dist-train"]  # The bundle has it.
     named = set(map(_project, theirs))
     return "\n".join([line for line in ours if _project(line) not in named] + theirs) + "\n"
+
+
+def installed(with_core: bool = True) -> list[str]:
+    """Pins dist_train's dependencies, and those of each extra that is installed here."""
+    declared = [Requirement(line) for line in importlib.metadata.requires("dist-train") or ()]
+    chosen = [each for each in declared if with_core and not each.marker]
+    for extra in _EXTRAS:
+        own = [each for each in declared if each.marker and each.marker.evaluate({"extra": extra})]
+        chosen += own if all(_version(each.name) for each in own) else []
+    versions = {each.name: _version(each.name) for each in chosen}
+    return [f"{name}=={version}" if version else name for name, version in versions.items()]
 
 
 def _project(line: str) -> str:
     return re.sub(r"[_.]", "-", re.split(r"[^\w.-]", line.strip())[0].lower())
 
 
-def _pinned(name: str) -> str:
+def _version(name: str) -> str | None:
     try:
-        return f"{name}=={importlib.metadata.version(name)}"
+        return importlib.metadata.version(name)
     except importlib.metadata.PackageNotFoundError:
-        return name
+        return None
 
 
 def _add(tar: tarfile.TarFile, name: str, content: bytes, executable: bool) -> None:

@@ -8,13 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.ops import collective_ops
 
 from dist_train.compat import keras_training
 from dist_train.compat.patching import wrapped
 
 _Options = tf.distribute.experimental.CommunicationOptions
 _RING = _Options(implementation=tf.distribute.experimental.CommunicationImplementation.RING)
-_GATHERED = (tf.float16, tf.float32, tf.float64, tf.int64)
+SENDABLE = (tf.float16, tf.float32, tf.float64, tf.int64)  # By every collective, on every device.
 
 
 def mirrored_strategy(devices: Sequence[str], keys_from: int) -> tf.distribute.Strategy:
@@ -63,6 +64,42 @@ def is_hierarchical(strategy: Any) -> bool:
     return isinstance(operations, tf.distribute.HierarchicalCopyAllReduce)
 
 
+def sendable(tensor: tf.Tensor) -> tf.Tensor:
+    """The same values in a type that collectives take. Others would abort every later one."""
+    return tf.cast(tensor, _carrier(tensor.dtype))
+
+
+def _carrier(dtype: tf.DType) -> tf.DType:
+    if dtype in SENDABLE or not (dtype.is_floating or dtype.is_integer or dtype.is_bool):
+        return dtype
+    return tf.float16 if dtype.size == 1 else tf.float32 if dtype.is_floating else tf.int64
+
+
+@contextlib.contextmanager
+def broadcasting_any_type() -> Iterator[None]:
+    """Lets the first worker send the others a new variable's value, whatever its type."""
+
+    def send(
+        original: Callable[..., tf.Tensor], value: tf.Tensor, _: object, __: object, *keys: int
+    ) -> tf.Tensor:
+        with tf.device("/CPU:0"):
+            sent = sendable(value)
+        return original(sent, sent.shape, sent.dtype, *keys)
+
+    def receive(
+        original: Callable[..., tf.Tensor], shape: tf.TensorShape, dtype: tf.DType, *keys: int
+    ) -> tf.Tensor:
+        received = original(shape, _carrier(dtype), *keys)
+        with tf.device("/CPU:0"):
+            return tf.cast(received, dtype)
+
+    with (
+        wrapped(collective_ops, "broadcast_send", send),
+        wrapped(collective_ops, "broadcast_recv", receive),
+    ):
+        yield
+
+
 def uses_nccl(strategy: tf.distribute.Strategy) -> bool:
     operations = getattr(strategy.extended, "_cross_device_ops", None)
     chosen = getattr(operations, "_options", _RING).implementation
@@ -87,8 +124,7 @@ def launchers(strategy: Any, over_ring: bool) -> list[Callable[[tf.Tensor], tf.T
 
 
 def _all_gather(launcher: Any, options: Any, tensor: tf.Tensor) -> tf.Tensor:
-    sent = tensor if tensor.dtype in _GATHERED else tf.cast(tensor, tf.float32)
-    joined = tf.cast(launcher._all_gather(sent, options), tensor.dtype)
+    joined = launcher._all_gather(tensor, options)
     return tf.reshape(joined, [launcher._group_size * tensor.shape[0], *tensor.shape[1:]])
 
 

@@ -139,6 +139,10 @@ def call_capturing(function: Any, arguments: Any, captures: list[tf.Tensor]) -> 
         function._captured_inputs = own
 
 
+def stateful(operations: list[tf.Operation]) -> list[tf.Operation]:
+    return [operation for operation in operations if operation._is_stateful]
+
+
 def written_handles(function: Any) -> list[tf.Tensor]:
     """The captured resources that a concrete function may change."""
     graph = function.graph

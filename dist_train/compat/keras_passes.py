@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
+from keras.src.backend.tensorflow import rnn
 from tensorflow.python.distribute import distribute_lib
 
 from dist_train.compat import internals
@@ -36,6 +37,11 @@ def one_replica() -> Iterator[None]:
 def own_statistics() -> contextlib.AbstractContextManager[None]:
     """Has batch norm keep to its own input, even with `synchronized=True`."""
     return statistics_from(lambda _, own: own)
+
+
+def without_cudnn() -> contextlib.AbstractContextManager[None]:
+    """Keras takes cuDNN's recurrent kernels whenever it sees a GPU, even in a graph for a CPU."""
+    return wrapped(rnn, "_is_gpu_available", lambda _: False)
 
 
 def frozen_statistics() -> contextlib.AbstractContextManager[None]:

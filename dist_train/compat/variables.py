@@ -14,7 +14,7 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
 
-from dist_train.compat import internals
+from dist_train.compat import collectives, internals
 from dist_train.compat.patching import wrapped
 
 Creator = Callable[..., tf.Variable]
@@ -183,7 +183,7 @@ def _replicated(
         return copy
 
     first = strategy.experimental_local_results(variable)[0]
-    with tf.variable_creator_scope(reuse), strategy.scope():
+    with tf.variable_creator_scope(reuse), strategy.scope(), collectives.broadcasting_any_type():
         return tf.Variable(
             first.read_value(),
             trainable=variable.trainable,

@@ -84,13 +84,30 @@ def _call_by_name(inner: Any, arguments: Any) -> Any:
 
 @functools.cache
 def is_available(device: str) -> bool:
-    """False on the CPU in the tensorflow-tpu package, and on most plugins' devices."""
+    """False on the CPU in the tensorflow-tpu package, and on most plugins' devices.
+
+    On a GPU the trial is run, since XLA finds out only then that ptxas or libdevice is missing.
+    """
     try:
         trivial = tf.function(lambda x: -x, jit_compile=True, autograph=False)
         programs.lower(trivial, [tf.TensorSpec([])], device, "hlo")
+        if "GPU" in device:
+            with tf.init_scope(), tf.device(device):
+                power = tf.function(lambda x: x**x, jit_compile=True, autograph=False)
+                power(tf.constant(2.0)).numpy()
     except (ValueError, tf.errors.OpError):
         return False
     return True
+
+
+@contextlib.contextmanager
+def functions_run_eagerly() -> Iterator[None]:
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
 
 
 def objection(body: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> str | None:

@@ -1,8 +1,10 @@
 """Chooses the devices of a run and makes their `tf.distribute` strategy, once per process."""
 
+import contextlib
 import functools
 import itertools
 import os
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -81,6 +83,8 @@ def device_type(strategy: tf.distribute.Strategy) -> str:
 def logical_cpus(count: int) -> tuple[str, ...]:
     """Splits the CPU into at least `count` devices, and returns the first `count`."""
     compile_cache.start()
+    with contextlib.suppress(RuntimeError):  # TensorFlow has started.
+        _grow_on_demand(tf.config.list_physical_devices("GPU"))
     cpu = tf.config.list_physical_devices("CPU")[0]
     if count > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
         parts = [tf.config.LogicalDeviceConfiguration()] * max(count, _SPARE_CPUS)
@@ -110,10 +114,7 @@ def _gpus(chosen: str | None) -> tuple[str, ...]:
     try:
         if chosen:
             tf.config.set_visible_devices([cards[index] for index in indices], "GPU")
-        if "TF_FORCE_GPU_ALLOW_GROWTH" not in os.environ:
-            for card in cards:
-                if not tf.config.get_logical_device_configuration(card):
-                    tf.config.experimental.set_memory_growth(card, True)
+        _grow_on_demand(cards)
     except RuntimeError:  # TensorFlow has started, so the cards keep their numbers.
         visible = tf.config.get_visible_devices("GPU")
         wanted = [cards[index] for index in indices]
@@ -121,6 +122,13 @@ def _gpus(chosen: str | None) -> tuple[str, ...]:
             raise UsageError(f"gpus={chosen} names a GPU that this process has hidden.") from None
         return tuple(f"/GPU:{visible.index(card)}" for card in wanted if card in visible)
     return tuple(f"/GPU:{n}" for n in range(len(tf.config.get_visible_devices("GPU"))))
+
+
+def _grow_on_demand(cards: Sequence[tf.config.PhysicalDevice]) -> None:
+    """By default TensorFlow takes all of each card's memory, even for a run on the CPU."""
+    for card in cards if "TF_FORCE_GPU_ALLOW_GROWTH" not in os.environ else ():
+        if not tf.config.get_logical_device_configuration(card):
+            tf.config.experimental.set_memory_growth(card, True)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from dist_train.compat import collectives
 from dist_train.config import Config
 from dist_train.distribute import strategy as strategies
 from dist_train.distribute.device_policy import DevicePolicy, policy_for
+from dist_train.errors import UsageError
 from dist_train.host import hardware
 
 
@@ -66,6 +67,21 @@ class WorkerGroup:
         """This process's copies of a variable or value, one per replica."""
         return tuple(self.strategy.experimental_local_results(variable))
 
+    def kept_on_host(self, variables: Sequence[tf.Variable]) -> str | None:
+        """Names a variable that a GPU has no kernels for, such as one of int32, if there is one."""
+        for variable in variables if self.policy.runs_ahead else ():
+            if _type_of(self.parts(variable)[0].device) != _type_of(self.devices[0]):
+                return str(variable.name.partition(":")[0])
+        return None
+
+    def check_reduce_dtype(self, name: str) -> None:
+        uses_collectives = collectives.launchers(self.strategy, over_ring=False)
+        if name == "bfloat16" and self.replicas > 1 and uses_collectives:
+            raise UsageError(
+                "TensorFlow's collectives for GPUs and for several workers do not take bfloat16. "
+                "Use reduce_dtype=float16 or float32."
+            )
+
     def per_replica(self, values: Sequence[Any]) -> Any:
         """The inverse of `parts`."""
         return self.strategy.experimental_distribute_values_from_function(
@@ -80,10 +96,18 @@ class WorkerGroup:
         if self.policy.static_shapes:
             return [_gather_in_32_bits(context, tensor) for tensor in tensors]
         launchers = collectives.launchers(self.strategy, self.policy.runs_ahead)
+        sent = list(map(collectives.sendable, tensors))
         if not launchers or not all(tensor.shape.is_fully_defined() for tensor in tensors):
-            return list(context.all_gather(list(tensors), axis=0))
-        replica = int(tf.get_static_value(context.replica_id_in_sync_group))
-        return [launchers[replica % len(launchers)](tensor) for tensor in tensors]
+            joined = context.all_gather(sent, axis=0)
+        else:
+            replica = int(tf.get_static_value(context.replica_id_in_sync_group))
+            joined = map(launchers[replica % len(launchers)], sent)
+        return [tf.cast(new, old.dtype) for new, old in zip(joined, tensors, strict=True)]
+
+    def join(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Joins a tensor from each local replica with the other workers' along the first axis."""
+        sent = self.per_replica(list(map(collectives.sendable, parts)))
+        return tf.cast(self.strategy.gather(sent, 0), parts[0].dtype)
 
     def gather(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
         """Returns every worker's `values`, as float64 with one row per worker."""
@@ -126,6 +150,10 @@ def _gather_in_32_bits(context: Any, tensor: tf.Tensor) -> tf.Tensor:
         return gather(tensor)
     high, low = gather(tf.bitwise.right_shift(tensor, 32)), gather(tensor)
     return tf.bitwise.left_shift(high, 32) + tf.bitwise.bitwise_and(low, 2**32 - 1)
+
+
+def _type_of(device: str) -> str:
+    return str(tf.DeviceSpec.from_string(device).device_type)
 
 
 def _host_of(device: str) -> str:

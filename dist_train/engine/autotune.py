@@ -25,6 +25,7 @@ _LAUNCH_BOUND = 2**17
 _SIZE_FROM_VALUES = {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition"}
 _MEMORY_MARGIN = 1 / 8  # A micro-batch is chosen only if one this much larger fits.
 _ENOUGH_SECONDS = 5.0  # Of timing XLA against its absence.
+_FITS_ONLY = {True: "the model does not fit without it", False: "the model does not fit with it"}
 _CALL_SECONDS = 0.5
 _LONGEST_CALL_SECONDS = 2.0
 
@@ -101,19 +102,27 @@ def settle(
     builder.may_compile = not tuned.is_too_short
     builder.may_rewrite = not (tuned.is_too_short and _has_small_ops(program.analyses))
 
-    def try_update(count: int) -> None:
+    def try_update(jit: bool, count: int) -> None:
         rows = pipeline.arranged(count).rows
         padded = math.ceil(rows * (1 + _MEMORY_MARGIN)) if rows > 1 else rows
         larger = pipeline.arranged(count, padded * count * group.replicas)
-        if group.size > 1:  # A worker that fails alone must not leave the others in the reduce.
-            _on_every_worker(builder.dry_accumulation(larger, bool(tuned.jit)), group)
-        builder.dry_update(larger, bool(tuned.jit))
+        # A replica that fails alone must not leave others in a collective. Another worker would
+        # wait for ever, and NCCL would refuse all later ones.
+        if group.replicas > 1 and group.overlaps:
+            _on_every_worker(builder.dry_accumulation(larger, jit), group)
+        builder.dry_update(larger, jit)
+
+    def search(jit: bool) -> int:
+        attempt = functools.partial(try_update, jit)
+        return fewest_micro_batches(attempt, pipeline.examples_per_update, group)
 
     if config.accumulation_steps == "auto":
-        examples = pipeline.examples_per_update
-        tuned.micro_batches = tuned.micro_batches or fewest_micro_batches(
-            try_update, examples, group
-        )
+        try:
+            tuned.micro_batches = tuned.micro_batches or search(bool(tuned.jit))
+        except tf.errors.ResourceExhaustedError:
+            if tuned.jit is not None:
+                raise
+            tuned.micro_batches, tuned.jit, tuned.reason = search(True), True, _FITS_ONLY[True]
         pipeline = pipeline.arranged(tuned.micro_batches)
     if tuned.jit is None:
         dry_run = functools.partial(builder.dry_accumulation, pipeline)
@@ -139,6 +148,8 @@ def xla_obstacle(analyses: Sequence[GraphAnalysis]) -> str | None:
             return "the model synchronises between replicas"
         if analysis.pooled:
             return "batch norm synchronises between replicas, as it does unless batch_norm=local"
+        if name := analysis.kept_on_host:
+            return f"TensorFlow keeps the variable {name} on the host, out of XLA's reach"
         if analysis.draws_statefully:
             return "XLA would ignore the seed of tf.random's ops"
         if objection := analysis.xla_objection():
@@ -175,11 +186,14 @@ def jit_by_measurement(
     candidates = [dry_run(False), dry_run(True)]
     best = [float("inf")] * 2
     for turn in range(6):
-        if turn > 1 and sum(best) * (turn - 1) > _ENOUGH_SECONDS:
+        if turn > 1 and group.gather([sum(best)]).max() * (turn - 1) > _ENOUGH_SECONDS:
             break
         for index, candidate in enumerate(candidates):
             start = time.perf_counter()
-            candidate()
+            try:
+                _on_every_worker(candidate, group)
+            except tf.errors.ResourceExhaustedError:
+                return not index, _FITS_ONLY[not index]
             if turn:  # The first turn compiles.
                 best[index] = min(best[index], time.perf_counter() - start)
     plain, compiled = group.gather(best).max(axis=0)

@@ -36,6 +36,7 @@ class Engine:
         train_loop: The loop that made, or will make, the current update.
         is_warm: Whether the training loop has run, and so has been compiled.
         is_whole: False after a failure in the middle of an update.
+        is_torn: Whether that failure came while an optimizer was writing, which cannot be undone.
     """
 
     _reader_at: tuple[int, int] | None  # The epoch and position that `_reader` has reached.
@@ -49,7 +50,7 @@ class Engine:
     ) -> None:
         cleanup.watch(self)
         compile_cache.prune()
-        self.program, self.is_whole = program, True
+        self.program, self.is_whole, self.is_torn = program, True, False
         self.config, self.group = program.config, program.group
         self.pipeline = program.train_pipeline
         if not any(each.outputs for each in program.analyses):  # A whole batch keeps its order.
@@ -137,6 +138,8 @@ class Engine:
         self.is_warm, self.is_whole = True, every[0].updates == last.updates
         self.is_whole &= bool(last.updates) or not objectives_done
         if failure is not None:
+            self.is_torn = not self.builder.clock.has_applied(sum(each.updates for each in every))
+            self.is_whole &= not self.is_torn
             self.builder.rollback.roll_back_all()
         elif any(stats.skipped for stats in every):
             self.builder.guard.explain(self.pipeline.name)

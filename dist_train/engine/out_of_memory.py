@@ -32,7 +32,6 @@ def advance(engine: "Engine", cursor: Cursor, count: int, window: Window) -> Upd
             return total
         if not isinstance(failure, tf.errors.ResourceExhaustedError):
             raise failure
-        engine.is_whole &= "apply_update" not in failure.message
         _shrink(engine, failure)
         objectives_done += sum(stats.updates > last.updates for stats in every)
         count = 1
@@ -53,11 +52,12 @@ def _shrink(engine: "Engine", error: tf.errors.ResourceExhaustedError) -> None:
     if engine.config.accumulation_steps != "auto":
         error.add_note("Raise accumulation_steps, or set it to auto, to use less memory.")
         raise error
-    if pipeline.rows == 1 or "apply_update" in error.message:
+    if pipeline.rows == 1:
         raise error
     count = min(2 * layout.micro_batches, -(-pipeline.examples_per_update // layout.replicas))
     engine.tuned.micro_batches = count
-    if engine.group.size > 1:  # The others wait in a collective, so the group has to restart.
+    if engine.group.size > 1 or engine.is_torn:  # Other workers would wait in a collective.
+        error.add_note("Run again, to go on from the last checkpoint with smaller micro-batches.")
         raise error
     error.__traceback__ = None  # Its frames hold the failed call's prefetched input.
     engine.recut(count)

@@ -17,7 +17,6 @@ from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
 from dist_train.errors import UsageError
 from dist_train.host import signals
-from dist_train.model import outputs as output_forms
 from dist_train.model.objective import takes_training
 
 
@@ -104,13 +103,11 @@ class Predictor:
         group, parts = self._group, self._group.parts(output)
         if group.size == 1:
             return list(parts)
-        dtype = parts[0].dtype
-        if dtype == tf.string:
+        if parts[0].dtype == tf.string:
             raise UsageError(
                 "Workers cannot exchange outputs that are text. Predict on one worker."
             )
-        sent = group.per_replica([tf.cast(part, output_forms.wide(dtype))[None] for part in parts])
-        return list(tf.unstack(tf.cast(group.strategy.gather(sent, 0), dtype), group.replicas))
+        return list(tf.unstack(group.join([part[None] for part in parts]), group.replicas))
 
 
 def joined(parts: Sequence[Any]) -> Any:

@@ -38,7 +38,7 @@ class StepBuilder:
         self._program = program
         self._optimizers = optimizers
         self.may_compile = self.may_rewrite = True
-        self._clock = Clock(program.tracker)
+        self.clock = Clock(program.tracker)
         self._replica_sum = ReplicaSum(program.group)
         self.guard = IndexGuard(program.tracker)
         self.rollback = StateRollback(program.analyses, program.tracker, program.group)
@@ -68,7 +68,7 @@ class StepBuilder:
                 group=program.group,
                 tracker=program.tracker,
                 pipeline=pipeline,
-                clock=self._clock,
+                clock=self.clock,
                 rollback=self.rollback,
                 guard=self.guard,
                 pool=pool,

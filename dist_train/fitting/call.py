@@ -154,7 +154,7 @@ class _Call:
                 Runner(frontend, config, described, strategy=self._group.strategy).train()
         except Exception as error:
             self._obstacle = error
-            if isinstance(error, _FINAL) or not frontend.can_start_over(error):
+            if isinstance(error, _FINAL) or not frontend.can_start_over():
                 raise
         return frontend.callbacks
 

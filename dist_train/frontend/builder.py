@@ -52,6 +52,7 @@ class Builder:
         self._task, self._tracker, self._group = task, tracker, tracker.group
         self._config, self._plan = config, plan
         self._is_prepared, self._batches_per_update = is_prepared, batches_per_update
+        self._group.check_reduce_dtype(config.reduce_dtype)
         self._metrics: dict[str, keras.Metric] = {}
         self._applied: list[BoundObjective] = []
         self._eval_pipelines: dict[str, InputPipeline] = {}

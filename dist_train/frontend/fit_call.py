@@ -57,7 +57,7 @@ class FitFrontend(Frontend):
         held = [v for v in vars(model).values() if isinstance(v, keras.optimizers.Optimizer)]
         own = (v for optimizer in held for v in keras_training.inner(optimizer).variables)
         self._rates = {id(v.value): v.numpy() for v in own if v.name == "learning_rate"}
-        self._has_run = False
+        self._is_whole = True
         self._loan: Loan | None = None
         self._engine: Engine | None = None
 
@@ -69,7 +69,7 @@ class FitFrontend(Frontend):
             yield
             is_in_step = True
         finally:
-            self._has_run = bool(self._engine and self._engine.is_warm)
+            self._is_whole = not self._engine or self._engine.is_whole
             self._hand_back(self._engine.metrics.values() if self._engine and is_in_step else {})
 
     def start(self, situation: Situation) -> None:
@@ -100,10 +100,9 @@ class FitFrontend(Frontend):
         self._engine = engine
         return self.callbacks.attached(engine)
 
-    def can_start_over(self, error: Exception) -> bool:
+    def can_start_over(self) -> bool:
         """Whether Keras's loop could take the call from its start, after ours has failed."""
-        is_half_applied = self._has_run and "apply_update" in str(error)
-        return bool(self.callbacks and self.callbacks.can_start_over) and not is_half_applied
+        return bool(self.callbacks and self.callbacks.can_start_over) and self._is_whole
 
     def let_go(self, engine: Engine) -> None:
         self._hand_back(engine.metrics.values())

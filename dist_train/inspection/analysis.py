@@ -44,6 +44,7 @@ class GraphAnalysis:
         pads_slices: Whether slices are padded to that bound, as a collective needs.
         products: The rows of `factors_of` per example, by position in `dense`, where known.
         captured: The variables that the pass reads or writes.
+        kept_on_host: The name of one of them that is not on its replica's device.
         state: The written variables whose changes are reduced, such as moving statistics.
         metric_variables: The written variables that each replica keeps for itself.
         seeds: The random generators that the pass draws from.
@@ -73,6 +74,7 @@ class GraphAnalysis:
     pads_slices: bool
     products: dict[int, float]
     captured: list[tf.Variable]
+    kept_on_host: str | None
     state: list[tf.Variable]
     metric_variables: list[tf.Variable]
     seeds: list[tuple[tf.Variable, int]]
@@ -240,6 +242,7 @@ def _trace(
         pads_slices=pads_slices,
         products=products,
         captured=captured,
+        kept_on_host=group.kept_on_host(captured),
         state=[v for v in written if id(v) not in stays],
         metric_variables=[v for v in written if id(v) in stays],
         seeds=[seed for seed in tracker.seeds if is_captured(seed[0])],

@@ -3,14 +3,13 @@
 A result is cut only if the graph shows that it adds up, and a trial on a few examples agrees.
 """
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import keras_passes
+from dist_train.compat import keras_passes, xla
 from dist_train.data import samples
 from dist_train.data.pipeline import InputPipeline
 from dist_train.errors import UsageError
@@ -239,7 +238,8 @@ def _verdict(
     tensors = (tensor for op in analysis.graph.get_operations() for tensor in op.outputs)
     is_coarse = any(tensor.dtype in (tf.float16, tf.bfloat16) for tensor in tensors)
     tolerance = 5e-2 if is_coarse or request.device != tracker.group.host else 1e-3
-    with tracker.eagerly(request.device), _eager_functions():
+    # A user's own `tf.function` would keep the draws that it was traced with.
+    with tracker.eagerly(request.device), xla.functions_run_eagerly(), np.errstate(all="ignore"):
         try:
             return SelfCheck(analysis, tracker, tolerance).verdict(leaves)
         except tf.errors.InvalidArgumentError:  # Training will name the example that is at fault.
@@ -247,15 +247,3 @@ def _verdict(
         except Exception:  # A loss that fails on a few examples may still take the whole batch.
             rules = [AS_ASSUMED if role is Role.PENALTY else NO_RULE for role in analysis.roles]
             return dataclasses.replace(verdict, terms=rules)
-
-
-@contextlib.contextmanager
-def _eager_functions() -> Iterator[None]:
-    """A user's own `tf.function` would keep the draws that it was traced with."""
-    before = tf.config.functions_run_eagerly()
-    tf.config.run_functions_eagerly(True)
-    try:
-        with np.errstate(all="ignore"):
-            yield
-    finally:
-        tf.config.run_functions_eagerly(before)

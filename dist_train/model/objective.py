@@ -223,12 +223,19 @@ class BoundObjective:
             stack.enter_context(internals.default_seed_generator(self._seed_generator))
             stack.enter_context(keras_passes.one_replica())
             stack.enter_context(lending.on_own_copies())
+            if not _is_for_gpus():
+                stack.enter_context(keras_passes.without_cudnn())
             if self.is_plain:
                 stack.enter_context(draws.made_constant())
                 stack.enter_context(keras_passes.frozen_statistics())
             elif self.whole or self.draws_again:  # Every pass must draw the same numbers.
                 stack.enter_context(draws.made_stateless(self._seed_generator.next))
             yield
+
+
+def _is_for_gpus() -> bool:
+    strategy = tf.distribute.get_strategy()
+    return not tf.distribute.has_strategy() or "GPU" in strategy.extended.worker_devices[0].upper()
 
 
 def _with_training(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import collectives, internals, variables
+from dist_train.compat import collectives, internals, keras_passes, variables, xla
 from dist_train.config import Config
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
@@ -89,7 +89,7 @@ class VariableTracker:
         """A variable of our own, with a copy on each replica."""
         with tf.device(self.group.host):
             value = tf.constant(value, dtype)
-        with self.group.strategy.scope():
+        with self.group.strategy.scope(), collectives.broadcasting_any_type():
             return tf.Variable(value, trainable=False)
 
     def zeros_like(self, spec: Any) -> tf.Variable:
@@ -174,7 +174,7 @@ class VariableTracker:
     def eagerly(self, device: str) -> Iterator[None]:
         """Runs code on the first replica's variables."""
         local = LocalReplicaContext(self.group.strategy, self.group.first_replica)
-        with self.open(), local, tf.device(device):
+        with self.open(), local, tf.device(device), _as_if_alone(device, self.group):
             yield
 
     def copy_to_all(self, found: Iterable[tf.Variable]) -> None:
@@ -202,7 +202,8 @@ class VariableTracker:
             if asked[0] != tf.VariableSynchronization.ON_READ:
                 # A write then stays on its replica. The update's one reduce reconciles them.
                 options["aggregation"] = tf.VariableAggregation.NONE
-            variable = create(**options)
+            with collectives.broadcasting_any_type():
+                variable = create(**options)
             collectives.make_a_number(variable)
         with tf.init_scope():
             self._take(variable, *asked)
@@ -232,6 +233,18 @@ class VariableTracker:
             self.merges[id(variable)] = _DECLARED[aggregation]
         if self._first_values is not None:
             self._first_values[id(variable)] = first.read_value()
+
+
+@contextlib.contextmanager
+def _as_if_alone(device: str, group: WorkerGroup) -> Iterator[None]:
+    """Keeps eager code on `device`, which may be the host of an accelerator."""
+    with contextlib.ExitStack() as stack:
+        if device == group.host and not group.policy.is_host:
+            stack.enter_context(keras_passes.without_cudnn())
+        # Keras compiles a grouped convolution, and a TPU VM's TensorFlow has no XLA for its CPU.
+        if group.policy.static_shapes and not xla.is_available(device):
+            stack.enter_context(xla.functions_run_eagerly())
+        yield
 
 
 def check_unclaimed(parts: Iterable[tuple[str, object]]) -> None:

@@ -233,10 +233,10 @@ class Controller:
 
     def _keep_what_is_whole(self, error: Exception) -> None:
         """Saves the last whole update on the way out, unless other workers may be gone."""
+        out_of_memory = isinstance(error, tf.errors.ResourceExhaustedError)
+        if out_of_memory and self._config.accumulation_steps == "auto":
+            self._files.note_out_of_memory(dataclasses.asdict(self._run.engine.tuned))
         if not self._in_step:
-            out_of_memory = isinstance(error, tf.errors.ResourceExhaustedError)
-            if out_of_memory and self._config.accumulation_steps == "auto":
-                self._files.note_out_of_memory(dataclasses.asdict(self._run.engine.tuned))
             return
         # A diverged state is not worth resuming, and a failed store would only fail again.
         futile = isinstance(error, DivergedError | StorageError)

@@ -52,10 +52,7 @@ class _Mlflow:
                 requests.head(uri, timeout=_FIRST_ANSWER_SECONDS)
         self._library, self._client = mlflow, mlflow.MlflowClient()
         if "id" not in state:
-            title = os.environ.get("MLFLOW_EXPERIMENT_NAME", "dist_train")
-            found = self._client.get_experiment_by_name(title)
-            experiment = found.experiment_id if found else self._client.create_experiment(title)
-            run = self._client.create_run(experiment, run_name=name).info.run_id
+            run = self._client.create_run(self._experiment(), run_name=name).info.run_id
             given = [mlflow.entities.Param(key, str(v)[:6000]) for key, v in settings.items()]
             for first in range(0, len(given), 100):
                 self._client.log_batch(run, params=given[first : first + 100])
@@ -65,6 +62,13 @@ class _Mlflow:
         # The server knows best: a kill may have come between a send and its note.
         for key in self._client.get_run(self._id).data.metrics:
             state["last"][key] = max(m.step for m in self._client.get_metric_history(self._id, key))
+
+    def _experiment(self) -> str:
+        if number := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return number
+        title = os.environ.get("MLFLOW_EXPERIMENT_NAME", "dist_train")
+        found = self._client.get_experiment_by_name(title)
+        return str(found.experiment_id if found else self._client.create_experiment(title))
 
     def send(self, points: list[Point]) -> None:
         metric = self._library.entities.Metric
@@ -113,6 +117,14 @@ def named(config: Config) -> list[str]:
     names = list(dict.fromkeys(re.findall(r"\w+", config.trackers or "")))
     for name in (name for name in names if importlib.util.find_spec(name) is None):
         raise UsageError(f"trackers={name} needs its package. Run `pip install {name}`.")
+    if "mlflow" in names and not importlib.util.find_spec("alembic"):
+        import mlflow
+
+        if mlflow.get_tracking_uri().startswith(("sqlite", "postgresql", "mysql", "mssql")):
+            raise UsageError(
+                "trackers=mlflow has nowhere to record. Set MLFLOW_TRACKING_URI to a server, or "
+                "run `pip install mlflow` for a database on this machine."
+            )
     return names
 
 

@@ -30,26 +30,34 @@ class Applier:
         self._packer = packer
         self._by_rows = bool(self._analysis.sparse) and self._optimizer.takes_rows(context.selects)
         self._jit = may_compile and self._should_compile()
-        self._apply: Callable[..., tf.Tensor] = self.apply_update
+        # The clock's marks cost nothing inside an XLA program, but must enclose a shard's gather.
+        self._apply: Callable[..., tf.Tensor] = (
+            self.apply_update if self._optimizer.shards else self.marked_update
+        )
         group = context.group
         shares = len(group.devices) > 1 and not (group.policy.static_shapes or self._analysis.syncs)
-        if self._jit or shares:
-            self._apply = SharedTrace(self.apply_update, group, self._jit)
+        if (self._jit or shares) and not self._by_rows:  # XLA would copy a table to change a row.
+            self._apply = SharedTrace(self._apply, group, self._jit)
 
     def __call__(self, buffers: list[tf.Tensor], slices: list[Any]) -> tf.Tensor:
         """In a replica: makes the update, and returns its `UpdateStats` as a vector."""
-        if self._by_rows:  # XLA would copy a whole table to change a few of its rows.
-            return self.apply_update(buffers, slices, _is_first())
         with tf.name_scope("apply_update"):
-            # Slices vary in number, and XLA would compile again for each.
-            tables = [
-                _table(pair, v) for pair, (_, v) in zip(slices, self._analysis.sparse, strict=True)
-            ]
-            stats = self._apply(buffers, tables, _is_first())
-            if shards := self._optimizer.shards:
+            if not self._by_rows:  # Slices vary in number, and XLA would compile again for each.
+                tables = (variable for _, variable in self._analysis.sparse)
+                slices = list(map(_table, slices, tables))
+            if not (shards := self._optimizer.shards):
+                return self._apply(buffers, slices, _is_first())
+            with self._context.clock.applying(buffers):
+                stats = self._apply(buffers, slices, _is_first())
                 (xla.function(shards.store) if self._jit else shards.store)(shards.exchange())
                 self._context.rollback.commit()
             return stats
+
+    def marked_update(
+        self, buffers: list[tf.Tensor], sparse: list[Any], is_first: Any
+    ) -> tf.Tensor:
+        with self._context.clock.applying(buffers):
+            return self.apply_update(buffers, sparse, is_first)
 
     def apply_update(self, buffers: list[tf.Tensor], sparse: list[Any], is_first: Any) -> tf.Tensor:
         context, analysis, optimizer = self._context, self._analysis, self._optimizer
@@ -136,6 +144,8 @@ class Applier:
         if wanted is False or group.policy.static_shapes:
             return False
         if wanted == "auto" and not xla.is_available(group.devices[0]):
+            return False
+        if group.kept_on_host(self._context.tracker.made):
             return False
 
         def apply() -> tf.Tensor:

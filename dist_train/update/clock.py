@@ -1,7 +1,11 @@
 """The step count on each device, and the step after which updates have no effect."""
 
+import contextlib
+from collections.abc import Iterator
+
 import tensorflow as tf
 
+from dist_train.compat import internals
 from dist_train.model.variable_tracker import VariableTracker
 
 
@@ -9,17 +13,36 @@ class Clock:
     """Lets an epoch's end or a divergence land on the right update without the host knowing.
 
     The host may already have queued later updates. Those run, change nothing and report nothing.
-    Every method runs in a replica.
+    Every method but `has_applied` runs in a replica.
     """
 
     def __init__(self, tracker: VariableTracker) -> None:
         self.step = tracker.variable(0, tf.int64)
         self._last_step = tracker.variable(0, tf.int64)
+        self._marks = tracker.variable(0, tf.int64)  # One as an apply begins, and one as it ends.
+        self._group = tracker.group
 
     def start(self, step: tf.Tensor, count: tf.Tensor) -> None:
         """Lets the `count` updates from `step` on take effect."""
         self.step.assign(step)
         self._last_step.assign(step + count - 1)
+        self._marks.assign(0)
+
+    @contextlib.contextmanager
+    def applying(self, buffers: list[tf.Tensor]) -> Iterator[None]:
+        """Starts the block once the reduced `buffers` are there, and marks its start and end."""
+        mark, graph = tf.cast(self.is_running(), tf.int64), tf.compat.v1.get_default_graph()
+        with tf.control_dependencies(buffers):
+            begun = self._marks.assign_add(mark)
+        earlier = len(graph.get_operations())
+        with tf.control_dependencies([begun]):
+            yield
+        with tf.control_dependencies(internals.stateful(graph.get_operations()[earlier:])):
+            self._marks.assign_add(mark)
+
+    def has_applied(self, count: int) -> bool:
+        """Whether, since `start`, each replica has ended `count` applies and begun no other."""
+        return all(part.numpy() == 2 * count for part in self._group.parts(self._marks))
 
     def is_running(self) -> tf.Tensor:
         return self.step.read_value() <= self._last_step.read_value()

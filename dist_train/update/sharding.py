@@ -109,7 +109,7 @@ class OptimizerShards:
         group = self._group
         slices = [copy.read_value() for copy in group.parts(paths.backing(slot))]
         if group.size > 1:
-            slices = [group.strategy.gather(group.per_replica(slices), axis=0)]
+            slices = [group.join(slices)]
         return np.concatenate(slices)[: shape.num_elements()].reshape(shape)
 
     def write(self, slot: Any, value: Any) -> None:

@@ -12,7 +12,7 @@ import zipfile
 import pytest
 from processes import ROOT
 
-from dist_train.cluster import bundle
+from dist_train.cluster import bootstrap, bundle
 from dist_train.cluster.launch import Launch, Settings
 from dist_train.errors import UsageError
 
@@ -49,16 +49,13 @@ def test_a_bundle_has_sources_and_what_is_tracked_or_asked_for(project, capsys):
 
 def test_requirements_are_pinned_and_the_users_win(project):
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert sorted(re.split("[<>=]", line)[0] for line in declared) == sorted(bundle.DEPENDENCIES)
+    expected = {re.split("[<>=]", line)[0].lower() for line in declared} | {"optuna"}
     (project / "requirements.txt").write_bytes(
         b"\xef\xbb\xbfNumPy==2.0.0\r\ntensorflow==2.21.0\r\n"
     )
     lines = bundle.requirements(launch()).splitlines()
-    assert (
-        len(lines) == len(declared)
-        and all("==" in line for line in lines)
-        and "NumPy==2.0.0" in lines
-    )
+    assert sorted(line.split("==")[0].lower() for line in lines) == sorted(expected)
+    assert all("==" in line for line in lines) and "NumPy==2.0.0" in lines
     on_tpu = bundle.requirements(launch("tpu"))
     assert "libtpu==0.0.14" in on_tpu and "tensorflow==" not in on_tpu
     (project / "requirements.txt").write_text(
@@ -66,6 +63,37 @@ def test_requirements_are_pinned_and_the_users_win(project):
     )
     with pytest.raises(UsageError, match="password"):
         bundle.requirements(launch())
+
+
+@pytest.mark.extras
+def test_a_tpu_gets_kerashub_with_the_keras_that_it_imports_on(project):
+    lines = bundle.requirements(launch("tpu")).splitlines()
+    assert {"keras==3.15.1", "keras-hub==0.32.0", "tensorflow-tpu==2.20.0"} <= set(lines)
+    assert "keras==3.16.0" not in lines
+
+
+@pytest.mark.parametrize(
+    ("listed", "last"),
+    [
+        ("tensorflow==2.22.0", "tensorflow[and-cuda]"),
+        ("tensorflow-tpu==2.20.0\nkeras-hub", "tensorflow-tpu==2.20.0"),
+    ],
+)
+def test_each_machine_ends_with_the_tensorflow_for_its_devices(listed, last, tmp_path, monkeypatch):
+    commands = []
+
+    def run(*command, folder):
+        commands.append(command)
+        if "venv" in command:
+            os.makedirs(f"{command[-1]}/lib/python3/site-packages/tensorflow-2.20.0.dist-info")
+
+    (tmp_path / "requirements.txt").write_text(listed)
+    (tmp_path / "nvidia-smi").touch(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(bootstrap, "run", run)
+    bootstrap.environment_for(str(tmp_path))
+    assert "install" in commands[-1] and commands[-1][-1] == last
 
 
 def test_the_bootstrap_installs_requirements_once(tmp_path, project, monkeypatch):
@@ -80,7 +108,7 @@ def test_the_bootstrap_installs_requirements_once(tmp_path, project, monkeypatch
         )
         wheel.writestr("marker-1.dist-info/RECORD", "")
     (project / "requirements.txt").write_text("--no-index\n./marker-1-py3-none-any.whl")
-    monkeypatch.setattr(bundle, "DEPENDENCIES", ())
+    monkeypatch.setattr(bundle, "installed", list)
     packed = bundle.Bundle.pack(launch())
     options = {
         "shell": True,

@@ -47,6 +47,7 @@ def test_two_workers_give_the_known_answers(tmp_path):
     assert first["kept in rows"]
     assert first["read apart"] == [2, None]
     assert "per_worker" in first["different data"]
+    assert "do not take bfloat16" in first["bfloat16"]
     assert first["digits"] == 1438
     assert sum("Preparing uci_digits" in output for output in outputs) == 1
 

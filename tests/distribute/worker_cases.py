@@ -83,6 +83,7 @@ def comparable(folder, numbers, make):
         "plain": trained(regression, make(2, **common, jit_compile=True)),
         "sparse": trained(sparse, make(2, **common)),
         "synchronised": trained(synchronised, make(2, **common)),
+        "narrow": trained(gate_tasks.narrow, make(1, **common | {"epochs": 1})),
         "contrastive": trained(gate_tasks.contrastive, make(2, **common)),
         "streamed": trained(lambda: streamed(numbers), make(2, **common | {"batch_size": 6})),
         "rebuilt": trained(
@@ -92,7 +93,8 @@ def comparable(folder, numbers, make):
         ),
     }
     found = {
-        name: [value.ravel()[:20].tolist() for value in weights(r)] for name, r in runners.items()
+        name: [np.float64(value).ravel()[:20].tolist() for value in weights(r)]
+        for name, r in runners.items()
     }
     return found | {"scores": [list(runners["plain"].evaluate().values())]}
 
@@ -142,6 +144,10 @@ def main(folder):
         )
     except dt.UsageError as error:
         found["different data"] = str(error)
+    try:
+        dt.Runner(regression, settings(batch_size=2, reduce_dtype="bfloat16"))
+    except dt.UsageError as error:
+        found["bfloat16"] = str(error)
     found["digits"] = dt.Runner("digits", settings(batch_size=64)).engine.pipeline.source.size
     (folder / f"{hardware.worker_index()}.json").write_text(json.dumps(found))
 

@@ -35,9 +35,10 @@ PROGRAMS = [
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_script_learns_and_reports_as_under_plain_fit(name, cli, tmp_path, monkeypatch):
+def test_a_script_learns_and_reports_as_under_plain_fit(name, cli, tmp_path, monkeypatch, request):
     """Batches of 10 become micro-batches of 4, 3 and 3, which two replicas share unevenly."""
     expected = plainly(name, tmp_path / "plain.json", monkeypatch)
+    request.getfixturevalue("keras_sees_a_gpu")  # The script's own evaluate and predict use XLA.
     flags = "--cpu_devices=2", "--accumulation_steps=3", "--nojit_compile"
     said = cli("run", *flags, "--", SCRIPT, name, tmp_path / "ours.json")
     assert_same_result(json.loads((tmp_path / "ours.json").read_text()), expected)

@@ -2,15 +2,20 @@
 
 import json
 import os
+import pathlib
 import sys
+import tempfile
 
 from stand_ins import gpu_graphs
 
 os.environ.update(gpu_graphs.environment())
 import dist_train as dt  # isort: skip
 import keras
+import tensorflow as tf
 from gates import gate_tasks
 from stand_ins import fake_devices
+
+from dist_train import export
 
 
 def deep():
@@ -32,10 +37,40 @@ def partition(task="bare", params=None, action="train", **settings):
         runner = dt.Runner(build, config)
     except dt.UsageError as error:
         return {"refused": str(error)}
-    return gpu_graphs.partition(getattr(runner, action)).summary()
+    found = gpu_graphs.partition(getattr(runner, action)).summary()
+    return found | {"kept_on_host": runner.engine.program.analyses[0].kept_on_host}
+
+
+def script(task="bare", params=None, **settings):
+    """A model that `fit` borrows. Its initializers run on the host, since no GPU kernel can."""
+    with tf.device("/CPU:0"):
+        made = getattr(gate_tasks, task)(**params or {})
+        made.model(made.train_data[0][:1])
+        made.model.compile(keras.optimizers.SGD(), made.loss)
+        made.model.optimizer.build(made.model.trainable_weights)
+
+    def fit():
+        with dt.scope(dt.Config(fallback=False, **settings)), tf.device("/CPU:0"):
+            dt.fit(made.model, *made.train_data, batch_size=12, verbose=0)
+
+    return gpu_graphs.partition(fit).summary()
+
+
+def on_the_cpu():
+    """The ops of an LSTM that is trained and exported on the CPU of a host with GPUs."""
+    runner = dt.Runner(gate_tasks.lstm, dt.Config(batch_size=19, cpu_devices=1, quiet=True))
+    runner.train()
+    with tempfile.TemporaryDirectory() as folder:
+        export.export(runner, folder)
+        served = pathlib.Path(folder, "saved_model.pb").read_bytes()
+    return {"step": runner.step, "holds_cudnn": b"Cudnn" in served}
+
+
+def case(of="partition", **arguments):
+    return globals()[of](**arguments)
 
 
 if __name__ == "__main__":
     fake_devices.load("GPU", 4)
     dt.Runner(gate_tasks.bare, dt.Config(batch_size=4, quiet=True))  # Keeps all four in sight.
-    print("RESULT", json.dumps([partition(**json.loads(case)) for case in sys.argv[1:]]))
+    print("RESULT", json.dumps([case(**json.loads(text)) for text in sys.argv[1:]]))

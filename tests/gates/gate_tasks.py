@@ -5,6 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 import dist_train as dt
+from dist_train.selftest import sample_models
 
 layers = keras.layers
 
@@ -39,8 +40,8 @@ def bare():
     return classifier([], normal(4), metrics=())
 
 
-def cnn(synchronized=False, count=19):
-    norm = layers.BatchNormalization(synchronized=synchronized)
+def cnn(count=19):
+    norm = layers.BatchNormalization()
     stack = [layers.Conv2D(2, 3, use_bias=False), norm, layers.MaxPooling2D(), layers.Flatten()]
     return classifier(stack, normal(6, 6, 1, count=count))
 
@@ -61,6 +62,23 @@ def large_table(count=19):
     tokens = np.random.default_rng(0).integers(0, 9, (count, 3))
     stack = [layers.Embedding(2**18, 4), layers.Flatten()]
     return classifier(stack, tokens, keras.optimizers.SGD(0.1))
+
+
+def narrow():
+    return sample_models.task_of(sample_models.narrow, 19)()
+
+
+class Counting(layers.Layer):
+    def build(self, shape):
+        self.calls = self.add_weight((), "zeros", "int32", trainable=False, name="calls")
+
+    def call(self, x):
+        self.calls.assign_add(1)
+        return x
+
+
+def counting():
+    return classifier([Counting()], normal(4), metrics=())
 
 
 def dropout():

@@ -17,11 +17,14 @@ SETTINGS = {
     "shard_optimizer": [False, True],
     "jit_compile": [False, True],
 }
+EXECUTOR_AND_NCCL_TAKE = {"float16", "float32", "float64", "int64"}
 EVERY = [dict(zip(SETTINGS, each, strict=True)) for each in itertools.product(*SETTINGS.values())]
 
 
 def is_refused(case):
-    return case["collective"] == "hierarchical" and case["gpus"] == "0,1,2"
+    if case["collective"] == "nccl":
+        return case["reduce_dtype"] == "bfloat16"
+    return case["gpus"] == "0,1,2"
 
 
 def covering_all_pairs(cases):
@@ -36,7 +39,12 @@ def covering_all_pairs(cases):
 def partitioned(*cases):
     need_programs("cc")
     program = [TESTS / "gates/fake_gpu_cases.py"]
-    return result_of(run(*map(json.dumps, cases), program=program))
+    found = result_of(run(*map(json.dumps, cases), program=program))
+    for case, each in zip(
+        cases, found, strict=True
+    ):  # That an op places does not show that it runs.
+        assert set(each.get("collective_dtypes", ())) <= EXECUTOR_AND_NCCL_TAKE, case
+    return found
 
 
 ACCEPTED = [case for case in EVERY if not is_refused(case)]
@@ -60,7 +68,9 @@ def test_the_steady_loop_never_waits_for_a_device_or_relays_through_one():
         two | {"task": "dense", "jit_compile": False, "params": {"count": 24}},
         two | {"task": "dense", "jit_compile": False},
         two | {"task": "dropout", "jit_compile": True, "batch_size": 7},
-        two | {"task": "cnn", "params": {"synchronized": True}},
+        two | {"task": "cnn"},
+        two | {"task": "cnn", "of": "script", "params": {"count": 24}},
+        two | {"task": "narrow", "shard_optimizer": True, "jit_compile": True},
         two | {"task": "large_table", "jit_compile": True},
         two | {"task": "two_objectives", "jit_compile": True},
         two | {"task": "contrastive", "jit_compile": True, "batch_size": 4, "params": {"count": 8}},
@@ -73,11 +83,18 @@ def test_the_steady_loop_never_waits_for_a_device_or_relays_through_one():
 
 def test_buffers_are_reduced_as_their_gradients_appear_and_bad_settings_are_refused():
     deep = {"task": "deep", "gpus": "0,1", "accumulation_steps": 2, "jit_compile": False}
-    default, odd, ring = partitioned(
+    default, odd, ring, narrow, lstm, counter, cpu = partitioned(
         deep,
         {"gpus": "0,1,2", "collective": "hierarchical"},
         {"gpus": "0,1", "collective": "ring"},
+        {"gpus": "0,1", "reduce_dtype": "bfloat16"},
+        {"gpus": "0,1", "task": "lstm"},
+        {"gpus": "0,1", "task": "counting", "jit_compile": "auto"},
+        {"of": "on_the_cpu"},
     )
+    assert "do not take bfloat16" in narrow["refused"]
+    assert "CudnnRNNV3" in lstm["operations"] and cpu == {"step": 1, "holds_cudnn": False}
+    assert counter["all_reduces"] and counter["kept_on_host"].endswith("calls")
     assert default["all_reduces"] == 5  # Four of 27 MiB, and the last layer's.
     # The last layers' buffer waits for the fewest products, and each one after it for more.
     assert len(set(default["products_before_each_reduce"])) == 5

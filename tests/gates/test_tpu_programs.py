@@ -1,7 +1,6 @@
 """Runs the programs that `TPUStrategy` traces, and compares them with the same task on CPUs."""
 
 import dataclasses
-import functools
 
 import keras
 import numpy as np
@@ -9,11 +8,8 @@ import pytest
 from gates import gate_tasks
 from helpers import config, trained
 from keras_runs import assert_same_result, plainly
-from processes import jax_python
-from stand_ins import chip
 
 import dist_train as dt
-from dist_train.compat.made_up_tpu import made_up_tpu
 from dist_train.fitting.call import in_place_of_keras
 from dist_train.recipes import RECIPES
 from dist_train.recipes.hub import ON_PRETRAINED
@@ -22,12 +18,6 @@ from dist_train.task import loading
 pytestmark = pytest.mark.slow
 
 NOT_SCORES = ("split", "time", "examples_per_second")
-
-
-@pytest.fixture(scope="module")
-def tpu():
-    jax_python()
-    return chip.install(made_up_tpu.__wrapped__(2))
 
 
 def assert_same_run(actual, expected, tolerance=1e-5):
@@ -51,7 +41,7 @@ def on_both(tpu, task, settings, **options):
     ("task", "settings"),
     [
         pytest.param("dense", {"epochs": 2, "shard_optimizer": True}, marks=pytest.mark.core),
-        ("cnn", {}),
+        ("cnn", {"batch_norm": "local"}),
         ("transformer", {"batch_size": 10}),
         ("lstm", {"accumulation_steps": 1}),
         ("large_table", {"batch_size": 10, "accumulation_steps": 1}),
@@ -91,7 +81,7 @@ def test_bfloat16_agrees_to_its_own_rounding(tpu):
 
 
 def test_a_synchronised_batch_norm_matches_or_is_refused_before_training(tpu):
-    task = functools.partial(gate_tasks.cnn, synchronized=True)
+    task = gate_tasks.cnn
     assert_same_run(*on_both(tpu, task, config(2, 2, batch_size=8), params={"count": 18}))
     with pytest.raises(dt.UsageError, match="an update of 3 examples does not"):
         dt.Runner(task, config(None, 2, batch_size=8), strategy=tpu)

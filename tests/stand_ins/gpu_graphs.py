@@ -90,6 +90,8 @@ class Partitioned:
             "copies_to_host": self.copies_to_host(),
             "relays": self.relays(),
             "all_reduces": len(first),
+            "collective_dtypes": sorted(self.collective_dtypes()),
+            "operations": sorted({node.op for node in self.loop}),
             "gathers": len(self.named("CollectiveGatherV2")) // max(1, len(devices)),
             "products_before_each_reduce": sorted(
                 count([n], "MatMul|Conv2D|Einsum") for n in first
@@ -99,6 +101,12 @@ class Partitioned:
                 for device in devices
             ],
         }
+
+    def collective_dtypes(self):
+        import tensorflow as tf
+
+        found = (node for node in self.nodes.values() if node.op.startswith("Collective"))
+        return {tf.as_dtype(node.attr["T"].type).name for node in found}
 
     def copies_to_host(self):
         """The tensors that the loop copies from a GPU's memory to the host's. Each is a stall.

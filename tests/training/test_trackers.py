@@ -42,8 +42,18 @@ def test_a_tracker_that_is_not_installed_is_refused(monkeypatch):
 
 
 @pytest.mark.extras
+def test_mlflow_with_neither_a_server_nor_a_database_is_refused(monkeypatch):
+    find = importlib.util.find_spec
+    monkeypatch.setattr(
+        importlib.util, "find_spec", lambda n, *a: find(n, *a) if n != "alembic" else None
+    )
+    with pytest.raises(dt.UsageError, match="Set MLFLOW_TRACKING_URI"):
+        dt.Runner(scalar_task([1]), config(1, batch_size=1, trackers="mlflow"))
+
+
+@pytest.mark.extras
 def test_mlflow_catches_up_after_an_outage_and_repeats_no_step(tmp_path, monkeypatch, capsys):
-    address = f"http://127.0.0.1:{free_ports(1)[0]}"
+    address = f"http://me:marked-password@127.0.0.1:{free_ports(1)[0]}"
     variables = {
         "TRACKING_URI": address,
         "DISABLE_TELEMETRY": "true",
@@ -55,7 +65,8 @@ def test_mlflow_catches_up_after_an_outage_and_repeats_no_step(tmp_path, monkeyp
 
     settings = {"batch_size": 1, "log_every": 1, "workdir": tmp_path / "run", "trackers": "mlflow"}
     assert trained(scalar_task([1] * 8), config(1, steps=2, **settings)).step == 2
-    assert "mlflow has not taken the last" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "mlflow has not taken the last" in said and "marked-password" not in said
 
     def answers():
         try:
@@ -64,15 +75,16 @@ def test_mlflow_catches_up_after_an_outage_and_repeats_no_step(tmp_path, monkeyp
             return False
 
     store = f"--backend-store-uri=sqlite:///{tmp_path}/mlflow.db"
-    command = sys.executable, "-m", "mlflow", "server", store, f"--port={address.split(':')[2]}"
+    command = sys.executable, "-m", "mlflow", "server", store, f"--port={address.split(':')[-1]}"
     with subprocess.Popen(
         [*command, "--workers=1"], cwd=tmp_path, start_new_session=True
     ) as server:
         try:
             wait_for(answers)
-            crashed_and_resumed(tmp_path / "run", trackers="mlflow")
             client = mlflow.MlflowClient()
-            (run,) = client.search_runs([client.get_experiment_by_name("dist_train").experiment_id])
+            monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", number := client.create_experiment("ours"))
+            crashed_and_resumed(tmp_path / "run", trackers="mlflow")
+            (run,) = client.search_runs([number])
             history = client.get_metric_history(run.info.run_id, "train/loss")
         finally:
             subprocess.run(["kill", "-KILL", "--", f"-{server.pid}"], check=True)

@@ -10,18 +10,8 @@ from gates import gate_tasks
 from helpers import assert_close, batches, config, scalar_task, trained, w
 
 import dist_train as dt
-from dist_train.compat import collectives
-from dist_train.distribute import device_policy
-from dist_train.distribute.worker_group import group_of
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="session")
-def gpus():
-    strategy = collectives.mirrored_strategy(["/CPU:0", "/CPU:1"], 500)
-    group_of(strategy).policy = device_policy.GPU
-    return strategy
 
 
 def state(runner):
@@ -37,7 +27,7 @@ def scores(runner):
     [
         pytest.param(gate_tasks.dense, {"shard_optimizer": True}, marks=pytest.mark.core),
         (gate_tasks.dropout, {"jit_compile": True}),
-        (functools.partial(gate_tasks.cnn, True, 18), {}),
+        (gate_tasks.cnn, {}),
         (gate_tasks.large_table, {}),
         (gate_tasks.two_objectives, {}),
         (gate_tasks.contrastive, {"epochs": 1}),

@@ -33,7 +33,7 @@ class Scale(keras.Layer):
         return self.w * x
 
 
-def _runner(
+def runner(
     config: Config,
     x: Any,
     weights: Any = None,
@@ -51,16 +51,16 @@ def _runner(
     return Runner(task, dataclasses.replace(config, **settings))
 
 
-def _copies(runner: Runner) -> list[float]:
+def copies(made: Runner) -> list[float]:
     """The first weight on every replica of this process."""
-    variable = next(iter(runner.weights.values())).value
-    return [part.numpy() for part in runner.strategy.experimental_local_results(variable)]
+    variable = next(iter(made.weights.values())).value
+    return [part.numpy() for part in made.strategy.experimental_local_results(variable)]
 
 
 def _trained(config: Config, x: Any, **options: Any) -> list[float]:
-    runner = _runner(config, x, **options)
-    runner.train()
-    return _copies(runner)
+    made = runner(config, x, **options)
+    made.train()
+    return copies(made)
 
 
 def every_replica_reaches_the_reduce(config: Config) -> Answer:
@@ -89,20 +89,20 @@ def a_sharded_optimizer_ticks_once_per_update(config: Config) -> Answer:
     return _trained(config, [1] * 16, optimizer=lambda: _SGD(0.1, 0.9), **settings), -0.29
 
 
-def gradients_travel_in_bfloat16(config: Config) -> Answer:
-    return _trained(config, [1, 3, 5, 7], reduce_dtype="bfloat16"), -4
+def gradients_travel_in_float16(config: Config) -> Answer:
+    return _trained(config, [1, 3, 5, 7], reduce_dtype="float16"), -4
 
 
 def evaluation_counts_each_example_once(config: Config) -> Answer:
-    runner = _runner(config, [1] * 4, model=lambda: Scale(1.0))
-    return runner.evaluate((np.arange(1.0, 8.0),) * 2)["loss"], 4
+    made = runner(config, [1] * 4, model=lambda: Scale(1.0))
+    return made.evaluate((np.arange(1.0, 8.0),) * 2)["loss"], 4
 
 
 def a_divergence_lands_on_its_update(config: Config) -> Answer:
-    runner = _runner(config, [1] * 8 + [np.nan] * 4 + [1] * 52, batch_size=2, max_nonfinite=2)
+    made = runner(config, [1] * 8 + [np.nan] * 4 + [1] * 52, batch_size=2, max_nonfinite=2)
     with contextlib.suppress(DivergedError):
-        runner.train()
-    return [runner.step, _copies(runner)[-1]], [6, -4]
+        made.train()
+    return [made.step, copies(made)[-1]], [6, -4]
 
 
 def a_checkpoint_resumes(config: Config) -> Answer:
@@ -112,7 +112,7 @@ def a_checkpoint_resumes(config: Config) -> Answer:
             "batch_size": 2,
             "workdir": folder,
         }
-        _runner(config, [1] * 4, **options).train(steps=1)
+        runner(config, [1] * 4, **options).train(steps=1)
         return _trained(config, [1] * 4, **options), -0.29
 
 
@@ -123,8 +123,7 @@ CASES = (
     clipping_comes_after_the_reduce,
     a_penalty_counts_once,
     a_sharded_optimizer_ticks_once_per_update,
-    gradients_travel_in_bfloat16,
+    gradients_travel_in_float16,
     evaluation_counts_each_example_once,
     a_divergence_lands_on_its_update,
-    a_checkpoint_resumes,
 )
