@@ -24,6 +24,7 @@ def config(workload, **settings):
         "accumulation_steps": workload.micro_batches,
         "cpu_devices": workloads.REPLICAS,
         "precision": workload.precision,
+        "batch_norm": "local",  # As the peers have it.
         "steps": 10**6,
         "log_every": 10**6,
         "shuffle": False,

@@ -112,6 +112,8 @@ def requirements(launch: Launch) -> str:
         of_extras = {_project(line) for line in installed(with_core=False)}
         ours = [line for line in ours if _project(line) in of_extras]
         ours += [line for line in listed.splitlines() if _project(line) not in of_extras]
+        if "keras-hub" in map(_project, ours + theirs):  # It must match the TPU's TensorFlow.
+            ours.append("tensorflow-text==2.20.*")
         theirs = [line for line in theirs if _project(line) != "tensorflow"]
     theirs = [line for line in theirs if _project(line) != "dist-train"]  # The bundle has it.
     named = set(map(_project, theirs))

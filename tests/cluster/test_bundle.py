@@ -69,7 +69,7 @@ def test_requirements_are_pinned_and_the_users_win(project):
 def test_a_tpu_gets_kerashub_with_the_keras_that_it_imports_on(project):
     lines = bundle.requirements(launch("tpu")).splitlines()
     assert {"keras==3.15.1", "keras-hub==0.32.0", "tensorflow-tpu==2.20.0"} <= set(lines)
-    assert "keras==3.16.0" not in lines
+    assert "keras==3.16.0" not in lines and "tensorflow-text==2.20.*" in lines
 
 
 @pytest.mark.parametrize(
