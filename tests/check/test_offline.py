@@ -140,7 +140,8 @@ def test_an_op_that_does_not_compile_is_named_with_the_users_line(capsys, target
 
 
 def full_and_short_programs(task):
-    target, config = compiler.Target.parse("v5e-2"), dt.Config(batch_size=8, accumulation_steps=2)
+    target = compiler.Target.parse("v5e-2")
+    config = dt.Config(batch_size=8, accumulation_steps=2, batch_norm="local")
     engine = tracing.build(getattr(gate_tasks, task), {}, config, target)
     return [program.lower() for program in tracing.programs(engine, engine.pipeline, True)]
 

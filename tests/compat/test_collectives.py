@@ -15,7 +15,8 @@ def test_strategies_of_two_sizes_gather_side_by_side():
 
         def step(gathers=gathers):
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-            return gathers[tf.get_static_value(replica)](tf.cast([replica], tf.bfloat16))
+            sent = collectives.sendable(tf.cast([replica], tf.bfloat16))
+            return gathers[tf.get_static_value(replica)](sent)
 
         found = tf.function(lambda s=strategy, f=step: s.run(f), autograph=False)()
         assert [list(part.numpy()) for part in found.values] == [list(range(count))] * count

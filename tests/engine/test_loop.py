@@ -144,7 +144,8 @@ def test_training_and_evaluation_trace_under_the_real_tpu_strategy(options):
         ]
         return dt.Task(**vars(made) | {"model": keras.Sequential(layers)})
 
-    engine = traced(config(None, 4, batch_size=16, **options), task, strategy=made_up_tpu(2))
+    settings = config(None, 4, batch_size=16, batch_norm="local", **options)
+    engine = traced(settings, task, strategy=made_up_tpu(2))
     feed = engine.evaluator.arrange(engine.program.eval_pipelines[""], engine.pipeline)
     training = operations(engine.train_loop.function)
     evaluation = operations(engine.evaluator.loop(feed, feed.reader()).function)

@@ -95,9 +95,8 @@ def twice():
 
 @pytest.mark.core
 def test_every_replay_draws_alike_and_statistics_move_once(tmp_path):
-    model = trained(
-        twice, config(2, 2, batch_size=8, jit_compile=True, workdir=tmp_path)
-    ).task.model
+    settings = config(2, 2, batch_size=8, jit_compile=True, batch_norm="local", workdir=tmp_path)
+    model = trained(twice, settings).task.model
     assert float(model.one) == float(model.other) != 0
     assert model.norm.moving_mean.numpy() == pytest.approx([2])
 

@@ -53,9 +53,9 @@ def test_empty_replica(jit):
         def call(self, x, training):
             return self.w * x + 0 * self.norm(x[:, None], training=training)[:, 0]
 
-    runner = trained(
-        scalar_task(range(1, 6), model=Normalised), config(2, batch_size=4, jit_compile=jit)
-    )
+    choice = "local" if jit else "synchronized"
+    settings = config(2, batch_size=4, jit_compile=jit, batch_norm=choice)
+    runner = trained(scalar_task(range(1, 6), model=Normalised), settings)
     assert w(runner) == -7.5
     assert runner.history[0]["loss"] == pytest.approx(-12.5 / 5)
     assert copies(runner, runner.task.model.norm.moving_mean) == [[3.125], [3.125]]
