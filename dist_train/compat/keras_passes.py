@@ -1,12 +1,12 @@
 """What we change or watch in Keras while a user's model and loss run."""
 
 import contextlib
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from keras.src.backend.tensorflow import rnn
 from tensorflow.python.distribute import distribute_lib
 
 from dist_train.compat import internals
@@ -41,6 +41,9 @@ def own_statistics() -> contextlib.AbstractContextManager[None]:
 
 def without_cudnn() -> contextlib.AbstractContextManager[None]:
     """Keras takes cuDNN's recurrent kernels whenever it sees a GPU, even in a graph for a CPU."""
+    rnn = importlib.import_module(
+        "keras.src.backend.tensorflow.rnn"
+    )  # A function has its name too.
     return wrapped(rnn, "_is_gpu_available", lambda _: False)
 
 

@@ -29,6 +29,7 @@ def test_two_workers_replay_a_step_as_one_device_runs_it(tmp_path, monkeypatch):
 def test_a_killed_script_ends_as_an_unbroken_one_and_only_the_chief_writes(tmp_path, cli):
     expected, _ = launched("long_enough_to_kill", tmp_path / "unbroken")
     assert (tmp_path / "unbroken/epochs.txt").read_text().split() == list("01234")
+    assert (tmp_path / "unbroken/latest.txt").read_text() == "4\n"
     result, output = launched("long_enough_to_kill", tmp_path / "killed", env={"KILL_AT": 3})
     assert result == expected and "Restart 1" in output and "Epoch 5/5" in output
     assert len({(tmp_path / f"{own}/log.csv").read_text() for own in ("unbroken", "killed")}) == 1

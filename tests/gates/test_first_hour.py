@@ -3,19 +3,28 @@
 import pytest
 
 import dist_train as dt
+from dist_train.check import local
 from dist_train.distribute import strategy as strategies
 from dist_train.selftest import first_hour, known_answers
 
 pytestmark = pytest.mark.slow
 
-# test_tpu_programs.py has what the known answers would show of a TPU.
 BEYOND_THE_LOOP = list(first_hour.STEPS)[1 + len(known_answers.CASES) :]
-ON_A_TPU = [name for name in BEYOND_THE_LOOP if not name.startswith(("speed", "mixed", "running"))]
+# test_tpu_programs.py has what the other steps would show.
+ON_A_TPU = [
+    "bfloat16 and int8 weights with LoRA",
+    "evaluate and predict",
+    "export and reload",
+    "a Keras script",
+    "check",
+    "sweep",
+]
 
 
 def outcome(name, strategy, monkeypatch, **settings):
     monkeypatch.setattr(strategies, "create", lambda _: strategy)
     monkeypatch.setattr(first_hour, "_TIMED_SECONDS", 0.01)
+    monkeypatch.setattr(local, "_TIMED_SECONDS", 0.01)
     monkeypatch.setattr(first_hour, "_WIDTH", 8)
     monkeypatch.setattr(first_hour, "_HUNGRY_VALUES", 4)
     return first_hour.STEPS[name](dt.Config(quiet=True, **settings))

@@ -41,7 +41,6 @@ def on_both(tpu, task, settings, **options):
     ("task", "settings"),
     [
         pytest.param("dense", {"epochs": 2, "shard_optimizer": True}, marks=pytest.mark.core),
-        ("cnn", {"batch_norm": "local"}),
         ("transformer", {"batch_size": 10}),
         ("lstm", {"accumulation_steps": 1}),
         ("large_table", {"batch_size": 10, "accumulation_steps": 1}),

@@ -308,6 +308,9 @@ def long_enough_to_kill():
     def each_epoch(epoch, logs):
         with open("epochs.txt", "a") as file:
             print(epoch, file=file)
+        with open("latest.partial", "w") as file:
+            print(epoch, file=file)
+        os.replace("latest.partial", "latest.txt")
         if str(epoch) == os.environ.get("KILL_AT") and not os.path.exists("killed"):
             os.makedirs("killed", exist_ok=True)
             os.kill(os.getpid(), signal.SIGKILL)

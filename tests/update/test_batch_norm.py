@@ -187,6 +187,7 @@ def test_local_statistics_come_from_each_share_and_a_stored_run_keeps_them(tmp_p
     assert_close(weights(resumed), weights(trained(task, config(1, 2, batch_size=8, steps=2))))
 
 
+@pytest.mark.slow
 def test_xla_is_left_out_unless_it_is_insisted_on():
     task = task_of(dense, regression_data(8))
     runner = dt.Runner(task, config(2, batch_size=8, **AUTO_XLA))

@@ -1,4 +1,7 @@
-"""The loop that a GPU gets, run for real on CPU replicas with TensorFlow's collectives."""
+"""The loop that a GPU gets, run for real on CPU replicas with TensorFlow's collectives.
+
+tests/gates/test_first_hour.py takes batch norm and sparse gradients through it too.
+"""
 
 import functools
 
@@ -27,8 +30,6 @@ def scores(runner):
     [
         pytest.param(gate_tasks.dense, {"shard_optimizer": True}, marks=pytest.mark.core),
         (gate_tasks.dropout, {"jit_compile": True}),
-        (gate_tasks.cnn, {}),
-        (gate_tasks.large_table, {}),
         (gate_tasks.two_objectives, {}),
         (gate_tasks.contrastive, {"epochs": 1}),
         (gate_tasks.uneven_batches, {"batch_size": None}),
