@@ -6,6 +6,7 @@ import json
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 import requests
@@ -14,6 +15,7 @@ from helpers import config, scalar_task, trained
 from processes import free_ports, wait_for
 
 import dist_train as dt
+from dist_train.training import trackers
 
 
 def crashed_and_resumed(workdir, **settings):
@@ -31,6 +33,18 @@ def test_tensorboard_sees_each_step_once(tmp_path):
     events = (event for path in paths for event in tf.compat.v1.train.summary_iterator(str(path)))
     steps = [event.step for event in events for value in event.summary.value if value.tag == "loss"]
     assert sorted(steps) == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_a_tracker_that_never_answers_is_waited_for_by_one_run_of_many(monkeypatch):
+    asked, released = [], threading.Event()
+    monkeypatch.setitem(trackers._CLIENTS, "mlflow", lambda *_: asked.append(1) or released.wait())
+    monkeypatch.setattr(trackers, "_LAST_WAIT_SECONDS", 0.5)
+    monkeypatch.setattr(trackers, "_unanswered", {})
+    for _ in range(30):
+        trackers.Tracker("mlflow", None, "run", {}, ()).close(is_complete=True)
+    assert asked == [1]
+    released.set()
+    trackers._unanswered["mlflow"].join()
 
 
 def test_a_tracker_that_is_not_installed_is_refused(monkeypatch):

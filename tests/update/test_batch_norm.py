@@ -170,10 +170,16 @@ def test_a_mean_of_the_users_own_survives_a_share_of_no_weight():
 
 
 @pytest.mark.slow
-def test_a_script_trains_as_under_keras(capsys):
+@pytest.mark.parametrize(
+    ("make", "loss"), [(norm, "mse"), (norm, "dice"), (lambda: Wrapped(keras.remat), "mse")]
+)
+def test_a_script_trains_as_under_keras(make, loss, capsys):
     def program():
-        model = against_keras.small(layers.Dense(3, "tanh"), norm(), metrics=["mae"])
-        return against_keras.fitted(model, sample_weight=np.arange(11.0) % 3)
+        model = against_keras.small(layers.Dense(3, "tanh"), make(), loss=loss, metrics=["mae"])
+        weights = np.arange(11.0) % 3 if loss == "mse" else None
+        return against_keras.fitted(
+            model, against_keras.X, against_keras.Y**2, sample_weight=weights
+        )
 
     assert "Batch norm" not in against_keras.check(program, capsys, replicas=2, k=1)
 
