@@ -12,8 +12,12 @@ from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.dtype_policies import dtype_policy
 from keras.src.losses import loss as reductions
 from keras.src.trainers import compile_utils
+from packaging.version import Version
 
 from dist_train.compat.patching import wrapped
+
+# From 3.16 on, `fit` traces a full batch with its size, by which each output's loss is logged.
+KNOWS_FULL_BATCHES = Version(keras.__version__) >= Version("3.16.dev0")
 
 Wrapper = Callable[..., Any]
 _TRAINER = next(kind for kind in keras.Model.__mro__ if "fit" in vars(kind))

@@ -47,7 +47,8 @@ def test_a_bundle_has_sources_and_what_is_tracked_or_asked_for(project, capsys):
         sent(include=("*.csv",))
 
 
-def test_requirements_are_pinned_and_the_users_win(project):
+def test_requirements_are_pinned_and_the_users_win(project, monkeypatch):
+    monkeypatch.setattr(bundle, "_EXTRAS", ("search",))
     declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     expected = {re.split("[<>=]", line)[0].lower() for line in declared} | {"optuna"}
     (project / "requirements.txt").write_bytes(

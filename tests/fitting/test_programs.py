@@ -9,7 +9,7 @@ slow, core = pytest.mark.slow, pytest.mark.core
 PROGRAMS = [
     pytest.param("transfer_learning", marks=slow),
     pytest.param("imbalanced_classes", marks=core),
-    "several_inputs_and_outputs",
+    pytest.param("several_inputs_and_outputs", marks=core),
     pytest.param("masked_rnn", marks=slow),
     pytest.param("transformer", marks=slow),
     pytest.param("segmentation", marks=slow),

@@ -100,7 +100,7 @@ class Logs:
         def update(original: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
             counts = ONCE if sample_weight is None else None
             if any(metric is own for own in keras_training.output_trackers(model)):
-                counts = BY_EXAMPLES_IF_FULL
+                counts = BY_EXAMPLES_IF_FULL if keras_training.KNOWS_FULL_BATCHES else ONCE
             elif metric is keras_training.loss_tracker(model) and sample_weight is not None:
                 counts = BY_EXAMPLES
             is_scalar = tf.convert_to_tensor(values).shape.rank == 0
