@@ -41,9 +41,8 @@ def own_statistics() -> contextlib.AbstractContextManager[None]:
 
 def without_cudnn() -> contextlib.AbstractContextManager[None]:
     """Keras takes cuDNN's recurrent kernels whenever it sees a GPU, even in a graph for a CPU."""
-    rnn = importlib.import_module(
-        "keras.src.backend.tensorflow.rnn"
-    )  # A function has its name too.
+    # In Keras 3.15, `from ... import rnn` gives a function of that name instead of the module.
+    rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
     return wrapped(rnn, "_is_gpu_available", lambda _: False)
 
 

@@ -61,9 +61,9 @@ class Builder:
         weakref.finalize(self, internals.forget_custom_gradients, self._gradient_names)
         plan.batch_norm = plan.batch_norm or config.batch_norm
         self.pipeline = self._arranged(self._open(task.train_data, "train_data", training=True))
-        is_cut_alike = plan.batch_norm == "synchronized" and self.pipeline.layout.piece
-        if self._group.replicas > 1 and not is_cut_alike:
-            pools_all = plan.batch_norm == "synchronized"
+        pools_all = plan.batch_norm == "synchronized"
+        # Pieces of a fixed size are the same on any devices, and pooling would undo that.
+        if self._group.replicas > 1 and not (pools_all and self.pipeline.layout.piece):
             tracker.pools_statistics = lambda norm: pools_all or norm.synchronized
         self._accumulates = self.pipeline.layout.micro_batches > 1
         self._accumulates |= config.accumulation_steps == "auto"

@@ -93,7 +93,7 @@ def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request)
         assumed = (
             terms.SUM if n in analysis.summed else terms.MEAN if n in analysis.averaged else ""
         )
-        # Such a mean is 0 / 0 on a share of no weight, which would reach the other replicas.
+        # A loss's own mean is NaN on a share of no weight, and batch norm would pass that on.
         if shown.rule == NO_RULE or (analysis.pooled and n in analysis.own_means):
             role = analysis.roles[n]
             faults.append(_Fault(_subject(name, role), role is Role.PENALTY, shown.cause))

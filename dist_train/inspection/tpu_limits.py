@@ -49,11 +49,10 @@ def check_row_counts(analysis: GraphAnalysis, row_counts: np.ndarray) -> None:
     """Replicas with different row counts take different branches, and so could never meet."""
     if (analysis.syncs or analysis.pooled) and (row_counts != row_counts[0]).any():
         what = "The model" if analysis.syncs else "Batch norm"
+        or_else = "" if analysis.syncs else " Or set micro_batch_size, or batch_norm=local."
         raise TpuLimitError(
             "shapes",
             f"{what} synchronises between replicas, so on a TPU every micro-batch must divide "
             f"evenly among the {len(row_counts)} of them, and an update of {row_counts.sum()} "
-            "examples does not. Change batch_size, or drop the epoch's last examples."
-            + " Or set micro_batch_size, or batch_norm=local."
-            * (not analysis.syncs),
+            f"examples does not. Change batch_size, or drop the epoch's last examples.{or_else}",
         )

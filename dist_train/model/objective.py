@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from dist_train.compat import draws, internals, keras_passes
 from dist_train.compat import variables as lending
+from dist_train.distribute.strategy import device_type
 from dist_train.errors import UsageError
 from dist_train.model import outputs as output_forms
 from dist_train.model import paths, terms
@@ -234,8 +235,7 @@ class BoundObjective:
 
 
 def _is_for_gpus() -> bool:
-    strategy = tf.distribute.get_strategy()
-    return not tf.distribute.has_strategy() or "GPU" in strategy.extended.worker_devices[0].upper()
+    return not tf.distribute.has_strategy() or device_type(tf.distribute.get_strategy()) == "GPU"
 
 
 def _with_training(function: Callable[..., Any]) -> Callable[..., Any]:
