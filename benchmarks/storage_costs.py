@@ -92,7 +92,7 @@ def keep_checkpoints(workdir, count):
 def keep_records(workdir, count):
     for step in range(count):
         workdir.add_line(records.METRICS, {"step": step, "split": "train", "loss": 1.0})
-    records.settle(workdir.path, count)
+    records.truncate(workdir.path, count)
     workdir.records()
 
 

@@ -10,6 +10,7 @@ from dist_train import runtime
 from dist_train.config import Config, defaults
 from dist_train.errors import DivergedError, Interrupted, StorageError, UsageError
 from dist_train.hooks import EarlyStopping, Event
+from dist_train.host.hardware import is_chief
 from dist_train.task import Objective, Task
 from dist_train.task.planned import total_steps
 
@@ -37,6 +38,7 @@ __all__ = [
     "data",
     "defaults",
     "fit",
+    "is_chief",
     "scope",
     "sweep",
     "total_steps",

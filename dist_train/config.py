@@ -207,7 +207,10 @@ class Config:
             raise UsageError("profile_steps is a first step and a later one, as in 10,20.")
 
     def check_batch_size(self) -> None:
-        """For a task. `dist_train.fit` is given its batches' size later, or takes it from them."""
+        """Refuses settings that need a `batch_size` if there is none.
+
+        This applies to tasks alone, since `dist_train.fit` learns its batch size from the call.
+        """
         if self.batch_size is None and (self.micro_batch_size or self.accumulation_steps == "auto"):
             raise UsageError(
                 "micro_batch_size and accumulation_steps=auto divide up a batch_size, and none "

@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from dist_train.compat import keras_passes, variables
+from dist_train.compat.tensor_types import ModelParts, Nest
 from dist_train.data.sources import as_source
 from dist_train.engine import ema as averages
 from dist_train.errors import UsageError, suggest
@@ -62,12 +63,12 @@ def export(
             _keras_file(model, path, trainable_only)
 
 
-def named_outputs(model: Any, outputs: Any) -> dict[str, Any]:
-    """The flat outputs, each by its key, by the name that the user gave it, or by a number."""
+def named_outputs(model: keras.Layer | tf.Module, outputs: Nest) -> dict[str, Any]:
+    """Flattens outputs, and names each by its key, its layer's name or its position."""
     return dict(zip(_output_names(model, outputs), tf.nest.flatten(outputs), strict=True))
 
 
-def _output_names(model: Any, outputs: Any) -> list[str]:
+def _output_names(model: keras.Layer | tf.Module, outputs: Nest) -> list[str]:
     if isinstance(outputs, Mapping):
         found = keras.tree.flatten_with_path(dict(sorted(outputs.items())))
         return ["_".join(map(str, path)) for path, _ in found]
@@ -102,7 +103,7 @@ def _keras_file(model: keras.Model, path: str, trainable_only: bool) -> None:
         keras.saving.save_weights(model, path, objects_to_skip=skipped)
 
 
-def _choose(model: Any, part: str | None) -> Any:
+def _choose(model: ModelParts, part: str | None) -> Any:
     parts = {p: v for p, v in paths.walk(model) if p and callable(v) and not paths.is_variable(v)}
     if part is not None:
         if part not in parts:
@@ -116,8 +117,8 @@ def _choose(model: Any, part: str | None) -> Any:
     return model
 
 
-def _input_spec(runner: Runner, model: Any) -> Any:
-    """The form of `x` in the data, with the names and the free sizes that the model declares."""
+def _input_spec(runner: Runner, model: keras.Layer | tf.Module) -> Any:
+    """Returns the spec of `x` in the data, with the names and sizes that the model declares."""
     pipeline, declared = runner.engine.pipeline, getattr(model, "inputs", None) or []
     if declared and (runner.task.objectives or model is not runner.task.model):
         inputs = declared[0] if len(declared) == 1 else model.input
@@ -127,21 +128,23 @@ def _input_spec(runner: Runner, model: Any) -> Any:
         batch = tf.nest.pack_sequence_as(form, pipeline.specs()[: len(tf.nest.flatten(form))])
         specs = batch[0] if isinstance(batch, tuple) else batch
 
-    def finish(path: tuple[Any, ...], spec: tf.TensorSpec) -> tf.TensorSpec:
+    def finish(path: tuple[str | int, ...], spec: tf.TensorSpec) -> tf.TensorSpec:
         shape, name = tf.TensorShape([None, *spec.shape[1:]]), None
         if path and isinstance(path[-1], str):
             name = "_".join(map(str, path))
-            own = next((each for each in declared if each.name == path[-1]), None)
+            declared_input = next((each for each in declared if each.name == path[-1]), None)
         else:
-            own = (
-                declared[path[0] if path else 0]
+            declared_input = (
+                declared[int(path[0]) if path else 0]
                 if len(declared) == len(tf.nest.flatten(specs))
                 else None
             )
-            if own is not None and not re.fullmatch(r"(keras_tensor|input_layer)(_\d+)?", own.name):
-                name = own.name
-        if own is not None and shape.is_compatible_with(own.shape):
-            shape = shape.most_specific_compatible_shape(own.shape)
+            if declared_input is not None and not re.fullmatch(
+                r"(keras_tensor|input_layer)(_\d+)?", declared_input.name
+            ):
+                name = declared_input.name
+        if declared_input is not None and shape.is_compatible_with(declared_input.shape):
+            shape = shape.most_specific_compatible_shape(declared_input.shape)
         return tf.TensorSpec(shape, spec.dtype, name)
 
     flat = keras.tree.flatten_with_path(specs)
@@ -149,7 +152,7 @@ def _input_spec(runner: Runner, model: Any) -> Any:
 
 
 def _raw_spec(runner: Runner) -> Any:
-    """The form of `x` before the preprocessor. Text is a string for each example."""
+    """Returns the form of `x` before the preprocessor. Text is a string for each example."""
     x = preprocessing.raw_input(as_source(runner.task.train_data), "train_data")
     batched = runner.engine.pipeline.format.batched
 
@@ -159,20 +162,22 @@ def _raw_spec(runner: Runner) -> Any:
     return tf.nest.map_structure(free, x)
 
 
-def _saved_model(runner: Runner, model: Any, to: str, with_preprocessing: bool) -> None:
+def _saved_model(
+    runner: Runner, model: keras.Layer | tf.Module, to: str, with_preprocessing: bool
+) -> None:
     if os.path.isfile(to):
         raise UsageError(f"{to} is a file. Name a new folder for a SavedModel, or a .keras file.")
     if files.listdir(to) and not files.exists(files.join(to, "saved_model.pb")):
         raise UsageError(f"{to} holds other files. Name a new folder, or a .keras file.")
     options = {"training": False} if takes_training(model) else {}
 
-    def serve(inputs: Any) -> Any:
+    def serve(inputs: Nest) -> Any:
         if with_preprocessing:
             inputs = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(inputs))[0]
         with keras_passes.without_cudnn():  # So that it serves on any device.
             return model(inputs, **options)
 
-    def named(inputs: Any) -> dict[str, tf.Tensor]:
+    def named(inputs: Nest) -> dict[str, tf.Tensor]:
         return named_outputs(model, archive.serve(inputs))
 
     archive = tf.Module()
@@ -195,8 +200,8 @@ def _saved_model(runner: Runner, model: Any, to: str, with_preprocessing: bool) 
             raise
 
 
-def _resources(roots: list[Any]) -> list[Any]:
-    """Lookup tables and the like, which no list of variables holds, however deep they lie."""
+def _resources(roots: list[ModelParts]) -> list[Any]:
+    """Finds lookup tables and other resources, which no list of variables holds."""
     found = {}
     for _, part in paths.walk(roots):
         for value in () if paths.is_variable(part) else _leaves(vars(part)):
@@ -204,14 +209,14 @@ def _resources(roots: list[Any]) -> list[Any]:
             below = (
                 tf.train.TrackableView(value).descendants() if isinstance(value, tf.Module) else ()
             )
-            for each in [value] * is_resource + list(below):
+            for each in ([value] if is_resource else []) + list(below):
                 if isinstance(each, tf.saved_model.experimental.TrackableResource):
                     found[id(each)] = each
     return list(found.values())
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    """`tf.nest` would sort each dict, and Keras keeps some whose keys are layers."""
+    """Flattens a nest. `tf.nest` would sort each dict, and Keras keys some by layers."""
     if isinstance(value, Mapping | list | tuple):
         for each in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(each)

@@ -5,7 +5,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from dist_train.errors import UsageError, suggest
 
@@ -42,15 +42,24 @@ class Event:
     metrics: Mapping[str, float]
 
 
+class RunnerView(Protocol):
+    """As much of a `Runner` as our own hooks use."""
+
+    @property
+    def is_complete(self) -> bool: ...
+
+    def stop(self, reason: str) -> None: ...
+
+
 # A hook runs eagerly, and may call `runner.stop()` or `runner.rebuild()`. One that has
 # `get_state()` and `set_state(state)` has its state, which must be JSON, checkpointed.
 Hook = Callable[[Any, Event], object]
 
 
 def kinds_of(hook: Hook) -> Sequence[str]:
-    """The events that a hook gets. Its `kinds` can only add to those that every hook gets."""
-    own = getattr(hook, "kinds", ())
-    return (*KINDS, *own) if isinstance(own, tuple | list | set | frozenset) else KINDS
+    """Returns the events that a hook gets: the usual ones, and those in its `kinds`."""
+    extra = getattr(hook, "kinds", ())
+    return (*KINDS, *extra) if isinstance(extra, tuple | list | set | frozenset) else KINDS
 
 
 def sign(monitor: str, mode: str) -> int:
@@ -63,20 +72,19 @@ def sign(monitor: str, mode: str) -> int:
 
 
 def direction(monitor: str) -> str | None:
-    """`max` or `min`, if a score's name tells."""
+    """Returns `max` or `min`, if a score's name tells which is better."""
     words = list(_DIRECTION.finditer(monitor.lower()))
     return ("max" if words[-1]["high"] else "min") if words else None
 
 
-def read_score(metrics: Mapping[str, Any], monitor: str) -> float:
+def read_score(metrics: Mapping[str, float | list[float]], monitor: str) -> float:
     if monitor not in metrics:
         raise UsageError(f"No score is named {monitor!r}. {suggest(monitor, metrics)}")
-    if isinstance(metrics[monitor], list) and len(metrics[monitor]) != 1:
+    if isinstance(score := metrics[monitor], list) and len(score) != 1:
         raise UsageError(
-            f"The score {monitor!r} has {len(metrics[monitor])} values, so it cannot say which "
+            f"The score {monitor!r} has {len(score)} values, so it cannot say which "
             'evaluation is best. Monitor one number, as F1Score(average="macro") gives.'
         )
-    score = metrics[monitor]
     return float(score[0] if isinstance(score, list) else score)
 
 
@@ -85,8 +93,8 @@ class EarlyStopping:
 
     @property
     def kinds(self) -> tuple[str, ...]:
-        """A subclass's own `__call__` may not know this kind."""
-        return ("log",) * (type(self).__call__ is EarlyStopping.__call__)
+        """Returns the extra events to get. A subclass with its own `__call__` gets none."""
+        return ("log",) if type(self).__call__ is EarlyStopping.__call__ else ()
 
     def __init__(
         self, monitor: str = "loss", patience: int = 3, min_delta: float = 0.0, mode: str = "auto"
@@ -99,7 +107,7 @@ class EarlyStopping:
         self._lowest: float | None = None
         self._waited = 0
 
-    def __call__(self, runner: Any, event: Event) -> None:
+    def __call__(self, runner: RunnerView, event: Event) -> None:
         if event.kind not in ("eval", "log") or self.monitor not in event.metrics:
             return
         cost = self._sign * read_score(event.metrics, self.monitor)
@@ -108,7 +116,7 @@ class EarlyStopping:
             return
         self._waited += 1
         if self._waited >= self.patience:
-            times = f"{self._waited} evaluation{'s' * (self._waited != 1)}"
+            times = f"{self._waited} evaluation{'s' if self._waited != 1 else ''}"
             runner.stop(f"{self.monitor} made no gain in {times}")
 
     def get_state(self) -> dict[str, Any]:
@@ -121,19 +129,19 @@ class EarlyStopping:
 class HookList:
     """A run's hooks: the task's, which a rebuild replaces, and then the runner's own."""
 
-    def __init__(self, own: Sequence[Hook]) -> None:
-        self._own = list(own)
-        self.hooks = list(own)
+    def __init__(self, of_runner: Sequence[Hook]) -> None:
+        self._of_runner = list(of_runner)
+        self.hooks = list(of_runner)
 
     def use(self, of_task: Sequence[Hook], states: Mapping[str, Any]) -> None:
-        self.hooks = [*of_task, *self._own]
+        self.hooks = [*of_task, *self._of_runner]
         for name, hook in self._stateful().items():
             if name in states:
                 hook.set_state(states[name])
 
     @property
     def may_log(self) -> bool:
-        """Whether any of them could call `runner.log`."""
+        """Returns whether any of them could call `runner.log`."""
         return any(type(hook) is not EarlyStopping for hook in self.hooks)
 
     def states(self) -> dict[str, Any]:
@@ -146,7 +154,10 @@ class HookList:
             ) from None
 
     def _stateful(self) -> dict[str, Any]:
-        """Hooks that keep state, by class and rank, so that adding another disturbs none."""
+        """Returns the hooks that keep state, keyed by class and rank.
+
+        Adding a hook of another class then changes no key.
+        """
         kinds = [type(hook).__name__ for hook in self.hooks]
         return {
             f"{kinds[index]}.{kinds[:index].count(kinds[index])}": hook

@@ -5,11 +5,13 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import tensorflow as tf
 
 from dist_train import runtime
 from dist_train.compat import cleanup, draws
 from dist_train.config import HARDWARE, Config, merge
+from dist_train.data.sources import Data
 from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import group_of
 from dist_train.engine import ema as averages
@@ -23,6 +25,7 @@ from dist_train.storage import checkpoint, records
 from dist_train.storage.workdir import Workdir
 from dist_train.task import Task, loading
 from dist_train.task import params as parameters
+from dist_train.training import resume
 from dist_train.training.controller import Controller
 from dist_train.training.frontend import Frontend
 from dist_train.training.run_files import RunFiles
@@ -47,7 +50,7 @@ class Runner:
         self,
         task: str | loading.TaskFunction | Frontend,
         config: Config | None = None,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
         *,
         strategy: tf.distribute.Strategy | None = None,
         hooks: Sequence[Hook] = (),
@@ -76,7 +79,7 @@ class Runner:
         which: str | int = "latest",
         *,
         task: str | loading.TaskFunction | None = None,
-        params: Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
         **settings: Any,
     ) -> Self:
         """Loads a run's checkpoint to score, export or inspect it. Nothing is written there.
@@ -94,10 +97,10 @@ class Runner:
         inherited = {
             n: v for n, v in described["config"].items() if n not in (*HARDWARE, "collective")
         }
-        own: dict[str, Any] = {"workdir": None, "profile_steps": None, "allow_changes": True}
-        own["trackers"] = None
+        overrides: dict[str, Any] = {"workdir": None, "profile_steps": None, "allow_changes": True}
+        overrides["trackers"] = None
         runner = cls.__new__(cls)
-        runner._set_up(Config(**merge(inherited, settings) | own), None)
+        runner._set_up(Config(**merge(inherited, settings) | overrides), None)
         with runner._generators.in_use():
             runner._run = RunState(
                 TaskFrontend(task or described["task"]),
@@ -107,7 +110,8 @@ class Runner:
                 (),
                 stored,
             )
-        runner._run.check_weights(stored, "Give the task and parameters that it was trained with.")
+        fix = "Give the task and parameters that it was trained with."
+        resume.check_tensors(runner.engine, stored, fix)
         return runner
 
     @property
@@ -116,42 +120,42 @@ class Runner:
 
     @property
     def engine(self) -> Engine:
-        """The compiled side of the run. Unlike the rest of this class, it may change."""
+        """Returns the compiled side of the run. Unlike the rest of this class, it may change."""
         return self._run.engine
 
     @property
     def strategy(self) -> tf.distribute.Strategy:
-        """The strategy that trains, which has one device if a batch cannot be cut."""
+        """Returns the strategy that trains, which has one device if a batch cannot be cut."""
         return self.engine.group.strategy
 
     @property
     def params(self) -> dict[str, Any]:
-        """The task function's arguments, with its defaults and any rebuild's changes."""
+        """Returns the task function's arguments, with its defaults and any rebuild's changes."""
         return dict(self._run.params)
 
     @property
     def step(self) -> int:
-        """Updates so far, skipped ones included."""
+        """Returns the number of updates so far, skipped ones included."""
         return self._run.progress.cursor.step
 
     @property
     def epoch(self) -> int:
-        """Finished epochs so far."""
+        """Returns the number of finished epochs."""
         return self._run.progress.epoch
 
     @property
     def is_complete(self) -> bool:
-        """Whether the run has reached its configured end, or a hook has ended it."""
+        """Returns whether the run has reached its configured end, or a hook has ended it."""
         return Schedule(self.config).is_complete(self._run.progress)
 
     @property
     def is_chief(self) -> bool:
-        """Whether this is the worker that writes the workdir."""
+        """Returns whether this is the worker that writes the workdir."""
         return self._group.is_chief
 
     @property
     def weights(self) -> dict[str, Any]:
-        """The model's variables by path, in the order that `rebuild` takes them."""
+        """Returns the model's variables by path, in the order that `rebuild` takes them."""
         return dict(self.engine.program.weights)
 
     def train(self, steps: int | None = None) -> list[dict[str, Any]]:
@@ -178,7 +182,7 @@ class Runner:
         finally:
             self._controller = None
 
-    def evaluate(self, data: Any = None, *, ema: bool = False) -> dict[str, Any]:
+    def evaluate(self, data: Data | None = None, *, ema: bool = False) -> dict[str, Any]:
         """Returns the loss and metrics on `data`, or on the task's `eval_data` and `eval_sets`.
 
         With `ema`, it scores the weights' moving averages, and leaves the live weights alone.
@@ -188,12 +192,16 @@ class Runner:
         assert scores is not None
         return scores
 
-    def predict(self, data: Any = None, *, ema: bool = False) -> Any:
-        """The model's outputs on `data` or the task's `predict_data`, as arrays in its order."""
+    def predict(self, data: Data | None = None, *, ema: bool = False) -> Any:
+        """Returns the model's outputs on `data`, or on the task's `predict_data`.
+
+        The result has the structure of the outputs, with arrays of shape [examples, ...] in the
+        data's order. With `ema`, the weights' moving averages are used.
+        """
         return predictor.joined(list(self.predictions(data, ema=ema)))
 
-    def predictions(self, data: Any = None, *, ema: bool = False) -> Iterator[Any]:
-        """The same a few examples at a time, for data whose outputs do not fit in memory."""
+    def predictions(self, data: Data | None = None, *, ema: bool = False) -> Iterator[Any]:
+        """Yields what `predict` returns a few examples at a time, for outputs that are large."""
         data = self.task.predict_data if data is None else data
         if data is None:
             raise UsageError("The task has no predict_data. Add it, or name the data to predict.")
@@ -214,13 +222,13 @@ class Runner:
         controller.log(self)
 
     def stop(self, reason: str = "a hook stopped it") -> None:
-        """From a hook: ends the run at this step. A larger `steps` or `epochs` reopens it."""
+        """Ends the run at this step, from a hook. A larger `steps` or `epochs` reopens it."""
         self._run.stop(str(reason))
 
     def rebuild(
         self,
-        params: Mapping[str, Any] | None = None,
-        weights: Sequence[Any] | Mapping[str, Any] | None = None,
+        params: Mapping[str, object] | None = None,
+        weights: Sequence[np.ndarray | None] | Mapping[str, np.ndarray | None] | None = None,
         *,
         fresh_optimizer: bool = False,
     ) -> None:
@@ -247,7 +255,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _working(self) -> Iterator[None]:
-        """The time in which control is ours, and not the user's program's."""
+        """Switches from the program's global state to the run's, for the block."""
         self._run.traced.check(self.engine)
         with self._generators.in_use(), self.engine.program.length.known():
             yield

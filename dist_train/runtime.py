@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import os
 import platform
 import random
@@ -17,7 +18,7 @@ _FIRST_RANDOM_STATE = random.getstate()
 
 
 def seed_python_if_untouched(seed: int) -> None:
-    """Keras seeds its initializers from `random`. A program that has not must repeat itself too."""
+    """Seeds `random`, from which Keras seeds its initializers, unless the program has."""
     if random.getstate() == _FIRST_RANDOM_STATE:
         random.seed(seed)
 
@@ -75,6 +76,20 @@ def release_memory() -> None:
 
 
 @contextlib.contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Spaces out Python's garbage collections, for work that makes many objects and keeps them.
+
+    Importing TensorFlow and tracing a graph both do, and each full collection walks every object.
+    """
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], 100_000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@contextlib.contextmanager
 def quiet_start() -> Iterator[None]:
     """Holds back what native code prints while it loads, and shows it only on failure.
 
@@ -85,7 +100,7 @@ def quiet_start() -> Iterator[None]:
         return
     sys.stderr.flush()
     saved = os.dup(2)
-    with tempfile.TemporaryFile() as held:
+    with tempfile.TemporaryFile() as held, collecting_rarely():
         os.dup2(held.fileno(), 2)
         try:
             yield
@@ -114,5 +129,5 @@ def prepare_for_tpu(tpu: str) -> None:
 
 
 def holds_local_tpu() -> bool:
-    """Whether importing TensorFlow takes this host's chips for this process."""
+    """Returns whether importing TensorFlow takes this host's chips for this process."""
     return "NEXT_PLUGGABLE_DEVICE_USE_C_API" in os.environ

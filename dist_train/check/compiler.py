@@ -63,7 +63,7 @@ class Target:
 
 
 def python(platform: str) -> str:
-    """The interpreter of the compiler's environment."""
+    """Returns the interpreter of the compiler's environment."""
     return os.path.join(_home(platform), "bin", "python")
 
 
@@ -144,7 +144,7 @@ def _receipt(platform: str) -> str:
 
 
 def _without_network() -> list[str]:
-    """A prefix that leaves a command no network at all, where the system allows it."""
+    """Returns a prefix that leaves a command no network at all, where the system allows it."""
     for flags in ("--net", "-rn") if shutil.which("unshare") else ():
         if not subprocess.call(["unshare", flags, "true"], stderr=subprocess.DEVNULL):
             return ["unshare", flags]

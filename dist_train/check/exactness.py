@@ -2,8 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import keras
 import numpy as np
@@ -12,31 +11,40 @@ import tensorflow as tf
 from dist_train.check import reference
 from dist_train.check.findings import Findings
 from dist_train.compat import draws, keras_passes
+from dist_train.compat.tensor_types import Gradient, Nest, Variable
+from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
-from dist_train.engine import caveats
+from dist_train.engine import batch_norm_notes
 from dist_train.engine.engine import Engine
 from dist_train.engine.program import Plan, Program
 from dist_train.frontend.tasks import TaskFrontend
 from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.model import paths
+from dist_train.task.loading import TaskFunction
 from dist_train.update.apply import Applier
 
 # How far apart two right answers can be, by the coarsest type that they pass through.
 _ROUNDING = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 
 
-def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[str, Any]) -> None:
+def compare(
+    findings: Findings,
+    engine: Engine,
+    function: TaskFunction,
+    params: Mapping[str, object],
+    config: Config,
+) -> None:
     """Compares the first update's gradients with one device's on the whole batch.
 
     Gradients rather than weights, since Adam turns rounding near zero into whole steps.
     """
-    config, group = engine.config, engine.group
+    group = engine.group
     if engine.pipeline.source.shards > 1:
         findings.note(
             "exactness", "not compared, since no worker has the whole batch of per_worker data"
         )
         return
-    if engine.program.task.is_compiled and not engine.program.objectives[0].trains:
+    if not engine.program.objectives[0].trains:
         findings.ok("exactness", "train_step runs as it is written, on the whole batch")
         return
     device = group.host if group.policy.static_shapes else group.devices[0]
@@ -57,7 +65,7 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
         if causes:  # They must not excuse anything else.
             with contextlib.ExitStack() as stack:
                 for objective in engine.program.objectives:
-                    stack.enter_context(objective.plain())
+                    stack.enter_context(objective.without_randomness())
                 distance, worst = _distance(engine, program, plain=True)
             summary += f", since {'; '.join(causes)}. Without those it is {distance:.1e}"
     except tf.errors.ResourceExhaustedError:
@@ -79,9 +87,9 @@ def compare(findings: Findings, engine: Engine, function: Any, params: Mapping[s
 
 
 def _distance(engine: Engine, alone: Program, plain: bool = False) -> tuple[float, str]:
-    """The relative distance between the two gradients, and the variables that differ most."""
-    for own, theirs in zip(alone.weights.values(), engine.program.weights.values(), strict=True):
-        own.assign(engine.group.parts(paths.backing(theirs))[0])
+    """Returns the relative distance between the two gradients, and the worst variables."""
+    for weight, theirs in zip(alone.weights.values(), engine.program.weights.values(), strict=True):
+        weight.assign(engine.group.parts(paths.backing(theirs))[0])
     ours = _reduced_gradients(engine)
     with contextlib.ExitStack() as stack:
         for taken_out in (draws.made_constant, keras_passes.frozen_statistics) if plain else ():
@@ -94,7 +102,7 @@ def _distance(engine: Engine, alone: Program, plain: bool = False) -> tuple[floa
 
 
 def _named(
-    program: Program, analysis: GraphAnalysis, variables: list[Any], gradients: list[Any]
+    program: Program, analysis: GraphAnalysis, variables: list[Variable], gradients: list[Gradient]
 ) -> dict[str, np.ndarray]:
     names = {id(variable): path for path, variable in program.weights.items()}
     prefix = f"{analysis.objective.name}: " if len(program.objectives) > 1 else ""
@@ -107,11 +115,11 @@ def _named(
 
 
 def _reduced_gradients(engine: Engine) -> dict[str, np.ndarray]:
-    """What the optimizer would be given, by the very steps that train."""
+    """Returns the gradients that the optimizer would get, from the code that trains."""
     assert engine.train_loop
     found: dict[str, np.ndarray] = {}
-    batch = engine.pipeline.take(engine.pipeline.reader().iterator).batch
-    for step in engine.train_loop.steps[: 1 if engine.program.task.is_compiled else None]:
+    batch = engine.pipeline.streams.take(engine.pipeline.reader().iterator).batch
+    for step in engine.train_loop.steps[: 1 if engine.program.objectives[0].logs else None]:
         reading = dataclasses.replace(step, apply=Applier(step.context, step.packer).flat_gradients)
         with tf.device(engine.group.host):
             flat = tf.function(reading.run, autograph=False)(batch)
@@ -122,22 +130,22 @@ def _reduced_gradients(engine: Engine) -> dict[str, np.ndarray]:
 
 
 def _whole_batch_gradients(program: Program, engine: Engine) -> dict[str, np.ndarray]:
-    """The same from a plain gradient tape: no accumulator, reduce or compiled loop."""
+    """Computes the same gradients with a plain tape, and no accumulator, reduce or loop."""
     pipeline = program.train_pipeline
     found: dict[str, np.ndarray] = {}
-    batch = next(iter(pipeline.local_dataset(0, 0)))
+    batch = next(iter(pipeline.streams.local_dataset(0, 0)))
     pieces = [batch.micro_batch(index, pipeline.format) for index in np.flatnonzero(batch.rows)]
     if not (pipeline.format.varying or pipeline.format.kept_whole):
         pieces = [_joined(pieces)]
-    if program.task.is_compiled:
+    if program.objectives[0].logs:  # It has a step of its own to compare with.
         return _first_apply(program, engine, pipeline.format.assemble(_joined(pieces)))
-    for analysis, own, optimizer in zip(
+    for analysis, distributed, optimizer in zip(
         program.analyses, engine.program.analyses, engine.optimizers, strict=True
     ):
         trained = {id(variable) for variable in optimizer.variables}
         variables = [
             v
-            for v, twin in zip(analysis.variables, own.variables, strict=True)
+            for v, twin in zip(analysis.variables, distributed.variables, strict=True)
             if id(twin) in trained
         ]
         batches = [pipeline.format.assemble(piece) for piece in pieces]
@@ -150,10 +158,10 @@ def _whole_batch_gradients(program: Program, engine: Engine) -> dict[str, np.nda
     return found
 
 
-def _joined(pieces: list[Any]) -> list[tf.Tensor]:
-    """The leaves of one batch. Where the lengths vary, the shorter pieces are padded."""
+def _joined(pieces: list[list[tf.Tensor]]) -> list[tf.Tensor]:
+    """Returns the leaves of one batch. Where the lengths vary, the shorter pieces are padded."""
 
-    def join(parts: Any) -> tf.Tensor:
+    def join(parts: Sequence[tf.Tensor]) -> tf.Tensor:
         if len({tuple(part.shape[1:]) for part in parts}) == 1:
             return tf.concat(parts, 0)
         ragged = [tf.RaggedTensor.from_tensor(p, ragged_rank=p.shape.rank - 1) for p in parts]
@@ -162,8 +170,11 @@ def _joined(pieces: list[Any]) -> list[tf.Tensor]:
     return list(map(join, zip(*pieces, strict=True)))
 
 
-def _first_apply(alone: Program, engine: Engine, batch: Any) -> dict[str, np.ndarray]:
-    """A compiled model's gradients, from its own step. Later calls depend on the first's result."""
+def _first_apply(alone: Program, engine: Engine, batch: Nest) -> dict[str, np.ndarray]:
+    """Returns the gradients that a compiled model's own step gives its first optimizer.
+
+    Later calls of an optimizer depend on the first one's result, so they are not compared.
+    """
     with alone.group.strategy.scope(), tf.device(alone.group.devices[0]):
         given = reference.of_first_apply(alone.task, batch)
     twins = dict(zip(map(id, engine.program.weights.values()), alone.weights.values(), strict=True))
@@ -174,10 +185,10 @@ def _first_apply(alone: Program, engine: Engine, batch: Any) -> dict[str, np.nda
 
 
 def _expected_causes(engine: Engine) -> list[str]:
-    """The layers that are known to depend on how a batch is cut."""
+    """Returns the layers that are known to depend on how a batch is cut."""
     program = engine.program
     drawn = {id(seed) for analysis in program.analyses for seed, _ in analysis.seeds}
-    normalising, random, cut = [], [], caveats.cut_norms(program, engine.pipeline)
+    normalising, random, cut = [], [], batch_norm_notes.cut_norms(program, engine.pipeline)
     for path, layer in paths.layers(program.task.model).items():
         name = f"{path or 'the model'} ({type(layer).__name__})"
         if (path or layer.name) in cut:
@@ -194,7 +205,7 @@ def _expected_causes(engine: Engine) -> list[str]:
         "random draws differ by micro-batch in": random,
     }
     return [
-        f"{kind} {', '.join(names[:5])}{' and more' * (len(names) > 5)}"
+        f"{kind} {', '.join(names[:5])}{' and more' if len(names) > 5 else ''}"
         for kind, names in kinds.items()
         if names
     ]

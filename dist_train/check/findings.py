@@ -13,7 +13,7 @@ class Findings:
         self._show("ok", topic, text)
 
     def note(self, topic: str, text: str) -> None:
-        """Worth knowing, but no reason to fail."""
+        """Prints a finding that is worth knowing, and does not fail the check."""
         self._show("note", topic, text)
 
     def fault(self, topic: str, text: str) -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import tensorflow as tf
 
@@ -13,7 +12,7 @@ from dist_train.config import Config
 from dist_train.data import repeatability
 from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import group_of
-from dist_train.engine import autotune, caveats
+from dist_train.engine import autotune, batch_norm_notes
 from dist_train.engine.engine import Engine
 from dist_train.engine.program import Plan
 from dist_train.frontend.tasks import TaskFrontend
@@ -25,7 +24,9 @@ from dist_train.task.params import complete
 _TIMED_SECONDS = 2.0
 
 
-def check(task: Any, params: Mapping[str, Any], config: Config) -> Findings:
+def check(
+    task: str | loading.TaskFunction, params: Mapping[str, object], config: Config
+) -> Findings:
     findings = Findings()
     function = loading.load(task)
     params = complete(function, params)
@@ -45,11 +46,11 @@ def check(task: Any, params: Mapping[str, Any], config: Config) -> Findings:
     program = engine.program
     if program.fallback:
         findings.fault("task", program.fallback)
-    for text in program.notes + caveats.of_batch_norm(program, pipeline):
+    for text in program.notes + batch_norm_notes.describe(program, pipeline):
         findings.note("task", text)
     if disorder := repeatability.disorder(pipeline):
         findings.fault("data", f"{disorder}. {repeatability.FIX}")
-    exactness.compare(findings, engine, function, params)
+    exactness.compare(findings, engine, function, params, config)
     _run(findings, engine, cursor)
     if not group.policy.static_shapes:
         if obstacle := autotune.xla_obstacle(engine.program.analyses):

@@ -31,8 +31,8 @@ class _Verdict(NamedTuple):
 
 
 def check(
-    task: Any,
-    params: Mapping[str, Any],
+    task: str | loading.TaskFunction,
+    params: Mapping[str, object],
     config: Config,
     target: compiler.Target,
     compiles: bool = True,
@@ -40,7 +40,7 @@ def check(
     findings, function = Findings(), loading.load(task)
     findings.ok(
         "target",
-        f"{target.name}: {target.replicas} replica{'s' * (target.replicas > 1)} with "
+        f"{target.name}: {target.replicas} replica{'s' if target.replicas > 1 else ''} with "
         f"{size(target.memory)} each, in {config.precision}",
     )
     try:
@@ -130,12 +130,12 @@ def _verdict(
     return _Verdict(most)
 
 
-def _bytes(tensor: Any) -> int:
+def _bytes(tensor: tf.Variable | tf.TensorSpec) -> int:
     return int(tensor.shape.num_elements() * tensor.dtype.size)
 
 
 def _stated_need(error: str, target: compiler.Target) -> float:
-    """The memory that the compiler says a program would have needed."""
+    """Returns the memory that the compiler says a program would have needed."""
     stated = re.search(r"(?:Used|required for HLO temporaries \(|size=)\s*([\d.]+)([KMGT]?)", error)
     needed = float(stated[1]) * 1024 ** " KMGT".index(stated[2] or " ") if stated else 0
     return max(needed, target.memory + 1)

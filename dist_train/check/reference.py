@@ -5,7 +5,7 @@ Keras matches outputs with losses, and a plain tape differentiates.
 
 import collections
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,23 +13,29 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import internals, keras_passes, keras_training, tapes
+from dist_train.compat.tensor_types import Gradient, Nest, Optimizer, Variable
 from dist_train.model import paths
 from dist_train.model.objective import BoundObjective
 from dist_train.task import Task
 
 
 def gradients(
-    task: Task, objective: BoundObjective, batches: Sequence[Any], variables: Sequence[Any]
+    task: Task, objective: BoundObjective, batches: Sequence[Nest], variables: Sequence[Variable]
 ) -> list[Any]:
-    """`batches` is the whole batch, in several parts only where their shapes differ."""
+    """Returns the gradient of the objective's loss with respect to each of `variables`.
+
+    `batches` is the whole batch. It has several parts only where their shapes differ.
+    """
     means = _Means()
     for batch in batches if len(batches) > 1 else ():
         _loss(task, objective, batch, means)
     means.are_counted = len(batches) > 1
     with tf.GradientTape() as tape:
         parts = [_loss(task, objective, batch, means) for batch in batches]
-        own = objective.penalties.in_the_loss[True]
-        regularised = [v for v in variables if getattr(v, "regularizer", None) and id(v) not in own]
+        in_loss = objective.penalties.in_the_loss[True]
+        regularised = [
+            v for v in variables if getattr(v, "regularizer", None) and id(v) not in in_loss
+        ]
         parts += [v.regularizer(v) for v in regularised]
         loss = tf.add_n([tf.cast(part, tf.float32) for part in parts])
     return list(
@@ -37,8 +43,8 @@ def gradients(
     )
 
 
-def of_first_apply(task: Task, batch: Any) -> dict[int, Any]:
-    """What a compiled model's own `train_step` first hands an optimizer, by variable's `id`."""
+def of_first_apply(task: Task, batch: Nest) -> dict[int, Any]:
+    """Returns the gradients that `train_step` first applies, by variable `id`."""
     x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
     if task.class_weight:
         labels = np.reshape(y, len(y)) if np.size(y) == len(y) else np.argmax(y, -1)
@@ -47,7 +53,12 @@ def of_first_apply(task: Task, batch: Any) -> dict[int, Any]:
         batch = x, y, tf.constant(weights)
     found: dict[int, Any] = {}
 
-    def apply(_: Any, optimizer: Any, gradients: Any, variables: Any) -> None:
+    def apply(
+        _: Callable[..., None],
+        optimizer: Optimizer,
+        gradients: Sequence[Gradient],
+        variables: Sequence[Variable],
+    ) -> None:
         if not found:
             found.update(zip(map(id, variables), gradients, strict=True))
 
@@ -68,7 +79,7 @@ class _Means:
         self.are_counted, self.rows = False, 0
         self._weights: dict[Hashable, float] = collections.defaultdict(float)
 
-    def share(self, key: Hashable, values: Any, *factors: Any) -> tf.Tensor:
+    def share(self, key: Hashable, values: tf.Tensor, *factors: tf.Tensor | None) -> tf.Tensor:
         values = tf.cast(values, tf.float32)
         weights = tf.ones_like(values) * (1 if values.shape.rank else self.rows)
         for factor in (tf.cast(f, tf.float32) for f in factors if f is not None):
@@ -76,19 +87,21 @@ class _Means:
                 factor = factor[..., 0]
             if (missing := values.shape.rank - factor.shape.rank) >= 0:
                 weights *= tf.stop_gradient(factor[(..., *[None] * missing)])
-        own = float(tf.reduce_sum(weights))
-        self._weights[key] += 0 if self.are_counted else own
+        weight = float(tf.reduce_sum(weights))
+        self._weights[key] += 0 if self.are_counted else weight
         total = tf.reduce_sum(tf.math.multiply_no_nan(values, weights))
-        return total / ((self._weights[key] if self.are_counted else own) or 1)
+        return total / ((self._weights[key] if self.are_counted else weight) or 1)
 
 
 class _Head(keras.losses.Loss):
-    def __init__(self, loss: Any, means: _Means, key: Hashable) -> None:
+    def __init__(self, loss: Callable[..., tf.Tensor] | str, means: _Means, key: Hashable) -> None:
         super().__init__()
         self._loss = keras.losses.get(loss) if isinstance(loss, str) else loss
         self._means, self._key = means, key
 
-    def __call__(self, y: Any, output: Any, sample_weight: Any = None) -> tf.Tensor:
+    def __call__(
+        self, y: tf.Tensor, output: tf.Tensor, sample_weight: tf.Tensor | None = None
+    ) -> tf.Tensor:
         loss, masks = self._loss, [internals.get_mask(each) for each in (y, output)]
         if isinstance(loss, keras.losses.Loss):
             loss = keras_passes.unreduced(loss)
@@ -112,7 +125,7 @@ class _Head(keras.losses.Loss):
         return self._means.share(self._key, values, *factors)
 
 
-def _loss(task: Task, objective: BoundObjective, batch: Any, means: _Means) -> tf.Tensor:
+def _loss(task: Task, objective: BoundObjective, batch: Nest, means: _Means) -> tf.Tensor:
     layers = paths.layers(objective.parts).values()
     for layer in layers:
         internals.take_added_losses(layer)
@@ -126,13 +139,13 @@ def _loss(task: Task, objective: BoundObjective, batch: Any, means: _Means) -> t
     return tf.add_n([tf.cast(part, tf.float32) for part in parts])
 
 
-def _of_model(task: Task, batch: Any, means: _Means) -> list[Any]:
+def _of_model(task: Task, batch: Nest, means: _Means) -> list[Any]:
     x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
     outputs = _called(task.model, x)
     if task.loss is None:
         return []
-    is_own = callable(task.loss) and not task.loss.__module__.startswith("keras.")
-    if is_own and not tf.nest.is_nested(task.loss_weights):
+    is_specific = callable(task.loss) and not task.loss.__module__.startswith("keras.")
+    if is_specific and not tf.nest.is_nested(task.loss_weights):
         factor = 1.0 if task.loss_weights is None else task.loss_weights
         return [_Head(task.loss, means, "")(y, outputs, weights) * factor]
     losses = task.loss
@@ -151,7 +164,7 @@ def _of_model(task: Task, batch: Any, means: _Means) -> list[Any]:
     return [judge.compute_loss(x, y, outputs, weights)]
 
 
-def _of_objective(objective: BoundObjective, batch: Any, means: _Means) -> list[Any]:
+def _of_objective(objective: BoundObjective, batch: Nest, means: _Means) -> list[Any]:
     forward, loss = objective.definition.forward, objective.definition.loss
     result = _called(loss, batch, _called(forward, batch)) if forward else _called(loss, batch)
     members = batch if isinstance(batch, tuple) else ()
@@ -165,7 +178,7 @@ def _of_objective(objective: BoundObjective, batch: Any, means: _Means) -> list[
     ]
 
 
-def _called(function: Any, *arguments: Any) -> Any:
+def _called(function: Callable[..., Nest], *arguments: Nest) -> Any:
     takes = (
         isinstance(function, keras.Layer) or "training" in inspect.signature(function).parameters
     )

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from dist_train.check.compiler import Target
 from dist_train.compat import internals, xla
 from dist_train.compat.made_up_tpu import made_up_tpu
 from dist_train.compat.programs import Program
+from dist_train.compat.tensor_types import ConcreteFunction
 from dist_train.config import Config
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
@@ -25,14 +26,15 @@ from dist_train.engine.program import Plan
 from dist_train.frontend.tasks import TaskFrontend
 from dist_train.inspection import blame as lines
 from dist_train.inspection import tpu_limits
+from dist_train.task.loading import TaskFunction
 
 MOST_TRACED = 8  # On a larger slice, a replica's program differs only in its all-reduce.
 
 
 def build(
-    function: Callable[..., Any], params: Mapping[str, Any], config: Config, target: Target
+    function: TaskFunction, params: Mapping[str, object], config: Config, target: Target
 ) -> Engine:
-    """The task's engine, for up to `MOST_TRACED` replicas with the target's batch on each."""
+    """Builds the task's engine for up to `MOST_TRACED` replicas, with the target's batch."""
     traced = min(target.replicas, MOST_TRACED)
     changes: dict[str, Any] = {}
     if config.batch_size:
@@ -53,7 +55,7 @@ def build(
 
 
 def programs(engine: Engine, pipeline: InputPipeline, training: bool) -> Iterator[Program]:
-    """What one replica runs for the first update, and on a TPU for a short last one too."""
+    """Yields what one replica runs for the first update, and on a TPU for a short last one too."""
     program, reader = engine.program, pipeline.reader()
     readers, last = [reader], pipeline.last_row_counts()
     if not (reader.next_rows is None or last is None or np.array_equal(last, reader.next_rows)):
@@ -84,12 +86,14 @@ def _graphs(graph: tf.Graph) -> Iterator[tf.Graph]:
         yield from _graphs(inner)
 
 
-def _first_replicas(functions: list[Any], engine: Engine, pipeline: InputPipeline) -> list[Program]:
-    """Of the XLA functions that a loop has traced, those of the first replica."""
+def _first_replicas(
+    functions: list[ConcreteFunction], engine: Engine, pipeline: InputPipeline
+) -> list[Program]:
+    """Picks the first replica's programs from the XLA functions that a loop has traced."""
     others = {
         id(part.handle)
         for variable in engine.program.tracker.made
         for part in engine.group.parts(variable)[1:]
     }
-    own = [f for f in functions if not others & set(map(id, f.captured_inputs))]
-    return [Program.of_function(function, pipeline.rows) for function in own]
+    of_first = [f for f in functions if not others & set(map(id, f.captured_inputs))]
+    return [Program.of_function(function, pipeline.rows) for function in of_first]

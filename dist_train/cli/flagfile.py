@@ -1,11 +1,11 @@
 """Reads flag files as people save them."""
 
-import codecs
 import os
 import re
 from collections.abc import Sequence
 
 from dist_train.errors import UsageError
+from dist_train.host.text_files import read_text
 
 _QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)(?:\s*=\s*|\s+(?!--|#)|(?=\s)|$)")
@@ -33,7 +33,7 @@ def expand(arguments: Sequence[str], within: tuple[str, ...] = ()) -> list[str]:
 
 def read(path: str) -> list[str]:
     flags = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", _text(path)), 1):
+    for number, line in enumerate(re.split(r"\r\n|\r|\n", read_text(path, "The flag file")), 1):
         rest = re.sub(r"\s+\\$", "", line.strip())  # As pasted from a shell command.
         while rest and not rest.startswith(("#", "//")):
             match = _FLAG.match(rest)
@@ -79,18 +79,3 @@ def _with_variables(path: str, where: str) -> str:
             f"{where}: the variable {unset[1]} is not set. Set it, or write the path out."
         )
     return expanded
-
-
-def _text(path: str) -> str:
-    try:
-        with open(path, "rb") as file:
-            content = file.read()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = content.decode("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"The flag file {path} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UsageError(f"The flag file {path} is not UTF-8 text. Save it as UTF-8.")
-    return text.replace("\ufeff", "").removesuffix("\x1a")

@@ -1,6 +1,8 @@
 """The `dist-train` program: picks the command, and turns its outcome into an exit code."""
 
+import atexit
 import dataclasses
+import gc
 import os
 import sys
 from collections.abc import Callable, Mapping
@@ -9,7 +11,7 @@ from typing import Any
 from absl import app, flags, logging
 
 import dist_train
-from dist_train import errors
+from dist_train import errors, runtime
 from dist_train.cli import launching, options, training
 from dist_train.host import console
 
@@ -69,11 +71,11 @@ def usage(name: str | None = None) -> str:
             f"usage: dist-train COMMAND [--flag=value ...]\n\n{listed}\n\n"
             "`dist-train COMMAND --help` lists a command's flags."
         )
-    own = {
+    known = {
         **COMMANDS[name].options,
         "flagfile": options.text("Read flags from a file, one per line"),
     }
-    return f"dist-train {name}: {COMMANDS[name].summary}\n\n{options.describe(own)}"
+    return f"dist-train {name}: {COMMANDS[name].summary}\n\n{options.describe(known)}"
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -86,11 +88,11 @@ def dispatch(arguments: list[str]) -> int:
         return errors.DONE if arguments else errors.BAD_INPUT
     if name not in COMMANDS:
         raise errors.UsageError(f"Unknown command {name!r}. {errors.suggest(name, COMMANDS)}")
-    own, command = options.divide(rest) if name in ("launch", "run") else (rest, None)
-    if (_HELP - {"help"}) & set(own):
+    our_flags, command = options.divide(rest) if name in ("launch", "run") else (rest, None)
+    if (_HELP - {"help"}) & set(our_flags):
         print(usage(name))
         return errors.DONE
-    given = options.parse(COMMANDS[name].options, own)
+    given = options.parse(COMMANDS[name].options, our_flags)
     if command is not None:
         given["command"] = command
     return COMMANDS[name].run(given) or errors.DONE
@@ -121,4 +123,7 @@ def run() -> None:
     if sys.argv[1:2] == ["run"] and "PYTHONHASHSEED" not in os.environ:
         # The order of a set of strings, and so a vocabulary, must be the same in a rerun.
         os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
-    app.run(main, flags_parser=_leave_flags_to_commands)
+    if sys.argv[1:2] != ["run"]:  # A script may leave files for the last collection to close.
+        atexit.register(gc.freeze)  # That collection takes a second after TensorFlow's import.
+    with runtime.collecting_rarely():
+        app.run(main, flags_parser=_leave_flags_to_commands)

@@ -28,7 +28,7 @@ def switch(help: str) -> Option:
     return Option(help, Kind(bool), False)
 
 
-def of_fields(settings: Any, only: Iterable[str] | None = None) -> dict[str, Option]:
+def of_fields(settings: type, only: Iterable[str] | None = None) -> dict[str, Option]:
     return {
         field.name: Option(
             field.metadata["help"], field.metadata.get("kind"), field.default or None
@@ -46,7 +46,7 @@ class _Parser(flags.ArgumentParser):
     def __new__(cls, name: str, kind: Kind) -> "_Parser":
         return object.__new__(cls)
 
-    def parse(self, argument: Any) -> Any:
+    def parse(self, argument: str | bool | float) -> Any:
         return self._kind.parse(self._name, argument) if isinstance(argument, str) else argument
 
 
@@ -71,7 +71,7 @@ def define(options: Mapping[str, Option]) -> flags.FlagValues:
 
 
 def parse(options: Mapping[str, Option], arguments: Sequence[str]) -> dict[str, Any]:
-    """The flags that `arguments` gives, and no defaults."""
+    """Returns the flags that `arguments` gives, and no defaults."""
     values, expanded = define(options), flagfile.expand(arguments)
     _check_values(options, expanded)
     takes_one = "workdir" in options and options["workdir"].kind
@@ -86,19 +86,22 @@ def parse(options: Mapping[str, Option], arguments: Sequence[str]) -> dict[str, 
     except flags.Error as error:
         raise UsageError(str(error.__cause__ or error.__context__ or error)) from None
     if stray:
-        more = ", and a script goes after --" * stray[0].endswith(".py")
+        more = ", and a script goes after --" if stray[0].endswith(".py") else ""
         raise UsageError(f"Unexpected argument {stray[0]!r}. Flags are written --name=value{more}.")
     return {name: values[name].value for name in options if values[name].present}
 
 
 def divide(arguments: list[str]) -> tuple[list[str], list[str]]:
-    """A command's own flags, and what follows the first `--`."""
+    """Returns a command's own flags, and what follows the first `--`."""
     at = arguments.index("--") if "--" in arguments else len(arguments)
     return arguments[:at], arguments[at + 1 :]
 
 
 def _check_values(options: Mapping[str, Option], arguments: Sequence[str]) -> None:
-    """An unset shell variable leaves a flag with no value, or with the next flag as its value."""
+    """Refuses a flag that has no value, as happens when a shell variable is unset.
+
+    Without this, such a flag would take the next flag as its value.
+    """
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         option = options.get(argument[2:]) if argument.startswith("--") else None
         takes_value = option is not None and not (option.kind and option.kind.holds is bool)

@@ -29,7 +29,10 @@ def start_worker() -> None:
 
 
 def choose_plugin(settings: Mapping[str, Any]) -> None:
-    """Comes first in a command, since reading a gs:// workdir imports TensorFlow."""
+    """Sets up TensorFlow's import for the chosen devices.
+
+    Call it first in a command, since reading a gs:// workdir imports TensorFlow.
+    """
     if settings.get("cpu_devices") or settings.get("target"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # TensorFlow would take memory on every card.
     elsewhere = any(settings.get(name) for name in ("cpu_devices", "gpus", "target"))

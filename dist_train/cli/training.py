@@ -97,7 +97,7 @@ def run(given: dict[str, Any]) -> None:
 
 
 def script_of(command: list[str]) -> list[str]:
-    """The script and its arguments, from what follows `--`."""
+    """Returns the script and its arguments, from what follows `--`."""
     if command and re.fullmatch(r"python[\d.]*", os.path.basename(command[0])):
         command = command[1:]
     if not command or command[0].startswith("-"):

@@ -53,7 +53,7 @@ def _start(spec: Mapping[str, Any], heartbeat: str) -> "subprocess.Popen[bytes]"
 
 
 def _copy_to_log(output: Iterable[bytes]) -> None:
-    """Whatever the worker prints, by any library, loses its secrets here."""
+    """Copies the worker's output to the log, with secrets removed."""
     for line in output:
         text = secrets.redacted(line.decode(errors="surrogateescape"))
         with contextlib.suppress(OSError):  # A worker must not block on a log that has gone.
@@ -61,7 +61,7 @@ def _copy_to_log(output: Iterable[bytes]) -> None:
 
 
 def _is_frozen(pid: int) -> bool:
-    """Whether the kernel is not letting a process run: it is stopped, or stuck in a device."""
+    """Returns whether a process is stopped, or is stuck waiting for a device."""
     try:
         with open(f"/proc/{pid}/stat") as status:
             return status.read().rpartition(")")[2].split()[0] in "TtD"

@@ -25,7 +25,10 @@ def run(*command: str, folder: str) -> None:
 
 
 def environment_for(bundle: str) -> str:
-    """The interpreter of an environment with the bundle's requirements, made once per machine."""
+    """Returns the interpreter of an environment with the bundle's requirements.
+
+    The environment is made once on each machine.
+    """
     requirements = os.path.join(bundle, "requirements.txt")
     if not os.path.exists(requirements):
         return sys.executable

@@ -81,7 +81,7 @@ class Bundle:
         files.write(launch / "bundle.tar.gz", self.content)
 
     def install_command(self, python: str, archive: str = "-") -> str:
-        """A shell command that unpacks the bundle once, and sets up its environment."""
+        """Returns a shell command that unpacks the bundle once, and sets up its environment."""
         folder, bootstrap = self.folder, shlex.join([python, f"{self.folder}/bootstrap.py"])
         unpack = (
             f"tar -xzmf {archive} -C {folder}.$$ && "
@@ -94,7 +94,10 @@ class Bundle:
 
 
 def requirements(launch: Launch) -> str:
-    """dist_train's dependencies at the versions installed here, unless the user pins others."""
+    """Lists our dependencies at the versions installed here, and the user's requirements.
+
+    Where the user pins one of ours, the user's version wins.
+    """
     settings = launch.settings
     path = os.path.join(
         launch.folder, settings.requirements or os.path.join(settings.code, "requirements.txt")
@@ -125,8 +128,10 @@ def installed(with_core: bool = True) -> list[str]:
     declared = [Requirement(line) for line in importlib.metadata.requires("dist-train") or ()]
     chosen = [each for each in declared if with_core and not each.marker]
     for extra in _EXTRAS:
-        own = [each for each in declared if each.marker and each.marker.evaluate({"extra": extra})]
-        chosen += own if all(_version(each.name) for each in own) else []
+        of_extra = [
+            each for each in declared if each.marker and each.marker.evaluate({"extra": extra})
+        ]
+        chosen += of_extra if all(_version(each.name) for each in of_extra) else []
     versions = {each.name: _version(each.name) for each in chosen}
     return [f"{name}=={version}" if version else name for name, version in versions.items()]
 

@@ -21,22 +21,22 @@ def chosen(root: str, patterns: Sequence[str]) -> tuple[list[str], list[str]]:
     else has to match one of `patterns`, or lie in a folder that does.
     """
     tracked, known = _in_git(root, "--cached"), _in_git(root, "--cached", "--others")
-    own = [
+    candidates = [
         n for n in visible(root) if not os.path.realpath(f"{root}/{n}").startswith(f"{PACKAGE}/")
     ]
-    own = [name for name in own if not known or _is_among(name, known)]
-    sent = {name for name in own if name.endswith(".py") or _is_among(name, tracked)}
+    candidates = [name for name in candidates if not known or _is_among(name, known)]
+    sent = {name for name in candidates if name.endswith(".py") or _is_among(name, tracked)}
     sent = {name for name in sent if not secrets.is_secret_file(name)}
     for pattern in map(os.path.normpath, patterns):
         found = {name for name in _walk(root, hides=False) if _matches(name, pattern)}
         if not found:
             raise UsageError(f"--include={pattern} matches no file in {os.path.normpath(root)}.")
         sent |= found
-    return sorted(sent), sorted(set(own) - sent - {"requirements.txt"})
+    return sorted(sent), sorted(set(candidates) - sent - {"requirements.txt"})
 
 
 def visible(root: str) -> Iterator[str]:
-    """The files under `root`, without hidden ones, bytecode, environments and workdirs."""
+    """Yields the files under `root`, without hidden ones, bytecode, environments and workdirs."""
     return _walk(root, hides=True)
 
 
@@ -52,7 +52,7 @@ def _walk(root: str, hides: bool) -> Iterator[str]:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """As in a shell, only a pattern that spells out a dot matches a hidden file."""
+    """Matches a file against a pattern. As in a shell, a hidden file needs an explicit dot."""
     if "/." in f"/{name}" and "/." not in f"/{pattern}":
         return False
     return fnmatch.fnmatch(name, pattern) or fnmatch.fnmatch(name, f"{pattern}/*")
@@ -67,7 +67,7 @@ def _in_git(root: str, *which: str) -> set[str]:
 
 
 def _is_among(name: str, listed: set[str]) -> bool:
-    """A folder that git lists whole is a submodule or another repository. Its sources count."""
+    """Returns whether git lists a file, or for a source, a submodule that holds it."""
     parts = name.split("/")
     folders = ("/".join(parts[:n]) for n in range(1, len(parts)))
     return name in listed or (name.endswith(".py") and not listed.isdisjoint(folders))

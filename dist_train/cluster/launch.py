@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from dist_train.config import check_settings, setting
 from dist_train.errors import UsageError
-from dist_train.storage import files
-from dist_train.storage.workdir import FORMAT, check_format, is_locked
+from dist_train.storage import files, migrate
+from dist_train.storage.workdir import is_locked
 
 TARGETS = ("local", "ssh", "slurm", "kubernetes", "tpu")
 _REMOTE = TARGETS[1:]
@@ -203,14 +203,14 @@ class Launch:
 
     @classmethod
     def load(cls, home: str) -> Self:
-        stored = files.read_json(os.path.join(home, "launch.json"))
-        check_format(stored, home)
+        stored = migrate.check(files.read_json(os.path.join(home, "launch.json")), home)
         del stored["format"]
-        return cls(**stored | {"settings": Settings(**stored["settings"]), "home": home})
+        stored |= {"settings": Settings(**stored["settings"]), "home": home}
+        return cls(**stored)
 
     @classmethod
     def find(cls, workdir: str) -> Self | None:
-        """The last launch into `workdir` that this machine knows of."""
+        """Returns the last launch into `workdir` that this machine knows of."""
         workdir = files.absolute(workdir)
         homes = [os.path.join(workdir, "launch"), _private_home(workdir)]
         records = {home: os.path.join(home, "launch.json") for home in homes}
@@ -223,13 +223,13 @@ class Launch:
         return os.path.join(self.home, name)
 
     def command(self, *flags: str) -> list[str]:
-        """`arguments` with more flags, which go before any script."""
+        """Returns `arguments` with `flags` added, before any script."""
         at = self.arguments.index("--") if "--" in self.arguments else len(self.arguments)
         return [*self.arguments[:at], *flags, *self.arguments[at:]]
 
     @property
     def source(self) -> str | None:
-        """The file of the script or of the task, if the command names one."""
+        """Returns the file of the script or of the task, if the command names one."""
         if "--" in self.arguments:
             return self.arguments[self.arguments.index("--") + 1]
         tasks = (each.removeprefix("--task=") for each in self.arguments if each[:7] == "--task=")
@@ -257,7 +257,7 @@ class Launch:
         return dataclasses.replace(self, settings=dataclasses.replace(self.settings, **changes))
 
     def record(self) -> dict[str, Any]:
-        return {"format": FORMAT, **dataclasses.asdict(self)}
+        return {"format": migrate.FORMAT, **dataclasses.asdict(self)}
 
     def store(self) -> None:
         os.makedirs(self / "logs", exist_ok=True)
@@ -268,7 +268,7 @@ class Launch:
     def state(self) -> dict[str, Any]:
         return files.read_json(self / "state.json") or {}
 
-    def update_state(self, **facts: Any) -> None:
+    def update_state(self, **fields: Any) -> None:
         """Records facts about the supervisor. A full disk must not keep it from cleaning up."""
         with contextlib.suppress(OSError):
-            files.write_json(self / "state.json", self.state() | facts, durable=False)
+            files.write_json(self / "state.json", self.state() | fields, durable=False)

@@ -12,7 +12,10 @@ def run_summary(workdir: Workdir) -> str:
 
 
 def how_it_stands(workdir: Workdir) -> str:
-    """One line that starts with running, finished, stopped, diverged, failed, dead or new."""
+    """Describes a run in one line.
+
+    The line starts with running, finished, stopped, diverged, failed, dead or new.
+    """
     status, live = workdir.last_status(), workdir.is_live()
     state = status.get("state", "new")
     if live and state != "running":
@@ -24,7 +27,7 @@ def how_it_stands(workdir: Workdir) -> str:
         parts.append(f"in call {len(calls)} of fit")
         status = calls[-1].last_status() | status
     is_early = state == "finished" and status.get("step", 0) < (status.get("last_step") or 0)
-    parts += ["early"] * is_early
+    parts += ["early"] if is_early else []
     if "step" in status:
         parts.append(
             f"at step {status['step']}"
@@ -38,4 +41,4 @@ def how_it_stands(workdir: Workdir) -> str:
             f"(process {status['pid']} on {status['host']}, last heard from {age:.0f} s ago)"
         )
     ending = status.get("ending") if state == "finished" else None
-    return " ".join(parts) + (f", since {ending}" if ending else "")
+    return " ".join(parts) + (f": {ending}" if ending else "")

@@ -63,7 +63,7 @@ class Pod(Target):
         return code
 
     def _was_overtaken(self) -> bool:
-        """A look that fails is no reason to end a worker. The next one may succeed."""
+        """Returns whether another pod has begun a later attempt. A failed look counts as no."""
         try:
             return self._latest() > self._attempt
         except OSError:

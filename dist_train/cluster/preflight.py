@@ -28,7 +28,7 @@ def require_fit(launch: Launch) -> None:
             *(f"--target={target}", "--nocompile"),
         ],
         cwd=os.path.join(launch.folder, launch.settings.code),
-        env=process.own_environment(),
+        env=process.child_environment(),
         capture_output=True,
         text=True,
         check=False,

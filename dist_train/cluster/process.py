@@ -17,8 +17,8 @@ AGENT = "dist_train.cluster.agent"
 PACKAGE = os.path.dirname(os.path.abspath(dist_train.__file__))
 
 
-def own_environment(*paths: str) -> dict[str, str]:
-    """This process's environment, in which a child finds the same dist_train."""
+def child_environment(*paths: str) -> dict[str, str]:
+    """Returns this process's environment, in which a child finds the same dist_train."""
     root = os.path.dirname(PACKAGE)
     installed = os.path.basename(root) in ("site-packages", "dist-packages")
     found = [*([] if installed else [root]), *paths, os.environ.get("PYTHONPATH")]
@@ -74,7 +74,7 @@ class Worker:
 
     @classmethod
     def here(cls, spec: Mapping[str, Any], log: str, paths: Sequence[str] = ()) -> Self:
-        return cls([sys.executable, "-m", AGENT], spec, log, own_environment(*paths))
+        return cls([sys.executable, "-m", AGENT], spec, log, child_environment(*paths))
 
     def tell(self, line: str) -> None:
         with contextlib.suppress(OSError, ValueError):

@@ -91,7 +91,7 @@ def _keep_running(target: Target, echo: bool) -> int:
 def _attempt(target: Target, echo: bool) -> list[int]:
     """Runs the group once, and returns the exit codes of the workers that ended by themselves."""
     tails = [
-        Tail(target.log(n), f"worker {n}: " * bool(n), from_end=True)
+        Tail(target.log(n), (f"worker {n}: " if n else ""), from_end=True)
         for n in range(target.launch.workers)
     ]
     workers = target.start()

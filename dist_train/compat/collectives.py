@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.distribute.cross_device_utils import CollectiveReplicaLauncher
 from tensorflow.python.eager import context
 from tensorflow.python.ops import collective_ops
 
 from dist_train.compat import keras_training
 from dist_train.compat.patching import wrapped
+from dist_train.compat.tensor_types import Optimizer, Variable
 
 _Options = tf.distribute.experimental.CommunicationOptions
 _RING = _Options(implementation=tf.distribute.experimental.CommunicationImplementation.RING)
@@ -19,12 +21,12 @@ SENDABLE = (tf.float16, tf.float32, tf.float64, tf.int64)  # By every collective
 
 
 def mirrored_strategy(devices: Sequence[str], keys_from: int) -> tf.distribute.Strategy:
-    """A `MirroredStrategy` with its default collectives, in groups numbered from `keys_from`.
+    """Makes a `MirroredStrategy` whose collective groups are numbered from `keys_from`.
 
     Two default strategies would both use group 1, and abort each other's collectives.
     """
-    own_keys = {"_collective_key_base": keys_from}
-    return type("MirroredStrategy", (tf.distribute.MirroredStrategy,), own_keys)(list(devices))
+    key_base = {"_collective_key_base": keys_from}
+    return type("MirroredStrategy", (tf.distribute.MirroredStrategy,), key_base)(list(devices))
 
 
 def forming_within(seconds: int) -> contextlib.AbstractContextManager[None]:
@@ -50,7 +52,7 @@ def _as_number(kind: type) -> type:
 
 @contextlib.contextmanager
 def keeping_input_devices(strategy: tf.distribute.Strategy) -> Iterator[None]:
-    """Asking a mirrored strategy for an input pipeline per replica would change it for good."""
+    """Restores a strategy's input devices, which a pipeline per replica changes for good."""
     before = getattr(strategy.extended, "_input_workers_devices", None)
     try:
         yield
@@ -59,13 +61,16 @@ def keeping_input_devices(strategy: tf.distribute.Strategy) -> Iterator[None]:
             strategy.extended._input_workers_devices = before
 
 
-def is_hierarchical(strategy: Any) -> bool:
+def is_hierarchical(strategy: tf.distribute.Strategy) -> bool:
     operations = getattr(strategy.extended, "_cross_device_ops", None)
     return isinstance(operations, tf.distribute.HierarchicalCopyAllReduce)
 
 
 def sendable(tensor: tf.Tensor) -> tf.Tensor:
-    """The same values in a type that collectives take. Others would abort every later one."""
+    """Casts a tensor, without loss, to a type that collectives take.
+
+    A collective on any other type fails, and that aborts all later ones in the process.
+    """
     return tf.cast(tensor, _carrier(tensor.dtype))
 
 
@@ -107,8 +112,10 @@ def uses_nccl(strategy: tf.distribute.Strategy) -> bool:
     return is_nccl or isinstance(operations, tf.distribute.NcclAllReduce)
 
 
-def launchers(strategy: Any, over_ring: bool) -> list[Callable[[tf.Tensor], tf.Tensor]]:
-    """For each local replica, a function that is one all-gather op. Empty if there are none.
+def launchers(
+    strategy: tf.distribute.Strategy, over_ring: bool
+) -> list[Callable[[tf.Tensor], tf.Tensor]]:
+    """Returns a function for each local replica that runs one all-gather op, or none.
 
     The public `all_gather` first exchanges shapes and reads them on the host, which stalls a GPU.
 
@@ -123,16 +130,20 @@ def launchers(strategy: Any, over_ring: bool) -> list[Callable[[tf.Tensor], tf.T
     return [functools.partial(_all_gather, launcher, options) for launcher in found]
 
 
-def _all_gather(launcher: Any, options: Any, tensor: tf.Tensor) -> tf.Tensor:
+def _all_gather(
+    launcher: CollectiveReplicaLauncher,
+    options: tf.distribute.experimental.CommunicationOptions,
+    tensor: tf.Tensor,
+) -> tf.Tensor:
     joined = launcher._all_gather(tensor, options)
     return tf.reshape(joined, [launcher._group_size * tensor.shape[0], *tensor.shape[1:]])
 
 
 def _update_here(
-    variable: Any,
-    function: Callable[..., Any],
-    args: Any = (),
-    kwargs: Any = None,
+    variable: Variable,
+    function: Callable[..., tf.Tensor],
+    args: Sequence[tf.Tensor] = (),
+    kwargs: Mapping[str, tf.Tensor] | None = None,
     group: bool = True,
 ) -> Any:
     return function(variable, *args, **(kwargs or {}))
@@ -142,6 +153,6 @@ def _update_here(
 LOCAL_STRATEGY = types.SimpleNamespace(extended=types.SimpleNamespace(update=_update_here))
 
 
-def local_updates(optimizers: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+def local_updates(optimizers: Sequence[Optimizer]) -> contextlib.AbstractContextManager[None]:
     """Makes Keras optimizers write their variables through `LOCAL_STRATEGY`."""
     return keras_training.with_strategy(optimizers, LOCAL_STRATEGY)

@@ -9,6 +9,7 @@ from tensorflow.python.data.ops import structured_function
 from tensorflow.python.data.util import structure
 
 from dist_train.compat import draws, internals
+from dist_train.compat.tensor_types import Nest
 
 _Function = structured_function.StructuredFunctionWrapper
 # Constructors keep each argument under its own name, with these exceptions.
@@ -21,51 +22,54 @@ _HARMLESS = {"Assert", "If", "Case", "While", "StatefulPartitionedCall"}
 _HARMLESS |= {f"{name}Dataset" for name in _IN_MEMORY}
 
 
-def kind(dataset: Any) -> str:
-    """The transformation that made a dataset, such as `Map`, `Shuffle` or `Repeat`."""
+def kind(dataset: tf.data.Dataset) -> str:
+    """Returns the transformation that made a dataset, such as `Map`, `Shuffle` or `Repeat`."""
     name = type(_unwrapped(dataset)).__name__
     return name.strip("_").removeprefix("Parallel").removesuffix("Dataset")
 
 
-def inputs(dataset: Any) -> list[tf.data.Dataset]:
+def inputs(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
     return list(_unwrapped(dataset)._inputs())
 
 
-def stages(dataset: Any) -> Iterator[tf.data.Dataset]:
-    """A dataset, and every one upstream of it."""
+def stages(dataset: tf.data.Dataset) -> Iterator[tf.data.Dataset]:
+    """Yields a dataset, and every one upstream of it."""
     yield dataset
     for each in inputs(dataset):
         yield from stages(each)
 
 
-def argument(dataset: Any, name: str) -> Any:
-    """What the transformation was given, such as `buffer_size` or `count`."""
+def argument(dataset: tf.data.Dataset, name: str) -> Any:
+    """Returns what the transformation was given, such as `buffer_size` or `count`."""
     return getattr(_unwrapped(dataset), _KEPT_AS.get(name, f"_{name}"), None)
 
 
 def cache_file(dataset: tf.data.Dataset) -> str:
-    """The path that `cache` was given. It is empty for any other stage, or a cache in memory."""
+    """Returns the path that `cache` was given.
+
+    It is empty for any other stage, or a cache in memory.
+    """
     with tf.init_scope():
         return argument(dataset, "filename").numpy().decode() if kind(dataset) == "Cache" else ""
 
 
-def races(dataset: Any) -> bool:
-    """Whether a parallel transformation was allowed to yield in any order."""
+def races(dataset: tf.data.Dataset) -> bool:
+    """Returns whether a parallel transformation was allowed to yield in any order."""
     return argument(dataset, "deterministic") in ("false", False)
 
 
-def shuffle_seeds(dataset: Any) -> tuple[int, int]:
-    """Zeros where neither the op nor the program gave a seed."""
+def shuffle_seeds(dataset: tf.data.Dataset) -> tuple[int, int]:
+    """Returns a shuffle's two seeds, which are zeros if the user gave none."""
     return int(dataset._seed), int(dataset._seed2)
 
 
-def functions(dataset: Any) -> list[Any]:
-    """The concrete functions that a transformation calls."""
+def functions(dataset: tf.data.Dataset) -> list[Any]:
+    """Returns the concrete functions that a transformation calls."""
     return [each.function for each in _unwrapped(dataset)._functions()]
 
 
-def is_constant(stage: Any) -> bool:
-    """Whether one stage reads no file, variable or Python code, which could change under it."""
+def is_constant(stage: tf.data.Dataset) -> bool:
+    """Returns whether a stage is free of files, variables and Python code, which may change."""
     if not inputs(stage):
         holds_tensors = all(
             isinstance(s, tf.TensorSpec) for s in tf.nest.flatten(stage.element_spec)
@@ -78,8 +82,13 @@ def is_constant(stage: Any) -> bool:
     )
 
 
-def remade(dataset: Any, sources: list[tf.data.Dataset], **changes: Any) -> tf.data.Dataset:
-    """The same transformation of `sources`, in a fixed order. No user code is traced again."""
+def remade(
+    dataset: tf.data.Dataset, sources: list[tf.data.Dataset], **changes: tf.Tensor
+) -> tf.data.Dataset:
+    """Applies a stage's transformation to `sources`, in a fixed order.
+
+    The user's functions are not traced again.
+    """
     dataset = _unwrapped(dataset)
     replaced = {id(old): new for old, new in zip(inputs(dataset), sources, strict=True)}
 
@@ -94,8 +103,10 @@ def remade(dataset: Any, sources: list[tf.data.Dataset], **changes: Any) -> tf.d
     return type(dataset)(**arguments | changes)
 
 
-def with_stateless_draws(dataset: Any, number: int) -> Callable[[tf.Tensor, Any], Any]:
-    """A map's function of a stateless seed and an element, with its random ops drawing from that.
+def with_stateless_draws(dataset: tf.data.Dataset, number: int) -> Callable[[tf.Tensor, Any], Any]:
+    """Rewrites a map so that its random ops draw from a seed.
+
+    The result takes that seed, of shape [2], and an element.
 
     Args:
         number: Tells this map's draws from another's.
@@ -115,7 +126,7 @@ def with_stateless_draws(dataset: Any, number: int) -> Callable[[tf.Tensor, Any]
     rewritten.versions.CopyFrom(definition.versions)
     used = {name for node in nodes for name in node.input}
 
-    def call(key: tf.Tensor, element: Any) -> Any:
+    def call(key: tf.Tensor, element: Nest) -> Any:
         here = tf.compat.v1.get_default_graph()
         given = structure.to_tensor_list(wrapper._input_structure, element)
         values = [key, *given, *map(here.capture, function.captured_inputs)]
@@ -134,7 +145,10 @@ def with_stateless_draws(dataset: Any, number: int) -> Callable[[tf.Tensor, Any]
 
 
 def _stateless_twin(op: tf.Operation, position: list[int]) -> Any:
-    """Ops that were given the same seeds, as for an image and its mask, go on drawing alike."""
+    """Returns a stateless function in place of a random op.
+
+    Ops that had the same seeds, as for an image and its mask, still draw the same numbers.
+    """
     seeds = [op.get_attr("seed"), op.get_attr("seed2")]
     stream = hash(tuple(seeds if any(seeds) else position)) % 2**22 << 40
     attributes = {name: op.get_attr(name) for name in op.node_def.attr}
@@ -148,13 +162,13 @@ def _stateless_twin(op: tf.Operation, position: list[int]) -> Any:
     return tf.function(draw, autograph=False).get_concrete_function(*specs)
 
 
-def _unwrapped(dataset: Any) -> Any:
-    """A file reader such as `TFRecordDataset` only holds the dataset that does its work."""
+def _unwrapped(dataset: tf.data.Dataset) -> Any:
+    """Returns the dataset that does the work for a file reader such as `TFRecordDataset`."""
     return getattr(dataset, "_impl", dataset)
 
 
-def _caller(wrapper: Any) -> Callable[..., Any]:
-    def call(*parts: Any) -> Any:
+def _caller(wrapper: structured_function.StructuredFunctionWrapper) -> Callable[..., Any]:
+    def call(*parts: Nest) -> Any:
         unpacked = structured_function._should_unpack(wrapper._input_structure)
         given = structure.to_tensor_list(wrapper._input_structure, parts if unpacked else parts[0])
         results = wrapper.function(*given)
@@ -164,7 +178,7 @@ def _caller(wrapper: Any) -> Callable[..., Any]:
 
 
 def ends_in_batch(dataset: tf.data.Dataset) -> bool:
-    """Whether a dataset's last change of grouping was to batch it."""
+    """Returns whether a dataset's last change of grouping was to batch it."""
     while True:
         name = kind(dataset).lower()
         if "batch" in name:
@@ -177,7 +191,7 @@ def ends_in_batch(dataset: tf.data.Dataset) -> bool:
 
 
 def last_batch_size(dataset: tf.data.Dataset) -> int | None:
-    """The size of a dataset's batches, if it ends in `batch` or in stages that keep them whole."""
+    """Returns a dataset's batch size, if no stage after its `batch` changes the batches."""
     while kind(dataset) in _KEEP_BATCHES:
         dataset = inputs(dataset)[0]
     is_batch = kind(dataset) in ("Batch", "PaddedBatch")
@@ -185,7 +199,7 @@ def last_batch_size(dataset: tf.data.Dataset) -> int | None:
 
 
 def operations(dataset: tf.data.Dataset) -> set[str]:
-    """The kinds of op in a pipeline, in the pipelines that it captures too."""
+    """Returns the kinds of op in a pipeline, in the pipelines that it captures too."""
     serialized = dataset._as_serialized_graph(
         external_state_policy=tf.data.experimental.ExternalStatePolicy.IGNORE
     )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import random
+import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -23,11 +24,11 @@ from dist_train.compat import patching
 _draw = tf.random
 
 
-def _per_parameter(shape: Any, parameter: Any) -> tf.Tensor:
+def _per_parameter(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
     return tf.concat([tf.cast(shape, tf.int32), tf.shape(parameter)], 0)
 
 
-def _shuffled(key: Any, value: Any, **_: Any) -> tf.Tensor:
+def _shuffled(key: tf.Tensor, value: tf.Tensor, **_: Any) -> tf.Tensor:
     return tf.gather(value, tf.argsort(_draw.stateless_uniform(tf.shape(value)[:1], key)))
 
 
@@ -94,13 +95,19 @@ _CONSTANT: dict[Any, dict[str, Callable[..., tf.Tensor]]] = {
 
 @contextlib.contextmanager
 def made_stateless(new_key: Callable[[], tf.Tensor | None]) -> Iterator[None]:
-    """Has `tf.random`'s stateful ops draw from `new_key()`, wherever that returns a seed.
+    """Makes `tf.random`'s stateful ops draw from `new_key()`, unless that returns `None`.
 
     Ops that were given the same seed draw alike, as they would otherwise.
     """
     keys: dict[Hashable, Any] = {}
 
-    def draw(kind: str, signature: Any, original: Any, *arguments: Any, **options: Any) -> Any:
+    def draw(
+        kind: str,
+        signature: inspect.Signature,
+        original: Callable[..., tf.Tensor],
+        *arguments: Any,
+        **options: Any,
+    ) -> Any:
         given = _by_name(signature, arguments, options)
         seeds = given["seed"] or 0, given["seed2"] or 0
         stream = (tf.compat.v1.get_default_graph(), seeds) if any(seeds) else len(keys)
@@ -118,7 +125,7 @@ def made_stateless(new_key: Callable[[], tf.Tensor | None]) -> Iterator[None]:
 
 
 def runs_once_in(graph: tf.Graph) -> bool:
-    """Whether the graph that is being traced is `graph`, or a branch of it."""
+    """Returns whether the graph that is being traced is `graph`, or a branch of it."""
     here = tf.compat.v1.get_default_graph()
     while here is not graph and isinstance(here, control_flow_v2_func_graphs.CondBranchFuncGraph):
         here = here.outer_graph
@@ -129,7 +136,13 @@ def runs_once_in(graph: tf.Graph) -> bool:
 def made_constant() -> Iterator[None]:
     """Replaces every draw by a constant, so that an example's result is its own."""
 
-    def draw(constant: Any, signature: Any, _: Any, *arguments: Any, **options: Any) -> Any:
+    def draw(
+        constant: Callable[..., tf.Tensor],
+        signature: inspect.Signature,
+        _: Callable[..., tf.Tensor],
+        *arguments: Any,
+        **options: Any,
+    ) -> Any:
         return constant(**_by_name(signature, arguments, options))
 
     with contextlib.ExitStack() as stack:
@@ -142,7 +155,7 @@ def made_constant() -> Iterator[None]:
 
 
 @functools.cache
-def _signature(module: Any, name: str) -> inspect.Signature:
+def _signature(module: types.ModuleType, name: str) -> inspect.Signature:
     return inspect.signature(getattr(module, name))
 
 
@@ -158,22 +171,22 @@ class GlobalGenerators:
     _KERAS = ("global_random_seed", "global_seed_generator")
 
     def __init__(self) -> None:
-        self._own: Any = None
+        self._state: Any = None
         self._depth = 0
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Sets the program's state aside, so that a run's seeding does not restart its draws."""
         outer = None if self._depth else self._get()
-        if outer and self._own:
-            self._set(*self._own)
+        if outer and self._state:
+            self._set(*self._state)
         self._depth += 1
         try:
             yield
         finally:
             self._depth -= 1
             if outer:
-                self._own = self._get()
+                self._state = self._get()
                 self._set(*outer)
 
     def _get(self) -> tuple[Any, ...]:

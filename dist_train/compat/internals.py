@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -21,6 +21,8 @@ from tensorflow.python.framework import (
 )
 from tensorflow.python.util import tf_stack
 
+from dist_train.compat.tensor_types import ConcreteFunction, Nest, Optimizer, Variable
+
 NOT_INLINED = {"_noinline": True}  # The attributes of a function that stays a call.
 SEED_STATE_NAMES = ("seed_generator_state", "StateVar")  # keras.random's, tf.random.Generator's
 _extract_stack = tf_stack.extract_stack
@@ -35,7 +37,7 @@ _XLA_CACHE = {
 
 
 def is_deterministic() -> bool:
-    """Whether `enable_op_determinism` has been called."""
+    """Returns whether `enable_op_determinism` has been called."""
     return bool(config.is_op_determinism_enabled())
 
 
@@ -44,11 +46,11 @@ def seed_graph(seed: int) -> None:
     tf.compat.v1.get_default_graph().seed = seed
 
 
-def get_mask(tensor: Any) -> Any:
+def get_mask(tensor: tf.Tensor) -> Any:
     return getattr(tensor, "_keras_mask", None)
 
 
-def set_mask(tensor: Any, mask: Any) -> None:
+def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
     tensor._keras_mask = mask
 
 
@@ -93,26 +95,26 @@ def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def called_graphs(graph: tf.Graph) -> list[tf.Graph]:
-    """The graphs of the branches, loops and functions that `graph` calls."""
+    """Returns the graphs of the branches, loops and functions that `graph` calls."""
     found = (getattr(function, "graph", None) for function in graph._functions.values())
     return [inner for inner in found if inner]  # A function that was imported has no graph.
 
 
 def operations(graph: tf.Graph) -> Iterator[tf.Operation]:
-    """Those of `graph`, and of the graphs that it calls."""
+    """Yields the ops of `graph`, and of the graphs that it calls."""
     yield from graph.get_operations()
     for inner in called_graphs(graph):
         yield from operations(inner)
 
 
-def call_flat(function: Any, tensors: list[tf.Tensor]) -> Any:
+def call_flat(function: ConcreteFunction, tensors: list[tf.Tensor]) -> Any:
     """Calls a concrete function. Matching an iterator to its signature would take milliseconds."""
     return function._call_flat(tensors, function.captured_inputs)
 
 
 @contextlib.contextmanager
 def without_grappler() -> Iterator[None]:
-    """Has the functions that this thread calls run as they were traced, with no graph rewrites."""
+    """Makes this thread run functions as they were traced, with no graph rewrites."""
     runtime = context.context()
     usual = runtime.function_call_options
     settings = tf.compat.v1.ConfigProto.FromString(usual.config_proto_serialized)
@@ -125,26 +127,28 @@ def without_grappler() -> Iterator[None]:
 
 
 def distributed_variable(handle: tf.Tensor) -> Any:
-    """The distributed variable of which a captured tensor is one copy's handle, or `None`."""
+    """Returns the distributed variable that a captured handle belongs to, or `None`."""
     reference = getattr(handle, "_distributed_container", None)
     return reference() if reference else None
 
 
-def call_capturing(function: Any, arguments: Any, captures: list[tf.Tensor]) -> Any:
+def call_capturing(
+    function: ConcreteFunction, arguments: Sequence[Nest], captures: list[tf.Tensor]
+) -> Any:
     """Calls a concrete function with other tensors in place of those that it captured."""
-    own, function._captured_inputs = function._captured_inputs, captures
+    original, function._captured_inputs = function._captured_inputs, captures
     try:
         return function(*arguments)
     finally:
-        function._captured_inputs = own
+        function._captured_inputs = original
 
 
 def stateful(operations: list[tf.Operation]) -> list[tf.Operation]:
     return [operation for operation in operations if operation._is_stateful]
 
 
-def written_handles(function: Any) -> list[tf.Tensor]:
-    """The captured resources that a concrete function may change."""
+def written_handles(function: ConcreteFunction) -> list[tf.Tensor]:
+    """Returns the captured resources that a concrete function may change."""
     graph = function.graph
     read_only = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
     first_capture = len(graph.inputs) - len(function.captured_inputs)
@@ -155,13 +159,13 @@ def written_handles(function: Any) -> list[tf.Tensor]:
     ]
 
 
-def optimized_variables(optimizer: Any) -> list[Any]:
-    """The variables that an optimizer was built on, in the order of its slots."""
+def optimized_variables(optimizer: Optimizer) -> list[Any]:
+    """Returns the variables that an optimizer was built on, in the order of its slots."""
     return list(optimizer._trainable_variables) if optimizer.built else []
 
 
-def slot_lists(optimizer: Any) -> dict[str, Any]:
-    """The attributes of an optimizer that hold one slot for each variable that it was built on."""
+def slot_lists(optimizer: Optimizer) -> dict[str, Any]:
+    """Returns the attributes of an optimizer that hold one slot for each variable."""
     count = len(optimized_variables(optimizer))
     return {
         name: value
@@ -172,18 +176,18 @@ def slot_lists(optimizer: Any) -> dict[str, Any]:
     }
 
 
-def attributes(owner: Any) -> dict[str, Any]:
-    """A layer's or module's attributes, without its library's own bookkeeping."""
+def attributes(owner: keras.Layer | tf.Module) -> dict[str, Any]:
+    """Returns a layer's or module's attributes, without its library's own bookkeeping."""
     hidden = "_" if isinstance(owner, keras.Layer) else "_self_"
     return {name: value for name, value in vars(owner).items() if not name.startswith(hidden)}
 
 
-def learning_rate_source(optimizer: Any) -> Any:
-    """The variable, schedule or function behind an optimizer's learning rate."""
+def learning_rate_source(optimizer: Optimizer) -> Any:
+    """Returns the variable, schedule or function behind an optimizer's learning rate."""
     return optimizer._learning_rate
 
 
-def share_decay_exclusion(optimizer: Any, variable: Any, stand_in: Any) -> None:
+def share_decay_exclusion(optimizer: Optimizer, variable: Variable, stand_in: Variable) -> None:
     """Excludes `stand_in` from weight decay if `variable` is excluded by identity."""
     excluded = getattr(optimizer, "_exclude_from_weight_decay", ())
     if optimizer._var_key(variable) in excluded:
@@ -228,7 +232,7 @@ def _shared_stack(stacklevel: int = 1) -> Any:
 
 
 def xla_is_in_use() -> bool:
-    """Whether any function of this process, ours or not, can still run an XLA program."""
+    """Returns whether any function of this process, ours or not, can still run an XLA program."""
     if tf.config.optimizer.get_jit() or "auto_jit" in os.environ.get("TF_XLA_FLAGS", ""):
         return True
     runtime = context.context()

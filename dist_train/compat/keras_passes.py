@@ -11,6 +11,7 @@ from tensorflow.python.distribute import distribute_lib
 
 from dist_train.compat import internals
 from dist_train.compat.patching import wrapped
+from dist_train.compat.tensor_types import Gradient, Nest, Optimizer, Variable
 
 # What Keras hangs on a tensor: its mask, and the logits behind a softmax or a sigmoid.
 ATTACHMENTS = ("_keras_mask", "_keras_logits")
@@ -19,12 +20,12 @@ _KERAS_MOMENTS = keras.layers.BatchNormalization._moments
 
 @contextlib.contextmanager
 def one_replica() -> Iterator[None]:
-    """Has the strategy say that it has one replica, so that no loss divides by their number.
+    """Makes the strategy report one replica, so that no loss divides by their number.
 
-    The replica context goes on telling the truth, for code that talks to the other replicas.
+    The replica context still reports the real number, for code that talks to other replicas.
     """
 
-    def real(_: Any, context: Any) -> int:
+    def real(_: Callable[..., int], context: tf.distribute.ReplicaContext) -> int:
         return int(context.strategy.extended._num_replicas_in_sync)
 
     with (
@@ -34,22 +35,31 @@ def one_replica() -> Iterator[None]:
         yield
 
 
-def own_statistics() -> contextlib.AbstractContextManager[None]:
-    """Has batch norm keep to its own input, even with `synchronized=True`."""
-    return statistics_from(lambda _, own: own)
+def local_statistics() -> contextlib.AbstractContextManager[None]:
+    """Makes batch norm use its own input's statistics, even with `synchronized=True`."""
+    return statistics_from(lambda _, moments: moments)
 
 
 def without_cudnn() -> contextlib.AbstractContextManager[None]:
-    """Keras takes cuDNN's recurrent kernels whenever it sees a GPU, even in a graph for a CPU."""
+    """Turns off cuDNN's recurrent kernels, which Keras uses whenever it sees a GPU.
+
+    It would otherwise put them in a graph that runs on a CPU.
+    """
     # In Keras 3.15, `from ... import rnn` gives a function of that name instead of the module.
     rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
     return wrapped(rnn, "_is_gpu_available", lambda _: False)
 
 
 def frozen_statistics() -> contextlib.AbstractContextManager[None]:
-    """Has batch norm use its moving statistics, even in training."""
+    """Makes batch norm use its moving statistics, even in training."""
 
-    def call(original: Any, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
+    def call(
+        original: Callable[..., Nest],
+        layer: keras.Layer,
+        inputs: tf.Tensor,
+        training: bool | None = None,
+        mask: tf.Tensor | None = None,
+    ) -> Any:
         return original(layer, inputs, training=False, mask=mask)
 
     return wrapped(keras.layers.BatchNormalization, "call", call)
@@ -66,9 +76,10 @@ class Moments(NamedTuple):
 def statistics_from(
     find: Callable[[keras.Layer, Moments], Moments],
 ) -> contextlib.AbstractContextManager[None]:
-    """Has batch norm use `find(layer, its input's moments)`. The innermost such block decides.
+    """Makes batch norm normalize with `find(layer, its input's moments)`.
 
-    It replaces Keras's `synchronized=True`, which is wrong under a mask and for large means.
+    The innermost such block decides. It replaces Keras's `synchronized=True`, which is wrong under
+    a mask and for large means.
     """
 
     def moments(
@@ -76,26 +87,26 @@ def statistics_from(
     ) -> tuple[tf.Tensor, tf.Tensor]:
         channels = inputs.shape[layer.axis]
         if mask is None:
-            own = tf.nn.moments(inputs, layer._reduction_axes)
+            local = tf.nn.moments(inputs, layer._reduction_axes)
             count = tf.cast(tf.size(inputs, tf.int64), inputs.dtype) / channels
         else:
-            own = _KERAS_MOMENTS(layer, inputs, mask)
+            local = _KERAS_MOMENTS(layer, inputs, mask)
             real = tf.broadcast_to(tf.cast(mask, tf.bool), tf.shape(inputs)[:-1])
             count = tf.reduce_sum(tf.cast(real, inputs.dtype))
-        return find(layer, Moments(count, *(tf.reshape(each, [channels]) for each in own)))[1:]
+        return find(layer, Moments(count, *(tf.reshape(each, [channels]) for each in local)))[1:]
 
     return wrapped(keras.layers.BatchNormalization, "_moments", moments)
 
 
 def on_reading_losses(
-    seen: Callable[[keras.Layer, list[Any], int], list[Any]],
+    seen: Callable[[keras.Layer, list[tf.Tensor], int], list[tf.Tensor]],
 ) -> contextlib.AbstractContextManager[None]:
     """Calls `seen(layer, losses, added)` for each read of `layer.losses`, which gets its result.
 
     The first `added` losses are from `add_loss`, and the others from weight regularisers.
     """
 
-    def read(original: Any, layer: keras.Layer) -> list[Any]:
+    def read(original: Callable[..., list[tf.Tensor]], layer: keras.Layer) -> list[Any]:
         added = sum(len(part._get_own_losses()) for part in layer._flatten_layers())
         return seen(layer, original(layer), added)
 
@@ -107,36 +118,38 @@ def reads_training(layer: keras.Layer) -> bool:
 
 
 def unreduced(loss: keras.losses.Loss) -> keras.losses.Loss:
-    """A twin of `loss` that returns a value per example. `copy` would call its constructor."""
+    """Returns a copy of `loss` that gives a value per example, without calling its constructor."""
     twin = object.__new__(type(loss))
     vars(twin).update(vars(loss), reduction=None)
     return twin
 
 
 def overrides(part: Any, *methods: str, base: type = keras.Model) -> list[str]:
-    """Those of `base`'s `methods` that an instance of it has replaced."""
+    """Returns those of `base`'s `methods` that an instance of it has replaced."""
     if not isinstance(part, base):
         return []
-    own = {name: getattr(type(part), name) is not getattr(base, name) for name in methods}
-    return [name for name in methods if own[name] or name in vars(part)]
+    is_overridden = {name: getattr(type(part), name) is not getattr(base, name) for name in methods}
+    return [name for name in methods if is_overridden[name] or name in vars(part)]
 
 
-def scheduled_rate(optimizer: Any, step: Any) -> float | None:
-    """The rate that an optimizer's schedule gives at `step`, or `None` if it has no schedule."""
+def scheduled_rate(optimizer: Optimizer, step: int) -> float | None:
+    """Returns the scheduled learning rate at `step`, or `None` without a schedule."""
     source = internals.learning_rate_source(optimizer)
     is_schedule = isinstance(source, keras.optimizers.schedules.LearningRateSchedule)
     return float(source(tf.constant(step, optimizer._iterations.dtype))) if is_schedule else None
 
 
 @contextlib.contextmanager
-def counting_from(optimizers: Sequence[Any], births: dict[int, int]) -> Iterator[None]:
-    """Has each variable's update count its steps from `births[id(variable)]`, if it has one."""
+def counting_from(
+    optimizers: Sequence[Optimizer], slot_start_steps: dict[int, int]
+) -> Iterator[None]:
+    """Makes each variable's update count steps from `slot_start_steps[id(variable)]`, if set."""
 
-    def shifted(optimizer: Any, update: Any) -> Any:
-        def update_step(gradient: Any, variable: Any, rate: Any) -> Any:
+    def shifted(optimizer: Optimizer, update: Callable[..., None]) -> Any:
+        def update_step(gradient: Gradient, variable: Variable, rate: tf.Tensor) -> Any:
             count = optimizer._iterations
-            if birth := births.get(id(variable)):
-                vars(optimizer)["_iterations"] = count - birth
+            if start_step := slot_start_steps.get(id(variable)):
+                vars(optimizer)["_iterations"] = count - start_step
             try:
                 return update(gradient, variable, rate)
             finally:
@@ -144,10 +157,10 @@ def counting_from(optimizers: Sequence[Any], births: dict[int, int]) -> Iterator
 
         return update_step
 
-    for optimizer in optimizers if births else ():
+    for optimizer in optimizers if slot_start_steps else ():
         vars(optimizer)["update_step"] = shifted(optimizer, optimizer.update_step)
     try:
         yield
     finally:
-        for optimizer in optimizers if births else ():
+        for optimizer in optimizers if slot_start_steps else ():
             del vars(optimizer)["update_step"]

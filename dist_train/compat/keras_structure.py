@@ -20,7 +20,7 @@ _HISTORY |= {"build", "quantize"}  # Each layer wraps its own methods of these n
 
 
 def attributes(part: object, is_users: bool) -> dict[str, object]:
-    """The attributes of a layer, loss, optimizer or the like that say what it does."""
+    """Returns the attributes of a layer, loss, optimizer or the like that say what it does."""
     found = {
         name: value
         for name, value in vars(part).items()
@@ -36,16 +36,18 @@ def attributes(part: object, is_users: bool) -> dict[str, object]:
 
 
 def other_attributes(part: object) -> dict[str, object]:
-    """The attributes of any other object, without the name that a `tf.Module` has."""
+    """Returns the attributes of any other object, without the name that a `tf.Module` has."""
     found = internals.attributes(part) if hasattr(part, "__dict__") else {}
     return {name: value for name, value in found.items() if name not in ("_name", "_name_scope")}
 
 
 def connections(model: keras.Layer) -> list[object]:
-    """For a functional model: each operation, with its arguments and where they come from."""
+    """Lists each operation of a functional model, with the sources of its arguments."""
     if isinstance(model, keras.Sequential):  # Its layers say it all.
         return []
-    nodes = [node for own in getattr(model, "_nodes_by_depth", {}).values() for node in own]
+    nodes = [
+        node for at_depth in getattr(model, "_nodes_by_depth", {}).values() for node in at_depth
+    ]
     numbers = {
         id(output): (n, k) for n, node in enumerate(nodes) for k, output in enumerate(node.outputs)
     }
@@ -61,7 +63,7 @@ def connections(model: keras.Layer) -> list[object]:
 
 
 def number_metrics_afresh() -> None:
-    """Has the next `AUC` be `auc`, whatever else the process has made."""
+    """Resets Keras's name counters for metrics, so that the next `AUC` is named `auc`."""
     counts = global_state.get_global_attribute("object_name_uids") or {}
     waiting = [keras.Metric]
     while waiting:
@@ -76,7 +78,7 @@ def _is_bookkeeping(name: str) -> bool:
 
 @functools.cache
 def _bookkeeping() -> set[str]:
-    """The private attributes that Keras gives the objects of a user's subclass."""
+    """Returns the private attributes that Keras gives the objects of a user's subclass."""
     parts = keras.Model(name="bookkeeping"), keras.Metric(name="m"), keras.Loss(name="l")
     found = {name for part in parts for name in vars(part)}
     found |= {"_model", "_compile_config", "_compile_loss", "_compile_metrics", "_loss_tracker"}

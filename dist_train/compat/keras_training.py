@@ -15,6 +15,7 @@ from keras.src.trainers import compile_utils
 from packaging.version import Version
 
 from dist_train.compat.patching import wrapped
+from dist_train.compat.tensor_types import Gradient, Nest, Optimizer, Variable
 
 # From 3.16 on, `fit` traces a full batch with its size, by which each output's loss is logged.
 KNOWS_FULL_BATCHES = Version(keras.__version__) >= Version("3.16.dev0")
@@ -41,7 +42,10 @@ def wrapped_everywhere(base: type, name: str, wrapper: Wrapper) -> contextlib.Ex
 
 
 def routing_fit(fit: Wrapper) -> contextlib.AbstractContextManager[None]:
-    """Has this thread call `fit(model, ...)` for Keras's own `fit`, but not for a subclass's."""
+    """Makes this thread call `fit(model, ...)` in place of Keras's own `fit`.
+
+    A subclass's `fit` still runs, and reaches ours through `super()`.
+    """
     return wrapped(_TRAINER, "fit", lambda _, *arguments, **options: fit(*arguments, **options))
 
 
@@ -66,14 +70,14 @@ def noting_compiles() -> contextlib.AbstractContextManager[None]:
 
 
 def asked_jit(model: keras.Model) -> bool | None:
-    """Whether the user has turned XLA on or off for a model. `None`: it was left to Keras."""
+    """Returns the `jit_compile` that the user chose, or `None` if it was left to Keras."""
     is_default = getattr(model._compile_config, "asked_jit", "auto") == "auto"
     is_default = is_default and model.jit_compile == model._resolve_auto_jit_compile()
     return None if is_default else bool(model.jit_compile)
 
 
 def default_policy(name: str) -> contextlib.AbstractContextManager[None]:
-    """Has Keras come back to the dtype policy `name` after each `clear_session`."""
+    """Makes Keras return to the dtype policy `name` after each `clear_session`."""
 
     def current(original: Wrapper) -> object:
         if global_state.get_global_attribute("dtype_policy") is None:
@@ -84,23 +88,23 @@ def default_policy(name: str) -> contextlib.AbstractContextManager[None]:
 
 
 def is_seeded() -> bool:
-    """Whether the program has called `keras.utils.set_random_seed`."""
+    """Returns whether the program has called `keras.utils.set_random_seed`."""
     return global_state.get_global_attribute("global_random_seed") is not None
 
 
 def compilation(model: keras.Model) -> tuple[object, ...]:
-    """Objects that are replaced whenever Keras would trace the training step again."""
+    """Returns objects that Keras replaces whenever it would trace the training step again."""
     return model._compile_config, model.optimizer, model.train_function
 
 
 def has_own_train_function(model: keras.Model) -> bool:
-    """Whether the user has put a function of their own in place of the one that Keras makes."""
+    """Returns whether the user has replaced the training function that Keras makes."""
     functions = filter(None, (model.train_function, model.make_train_function))
     return any(not getattr(f, "__module__", "").startswith("keras.") for f in functions)
 
 
 def restored_epoch(model: keras.Model) -> int | None:
-    """The epoch at which `BackupAndRestore` has told `fit` to go on."""
+    """Returns the epoch at which `BackupAndRestore` has told `fit` to go on."""
     return model._initial_epoch
 
 
@@ -109,7 +113,7 @@ def start_at_epoch(model: keras.Model, epoch: int | None) -> None:
 
 
 def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
-    """The strategy in whose scope a model was made."""
+    """Returns the strategy in whose scope a model was made."""
     return model._distribute_strategy
 
 
@@ -139,19 +143,19 @@ def validation(
     return validate
 
 
-def on_reducing(seen: Callable[[tf.Tensor, str, Any], Any]) -> Any:
+def on_reducing(seen: Callable[[tf.Tensor, str, tf.Tensor], tf.Tensor]) -> Any:
     """Calls `seen(loss, reduction, divisor)` for the result of each Keras loss, which it replaces.
 
     `divisor` is `None` where the loss is not divided, or is divided by its number of values.
     """
 
     def reduce(
-        original: Any,
-        values: Any,
-        sample_weight: Any = None,
-        mask: Any = None,
+        original: Callable[..., tf.Tensor],
+        values: tf.Tensor,
+        sample_weight: tf.Tensor | None = None,
+        mask: tf.Tensor | None = None,
         reduction: str = "sum_over_batch_size",
-        dtype: Any = None,
+        dtype: str | None = None,
     ) -> Any:
         loss, weights = original(values, sample_weight, mask, reduction, dtype), mask
         if reduction == "mean_with_sample_weight":
@@ -164,16 +168,18 @@ def on_reducing(seen: Callable[[tf.Tensor, str, Any], Any]) -> Any:
     return wrapped(reductions, "reduce_weighted_values", reduce)
 
 
-def call(model: keras.Model, x: Any, training: bool) -> Any:
+def call(model: keras.Model, x: Nest, training: bool) -> Any:
     return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
-def compute_loss(model: keras.Model, *arguments: Any, training: bool) -> tf.Tensor:
-    """`compute_loss(x, y, y_pred, sample_weight)`, with `training` if the model's own takes it."""
+def compute_loss(model: keras.Model, *arguments: Nest, training: bool) -> tf.Tensor:
+    """Calls `compute_loss(x, y, y_pred, sample_weight)`, with `training` if it takes that."""
     return model._compute_loss(*arguments, training=training)
 
 
-def update_compiled_metrics(model: keras.Model, y: Any, outputs: Any, weights: Any) -> None:
+def update_compiled_metrics(
+    model: keras.Model, y: Nest, outputs: Nest, weights: Nest | None
+) -> None:
     if model._compile_metrics is not None:
         model._compile_metrics.update_state(y, outputs, weights)
 
@@ -183,18 +189,18 @@ def loss_tracker(model: keras.Model) -> keras.metrics.Mean:
 
 
 def output_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
-    """The means behind each output's `_loss`. The first call of the loss makes them."""
+    """Returns the means behind each output's `_loss`. The first call of the loss makes them."""
     return [] if model._compile_loss is None else list(model._compile_loss.metrics)
 
 
 def held_metrics(layer: keras.Layer) -> list[keras.Metric]:
-    """Every metric with a state of its own, whether or not the layer's `metrics` lists it."""
-    own = layer._get_own_metrics() if isinstance(layer, keras.Model) else layer._metrics
-    return _unpacked([*layer.metrics, *own])
+    """Returns every metric of a layer that has state, whether or not `metrics` lists it."""
+    attached = layer._get_own_metrics() if isinstance(layer, keras.Model) else layer._metrics
+    return _unpacked([*layer.metrics, *attached])
 
 
 def listed_metrics(model: keras.Model) -> list[keras.Metric]:
-    """Those that Keras resets at the start of an epoch."""
+    """Returns those that Keras resets at the start of an epoch."""
     return _unpacked(model.metrics)
 
 
@@ -205,26 +211,28 @@ def _unpacked(metrics: Sequence[keras.Metric]) -> list[keras.Metric]:
     return found
 
 
-def inner(optimizer: Any) -> Any:
-    """An optimizer without any `LossScaleOptimizer` around it."""
+def inner(optimizer: Optimizer) -> Any:
+    """Returns an optimizer without any `LossScaleOptimizer` around it."""
     is_scaler = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     return optimizer.inner_optimizer if is_scaler else optimizer
 
 
-def family(optimizer: Any) -> list[Any]:
-    """An optimizer, and those that it hands variables on to."""
+def family(optimizer: Optimizer) -> list[Any]:
+    """Returns an optimizer, and those that it hands variables on to."""
     if inner(optimizer) is not optimizer:
         return [optimizer, *family(inner(optimizer))]
     return [optimizer, *getattr(optimizer, "optimizers", ())]
 
 
-def counter(optimizer: Any) -> keras.Variable:
-    """The count of calls of `apply`, which the schedule reads."""
+def counter(optimizer: Optimizer) -> keras.Variable:
+    """Returns the count of calls of `apply`, which the schedule reads."""
     return optimizer._iterations
 
 
 @contextlib.contextmanager
-def with_strategy(optimizers: Sequence[Any], strategy: Any) -> Iterator[None]:
+def with_strategy(
+    optimizers: Sequence[Optimizer], strategy: tf.distribute.Strategy
+) -> Iterator[None]:
     """Makes Keras optimizers create and write their variables through `strategy`."""
     before = [optimizer._distribution_strategy for optimizer in optimizers]
     for optimizer in optimizers:
@@ -236,15 +244,17 @@ def with_strategy(optimizers: Sequence[Any], strategy: Any) -> Iterator[None]:
             optimizer._distribution_strategy = original
 
 
-def build_optimizer(optimizer: Any, variables: Sequence[Any]) -> None:
+def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None:
     """Makes the slots under the present strategy, whichever the optimizer was made under."""
     if not optimizer.built:
         with with_strategy(family(optimizer), tf.distribute.get_strategy()):
             optimizer.build(list(variables))
 
 
-def apply_joined(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
-    """Makes the whole of an update that the optimizer would accumulate itself, from its mean."""
+def apply_joined(
+    optimizer: Optimizer, gradients: Sequence[Gradient], variables: Sequence[Variable]
+) -> None:
+    """Applies a mean gradient as the optimizer would after accumulating it by itself."""
     count, calls = optimizer.gradient_accumulation_steps, optimizer._iterations
     if optimizer.use_ema:  # Keras moves the averages after every batch.
         for _ in range(count - 1):
@@ -254,9 +264,9 @@ def apply_joined(optimizer: Any, gradients: Sequence[Any], variables: Sequence[A
 
 
 def scaling_locally() -> contextlib.AbstractContextManager[None]:
-    """Has a `LossScaleOptimizer` look at this replica's gradients alone."""
+    """Makes a `LossScaleOptimizer` check only this replica's gradients."""
 
-    def apply(_: Any, optimizer: Any, *arguments: Any) -> None:
+    def apply(_: Callable[..., None], optimizer: Optimizer, *arguments: Nest) -> None:
         optimizer._common_apply(*arguments)
 
     return wrapped(keras.optimizers.LossScaleOptimizer, "_tf_apply", apply)
@@ -267,13 +277,13 @@ def logs_batches(board: keras.callbacks.TensorBoard) -> bool:
 
 
 def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    """The losses and metrics that `compile` was given."""
+    """Returns the losses and metrics that `compile` was given."""
     given = model._compile_config.config
     return {name: given[name] for name in ("loss", "loss_weights", "metrics", "weighted_metrics")}
 
 
-def settings(part: Any) -> dict[str, Any]:
-    """A loss's or an optimizer's plain settings. `get_config` fails for many of users' own."""
+def settings(part: keras.Loss | Optimizer) -> dict[str, Any]:
+    """Returns a loss's or an optimizer's plain settings. `get_config` often fails."""
     found = vars(part) | getattr(part, "_fn_kwargs", {})
     if (rate := found.get("_learning_rate")) is not None:
         found["learning_rate"] = float(rate.numpy()) if isinstance(rate, keras.Variable) else None

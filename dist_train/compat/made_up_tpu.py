@@ -28,6 +28,6 @@ class MadeUpCluster(tf.distribute.cluster_resolver.SimpleClusterResolver):
 
 @functools.cache
 def made_up_tpu(cores: int) -> tf.distribute.TPUStrategy:
-    """It traces exactly as on a TPU. Soft placement puts its variables on the CPU."""
+    """Makes a strategy that traces as on a TPU. Soft placement puts its variables on the CPU."""
     devices = [f"/job:localhost/replica:0/task:0/device:TPU:{n}" for n in range(cores)]
     return tf.distribute.TPUStrategy(MadeUpCluster(devices))

@@ -8,6 +8,8 @@ from typing import Any
 
 from tensorflow.python.autograph.impl import api as autograph
 
+from dist_train.compat.tensor_types import Nest
+
 _lock = threading.Lock()
 # By owner and name: the original, and each thread's wrappers. Replicas are traced on threads
 # that take turns, so their blocks overlap.
@@ -16,26 +18,26 @@ _installed: dict[tuple[int, str], tuple[Any, dict[int, list[Any]]]] = {}
 
 @contextlib.contextmanager
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Has this thread call `wrapper(original, ...)` for a function or property of `owner`."""
+    """Makes this thread call `wrapper(original, ...)` for a function or property of `owner`."""
     key = id(owner), name
     with _lock:
         if key not in _installed:
             _installed[key] = vars(owner)[name], {}
             setattr(owner, name, _dispatcher(*_installed[key]))
         original, by_thread = _installed[key]
-        own = by_thread.setdefault(threading.get_ident(), [])
-        own.append(wrapper)
+        wrappers = by_thread.setdefault(threading.get_ident(), [])
+        wrappers.append(wrapper)
     try:
         yield
     finally:
         with _lock:
-            own.pop()
+            wrappers.pop()
             if not any(by_thread.values()):
                 setattr(owner, name, original)
                 del _installed[key]
 
 
-def _dispatcher(original: Any, by_thread: dict[int, list[Any]]) -> Any:
+def _dispatcher(original: Callable[..., Nest], by_thread: dict[int, list[Any]]) -> Any:
     if isinstance(original, property):
         return original.getter(_dispatcher(original.fget, by_thread))
 

@@ -8,11 +8,13 @@ from typing import Any, Self
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops  # noqa: F401  (Registers XlaAllReduce.)
+from tensorflow.core.framework import function_pb2
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import handle_data_util, resource_variable_ops
 
 from dist_train.compat import internals
+from dist_train.compat.tensor_types import ConcreteFunction
 
 _CLUSTER = "_tpu_replicate"
 _PLACEMENT = (_CLUSTER, "_class", "_output_shapes", "_tpu_input_identity", "_tpu_output_identity")
@@ -33,14 +35,14 @@ class Program:
     rows: int = 1  # The size to give each axis that the graph leaves open.
 
     @classmethod
-    def of_function(cls, function: Any, rows: int = 1) -> Self:
+    def of_function(cls, function: ConcreteFunction, rows: int = 1) -> Self:
         arguments = {tensor.op for tensor in function.inputs}
         operations = [op for op in function.graph.get_operations() if op not in arguments]
         return cls(function.graph.name, operations, function.inputs, function.outputs, rows)
 
     @classmethod
     def on_tpu(cls, graph: tf.Graph) -> list[Self]:
-        """The program of each call of `TPUStrategy.run` in `graph`."""
+        """Returns the program of each call of `TPUStrategy.run` in `graph`."""
         clusters: dict[bytes, list[tf.Operation]] = {}
         for op in graph.get_operations():
             if _CLUSTER in op.node_def.attr and op.type != "TPUReplicateMetadata":
@@ -55,7 +57,7 @@ class Program:
 
     @property
     def arguments(self) -> list[tf.Tensor]:
-        """`inputs`, in the lowered program's order."""
+        """Returns `inputs` in the order in which the lowered program takes them."""
         return sorted(self.inputs, key=lambda tensor: tensor.dtype == tf.resource)
 
     @property
@@ -63,7 +65,7 @@ class Program:
         return [_value_spec(tensor) for tensor in self.inputs if tensor.dtype == tf.resource]
 
     def lower(self, stage: str = "stablehlo") -> str:
-        """The program as text. Raises `ValueError` if XLA lacks something that it uses."""
+        """Returns the program as text. Raises `ValueError` if XLA lacks something that it uses."""
         definition = self._graph_def()
         used = {name for node in definition.node for name in node.input}
         specs = [
@@ -112,8 +114,10 @@ class Program:
         return definition
 
 
-def _rename_functions(functions: Iterable[Any], nodes: Iterable[Any]) -> None:
-    """The runtime knows the original functions by name, and would use those instead."""
+def _rename_functions(
+    functions: Iterable[function_pb2.FunctionDef], nodes: Iterable[tf.compat.v1.NodeDef]
+) -> None:
+    """Renames a library's functions. The runtime would otherwise use the originals."""
     suffix = f"_lifted_{ops.uid()}"
     names = set()
     for function in functions:
@@ -134,14 +138,19 @@ def _value_spec(tensor: tf.Tensor) -> tf.TensorSpec:
     return tf.TensorSpec(held[0].shape, held[0].dtype)
 
 
-def lower(function: Any, specs: Sequence[tf.TensorSpec], device: str, stage: str) -> str:
-    """An XLA function as text. Unless it is told the device, TensorFlow runs an op to find it."""
+def lower(
+    function: ConcreteFunction, specs: Sequence[tf.TensorSpec], device: str, stage: str
+) -> str:
+    """Returns an XLA function as text.
+
+    Unless it is told the device, TensorFlow runs an op to find it.
+    """
     with warnings.catch_warnings(action="ignore"):
         return str(function.experimental_get_compiler_ir(*specs)(stage, device_name=device))
 
 
 @contextlib.contextmanager
-def _registered(functions: Sequence[Any]) -> Iterator[None]:
+def _registered(functions: Sequence[function_pb2.FunctionDef]) -> Iterator[None]:
     for function in functions:
         context.context().add_function_def(function)
     try:

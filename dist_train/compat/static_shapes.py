@@ -20,7 +20,7 @@ def constant_value(tensor: tf.Tensor) -> np.ndarray | None:
 
 
 def called_graph(op: tf.Operation, attribute: str, inputs: Sequence[tf.Tensor]) -> tf.Graph:
-    """The graph of the branch, loop or function that an attribute of `op` names.
+    """Returns the graph of the branch, loop or function that an attribute of `op` names.
 
     A function that was traced for any batch size is imported again, with the shapes of `inputs`.
     """

@@ -1,6 +1,7 @@
 """The private parts of TensorFlow's tapes and graphs that replaying a user's step needs."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -10,12 +11,19 @@ from tensorflow.python.framework import auto_control_deps_utils
 
 from dist_train.compat import internals
 from dist_train.compat.patching import wrapped
+from dist_train.compat.tensor_types import Nest
 
 
 def always_persistent() -> contextlib.AbstractContextManager[None]:
     """Lets every tape that this thread makes be differentiated several times."""
 
-    def create(original: Any, tape: Any, persistent: bool = False, *rest: Any, **more: Any) -> None:
+    def create(
+        original: Callable[..., None],
+        tape: tf.GradientTape,
+        persistent: bool = False,
+        *rest: bool,
+        **more: bool,
+    ) -> None:
         original(tape, True, *rest, **more)
 
     return wrapped(tf.GradientTape, "__init__", create)
@@ -27,14 +35,19 @@ def paused() -> contextlib.AbstractContextManager[None]:
 
 
 def recording(tape: tf.GradientTape) -> Any:
-    """The tape's own block, which may be open already."""
+    """Returns the tape's own block, which may be open already."""
     return contextlib.nullcontext() if tape._recording else tape
 
 
 def inlining_functions() -> contextlib.AbstractContextManager[None]:
-    """Has this thread run the body of a user's `tf.function` in place of calling its graph."""
+    """Makes this thread run the body of a user's `tf.function`, and not its graph."""
 
-    def call(original: Any, function: Any, *arguments: Any, **options: Any) -> Any:
+    def call(
+        original: Callable[..., Nest],
+        function: tf.types.experimental.PolymorphicFunction,
+        *arguments: Any,
+        **options: Any,
+    ) -> Any:
         body = function.python_function
         if (getattr(body, "__module__", None) or "").startswith(("tensorflow.", "keras.")):
             return original(function, *arguments, **options)
@@ -44,11 +57,11 @@ def inlining_functions() -> contextlib.AbstractContextManager[None]:
 
 
 def resources(op: tf.Operation) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-    """The handles that an op only reads, and those that it may write."""
+    """Returns the handles that an op only reads, and those that it may write."""
     reads, writes = auto_control_deps_utils.get_read_write_resource_inputs(op)
     return list(reads), list(writes)
 
 
-def captures(graph: Any) -> dict[tf.Operation, tf.Tensor]:
-    """For each placeholder that stands for a tensor outside a function, that tensor."""
+def captures(graph: tf.Graph) -> dict[tf.Operation, tf.Tensor]:
+    """Maps each placeholder of a function's graph to the outer tensor that it captures."""
     return {inside.op: outside for outside, inside in graph.captures}

@@ -37,20 +37,20 @@ class Lent:
     """One variable with two forms: the script's, and one with a copy on each replica.
 
     Attributes:
-        own: The script's variable, whichever form `variable` has.
-        copies: One for each local replica. The first is `own` if that is on the same device.
+        original: The script's variable, whichever form `variable` has.
+        copies: One for each local replica. The first is `original` if that is on the same device.
     """
 
     def __init__(self, variable: tf.Variable, strategy: tf.distribute.Strategy) -> None:
-        self.variable, self.birth = variable, birth(variable)
+        self.variable, self.creation_order = variable, creation_order(variable)
         self._script_form = _Form.of(variable)
-        self.own = self._script_form.give(object.__new__(type(variable)))
-        existing = list(strategy.experimental_local_results(self.own))
+        self.original = self._script_form.give(object.__new__(type(variable)))
+        existing = list(strategy.experimental_local_results(self.original))
         self._marks = [(v.handle, vars(v.handle).get("_distributed_container")) for v in existing]
         if not is_distributed(variable) and not _is_on_first_device(variable, strategy):
             existing = []
         attributes = [dict(vars(copy)) for copy in existing]
-        distributed = _replicated(self.own, existing, strategy)
+        distributed = _replicated(self.original, existing, strategy)
         for copy, before in zip(existing, attributes, strict=True):  # A loaded one has been marked.
             vars(copy).clear()
             vars(copy).update(before)
@@ -84,28 +84,28 @@ def is_distributed(variable: tf.Variable) -> bool:
 
 
 def stands_alone(variable: tf.Variable) -> bool:
-    """Whether a variable is neither a copy of a distributed one nor the result of a write."""
+    """Returns False for a copy of a distributed variable, and for the result of a write."""
     is_result = isinstance(variable, resource_variable_ops._UnreadVariable)
     return not is_result and internals.distributed_variable(variable.handle) is None
 
 
-def plain(options: Mapping[str, object]) -> tf.Variable:
+def create_undistributed(options: Mapping[str, object]) -> tf.Variable:
     """Creates an ordinary variable from a variable creator's arguments, in any scope."""
     return resource_variable_ops.default_variable_creator_v2(None, **options)
 
 
 def clock() -> int:
-    """Returns a number that is larger than the `birth` of every variable so far."""
+    """Returns a number that is larger than the `creation_order` of every variable so far."""
     return int(ops.uid())
 
 
-def birth(variable: tf.Variable) -> int:
+def creation_order(variable: tf.Variable) -> int:
     """Returns a number that orders variables by the time of their creation."""
     return int(getattr(variable, "_primary", variable).handle._id)
 
 
 def used_by(graph: tf.Graph) -> list[tf.Variable]:
-    """The variables that a traced function reads or writes."""
+    """Returns the variables that a traced function reads or writes."""
     return [v for v in graph.variables if is_distributed(v) or stands_alone(v)]
 
 
@@ -131,10 +131,10 @@ def watching(on_use: Callable[[tf.Variable], None]) -> Iterator[None]:
         yield
 
 
-def on_own_copies() -> contextlib.AbstractContextManager[None]:
-    """In a replica: has a function that was traced before a loan use this replica's copies."""
+def on_local_copies() -> contextlib.AbstractContextManager[None]:
+    """Makes a function that was traced before a loan use this replica's variables."""
 
-    def own_copy(captured: tf.Tensor) -> tf.Tensor:
+    def local_copy(captured: tf.Tensor) -> tf.Tensor:
         variable = internals.distributed_variable(captured)
         return captured if variable is None else variable.handle
 
@@ -144,7 +144,7 @@ def on_own_copies() -> contextlib.AbstractContextManager[None]:
         tensor_inputs: list[tf.Tensor],
         captured_inputs: list[tf.Tensor],
     ) -> object:
-        return original(function, tensor_inputs, list(map(own_copy, captured_inputs)))
+        return original(function, tensor_inputs, list(map(local_copy, captured_inputs)))
 
     return wrapped(ConcreteFunction, "_call_flat", call)
 
@@ -170,7 +170,7 @@ def _is_on_first_device(variable: tf.Variable, strategy: tf.distribute.Strategy)
 def _replicated(
     variable: tf.Variable, existing: list[tf.Variable], strategy: tf.distribute.Strategy
 ) -> tf.Variable:
-    """A variable of `strategy` whose first copies are `existing`, and whose writes stay local."""
+    """Makes a distributed variable whose first copies are `existing`. Its writes stay local."""
     waiting, is_new = list(existing), not is_distributed(variable)
     has_peers = strategy.num_replicas_in_sync > len(strategy.extended.worker_devices)
 

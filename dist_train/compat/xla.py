@@ -11,16 +11,17 @@ import tensorflow as tf
 from tensorflow.python.framework import ops
 
 from dist_train.compat import internals, programs
+from dist_train.compat.tensor_types import ConcreteFunction, Nest, SpecNest
 
 _PURPOSES = "training", "evaluation"
 _traced = collections.Counter[str]()
 _recorders: list[list[Any]] = []
 
 
-def function(body: Callable[..., Any], signature: Sequence[Any] | None = None) -> Any:
-    """`body` as one XLA program."""
+def function(body: Callable[..., Nest], signature: Sequence[SpecNest] | None = None) -> Any:
+    """Wraps `body` so that XLA compiles it as one program."""
 
-    def traced(*arguments: Any) -> Any:
+    def traced(*arguments: Nest) -> Any:
         with internals.one_stack_trace():
             with recording():  # Functions within this one are part of its program.
                 inner = tf.function(body, autograph=False).get_concrete_function(*arguments)
@@ -51,14 +52,14 @@ def stable_names(purpose: str) -> Iterator[None]:
     """
     _traced[purpose] += 1
     first = (_traced[purpose] * len(_PURPOSES) + _PURPOSES.index(purpose)) * 10**12
-    own, ops.uid = ops.uid, itertools.count(first).__next__
+    original, ops.uid = ops.uid, itertools.count(first).__next__
     try:
         yield
     finally:
-        ops.uid = own
+        ops.uid = original
 
 
-def _call_by_name(inner: Any, arguments: Any) -> Any:
+def _call_by_name(inner: ConcreteFunction, arguments: Nest) -> Any:
     """Calls a concrete function as an op of its own.
 
     TensorFlow searches an XLA function for inputs to compile in as constants. It keeps a copy of
@@ -75,8 +76,8 @@ def _call_by_name(inner: Any, arguments: Any) -> Any:
         name="call",
         op_def=inner.function_def.signature,
     )
-    for output, own in zip(call.outputs, inner.outputs, strict=True):
-        output.set_shape(own.shape)
+    for output, inner_output in zip(call.outputs, inner.outputs, strict=True):
+        output.set_shape(inner_output.shape)
     if inner.structured_outputs is None:
         return None
     return tf.nest.pack_sequence_as(inner.structured_outputs, call.outputs)
@@ -84,9 +85,10 @@ def _call_by_name(inner: Any, arguments: Any) -> Any:
 
 @functools.cache
 def is_available(device: str) -> bool:
-    """False on the CPU in the tensorflow-tpu package, and on most plugins' devices.
+    """Returns whether XLA can compile for a device.
 
-    On a GPU the trial is run, since XLA finds out only then that ptxas or libdevice is missing.
+    It cannot for the CPU in the tensorflow-tpu package, or for most plugins' devices. On a GPU a
+    trial program is run, since XLA notices only then that ptxas or libdevice is missing.
     """
     try:
         trivial = tf.function(lambda x: -x, jit_compile=True, autograph=False)
@@ -110,8 +112,8 @@ def functions_run_eagerly() -> Iterator[None]:
         tf.config.run_functions_eagerly(before)
 
 
-def objection(body: Callable[..., Any], specs: Sequence[tf.TensorSpec]) -> str | None:
-    """Why XLA cannot compile a function of tensors, or `None` if it can."""
+def objection(body: Callable[..., Nest], specs: Sequence[tf.TensorSpec]) -> str | None:
+    """Returns why XLA cannot compile a function of tensors, or `None` if it can."""
     try:
         with recording() as traced:
             function(body).get_concrete_function(*specs)

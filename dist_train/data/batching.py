@@ -5,9 +5,17 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import Count, Nest, SpecNest
 from dist_train.data.elements import ElementFormat, Leaves
-from dist_train.data.layout import BatchLayout, ceil, full_plan, plan, plan_update, split
-from dist_train.data.order import Order, numbered, plain
+from dist_train.data.layout import (
+    BatchLayout,
+    assign_full_update,
+    assign_rows,
+    assign_update,
+    ceil,
+    split,
+)
+from dist_train.data.order import Order, no_autograph, numbered
 from dist_train.data.sources import DatasetSource, IndexedSource, Source
 
 _BULK_VALUES = 2**16
@@ -15,6 +23,9 @@ _UNEVEN = (
     "A batch's members differ in length, though the first batch's did not. To have such batches "
     "kept whole, start the data with one. The lengths:"
 )
+
+
+_Block = tuple[Leaves, tf.Tensor]  # The elements of one update, and their number.
 
 
 class ReplicaBatch(NamedTuple):
@@ -26,18 +37,18 @@ class ReplicaBatch(NamedTuple):
         extents: For batched data whose lengths vary, each micro-batch's own sizes after the
             row axis, per varying leaf.
         more: 1 if this worker has more data in this epoch, else 0.
-        shares: What each example carries of a whole-batch loss, whose slopes by the outputs
-            then follow the data in `leaves`.
+        whole_loss_parts: What each example carries of a whole-batch loss. That loss's gradients
+            with respect to the outputs then follow the data in `leaves`.
     """
 
     leaves: Leaves
     rows: tf.Tensor
     extents: Leaves
     more: tf.Tensor
-    shares: Any = ()
+    whole_loss_parts: Any = ()
 
-    def micro_batch(self, index: Any, format: ElementFormat) -> list[tf.Tensor]:
-        """The leaves of one micro-batch, cut down to their real sizes."""
+    def micro_batch(self, index: Count, format: ElementFormat) -> list[tf.Tensor]:
+        """Returns the leaves of one micro-batch as [row, ...], without their padding."""
         leaves = [leaf[index][: self.rows[index]] for leaf in self.leaves]
         for position, extent in zip(format.varying, self.extents, strict=False):
             size = tf.concat([[self.rows[index]], extent[index]], 0)
@@ -50,19 +61,24 @@ def epoch_batches(
     source: Source,
     format: ElementFormat,
     layout: BatchLayout,
-    own: range,
+    local_replicas: range,
     order: Order,
     start: tf.Tensor,
 ) -> tf.data.Dataset:
-    """The batches of the replicas in `own`, stacked, for each update from position `start` on.
+    """Returns one stacked `ReplicaBatch` for each update, from position `start` on.
 
-    An update is cut into micro-batches first and those are cut among the replicas, so that
-    a synchronised batch norm sees the same examples on any number of replicas. An epoch with
-    no data gives one update with no rows.
+    Each tensor has a leading axis for `local_replicas`, so a leaf has the shape [replica, micro-
+    batch, row, ...].
+
+    An update is cut into micro-batches first, and those are cut among the replicas, so that a
+    synchronised batch norm sees the same examples on any number of replicas. An epoch with no data
+    gives one update with no rows.
     """
     if format.batched:
         blocks = _look_ahead(_stacked_batches(source, format, layout, order, start))
-        return blocks.map(plain(lambda *block: _deal_batches(layout, own, *block)))
+        return blocks.map(
+            no_autograph(lambda *block: _deal_batches(layout, local_replicas, *block))
+        )
 
     # With fixed shapes, keys are dealt out first and each worker loads only its own. Lengths
     # that vary are padded to the longest of the whole update, which needs every example.
@@ -71,10 +87,10 @@ def epoch_batches(
     if deferred and isinstance(source, IndexedSource):
         permutation = order.permutation(source.size)
         if not source.transforms:
-            bulk, start = _in_bulk(source, format, layout, own, permutation, start)
+            bulk, start = _in_bulk(source, format, layout, local_replicas, permutation, start)
         blocks = _index_blocks(permutation, source.size, layout.stride, start)
     elif deferred:
-        keys = source.keys_in_lanes(order, start, layout.wanted_lanes(own, source.lanes))
+        keys = source.keys_in_lanes(order, start, layout.wanted_lanes(local_replicas, source.lanes))
         blocks = _look_ahead(_counted(keys.batch(layout.stride)))
     elif format.varying or format.kept_whole:
         examples = source.elements(order, start).map(_spread(format.flatten, format.spec))
@@ -82,9 +98,9 @@ def epoch_batches(
     else:  # A map for each example would cost more than a small model does.
         blocks = _look_ahead(_counted(source.elements(order, start).batch(layout.stride)))
 
-    def deal(index: tf.Tensor, block: Any) -> ReplicaBatch:
+    def deal(index: tf.Tensor, block: tuple[Leaves, tf.Tensor, tf.Tensor]) -> ReplicaBatch:
         keys, count, more = block
-        indices, rows = plan_update(layout, own, count)
+        indices, rows = assign_update(layout, local_replicas, count)
         if not deferred:
             leaves = tuple(format.narrow(tf.gather(leaf, indices)) for leaf in keys)
         elif source.transforms:
@@ -95,37 +111,38 @@ def epoch_batches(
         else:
             loaded = source.load(tf.gather(keys[0], indices))
             leaves = tuple(map(format.narrow, tf.nest.flatten(loaded)))
-        return ReplicaBatch(leaves, rows, (), tf.fill([len(own)], more))
+        return ReplicaBatch(leaves, rows, (), tf.fill([len(local_replicas)], more))
 
     threads = tf.data.AUTOTUNE if deferred and source.transforms else None
-    dealt = numbered(blocks).map(plain(deal), num_parallel_calls=threads)
+    dealt = numbered(blocks).map(no_autograph(deal), num_parallel_calls=threads)
     return dealt if bulk is None else bulk.concatenate(dealt)
 
 
-def empty_like(spec: Any) -> Any:
-    """Zeros in place of a nest of specs, with 1 for each unknown size."""
+def empty_like(spec: SpecNest) -> Any:
+    """Returns zeros for a nest of specs, with 1 for each unknown size."""
     return tf.nest.map_structure(
         lambda leaf: tf.zeros([1 if size is None else size for size in leaf.shape], leaf.dtype),
         spec,
     )
 
 
-def _spread(function: Callable[[Any], Any], spec: Any) -> Callable[..., Any]:
+def _spread(function: Callable[[Nest], Nest], spec: SpecNest) -> Callable[..., Any]:
     """Undoes the way `Dataset.map` spreads a tuple over its function's arguments."""
-    return plain(lambda *parts: function(parts if type(spec) is tuple else parts[0]))
+    return no_autograph(lambda *parts: function(parts if type(spec) is tuple else parts[0]))
 
 
 def _in_bulk(
     source: IndexedSource,
     format: ElementFormat,
     layout: BatchLayout,
-    own: range,
-    permutation: Any,
-    start: Any,
+    local_replicas: range,
+    permutation: tf.Tensor,
+    start: Count,
 ) -> tuple[tf.data.Dataset, tf.Tensor]:
-    """Deals every update but the last, many at a time. Also returns where the last begins.
+    """Builds the batches of every update but the last, many at a time.
 
-    For a small model, running a pipeline once per update would cost more than the update.
+    For a small model, running a pipeline once per update would cost more than the update. The
+    second result is the position at which the last update begins.
     """
     size = layout.stride
     values = sum(leaf.shape.num_elements() for leaf in tf.nest.flatten(format.spec))
@@ -133,58 +150,64 @@ def _in_bulk(
     last = start + tf.maximum(source.size - start - 1, 0) // size * size
 
     def deal(first: tf.Tensor) -> ReplicaBatch:
-        indices, rows = full_plan(layout, own)
+        indices, rows = assign_full_update(layout, local_replicas)
         keys = tf.reshape(permutation[first : tf.minimum(first + span, last)], [-1, size])
         dealt = tf.reshape(tf.gather(keys, indices, axis=1), [-1, *indices.shape[1:]])
         leaves = tuple(map(format.narrow, tf.nest.flatten(source.load(dealt))))
         count = tf.shape(keys)[0]
-        return ReplicaBatch(leaves, tf.tile(rows, [count, 1]), (), tf.ones([count * len(own)]))
+        return ReplicaBatch(
+            leaves, tf.tile(rows, [count, 1]), (), tf.ones([count * len(local_replicas)])
+        )
 
-    return tf.data.Dataset.range(start, last, span).map(plain(deal)), last
+    return tf.data.Dataset.range(start, last, span).map(no_autograph(deal)), last
 
 
-def _index_blocks(permutation: Any, total: int, size: int, start: Any) -> tf.data.Dataset:
+def _index_blocks(permutation: tf.Tensor, total: int, size: int, start: Count) -> tf.data.Dataset:
     def block(first: tf.Tensor) -> Any:
         keys = permutation[first : first + size]
         return (keys,), tf.size(keys), tf.cast(first + size < total, tf.float32)
 
-    return tf.data.Dataset.range(start, total, size).map(plain(block))
+    return tf.data.Dataset.range(start, total, size).map(no_autograph(block))
 
 
 def _counted(batches: tf.data.Dataset) -> tf.data.Dataset:
-    def count(*parts: Any) -> Any:
+    def count(*parts: Nest) -> Any:
         leaves = tuple(tf.nest.flatten(parts))
         return leaves, tf.shape(leaves[0])[0]
 
-    return batches.map(plain(count))
+    return batches.map(no_autograph(count))
 
 
 def _look_ahead(blocks: tf.data.Dataset) -> tf.data.Dataset:
     """Adds to each `(payload, count)` whether another follows, by holding it back one step."""
     end = empty_like(blocks.element_spec)
 
-    def hold(held: Any, block: Any) -> Any:
+    def hold(held: _Block, block: _Block) -> tuple[_Block, tuple[Leaves, tf.Tensor, tf.Tensor]]:
         return block, (*held, tf.cast(block[1] > 0, tf.float32))
 
-    delayed = blocks.concatenate(tf.data.Dataset.from_tensors(end)).scan(end, plain(hold))
-    return delayed.filter(plain(lambda _, count, more: (count > 0) | (more == 0)))
+    delayed = blocks.concatenate(tf.data.Dataset.from_tensors(end)).scan(end, no_autograph(hold))
+    return delayed.filter(no_autograph(lambda _, count, more: (count > 0) | (more == 0)))
 
 
-def _transform_each(source: Source, format: ElementFormat, loaded: Any, seeds: tf.Tensor) -> Leaves:
-    def transform(pair: Any) -> Leaves:
+def _transform_each(
+    source: Source, format: ElementFormat, loaded: Nest, seeds: tf.Tensor
+) -> Leaves:
+    def transform(pair: tuple[Nest, tf.Tensor]) -> Leaves:
         return format.flatten(source.transform(*pair))
 
     specs = [
         tf.TensorSpec(leaf.shape, format.narrow(tf.zeros([], leaf.dtype)).dtype)
         for leaf in tf.nest.flatten(format.spec)
     ]
-    return tuple(tf.map_fn(plain(transform), (loaded, seeds), fn_output_signature=tuple(specs)))
+    return tuple(
+        tf.map_fn(no_autograph(transform), (loaded, seeds), fn_output_signature=tuple(specs))
+    )
 
 
 def _stacked_batches(
     source: Source, format: ElementFormat, layout: BatchLayout, order: Order, start: tf.Tensor
 ) -> tf.data.Dataset:
-    def measure(element: Any) -> Any:
+    def measure(element: Nest) -> Any:
         leaves = format.flatten(element)
         extents = tuple(tf.shape(leaves[index])[1:] for index in format.varying)
         sizes = [tf.shape(leaf)[0] for leaf in leaves]
@@ -194,11 +217,15 @@ def _stacked_batches(
 
     batches = source.elements(order, start).map(_spread(measure, format.spec))
     stacks = (batches.batch if format.is_fixed else batches.padded_batch)(layout.stride)
-    return stacks.map(plain(lambda *stack: (stack, tf.size(stack[1]))))
+    return stacks.map(no_autograph(lambda *stack: (stack, tf.size(stack[1]))))
 
 
 def _deal_batches(
-    layout: BatchLayout, own: range, stack: Any, count: Any, more: Any
+    layout: BatchLayout,
+    local_replicas: range,
+    stack: tuple[Leaves, tf.Tensor, Leaves],
+    count: Count,
+    more: tf.Tensor,
 ) -> ReplicaBatch:
     leaves, sizes, extents = stack
     height = leaves[0].shape[1] or tf.shape(leaves[0])[1]
@@ -207,8 +234,10 @@ def _deal_batches(
     sizes = tf.where(index // layout.cuts < count, tf.gather(sizes, present), 0)
     offsets, sizes = split(sizes, layout.cuts, index % layout.cuts)
     width = ceil(ceil(height, layout.cuts), layout.replicas)
-    indices, rows = plan(present * height + offsets, sizes, layout.replicas, own, width)
-    lead = [len(own), layout.micro_batches]
+    indices, rows = assign_rows(
+        present * height + offsets, sizes, layout.replicas, local_replicas, width
+    )
+    lead = [len(local_replicas), layout.micro_batches]
 
     def deal(leaf: tf.Tensor) -> tf.Tensor:
         shape = tf.shape(leaf)
@@ -219,6 +248,6 @@ def _deal_batches(
     return ReplicaBatch(
         tuple(map(deal, leaves)),
         tf.ensure_shape(rows, lead),
-        tuple(tf.stack([tf.gather(extent, present)] * len(own)) for extent in extents),
-        tf.fill([len(own)], more),
+        tuple(tf.stack([tf.gather(extent, present)] * len(local_replicas)) for extent in extents),
+        tf.fill([len(local_replicas)], more),
     )

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from dist_train.compat import internals
 from dist_train.data.batching import ReplicaBatch, empty_like
-from dist_train.data.order import plain
+from dist_train.data.order import no_autograph
 from dist_train.distribute.worker_group import WorkerGroup
 
 
@@ -42,7 +42,7 @@ class Delivery:
         """Adds what `unwrap` needs to a stream that yields for `replicas` replicas in turn."""
         return batches
 
-    def unwrap(self, element: Any) -> Delivered:
+    def unwrap(self, element: ReplicaBatch) -> Delivered:
         return Delivered(element)
 
 
@@ -56,14 +56,14 @@ class WithHostHeader(Delivery):
     def wrap(self, batches: tf.data.Dataset, replicas: int) -> tf.data.Dataset:
         def add_header(batch: ReplicaBatch) -> Any:
             now = tf.zeros([], tf.float64) if internals.is_deterministic() else tf.timestamp()
-            facts = [now, batch.more, batch.rows, *batch.extents]
-            header = tf.concat([tf.reshape(tf.cast(f, tf.float64), [-1]) for f in facts], 0)
+            fields = [now, batch.more, batch.rows, *batch.extents]
+            header = tf.concat([tf.reshape(tf.cast(f, tf.float64), [-1]) for f in fields], 0)
             leaves = (tf.cast(x, tf.int64) if x.dtype == tf.int32 else x for x in batch.leaves)
             return batch._replace(leaves=tuple(leaves)), tf.io.serialize_tensor(header)
 
-        return batches.map(plain(add_header)).prefetch(2 * replicas)
+        return batches.map(no_autograph(add_header)).prefetch(2 * replicas)
 
-    def unwrap(self, element: Any) -> Delivered:
+    def unwrap(self, element: ReplicaBatch) -> Delivered:
         batches = []
         with tf.device(self._group.host):
             for device, (batch, header) in zip(
@@ -73,8 +73,8 @@ class WithHostHeader(Delivery):
                     batch = tf.nest.map_structure(tf.identity, batch)
                 shapes = [part.shape for part in (batch.rows, *batch.extents)]
                 sizes = [1, 1, *(shape.num_elements() for shape in shapes)]
-                facts = tf.reshape(tf.io.parse_tensor(header, tf.float64), [sum(sizes)])
-                made_at, more, *counts = tf.split(facts, sizes)
+                fields = tf.reshape(tf.io.parse_tensor(header, tf.float64), [sum(sizes)])
+                made_at, more, *counts = tf.split(fields, sizes)
                 rows, *extents = map(tf.reshape, (tf.cast(c, tf.int32) for c in counts), shapes)
                 batches.append(batch._replace(rows=rows, extents=tuple(extents)))
             joined = tf.nest.map_structure(lambda *parts: self._group.per_replica(parts), *batches)
@@ -99,12 +99,14 @@ class WithNextRows(Delivery):
             return tf.ensure_shape(padded, [leaf.shape[0], self._rows, *leaf.shape[2:]])
 
         if batches.element_spec.leaves[0].shape[1] != self._rows:
-            batches = batches.map(plain(lambda b: b._replace(leaves=tuple(map(pad, b.leaves)))))
+            batches = batches.map(
+                no_autograph(lambda b: b._replace(leaves=tuple(map(pad, b.leaves))))
+            )
         updates = batches.batch(replicas, drop_remainder=True)
-        announce = plain(lambda held, update: (update, (held, update.rows)))
+        announce = no_autograph(lambda held, update: (update, (held, update.rows)))
         return updates.scan(empty_like(updates.element_spec), announce).unbatch()
 
-    def unwrap(self, element: Any) -> Delivered:
+    def unwrap(self, element: tf.distribute.DistributedValues) -> Delivered:
         batch, next_rows = element
         with tf.device(self._group.host):
             return Delivered(batch, next_rows=tf.stack(self._group.parts(next_rows)))
@@ -119,7 +121,9 @@ def delivery_for(group: WorkerGroup, rows: int) -> Delivery:
 class Reader:
     """An iterator over updates, with the row counts of the next one where the device needs them."""
 
-    def __init__(self, iterator: Any, next_rows: np.ndarray | None) -> None:
+    def __init__(
+        self, iterator: tf.distribute.DistributedIterator, next_rows: np.ndarray | None
+    ) -> None:
         self.iterator = iterator
         self.handles = tf.nest.flatten(iterator, expand_composites=True)
         self.spec = tf.type_spec_from_value(iterator)
@@ -127,5 +131,5 @@ class Reader:
 
     @property
     def shape_key(self) -> bytes:
-        """Equal for updates that one compiled loop can make."""
+        """Returns a key that is equal for updates which one compiled loop can make."""
         return b"" if self.next_rows is None else self.next_rows.tobytes()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from dist_train.compat import datasets, internals
+from dist_train.compat.tensor_types import Nest, SpecNest
 from dist_train.data.order import Order
 from dist_train.data.sources import DatasetSource, Source
 from dist_train.errors import UsageError
@@ -24,7 +25,7 @@ class ElementFormat:
             labels. Each travels as one example, with the shapes of its varying leaves.
     """
 
-    def __init__(self, spec: Any, batched: bool, keep_float64: bool, kept_whole: bool) -> None:
+    def __init__(self, spec: SpecNest, batched: bool, keep_float64: bool, kept_whole: bool) -> None:
         self.spec = spec
         self.batched = batched = batched and not kept_whole
         self.kept_whole = kept_whole
@@ -44,12 +45,13 @@ class ElementFormat:
         self._inputs = len(tf.nest.flatten(spec[0])) if isinstance(spec, tuple) else self._count
 
     def narrow(self, leaf: tf.Tensor) -> tf.Tensor:
-        """NumPy's default is float64, which models seldom want and TPUs lack."""
+        """Casts float64, which is NumPy's default, to float32, unless it is to be kept."""
         if leaf.dtype == tf.float64 and not self._keep_float64:
             return tf.cast(leaf, tf.float32)
         return leaf
 
-    def flatten(self, element: Any) -> Leaves:
+    def flatten(self, element: Nest) -> Leaves:
+        """Returns an element's tensors, followed by a mask or a shape for each one that varies."""
         leaves = [
             self.narrow(tf.ensure_shape(leaf, spec.shape))
             for leaf, spec in zip(tf.nest.flatten(element), tf.nest.flatten(self.spec), strict=True)
@@ -64,7 +66,7 @@ class ElementFormat:
         return tuple(leaves)
 
     def assemble(self, leaves: Sequence[tf.Tensor]) -> Any:
-        """The micro-batch as the task sees it."""
+        """Puts leaves of shape [row, ...] back into the structure that the task's data has."""
         tensors = [
             _as_int32(leaf) if spec.dtype == tf.int32 != leaf.dtype else leaf
             for leaf, spec in zip(leaves, tf.nest.flatten(self.spec), strict=False)
@@ -82,7 +84,7 @@ class ElementFormat:
         return tf.nest.pack_sequence_as(self.spec, tensors)
 
     def lengths(self, leaves: Sequence[tf.Tensor]) -> tf.Tensor | None:
-        """Each example's real length, by the first input that has been padded."""
+        """Returns each example's unpadded length as [row], or `None` if no input is padded."""
         masks = zip(self._masked, leaves[self._count :], strict=False)
         mask = next((mask for index, mask in masks if index < self._inputs), None)
         if mask is None:
@@ -90,23 +92,26 @@ class ElementFormat:
         steps = tf.reduce_any(mask, list(range(2, mask.shape.rank)))
         return tf.reduce_sum(tf.cast(steps, tf.int64), 1)
 
-    def sample(self, elements: Sequence[Any], rows: int) -> Leaves:
-        """The leaves of a micro-batch of `rows` examples, which repeats `elements` as needed."""
+    def sample(self, elements: Sequence[Nest], rows: int) -> Leaves:
+        """Returns the leaves of `rows` examples, repeating `elements` as needed."""
         if self.varying or self.batched:
             elements = elements[:1]
         columns = zip(*map(self.flatten, elements), strict=True)
         leaves = [column[0] if self.batched else tf.stack(column) for column in columns]
         return tuple(tf.gather(leaf, tf.range(rows) % leaf.shape[0]) for leaf in leaves)
 
-    def joined(self, elements: Sequence[Any]) -> Leaves:
-        """The leaves of one batch of `elements`, or of the first if they are batches that vary."""
+    def joined(self, elements: Sequence[Nest]) -> Leaves:
+        """Returns the leaves of one batch of `elements`.
+
+        Batches whose lengths vary cannot be joined, so only the first of them is used.
+        """
         columns = zip(*map(self.flatten, elements), strict=True)
         if self.batched:
             return tuple(tf.concat(column[:1] if self.varying else column, 0) for column in columns)
         return tuple(map(_padded_stack, columns))
 
     def specs(self, rows: int) -> list[tf.TensorSpec]:
-        """The leaves of a micro-batch of `rows` examples."""
+        """Returns the leaves of a micro-batch of `rows` examples."""
         leaves = tf.function(self.flatten, autograph=False).get_concrete_function(self.spec).outputs
         return [tf.TensorSpec([rows, *leaf.shape[self.batched :]], leaf.dtype) for leaf in leaves]
 
@@ -118,16 +123,16 @@ def _as_int32(leaf: tf.Tensor) -> tf.Tensor:
 
 def _padded_stack(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     most = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
-    gaps = [[[0, n - own] for n, own in zip(most, t.shape, strict=True)] for t in tensors]
+    gaps = [[[0, n - size] for n, size in zip(most, t.shape, strict=True)] for t in tensors]
     return tf.stack([tf.pad(t, g) if most else t for t, g in zip(tensors, gaps, strict=True)])
 
 
-def has_uneven_members(element: Any) -> bool:
-    """Whether a batch's members differ in length, so that it has no rows to be cut between."""
+def has_uneven_members(element: Nest) -> bool:
+    """Returns whether a batch's members differ in length, so that it cannot be cut."""
     return len({leaf.shape[:1].num_elements() for leaf in tf.nest.flatten(element)}) > 1
 
 
-class Glimpse(NamedTuple):
+class Preview(NamedTuple):
     """What the start of a source shows."""
 
     spec: Any
@@ -135,11 +140,11 @@ class Glimpse(NamedTuple):
     is_constant: bool  # Whether nothing that a hook does can change the elements.
 
 
-def peek(source: Source, count: int, name: str) -> Glimpse:
+def peek(source: Source, count: int, name: str) -> Preview:
     """Reads up to `count` elements."""
     if source.size == 0:
         raise UsageError(f"{name} is empty. Check its split, paths and filters.")
-    elements = source.elements(Order.plain(), tf.constant(0, tf.int64))
+    elements = source.elements(Order.unshuffled(), tf.constant(0, tf.int64))
     iterator = iter(elements.take(count))
     # On a pod, reading past the end would be an error on the remote host.
     taken = (iterator.get_next_as_optional() for _ in range(count))
@@ -157,13 +162,15 @@ def peek(source: Source, count: int, name: str) -> Glimpse:
             first[0],
         )
     if not isinstance(source, DatasetSource):  # Its keys are ours, and only its maps are in doubt.
-        return Glimpse(spec, first, datasets.is_constant(elements))
+        return Preview(spec, first, datasets.is_constant(elements))
     is_constant = all(map(datasets.is_constant, datasets.stages(elements)))
-    return Glimpse(spec, first, is_constant and not source.pipeline.obstacle)
+    return Preview(spec, first, is_constant and not source.pipeline.obstacle)
 
 
-def looks_batched(source: Source, spec: Any, element: Any, input_rank: int | None) -> bool | None:
-    """Whether elements are batches, or `None` if nothing tells.
+def looks_batched(
+    source: Source, spec: SpecNest, element: Nest, input_rank: int | None
+) -> bool | None:
+    """Returns whether elements are batches, or `None` if nothing tells.
 
     Args:
         source: The opened source.

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import Count
+
 
 @dataclasses.dataclass(frozen=True)
 class BatchLayout:
@@ -29,64 +31,81 @@ class BatchLayout:
 
     @property
     def stride(self) -> int:
-        """The elements that one update takes from the source."""
+        """Returns the elements that one update takes from the source."""
         return self.batch_size or self.micro_batches // self.cuts
 
     @property
     def rows(self) -> int:
-        """The most examples that a replica takes at once, for unbatched data."""
+        """Returns the most examples that a replica takes at once, for unbatched data."""
         return self.piece or ceil(ceil(self.stride, self.micro_batches), self.replicas)
 
-    def turns(self, own: range) -> list[int]:
-        """With `hosts`: the first example of an update that each of these replicas takes."""
+    def on_host(self, host: int, shards: int) -> "BatchLayout":
+        """Returns one host's part of an update, where `shards` hosts each have their own data."""
+        size = self.batch_size and self.batch_size // shards + (host < self.batch_size % shards)
+        return dataclasses.replace(self, batch_size=size, replicas=self.replicas // shards)
+
+    def first_examples(self, local_replicas: range) -> list[int]:
+        """Returns the first example of an update that each replica takes, when `hosts` is set."""
         hosts = self.hosts or 1
         each = self.replicas // hosts
-        return [replica % each * hosts + replica // each for replica in own]
+        return [replica % each * hosts + replica // each for replica in local_replicas]
 
-    def wanted_lanes(self, own: range, lanes: int) -> list[bool]:
-        """Whether these replicas need each lane, counted from the start of an update."""
+    def wanted_lanes(self, local_replicas: range, lanes: int) -> list[bool]:
+        """Returns whether these replicas need each lane, counted from the start of an update."""
         period = math.gcd(lanes, self.replicas, self.stride) if self.hosts else 1
-        turns = {turn % period for turn in self.turns(own)}
-        return [lane % period in turns for lane in range(lanes)]
+        wanted = {first % period for first in self.first_examples(local_replicas)}
+        return [lane % period in wanted for lane in range(lanes)]
 
 
 def row_counts(layout: BatchLayout, examples: int) -> np.ndarray:
-    """How an update of `examples` is divided, as [replica, micro-batch]."""
-    return np.asarray(_plan_rows(layout, range(layout.replicas), examples)[1])
+    """Returns how an update of `examples` is divided, as [replica, micro-batch]."""
+    return np.asarray(_assign_rows(layout, range(layout.replicas), examples)[1])
 
 
-def ceil(count: Any, parts: Any) -> Any:
+def ceil(count: Count, parts: Count) -> Any:
     return (count + parts - 1) // parts
 
 
-def split(count: Any, parts: Any, index: Any) -> tuple[Any, Any]:
-    """The start and size of part `index` when `count` is cut as evenly as can be."""
+def split(count: Count, parts: Count, index: Count) -> tuple[Any, Any]:
+    """Returns the start and size of part `index` when `count` is cut as evenly as can be."""
     each, extra = count // parts, count % parts
     return index * each + tf.minimum(index, extra), each + tf.cast(index < extra, tf.int32)
 
 
-def plan(starts: Any, sizes: Any, replicas: int, own: range, width: Any) -> tuple[Any, Any]:
-    """Each own replica's indices in the block, [replica, micro-batch, row], and its row counts."""
-    offsets, rows = split(sizes[None, :], replicas, tf.constant(list(own))[:, None])
+def assign_rows(
+    starts: tf.Tensor, sizes: tf.Tensor, replicas: int, local_replicas: range, width: Count
+) -> tuple[Any, Any]:
+    """Divides micro-batches of `sizes` rows, which begin at `starts`, among the replicas.
+
+    Returns the indices of each local replica's examples as [replica, micro-batch, width], and how
+    many of them are real as [replica, micro-batch].
+    """
+    offsets, rows = split(sizes[None, :], replicas, tf.constant(list(local_replicas))[:, None])
     return _filled(starts + offsets, rows, width)
 
 
-def _plan_in_turn(starts: Any, sizes: Any, layout: BatchLayout, own: range) -> tuple[Any, Any]:
-    offsets = (tf.constant(layout.turns(own))[:, None] - starts) % layout.replicas
+def _assign_round_robin(
+    starts: tf.Tensor, sizes: tf.Tensor, layout: BatchLayout, local_replicas: range
+) -> tuple[Any, Any]:
+    offsets = (
+        tf.constant(layout.first_examples(local_replicas))[:, None] - starts
+    ) % layout.replicas
     rows = ceil(sizes - offsets, layout.replicas)
     return _filled(starts + offsets, rows, layout.rows, step=layout.replicas)
 
 
-def _filled(starts: Any, rows: Any, width: Any, step: int = 1) -> tuple[Any, Any]:
+def _filled(starts: tf.Tensor, rows: tf.Tensor, width: Count, step: int = 1) -> tuple[Any, Any]:
     indices = starts[..., None] + tf.range(width) * step
     filler = tf.where(rows[0, 0] > 0, indices[0, 0, 0], 0)
     return tf.where(tf.range(width) < rows[..., None], indices, filler), rows
 
 
-def _plan_rows(layout: BatchLayout, own: range, count: Any) -> tuple[Any, Any]:
+def _assign_rows(layout: BatchLayout, local_replicas: range, count: Count) -> tuple[Any, Any]:
     index = tf.range(layout.micro_batches)
     if layout.piece:
-        starts = (index * layout.replicas + tf.constant(list(own))[:, None]) * layout.piece
+        starts = (
+            index * layout.replicas + tf.constant(list(local_replicas))[:, None]
+        ) * layout.piece
         sizes = tf.clip_by_value(count - starts, 0, layout.piece)
         indices, rows = _filled(starts, sizes, layout.piece)
     else:
@@ -96,19 +115,26 @@ def _plan_rows(layout: BatchLayout, own: range, count: Any) -> tuple[Any, Any]:
         starts, sizes = split(count, used, index)
         sizes = tf.where(index < used, sizes, 0)
         if layout.hosts:
-            indices, rows = _plan_in_turn(starts, sizes, layout, own)
+            indices, rows = _assign_round_robin(starts, sizes, layout, local_replicas)
         else:
-            indices, rows = plan(starts, sizes, layout.replicas, own, layout.rows)
-    shape = [len(own), layout.micro_batches, layout.rows]
+            indices, rows = assign_rows(starts, sizes, layout.replicas, local_replicas, layout.rows)
+    shape = [len(local_replicas), layout.micro_batches, layout.rows]
     return tf.ensure_shape(indices, shape), tf.ensure_shape(rows, shape[:2])
 
 
-def full_plan(layout: BatchLayout, own: range) -> tuple[Any, Any]:
+def assign_full_update(layout: BatchLayout, local_replicas: range) -> tuple[Any, Any]:
     with tf.init_scope():
-        indices, rows = (part.numpy() for part in _plan_rows(layout, own, layout.stride))
+        indices, rows = (
+            part.numpy() for part in _assign_rows(layout, local_replicas, layout.stride)
+        )
     return tf.constant(indices), tf.constant(rows)
 
 
-def plan_update(layout: BatchLayout, own: range, count: tf.Tensor) -> tuple[Any, Any]:
+def assign_update(layout: BatchLayout, local_replicas: range, count: tf.Tensor) -> tuple[Any, Any]:
+    """Divides an update of `count` examples. The results are as in `assign_rows`."""
     full = count == layout.stride
-    return tf.cond(full, lambda: full_plan(layout, own), lambda: _plan_rows(layout, own, count))
+    return tf.cond(
+        full,
+        lambda: assign_full_update(layout, local_replicas),
+        lambda: _assign_rows(layout, local_replicas, count),
+    )

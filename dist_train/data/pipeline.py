@@ -1,35 +1,25 @@
-"""The input pipeline: one source, checked against the config and distributed to the replicas."""
+"""The input pipeline: one source, checked against the run's settings and cut into updates."""
 
 import copy
 import dataclasses
 import math
 import zlib
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import collectives, datasets, internals
-from dist_train.config import Config
-from dist_train.data import batching
-from dist_train.data.delivery import Delivered, Reader, delivery_for
+from dist_train.compat import datasets
+from dist_train.data.delivery import Reader, delivery_for
 from dist_train.data.elements import ElementFormat, has_uneven_members, looks_batched, peek
 from dist_train.data.layout import BatchLayout, row_counts
-from dist_train.data.order import Order, plain
-from dist_train.data.samples import CHECKED_EXAMPLES, SAMPLE_SIZE
-from dist_train.data.sources import DatasetSource, IndexedSource, Source, as_source
+from dist_train.data.sources import DatasetSource, Source
+from dist_train.data.streams import Streams
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
 
+SAMPLE_SIZE = 2  # The elements that a model is built with.
+CHECKED_EXAMPLES = 8  # The examples that the self-check runs on.
 _DEFAULT_EVAL_BATCH = 32
-_MOST_PIPELINES = 4  # Each takes a quarter of a second to start.
-# An iterator's spec includes the identity of its options, so new ones would cause a trace.
-_TO_DEVICE = tf.distribute.InputOptions()
-_ON_HOST = tf.distribute.InputOptions(experimental_fetch_to_device=False)
-_ON_HOST_APART = tf.distribute.InputOptions(
-    experimental_fetch_to_device=False,
-    experimental_replication_mode=tf.distribute.InputReplicationMode.PER_REPLICA,
-)
 
 BATCHED_ALREADY = (
     "{name} is batched already, so batch_size would batch it twice. Leave batch_size unset, or "
@@ -39,8 +29,27 @@ BATCHED_ALREADY = (
 NOT_BATCHED = "{name} holds single examples, so it needs a batch size. Set batch_size."
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """The settings that reading data depends on. `Config` and `Plan` describe most of them.
+
+    Attributes:
+        input_rank: The rank of the model's only input, if the model declares it.
+        keep_float64: Whether float64 data stays so, and is not cast to float32.
+    """
+
+    seed: int
+    batch_size: int | None
+    shuffle: bool
+    accumulation_steps: int | str = 1
+    input_rank: int | None = None
+    keep_float64: bool = False
+    skips_passes: bool = False
+    has_lanes: bool = True
+
+
 class InputPipeline:
-    """Makes distributed iterators that start at any position, and yield one update at a time.
+    """Describes a source's elements and how an update is cut. Its `streams` read them.
 
     Attributes:
         source: The opened source. With `per_worker` data, this process's first part.
@@ -52,43 +61,29 @@ class InputPipeline:
     """
 
     is_brief = False
-    _distributed: Any  # The dataset that starts at `_start`.
-    _start: tuple[int, int] | None
 
     def __init__(
-        self,
-        data: Any,
-        config: Config,
-        group: WorkerGroup,
-        *,
-        name: str,
-        training: bool,
-        input_rank: int | None = None,
-        keep_float64: bool = False,
-        skips_passes: bool = False,
-        has_lanes: bool = True,
+        self, source: Source, options: DataOptions, group: WorkerGroup, *, name: str, training: bool
     ) -> None:
         self.name = name
         self._group, self.host = group, group.host
         self._hosts = group.size * len(group.hosts)
         self._reads_apart = False
-        self._seed = config.seed
+        self._seed = options.seed
         self._sources: dict[int, Source] = {}  # By host, where each has its own data.
-        peeked, count = [], CHECKED_EXAMPLES if training and config.batch_size else SAMPLE_SIZE
+        peeked, count = [], CHECKED_EXAMPLES if training and options.batch_size else SAMPLE_SIZE
         for index, host in enumerate(group.hosts, group.index):
             with tf.device(host):
-                own = self._sources[index] = as_source(data).open(index, self._hosts)
-                own.skips_passes = skips_passes and own.infinite
-                own.lanes = own.lanes if has_lanes else 1
-                peeked.append(peek(own, count, name))
-            if own.shards == 1:
+                opened = self._sources[index] = source.open(index, self._hosts)
+                opened.skips_passes = options.skips_passes and opened.infinite
+                opened.lanes = opened.lanes if options.has_lanes else 1
+                peeked.append(peek(opened, count, name))
+            if opened.shards == 1:
                 break
         self.source = self._sources[group.index]
         spec, self.first, is_constant = next((each for each in peeked if each.first), peeked[0])
-        expected = config.batch_size is None
-        if training and not self.source.joins:
-            config.check_batch_size()
-        seen = looks_batched(self.source, spec, next(iter(self.first), None), input_rank)
+        expected = options.batch_size is None
+        seen = looks_batched(self.source, spec, next(iter(self.first), None), options.input_rank)
         self.batching_is_assumed = seen is None
         batched = expected if seen is None else seen
         if training and batched != expected:
@@ -96,25 +91,27 @@ class InputPipeline:
         if not training and self.source.infinite:
             raise UsageError(f"{name} never ends. Remove .repeat(), or add .take(n).")
         uneven = batched and group.gather([any(map(has_uneven_members, self.first))]).any()
-        self.format = ElementFormat(spec, batched, keep_float64, bool(uneven))
-        self._shuffle = (
-            config.shuffle and training and (not batched or self.source.shuffles_batches)
-        )
+        self.format = ElementFormat(spec, batched, options.keep_float64, bool(uneven))
+        can_shuffle = not batched or self.source.shuffles_batches
+        self._shuffle = options.shuffle and training and can_shuffle
         self._training = training
         is_shared = self.source.shards == 1
         self.spans_epochs = is_shared and (is_constant or (training and self.source.seekable))
         self.element_rows = self._agree_with_other_workers()
-        size = self.source.batch_size or config.batch_size or _DEFAULT_EVAL_BATCH
-        if uneven and self.source.joins:
-            size = self.source.joins
+        size = self.source.batch_size or options.batch_size or _DEFAULT_EVAL_BATCH
+        if uneven and self.source.batches_per_update:
+            size = self.source.batches_per_update
         elif uneven:
-            size = int(config.accumulation_steps) if training else group.replicas
+            size = int(options.accumulation_steps) if training else group.replicas
         self._arrange(self._layout(1, None if self.format.batched else size, None))
 
     def arranged(
         self, micro_batches: int, batch_size: int | None = None, piece: int | None = None
     ) -> "InputPipeline":
-        """The same data with each update cut into `micro_batches`, or into pieces of `piece`."""
+        """Returns the same data with each update cut into `micro_batches`.
+
+        With `piece`, replicas take that many examples at a time.
+        """
         pipeline, size = copy.copy(self), self.layout.batch_size
         if batch_size is None:
             piece = piece or self.layout.piece
@@ -124,15 +121,15 @@ class InputPipeline:
         return pipeline
 
     def read_apart(self) -> "InputPipeline":
-        """The same updates with their rows in another order, if hosts then read fewer files."""
+        """Reorders the rows within each update, if that lets each host read fewer files."""
         pipeline = copy.copy(self)
-        shares = math.gcd(self._hosts, self.source.lanes, self.layout.stride)
-        pipeline._reads_apart = shares > 1 and self._shuffle and not self.format.varying
+        common_lanes = math.gcd(self._hosts, self.source.lanes, self.layout.stride)
+        pipeline._reads_apart = common_lanes > 1 and self._shuffle and not self.format.varying
         return pipeline.arranged(self.layout.micro_batches)
 
     @property
     def examples_per_update(self) -> int:
-        """Exact for unbatched data, and judged by the first element for batched data."""
+        """Returns the size of an update. For batched data it is judged by the first element."""
         return self.layout.batch_size or self.element_rows * self.layout.stride
 
     @property
@@ -142,17 +139,17 @@ class InputPipeline:
 
     @property
     def rows(self) -> int:
-        """The most examples that a replica takes at once."""
+        """Returns the most examples that a replica takes at once."""
         return self._rows_on(self._group.index)
 
     @property
     def most_rows(self) -> int:
-        """The most that any worker's replicas take."""
+        """Returns the most that any worker's replicas take."""
         return self._rows_on(0)
 
     @property
     def may_grow(self) -> bool:
-        """Whether a later batch may have more examples than the first."""
+        """Returns whether a later batch may have more examples than the first."""
         if not self.format.batched or tf.nest.flatten(self.format.spec)[0].shape[0] is not None:
             return False
         if not isinstance(self.source, DatasetSource):
@@ -161,11 +158,11 @@ class InputPipeline:
 
     @property
     def is_bounded(self) -> bool:
-        """Whether `rows` and the shapes of `specs` bound every micro-batch on every worker."""
+        """Returns whether `specs` bounds the shape of every micro-batch on every worker."""
         return self.format.is_fixed and self.source.shards == 1
 
     def always_full(self, position: int) -> bool:
-        """Whether every micro-batch of every replica, from `position` on, has the same shape."""
+        """Returns whether every micro-batch from `position` on has the same shape."""
         layout, size = self.layout, self.source.size
         whole = self.source.infinite or (size is not None and size % layout.stride == 0)
         if not whole or position % layout.stride or self.format.varying or self.source.shards > 1:
@@ -176,136 +173,28 @@ class InputPipeline:
         return layout.stride == layout.micro_batches * layout.replicas * layout.rows
 
     def last_row_counts(self) -> np.ndarray | None:
-        """How an epoch's last update is divided, as [replica, micro-batch], if that is known."""
+        """Returns the rows of an epoch's last update as [replica, micro-batch], if known."""
         size, stride = self.source.size, self.layout.stride
         if not size or self.format.batched:
             return None
         with tf.device(self._group.host):
             return row_counts(self.layout, size % stride or stride)
 
-    def own_operations(self) -> set[str]:
-        """The kinds of op in the maps that we run."""
-        graph = self._epoch_function(self._own_context()).graph.as_graph_def()
-        return {node.op for function in graph.library.function for node in function.node_def}
-
     def specs(self) -> list[tf.TensorSpec]:
-        """The leaves of a full micro-batch."""
+        """Returns the leaves of a full micro-batch."""
         return self.format.specs(self.rows)
-
-    def calls_python(self) -> bool:
-        """Whether reading the data needs the process that built the pipeline."""
-        with tf.device(self._group.host):
-            operations = datasets.operations(self.local_dataset(0, 0))
-        return any("PyFunc" in kind for kind in operations)
 
     def reader(self, epoch: int = 0, position: int = 0) -> Reader:
         """Starts to read at `position` in `epoch`."""
-        with tf.device(self._group.host):
-            if self._start != (epoch, position):
-                self._start, self._distributed = (
-                    (epoch, position),
-                    self._distribute(epoch, position),
-                )
-            iterator = iter(self._distributed)
-            announces = self._group.policy.static_shapes
-            return Reader(iterator, np.array(self.take(iterator).next_rows) if announces else None)
-
-    def take(self, iterator: Any) -> Delivered:
-        """The next update's input."""
-        element, group = iterator.get_next(), self._group
-        if self._has_one_iterator():
-            element = tf.nest.map_structure(lambda p: group.per_replica(tf.unstack(p)), element)
-        return self._delivery.unwrap(element)
-
-    def local_dataset(
-        self, epoch: int, position: int, context: tf.distribute.InputContext | None = None
-    ) -> tf.data.Dataset:
-        """One host's endless stream of `ReplicaBatch`es, for each of its replicas in turn."""
-        make = self._epoch_function(context or self._own_context())
-        start = position
-        if self.source.shards > 1:
-            host = (context or self._own_context()).input_pipeline_id
-            start = position // self.layout.stride * self._layout_of(host).stride
-        epochs = tf.data.Dataset.range(epoch, 2**28 if self.spans_epochs else epoch + 1)
-
-        def one_pass(number: tf.Tensor) -> tf.data.Dataset:
-            seeded_by = number if self._training else tf.constant(epoch, tf.int64)
-            return make(seeded_by, tf.cast(number == epoch, tf.int64) * start)
-
-        updates = epochs.flat_map(plain(one_pass))
-        # A worker that has run out joins in with empty batches until all have. Never ending
-        # also spares tf.distribute a collective per step to ask who has data.
-        idle = tf.data.Dataset.from_tensors(batching.empty_like(updates.element_spec)).repeat()
-        return updates.concatenate(idle).prefetch(2).unbatch()
-
-    def _distribute(self, epoch: int, position: int) -> Any:
-        group = self._group
-
-        def stream(context: tf.distribute.InputContext) -> tf.data.Dataset:
-            replicas = group.replicas // context.num_input_pipelines
-            batches = self._delivery.wrap(self.local_dataset(epoch, position, context), replicas)
-            endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
-            options = tf.data.Options()
-            source = self._sources.get(context.input_pipeline_id, self.source)
-            if isinstance(source, DatasetSource):
-                options = source.dataset.options().merge(options)
-            options.deterministic = True
-            options.experimental_optimization.inject_prefetch = False
-            return batches.apply(endless).with_options(options)
-
-        if self._has_one_iterator():
-            return stream(tf.distribute.InputContext()).batch(group.replicas, drop_remainder=True)
-        options = _TO_DEVICE if len(group.hosts) == 1 else _ON_HOST
-        if group.policy.is_host:
-            # Replicas that can each look up their own rows need no thread to deal them out.
-            indexed = isinstance(self.source, IndexedSource) and not self.format.varying
-            mirrored = isinstance(group.strategy, tf.distribute.MirroredStrategy)
-            is_worth_it = group.replicas <= _MOST_PIPELINES and not self.is_brief
-            is_apart = indexed and mirrored and is_worth_it
-            options = _ON_HOST_APART if is_apart else _ON_HOST
-        with collectives.keeping_input_devices(group.strategy):
-            return group.strategy.distribute_datasets_from_function(stream, options)
-
-    def _has_one_iterator(self) -> bool:
-        """Whether a plain iterator feeds every replica. For a lone CPU replica that is cheaper.
-
-        On a pod it is needed where the data is tied to the first host: a user's `Dataset` and
-        lookup tables cannot be copied to the other hosts, and local files are not there.
-        """
-        if len(self._group.hosts) == 1 or self.source.shards > 1:
-            return self._group.replicas == 1 and self._group.policy.is_host
-        captured = self._epoch_function(self._own_context()).captured_inputs
-        held = any(tensor.dtype in (tf.resource, tf.variant) for tensor in captured)
-        return held or self.source.reads_local_files
-
-    def _own_context(self) -> tf.distribute.InputContext:
-        return tf.distribute.InputContext(self._hosts, self._group.index)
-
-    def _epoch_function(self, context: tf.distribute.InputContext) -> Any:
-        """A traced function from an epoch and a position to one host's updates."""
-        host, each = context.input_pipeline_id, self._group.replicas // context.num_input_pipelines
-        own = range(each) if self.source.shards > 1 else range(host * each, (host + 1) * each)
-        source, layout = self._sources.get(host, self.source), self._layout_of(host)
-        element_format, seed, shuffle = self.format, self._seed, self._shuffle
-
-        def epoch(number: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
-            # Dataset.shuffle mixes in the global seed, which another runner may have changed.
-            internals.seed_graph(seed % (2**31 - 2) + 1)
-            order = Order(seed, number, shuffle)
-            return batching.epoch_batches(source, element_format, layout, own, order, start)
-
-        if (host, own) not in self._epochs:
-            scalar = tf.TensorSpec([], tf.int64)
-            with tf.init_scope():
-                traced = tf.function(epoch, autograph=False).get_concrete_function(scalar, scalar)
-            self._epochs[host, own] = traced
-        return self._epochs[host, own]
+        return self.streams.reader(epoch, position, self.is_brief)
 
     def _layout(self, micro_batches: int, size: int | None, piece: int | None) -> BatchLayout:
-        replicas, joins = self._group.replicas, self.source.joins
+        replicas, batches_per_update = self._group.replicas, self.source.batches_per_update
         if size is None:
-            cuts = -(-micro_batches // joins) if joins else 1
-            return BatchLayout(None, cuts * (joins or micro_batches), replicas, cuts=cuts)
+            cuts = -(-micro_batches // batches_per_update) if batches_per_update else 1
+            return BatchLayout(
+                None, cuts * (batches_per_update or micro_batches), replicas, cuts=cuts
+            )
         if piece := 1 if self.format.kept_whole else piece and min(piece, size):
             share = -(-size // self.source.shards) * self.source.shards
             return BatchLayout(size, -(-share // (piece * replicas)), replicas, piece)
@@ -318,25 +207,22 @@ class InputPipeline:
                 f"per_worker data needs a batch_size of at least {self.source.shards}."
             )
         self.layout = layout
-        self._delivery = delivery_for(self._group, self.rows)
-        self._epochs: dict[tuple[int, range], Any] = {}
-        self._distributed = None
-        self._start = None
+        self.streams = Streams(
+            group=self._group,
+            sources=self._sources,
+            format=self.format,
+            layout=layout,
+            delivery=delivery_for(self._group, self.rows),
+            seed=self._seed,
+            shuffle=self._shuffle,
+            spans_epochs=self.spans_epochs,
+            reshuffles=self._training,
+        )
 
     def _rows_on(self, host: int) -> int:
-        layout = self._layout_of(host)
+        layout = self.layout.on_host(host, self.source.shards)
         parts = layout.cuts * layout.replicas
         return -(-self.element_rows // parts) if self.format.batched else layout.rows
-
-    def _layout_of(self, host: int) -> BatchLayout:
-        """With `per_worker` data, each host fills its own part of an update."""
-        hosts, size = self.source.shards, self.layout.batch_size
-        if hosts == 1:
-            return self.layout
-        size = size and size // hosts + (host < size % hosts)
-        return dataclasses.replace(
-            self.layout, batch_size=size, replicas=self.layout.replicas // hosts
-        )
 
     def _agree_with_other_workers(self) -> int:
         """Checks that the data is there and is shared. Returns the rows of one element."""
@@ -346,12 +232,12 @@ class InputPipeline:
         if isinstance(self.source, DatasetSource) and self.source.shards == 1:
             for leaf in leaves:
                 digest = zlib.crc32(tf.io.serialize_tensor(leaf).numpy(), digest)
-        facts = self._group.gather([rows, digest, self.source.size or 0])
-        if not facts[:, 0].any():
+        by_worker = self._group.gather([rows, digest, self.source.size or 0])
+        if not by_worker[:, 0].any():
             raise UsageError(f"{self.name} is empty. Check its split, paths and filters.")
-        if self.source.shards == 1 and (facts != facts[0]).any():
+        if self.source.shards == 1 and (by_worker != by_worker[0]).any():
             raise UsageError(
                 f"{self.name} differs between the workers. Give all the same data in the same "
                 "order, or give each its own part with dist_train.data.per_worker."
             )
-        return int(facts[:, 0].max())
+        return int(by_worker[:, 0].max())

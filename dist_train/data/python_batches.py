@@ -11,13 +11,14 @@ import random
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import ArrayNest, Count
 from dist_train.data.order import Order
 from dist_train.data.sources import DatasetSource, Source, not_dense
 from dist_train.errors import UsageError
@@ -29,7 +30,7 @@ _forked: Any = None  # The dataset, in the processes of a pool.
 
 
 class PythonBatches(DatasetSource):
-    """The user's code draws from NumPy's and Python's global generators seeded by `seed`.
+    """Reads batches from Python code, with NumPy's and Python's global generators seeded.
 
     Every worker and every rerun then reads the same batches.
 
@@ -37,18 +38,28 @@ class PythonBatches(DatasetSource):
         limit: If set, an epoch has at most this many batches.
     """
 
-    def __init__(self, batches: Any, seed: int, limit: int | None = None, joins: int = 1) -> None:
+    def __init__(
+        self,
+        batches: Iterable[ArrayNest],
+        seed: int,
+        limit: int | None = None,
+        batches_per_update: int = 1,
+    ) -> None:
         reader: _Indexed | _Once | _Again
         if isinstance(batches, keras.utils.PyDataset):
             reader = _Indexed(batches, seed)
         else:
-            is_once = isinstance(batches, Iterator)
-            reader = _Once(batches, seed, _KEPT * joins) if is_once else _Again(batches, seed)
+            ahead = _KEPT * batches_per_update
+            reader = (
+                _Once(batches, seed, ahead)
+                if isinstance(batches, Iterator)
+                else _Again(batches, seed)
+            )
         self._batches, self._reader, self._limit = batches, reader, limit
         self._length = min(filter(None, (reader.length, limit)), default=None)
         self._signature: Any = None
         self.shuffles_batches = isinstance(reader, _Indexed) and reader.length is not None
-        super().__init__(lambda *_: self._dataset(Order.plain(), 0), True, 0)
+        super().__init__(lambda *_: self._dataset(Order.unshuffled(), 0), True, 0)
 
     def open(self, worker: int, workers: int) -> Source:
         first = list(itertools.islice(self._reader.read(0, range(_JUDGED)), _JUDGED))
@@ -69,17 +80,17 @@ class PythonBatches(DatasetSource):
         if isinstance(self._reader, _Indexed):
             self._reader.reach(epoch, has_begun)
 
-    def tell(self, event: str) -> None:
+    def notify(self, event: str) -> None:
         """Calls one of a `PyDataset`'s methods for epochs."""
         if isinstance(self._reader, _Indexed):
-            self._reader.tell(event)
+            self._reader.notify(event)
 
     def reseed(self, seed: int) -> None:
         """Replaces the seed, before training reads the data."""
         self._reader.reseed(seed)
 
     def finish(self, used: int | None, is_rerun_alike: bool) -> None:
-        """Has the next call of `fit` go on in a generator after `used` batches, or at its end.
+        """Leaves a generator for the next call of `fit` after `used` batches, or at its end.
 
         Args:
             is_rerun_alike: Whether to take as many batches from the generator itself whether
@@ -89,13 +100,13 @@ class PythonBatches(DatasetSource):
             self._reader.finish(used, is_rerun_alike)
 
     def given_back(self) -> object:
-        """The user's data as if we had not begun on it, for Keras's own loop."""
+        """Returns the user's data with the batches that we read put back, for Keras's own loop."""
         if isinstance(self._reader, _Indexed):
             self._reader.ignore_repeats()
         return self._reader.from_the_start() if isinstance(self._reader, _Once) else self._batches
 
-    def _dataset(self, order: Order, start: Any) -> tf.data.Dataset:
-        def read(epoch: Any, start: Any, permutation: Any) -> Iterator[Any]:
+    def _dataset(self, order: Order, start: Count) -> tf.data.Dataset:
+        def read(epoch: np.int64, start: np.int64, permutation: np.ndarray) -> Iterator[Any]:
             first = int(start)
             indices = permutation[first:].tolist() if len(permutation) else itertools.count(first)
             for batch in self._reader.read(int(epoch), itertools.islice(indices, self._limit)):
@@ -113,28 +124,31 @@ class _Indexed:
 
     def __init__(self, dataset: keras.utils.PyDataset, seed: int) -> None:
         self._dataset, self._seed = dataset, seed
-        self._told, self._draws = 0, _Draws(seed, 0)
+        self._events_sent, self._draws = 0, _Draws(seed, 0)
         self.length: int | None = dataset.num_batches
 
     def reseed(self, seed: int) -> None:
         self._seed = seed
 
     def reach(self, epoch: int, has_begun: bool) -> None:
-        """Keras calls `on_epoch_end` before the first epoch too. A resumed run hears them all."""
-        while self._told < 2 * epoch + 1 + has_begun:
-            number, is_start = divmod(self._told, 2)
+        """Calls the dataset's epoch methods until it has heard of every epoch up to this one.
+
+        Keras calls `on_epoch_end` before the first epoch too. A resumed run repeats all the calls.
+        """
+        while self._events_sent < 2 * epoch + 1 + has_begun:
+            number, is_start = divmod(self._events_sent, 2)
             if not is_start:
                 self._draws = _Draws(self._seed, number)
-            self._told += 1
-            self.tell("on_epoch_begin" if is_start else "on_epoch_end")
+            self._events_sent += 1
+            self.notify("on_epoch_begin" if is_start else "on_epoch_end")
 
     def ignore_repeats(self) -> None:
-        """Has the dataset pass over the next call of each method that it has heard already."""
-        own = vars(self._dataset)
-        for event in ("on_epoch_end", "on_epoch_begin")[: self._told]:
-            own[event] = functools.partial(own.pop, event)
+        """Makes the dataset skip the next call of each epoch method that it has had already."""
+        attributes = vars(self._dataset)
+        for event in ("on_epoch_end", "on_epoch_begin")[: self._events_sent]:
+            attributes[event] = functools.partial(attributes.pop, event)
 
-    def tell(self, event: str) -> None:
+    def notify(self, event: str) -> None:
         with self._draws.in_use():
             getattr(self._dataset, event)()
 
@@ -189,12 +203,12 @@ class _Once:
         self._first: dict[int, object] = {}
 
     def reseed(self, seed: int) -> None:
-        """The first batches keep the first seed, since they may have been looked at."""
+        """Changes the seed after the first batches, which may have been read already."""
         if not self._start:
             self._take(_JUDGED)
             self._stream.draws = _Draws(seed, 0)
 
-    def read(self, epoch: int, indices: Iterable[int]) -> Iterator[object]:
+    def read(self, epoch: int, indices: Iterable[int]) -> Iterator[Any]:
         if epoch:  # Keras reads a used-up generator's first batches again, which it has kept.
             yield from map(self._first.get, itertools.takewhile(self._first.__contains__, indices))
             return
@@ -229,11 +243,11 @@ class _Once:
 class _Again:
     """Anything that can be iterated afresh for each epoch, such as PyTorch's `DataLoader`."""
 
-    def __init__(self, batches: Any, seed: int) -> None:
+    def __init__(self, batches: Iterable[ArrayNest], seed: int) -> None:
         self._batches, self._seed = batches, seed
         self.length: int | None = None
-        with contextlib.suppress(TypeError):
-            self.length = len(batches)
+        with contextlib.suppress(TypeError):  # A loader may have the method, and no length.
+            self.length = len(batches) if isinstance(batches, Sized) else None
 
     def reseed(self, seed: int) -> None:
         self._seed = seed
@@ -263,21 +277,21 @@ class _Draws:
                 self._swap()
 
     def _swap(self) -> None:
-        own, self._state = self._state, (np.random.get_state(), random.getstate())
-        np.random.set_state(own[0])
-        random.setstate(own[1])
+        state, self._state = self._state, (np.random.get_state(), random.getstate())
+        np.random.set_state(state[0])
+        random.setstate(state[1])
 
 
 def _seeded(*key: int) -> contextlib.AbstractContextManager[None]:
     return _Draws(*key).in_use()
 
 
-def _item(dataset: Any, key: tuple[int, ...], index: int) -> Any:
+def _item(dataset: keras.utils.PyDataset, key: tuple[int, ...], index: int) -> Any:
     with _seeded(*key, 1):
         return dataset[index]
 
 
-def _adopt(dataset: Any) -> None:
+def _adopt(dataset: keras.utils.PyDataset) -> None:
     global _forked, _global_draws
     _forked, _global_draws = dataset, threading.RLock()  # Another thread may have held the lock.
 
@@ -287,7 +301,10 @@ def _forked_item(key: tuple[int, ...], index: int) -> Any:
 
 
 def _in_order(
-    pool: Any, make: Callable[..., Any], jobs: Iterator[Any], ahead: int
+    pool: concurrent.futures.Executor,
+    make: Callable[..., ArrayNest],
+    jobs: Iterator[tuple[tuple[int, ...], int]],
+    ahead: int,
 ) -> Iterator[Any]:
     with pool:
         waiting = collections.deque(
@@ -298,15 +315,15 @@ def _in_order(
             yield waiting.popleft().result()
 
 
-def _as_batch(batch: Any) -> Any:
-    """A batch without the labels or weights that it gives as `None`."""
+def _as_batch(batch: ArrayNest) -> Any:
+    """Returns a batch without the labels or weights that it gives as `None`."""
     if isinstance(batch, tuple) and any(member is None for member in batch[1:3]):
         batch = keras.utils.pack_x_y_sample_weight(*batch)
     return _as_arrays(batch)
 
 
-def _as_arrays(batch: Any) -> Any:
-    """Lists of arrays become tuples, which is what `tf.data` takes for a nest."""
+def _as_arrays(batch: ArrayNest) -> Any:
+    """Converts a batch's members to arrays, and its lists of arrays to tuples for `tf.data`."""
     if isinstance(batch, dict):
         return {name: _as_arrays(member) for name, member in batch.items()}
     if isinstance(batch, tuple) or (isinstance(batch, list) and hasattr(batch[0], "shape")):

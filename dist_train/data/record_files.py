@@ -3,12 +3,13 @@
 import copy
 import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
 
-from dist_train.data.order import Order, numbered, plain
+from dist_train.compat.tensor_types import Count, Nest
+from dist_train.data.order import Order, no_autograph, numbered
 from dist_train.data.sources import SHUFFLE_BUFFER, ArraySource, Source
 from dist_train.errors import UsageError
 from dist_train.storage import files
@@ -17,6 +18,14 @@ _CACHE_BYTES = 512 * 2**20
 _FILES_AT_ONCE = 16
 _LANES = (1, 2, 4, 8, 16, 48)
 _FILES_PER_LANE = 4  # A lane that starts within a file reads up to half of it for nothing.
+
+
+class FileInstruction(Protocol):
+    """The records to read from one file, as TFDS describes them."""
+
+    filename: str
+    skip: int
+    take: int
 
 
 class RecordFiles(Source):
@@ -31,7 +40,10 @@ class RecordFiles(Source):
     _stand_in: Any = None  # A real record, for the padding of a replica that has none.
 
     def __init__(
-        self, instructions: Sequence[Any], decode: Callable[..., Any], cache: bool | None
+        self,
+        instructions: Sequence[FileInstruction],
+        decode: Callable[[tf.Tensor], Nest],
+        cache: bool | None,
     ) -> None:
         self._files = [(os.fspath(i.filename), i.skip, i.take) for i in instructions]
         self._decode = decode
@@ -51,7 +63,7 @@ class RecordFiles(Source):
     def open(self, worker: int, workers: int) -> Source:
         if not self.size:
             return self
-        records = self.keys(Order.plain(), tf.constant(0, tf.int64))
+        records = self.keys(Order.unshuffled(), tf.constant(0, tf.int64))
         if self._cache is not False and (cached := self._cached(records)):
             return cached.open(worker, workers)
         opened = copy.copy(self)
@@ -68,8 +80,8 @@ class RecordFiles(Source):
         if lanes == 1:
             return self._lane(order, 0, 1, start)
 
-        def lane(turn: tf.Tensor, is_wanted: tf.Tensor) -> tf.data.Dataset:
-            position = start + turn
+        def lane(offset: tf.Tensor, is_wanted: tf.Tensor) -> tf.data.Dataset:
+            position = start + offset
             records = self._lane(order, position % lanes, lanes, position // lanes)
             left = tf.maximum(self.size - position + lanes - 1, 0) // lanes
             read = left * tf.cast(is_wanted, tf.int64)
@@ -77,10 +89,10 @@ class RecordFiles(Source):
                 tf.data.Dataset.from_tensors("").repeat(left - read)
             )
 
-        turns = numbered(tf.data.Dataset.from_tensor_slices(list(wanted)))
-        return turns.interleave(plain(lane), cycle_length=lanes)
+        offsets = numbered(tf.data.Dataset.from_tensor_slices(list(wanted)))
+        return offsets.interleave(no_autograph(lane), cycle_length=lanes)
 
-    def load(self, key: Any) -> Any:
+    def load(self, key: tf.Tensor) -> Any:
         return key if self._stand_in is None else tf.where(key == "", self._stand_in, key)
 
     def _cached(self, records: tf.data.Dataset) -> ArraySource | None:
@@ -100,8 +112,8 @@ class RecordFiles(Source):
         cached._maps = self._maps[1:]
         return cached
 
-    def _lane(self, order: Order, lane: Any, lanes: int, start: tf.Tensor) -> tf.data.Dataset:
-        """One lane's records, from its own position `start` on."""
+    def _lane(self, order: Order, lane: Count, lanes: int, start: tf.Tensor) -> tf.data.Dataset:
+        """Returns one lane's records, from the lane's position `start` on."""
         at_once = max(1, _FILES_AT_ONCE // lanes) if order.shuffle else 1
         length = max(1, SHUFFLE_BUFFER // lanes)
         names, skips, counts = self._slices(order, lane, lanes)
@@ -115,20 +127,20 @@ class RecordFiles(Source):
 
         def read_group(*files: tf.Tensor) -> tf.data.Dataset:
             listed = tf.data.Dataset.from_tensor_slices(files)
-            return listed.interleave(plain(read_file), cycle_length=at_once, block_length=16)
+            return listed.interleave(no_autograph(read_file), cycle_length=at_once, block_length=16)
 
         def permute(index: tf.Tensor, records: tf.Tensor) -> tf.Tensor:
             return tf.gather(records, order.permutation(tf.size(records), index * lanes + lane + 1))
 
         groups = tf.data.Dataset.from_tensor_slices((names, skips, counts)).batch(at_once)
-        records = groups.skip(tf.cast(group, tf.int64)).flat_map(plain(read_group))
+        records = groups.skip(tf.cast(group, tf.int64)).flat_map(no_autograph(read_group))
         records = records.skip(offset - group_starts[group])
         if order.shuffle:
-            records = numbered(records.batch(length), window).map(plain(permute)).unbatch()
+            records = numbered(records.batch(length), window).map(no_autograph(permute)).unbatch()
         return records.skip(start - offset)
 
-    def _slices(self, order: Order, lane: Any, lanes: int) -> tuple[Any, Any, Any]:
-        """The names of a lane's files, with the records to skip and to take in each."""
+    def _slices(self, order: Order, lane: Count, lanes: int) -> tuple[Any, Any, Any]:
+        """Returns the names of a lane's files, with the records to skip and to take in each."""
         sequence = order.permutation(len(self._files))
         names, skips, counts = (
             tf.gather(tf.constant([file[column] for file in self._files], dtype), sequence)

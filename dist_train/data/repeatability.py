@@ -18,7 +18,9 @@ def disorder(pipeline: InputPipeline) -> str | None:
     if isinstance(source, DatasetSource) and not source.infinite:
         found = source.pipeline.obstacle
         # Random draws in a map change an element's values, and leave its place as it is.
-        has_draws = (pipeline.own_operations() | source.pipeline.stateful_operations()) & _STATE
+        has_draws = (
+            pipeline.streams.map_operations() | source.pipeline.stateful_operations()
+        ) & _STATE
         if not found and not has_draws and _changes(pipeline):
             found = "two reads of its start gave different elements"
     return found and f"{pipeline.name} is not the same each time: {found}"

@@ -1,29 +1,22 @@
 """A few of a pipeline's examples, to build a model with and to check its losses on."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import tensorflow as tf
 
 from dist_train.data.batching import empty_like
+from dist_train.data.pipeline import CHECKED_EXAMPLES, SAMPLE_SIZE, InputPipeline
 from dist_train.data.sources import IndexedSource
 
-if TYPE_CHECKING:
-    from dist_train.data.pipeline import InputPipeline
 
-SAMPLE_SIZE = 2
-CHECKED_EXAMPLES = 8
-
-
-def micro_batch(pipeline: "InputPipeline", rows: int) -> tuple[tf.Tensor, ...]:
-    """The leaves of a micro-batch made of the first elements."""
+def micro_batch(pipeline: InputPipeline, rows: int) -> tuple[tf.Tensor, ...]:
+    """Returns the leaves of a micro-batch made of the first elements."""
     with tf.device(pipeline.host):
         first = pipeline.first[:SAMPLE_SIZE] or [empty_like(pipeline.format.spec)]
         return pipeline.format.sample(first, rows)
 
 
-def examples(pipeline: "InputPipeline") -> tuple[tf.Tensor, ...]:
-    """The leaves of a few different examples, from all over the data where that is cheap."""
+def examples(pipeline: InputPipeline) -> tuple[tf.Tensor, ...]:
+    """Returns the leaves of a few examples, from all over the data where that is cheap."""
     source, first = pipeline.source, pipeline.first
     with tf.device(pipeline.host):
         if isinstance(source, IndexedSource) and not source.transforms:

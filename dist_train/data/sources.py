@@ -5,15 +5,19 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import draws, internals
-from dist_train.data.order import Order, numbered, plain
-from dist_train.data.own_pipeline import OwnPipeline
+from dist_train.compat.tensor_types import Nest
+from dist_train.data.order import Order, no_autograph, numbered
+from dist_train.data.user_pipeline import UserPipeline
 from dist_train.errors import UsageError
+
+if TYPE_CHECKING:
+    import pandas
 
 SHUFFLE_BUFFER = 10_000
 
@@ -38,10 +42,12 @@ class Source:
     may_run_out = False  # Whether an epoch may be empty, as it may in Keras.
     skips_passes = False  # Whether endless data starts in its last pass, and not in its first.
     batch_size: int | None = None  # For examples to evaluate on, in place of training's.
-    joins: int | None = None  # If set, an update is this many batches, and micro-batches cut them.
+    batches_per_update: int | None = (
+        None  # If set, an update is this many batches, and micro-batches cut them.
+    )
     _maps: tuple[Callable[..., Any], ...] = ()
 
-    def map(self, function: Callable[..., Any]) -> Self:
+    def map(self, function: Callable[..., Nest]) -> Self:
         """Returns this source with `function` applied to each element, as in `tf.data`.
 
         If `function` has a parameter named `seed`, it gets a seed for `tf.random.stateless_*`
@@ -57,17 +63,17 @@ class Source:
 
     @property
     def is_at_hand(self) -> bool:
-        """Whether the finished examples are in memory, so that no input could be faster."""
+        """Returns whether the finished examples are in memory, so that no input could be faster."""
         return False
 
     @property
     def arrays(self) -> object:
-        """The examples, if they are given as arrays."""
+        """Returns the examples, if they are given as arrays."""
         return None
 
     @property
     def functions(self) -> list[object]:
-        """The user's code that makes the examples."""
+        """Returns the user's code that makes the examples."""
         return list(self._maps)
 
     def open(self, worker: int, workers: int) -> "Source":
@@ -75,20 +81,20 @@ class Source:
         return self
 
     def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
-        """The epoch's keys, from position `start` on."""
+        """Returns the epoch's keys, from position `start` on."""
         raise NotImplementedError
 
     def keys_in_lanes(
         self, order: Order, start: tf.Tensor, wanted: Sequence[bool]
     ) -> tf.data.Dataset:
-        """The same, though key `n` from `start` may be blank unless `wanted[n % lanes]`."""
+        """Works as `keys`, but key `n` from `start` may be blank unless `wanted[n % lanes]`."""
         return self.keys(order, start)
 
-    def load(self, key: Any) -> Any:
-        """The element that a key stands for."""
+    def load(self, key: tf.Tensor) -> Any:
+        """Returns the element that a key stands for."""
         return key
 
-    def transform(self, element: Any, seed: tf.Tensor) -> Any:
+    def transform(self, element: Nest, seed: tf.Tensor) -> Any:
         graph, streams = tf.compat.v1.get_default_graph(), itertools.count(1)
 
         def new_key() -> tf.Tensor | None:
@@ -104,14 +110,14 @@ class Source:
         return _with_lists_stacked(element)
 
     def elements(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
-        """The epoch's finished elements, from position `start` on."""
+        """Returns the epoch's finished elements, from position `start` on."""
 
-        def finish(position: tf.Tensor, key: Any) -> Any:
+        def finish(position: tf.Tensor, key: tf.Tensor) -> Any:
             return self.transform(self.load(key), order.key(1, position))
 
         threads = tf.data.AUTOTUNE if self.transforms else None
         return numbered(self.keys(order, start), start).map(
-            plain(finish), num_parallel_calls=threads
+            no_autograph(finish), num_parallel_calls=threads
         )
 
 
@@ -127,7 +133,7 @@ class IndexedSource(Source):
 class ArraySource(IndexedSource):
     """Arrays in memory. Mapped and sparse ones are read row by row, and never copied whole."""
 
-    def __init__(self, columns: Any) -> None:
+    def __init__(self, columns: Nest) -> None:
         self._columns = columns
 
     @property
@@ -150,8 +156,8 @@ class ArraySource(IndexedSource):
         opened.size = lengths[0]
         return opened
 
-    def load(self, key: Any) -> Any:
-        def rows(column: Any) -> tf.Tensor:
+    def load(self, key: tf.Tensor) -> Any:
+        def rows(column: np.ndarray) -> tf.Tensor:
             if tf.is_tensor(column):
                 return tf.gather(column, key)
             read = tf.numpy_function(functools.partial(_rows_of, column), [key], column.dtype)
@@ -186,7 +192,7 @@ class DatasetSource(Source):
         opened.dataset = self._make(worker, workers)
         if not isinstance(opened.dataset, tf.data.Dataset):
             raise UsageError(f"Expected a tf.data.Dataset, not {type(opened.dataset).__name__}.")
-        opened.pipeline = OwnPipeline(opened.dataset)
+        opened.pipeline = UserPipeline(opened.dataset)
         count = int(opened.dataset.cardinality())
         opened.shards = workers if self._sharded else 1
         opened.infinite = count == tf.data.INFINITE_CARDINALITY
@@ -200,11 +206,17 @@ class DatasetSource(Source):
         return super().elements(order, start) if self.transforms else self.keys(order, start)
 
     dataset: tf.data.Dataset
-    pipeline: OwnPipeline
+    pipeline: UserPipeline
 
 
-def arrays(*columns: Any) -> Source:
-    """Examples from arrays in memory: `x, y` or `x, y, weight`, each of which may be nested."""
+Data: TypeAlias = Source | tf.data.Dataset | Nest  # What a task's data may be.
+
+
+def arrays(*columns: Nest) -> Source:
+    """Makes a source of arrays that have a row for each example.
+
+    Give `x, y` or `x, y, weight`. Each may be a dict or a tuple of arrays.
+    """
     return ArraySource(columns if len(columns) != 1 else columns[0])
 
 
@@ -221,7 +233,7 @@ def per_worker(
     batched: bool | None = None,
     shuffle_buffer: int = SHUFFLE_BUFFER,
 ) -> Source:
-    """Data that the user shards: `make(worker, workers)` returns that worker's own part.
+    """Makes a source that you shard yourself: `make(worker, workers)` returns one part.
 
     Parts may differ in size or be empty. Which examples meet in an update then depends on
     the number of workers.
@@ -229,7 +241,7 @@ def per_worker(
     return DatasetSource(make, batched, shuffle_buffer, sharded=True)
 
 
-def as_source(data: Any) -> Source:
+def as_source(data: Data) -> Source:
     if isinstance(data, Source):
         return data
     if isinstance(data, tf.data.Dataset):
@@ -244,8 +256,8 @@ def as_source(data: Any) -> Source:
     )
 
 
-def table_values(table: Any) -> np.ndarray:
-    """A DataFrame as one array."""
+def table_values(table: "pandas.DataFrame") -> np.ndarray:
+    """Returns a DataFrame as one array."""
     if len(set(table.dtypes)) <= 1:
         return np.asarray(table)
     if text := [str(name) for name, kind in table.dtypes.items() if kind.kind not in "biuf"]:
@@ -261,26 +273,26 @@ def not_dense(member: object) -> UsageError:
     return UsageError(f"The data holds {kind}. Give dense arrays, with any padding masked.")
 
 
-def _takes_seed(function: Callable[..., Any]) -> bool:
+def _takes_seed(function: Callable[..., Nest]) -> bool:
     return "seed" in inspect.signature(function).parameters
 
 
-def _is_table(value: Any) -> bool:
+def _is_table(value: object) -> bool:
     return hasattr(value, "columns") and hasattr(value, "to_numpy")
 
 
-def _rows_of(column: Any, at: np.ndarray) -> np.ndarray:
+def _rows_of(column: np.ndarray, at: np.ndarray) -> np.ndarray:
     if isinstance(column, np.memmap):
         return np.asarray(column[at])
     return np.reshape(column[np.ravel(at)].toarray(), (*np.shape(at), *column.shape[1:]))
 
 
-def _as_tensor(value: Any) -> Any:
+def _as_tensor(value: Nest) -> Any:
     return value if tf.is_tensor(value) else tf.convert_to_tensor(value)
 
 
-def _with_lists_stacked(value: Any) -> Any:
-    """To `tf.data`, a list within an element is one tensor."""
+def _with_lists_stacked(value: Nest) -> Any:
+    """Converts each list within an element to one tensor, as `tf.data` does."""
     if isinstance(value, list):
         return tf.convert_to_tensor(value)
     if isinstance(value, dict):
@@ -288,7 +300,7 @@ def _with_lists_stacked(value: Any) -> Any:
     return tuple(map(_with_lists_stacked, value)) if type(value) is tuple else value
 
 
-def _to_columns(value: Any) -> Any:
+def _to_columns(value: Nest) -> Any:
     """Converts a nest of arrays. A list of arrays is a nest; a list of numbers is an array."""
     if isinstance(value, dict):
         return {name: _to_columns(member) for name, member in value.items()}

@@ -7,18 +7,22 @@ import logging
 import os
 import sys
 import time
+import types
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import filelock
 import numpy as np
 import tensorflow as tf
 
-from dist_train.data.record_files import RecordFiles
+from dist_train.data.record_files import FileInstruction, RecordFiles
 from dist_train.data.sources import IndexedSource, Source
 from dist_train.errors import UsageError, suggest
 from dist_train.host import console, hardware
 from dist_train.storage import files
+
+if TYPE_CHECKING:  # Importing it takes seconds.
+    from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
 
 _ARRAY_RECORD = "array_record"
 # TFDS warns of data that is not prepared yet, of any config, and of its own use of an old name.
@@ -27,14 +31,14 @@ logging.getLogger("absl").addFilter(lambda said: not any(n in said.getMessage() 
 
 
 def tfds(
-    name: Any,
+    name: "str | os.PathLike[str] | DatasetBuilder",
     split: str = "train",
     *,
     features: Any = None,
     data_dir: str | os.PathLike[str] | None = None,
     cache: bool | None = None,
 ) -> Source:
-    """Examples from TensorFlow Datasets, downloaded and prepared if they are not yet.
+    """Makes a source from TensorFlow Datasets, which downloads the data if it has to.
 
     Args:
         name: A dataset's name, the directory of a prepared one, or a `DatasetBuilder`.
@@ -68,7 +72,7 @@ def tfds(
     return RecordFiles(instructions, decode, cache)
 
 
-def _prepared(name: Any, data_dir: str | None) -> Any:
+def _prepared(name: "str | os.PathLike[str] | DatasetBuilder", data_dir: str | None) -> Any:
     import tensorflow_datasets as library
 
     if isinstance(name, library.core.DatasetBuilder):
@@ -94,19 +98,19 @@ def _prepared(name: Any, data_dir: str | None) -> Any:
     return library.builder_from_directory(builder.data_dir)
 
 
-def _mark(builder: Any) -> str:
-    """The file that shows a dataset to be one that we have begun to prepare, and not finished.
+def _mark(builder: "DatasetBuilder") -> str:
+    """Returns the path of the file that marks a dataset whose preparation is unfinished.
 
     An object store cannot rename a folder in one step, so a kill can leave half of one in place.
     """
     return f"{builder.data_dir}.preparing"
 
 
-def _is_whole(builder: Any) -> bool:
+def _is_whole(builder: "DatasetBuilder") -> bool:
     return bool(builder.is_prepared()) and not files.exists(_mark(builder))
 
 
-def _named_builder(library: Any, name: str, data_dir: str | None) -> Any:
+def _named_builder(library: types.ModuleType, name: str, data_dir: str | None) -> Any:
     if os.path.isabs(name) or name.startswith(".") or files.is_remote(name) or os.path.isdir(name):
         raise UsageError(
             f"{name} is not a prepared TFDS dataset. Name the directory that holds "
@@ -125,7 +129,7 @@ def _named_builder(library: Any, name: str, data_dir: str | None) -> Any:
         raise UsageError(f"TFDS cannot open {name!r}: {str(error)[:500]}") from None
 
 
-def _download(builder: Any) -> None:
+def _download(builder: "DatasetBuilder") -> None:
     import requests
 
     if _is_whole(builder):  # Another process has done it while we waited.
@@ -149,7 +153,7 @@ def _download(builder: Any) -> None:
     files.remove(_mark(builder))
 
 
-def _decoder(info: Any, chosen: Any) -> Callable[[tf.Tensor], Any]:
+def _decoder(info: "DatasetInfo", chosen: Any) -> Callable[[tf.Tensor], Any]:
     """Returns a function from a record to the nest of features that `chosen` names."""
     import tensorflow_datasets as library
 
@@ -180,7 +184,7 @@ def _decoder(info: Any, chosen: Any) -> Callable[[tf.Tensor], Any]:
 class _ArrayRecords(IndexedSource):
     """ArrayRecord files, which have random access through a Python reader."""
 
-    def __init__(self, instructions: Sequence[Any]) -> None:
+    def __init__(self, instructions: Sequence[FileInstruction]) -> None:
         self._instructions = instructions
         self.size = sum(instruction.take for instruction in instructions)
 
@@ -191,7 +195,7 @@ class _ArrayRecords(IndexedSource):
         opened._reader = ArrayRecordDataSource(self._instructions)
         return opened
 
-    def load(self, key: Any) -> Any:
+    def load(self, key: tf.Tensor) -> Any:
         def read(rows: np.ndarray) -> np.ndarray:
             records = self._reader.__getitems__(np.ravel(rows).tolist())
             return np.array(records, dtype=object).reshape(np.shape(rows))

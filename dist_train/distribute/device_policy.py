@@ -34,5 +34,5 @@ TPU = DevicePolicy("TPU", static_shapes=True, matmul_dtype="bfloat16")
 
 
 def policy_for(device_type: str) -> DevicePolicy:
-    """A plugin's device of any other type is driven like a GPU."""
+    """Returns a device type's policy. A plugin's device is driven like a GPU."""
     return {"CPU": CPU, "TPU": TPU}.get(device_type, dataclasses.replace(GPU, name=device_type))

@@ -1,11 +1,12 @@
 """A replica context in which a replica talks to no other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import tensorflow as tf
 
 from dist_train.compat.collectives import LOCAL_STRATEGY
+from dist_train.compat.tensor_types import Count, Nest
 
 
 class LocalReplicaContext(tf.distribute.ReplicaContext):
@@ -20,14 +21,16 @@ class LocalReplicaContext(tf.distribute.ReplicaContext):
         asked_which: Whether any code in the context asked which replica it is on.
     """
 
-    def __init__(self, strategy: tf.distribute.Strategy, replica: Any, outer: Any = None) -> None:
+    def __init__(
+        self, strategy: tf.distribute.Strategy, replica: Count, outer: Self | None = None
+    ) -> None:
         super().__init__(strategy, replica)
         self.replica, self._outer = replica, outer
         self.asked_to_sync = self.asked_which = False
 
     @classmethod
     def here(cls) -> Self:
-        """The local context of the replica that is running now."""
+        """Returns the local context of the replica that is running now."""
         context = tf.distribute.get_replica_context()
         if isinstance(context, LocalReplicaContext):
             return cls(context.strategy, context.replica, context)
@@ -45,15 +48,30 @@ class LocalReplicaContext(tf.distribute.ReplicaContext):
         if self._outer:
             self._outer.note_asked_which()
 
-    def all_reduce(self, reduce_op: Any, value: Any, options: Any = None) -> Any:
+    def all_reduce(
+        self,
+        reduce_op: tf.distribute.ReduceOp | str,
+        value: Nest,
+        options: tf.distribute.experimental.CommunicationOptions | None = None,
+    ) -> Any:
         self.asked_to_sync = True
         return value
 
-    def all_gather(self, value: Any, axis: int, options: Any = None) -> Any:
+    def all_gather(
+        self,
+        value: Nest,
+        axis: int,
+        options: tf.distribute.experimental.CommunicationOptions | None = None,
+    ) -> Any:
         self.asked_to_sync = True
         copies = self.num_replicas_in_sync
         return tf.nest.map_structure(lambda part: tf.concat([part] * copies, axis), value)
 
-    def merge_call(self, merge_fn: Callable[..., Any], args: Any = (), kwargs: Any = None) -> Any:
+    def merge_call(
+        self,
+        merge_fn: Callable[..., Nest],
+        args: Sequence[Nest] = (),
+        kwargs: Mapping[str, Nest] | None = None,
+    ) -> Any:
         self.asked_to_sync = True
         return merge_fn(LOCAL_STRATEGY, *args, **(kwargs or {}))

@@ -63,7 +63,7 @@ def create(config: Config) -> tf.distribute.Strategy:
 
 
 def adopt(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:
-    """A user's ready strategy. TensorFlow's default one names no device, so it is replaced."""
+    """Accepts a user's strategy. TensorFlow's default one names no device, so it is replaced."""
     if tf.distribute.has_strategy() or strategy is not tf.distribute.get_strategy():
         return _checked(strategy)
     return create(Config(strategy="one_device"))
@@ -71,7 +71,7 @@ def adopt(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:
 
 def describe(strategy: tf.distribute.Strategy) -> str:
     count = strategy.num_replicas_in_sync
-    replicas = f"{count} {device_type(strategy)} replica{'s' * (count > 1)}"
+    replicas = f"{count} {device_type(strategy)} replica{'s' if count > 1 else ''}"
     kind = type(strategy).__name__.removesuffix("V2").replace("CollectiveAllReduce", "MultiWorker")
     return f"{kind} on {replicas}"
 
@@ -125,7 +125,7 @@ def _gpus(chosen: str | None) -> tuple[str, ...]:
 
 
 def _grow_on_demand(cards: Sequence[tf.config.PhysicalDevice]) -> None:
-    """By default TensorFlow takes all of each card's memory, even for a run on the CPU."""
+    """Turns on memory growth. TensorFlow would otherwise take all of every GPU's memory."""
     for card in cards if "TF_FORCE_GPU_ALLOW_GROWTH" not in os.environ else ():
         if not tf.config.get_logical_device_configuration(card):
             tf.config.experimental.set_memory_growth(card, True)

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import collectives
-from dist_train.config import Config
+from dist_train.compat.tensor_types import Nest, Variable
 from dist_train.distribute import strategy as strategies
 from dist_train.distribute.device_policy import DevicePolicy, policy_for
 from dist_train.errors import UsageError
@@ -50,25 +50,26 @@ class WorkerGroup:
 
     @property
     def script_device(self) -> str:
-        """Where plain Keras keeps a model: on the first device, unless that is a TPU."""
+        """Returns where plain Keras keeps a model: on the first device, unless that is a TPU."""
         return self.host if self.policy.static_shapes else self.devices[0]
 
     @property
     def overlaps(self) -> bool:
-        """Whether a reduce uses a link that is free while the replicas compute."""
+        """Returns whether a reduce uses a link that is free while the replicas compute."""
         return self.policy.runs_ahead or self.size > 1
 
-    def pack_bytes(self, config: Config) -> int:
-        """The size up to which tensors share a buffer for a collective."""
-        given = config.pack_megabytes
-        return int((self.policy.pack_megabytes if isinstance(given, str) else given) * 2**20)
+    def pack_bytes(self, megabytes: float | str) -> int:
+        """Converts `Config.pack_megabytes` to bytes, with the device's default for `auto`."""
+        return int(
+            (self.policy.pack_megabytes if isinstance(megabytes, str) else megabytes) * 2**20
+        )
 
-    def parts(self, variable: Any) -> tuple[Any, ...]:
-        """This process's copies of a variable or value, one per replica."""
+    def parts(self, variable: Variable | tf.Tensor) -> tuple[Any, ...]:
+        """Returns this process's copies of a variable or value, one for each replica."""
         return tuple(self.strategy.experimental_local_results(variable))
 
     def kept_on_host(self, variables: Sequence[tf.Variable]) -> str | None:
-        """Names a variable that a GPU has no kernels for, such as one of int32, if there is one."""
+        """Names a variable that a GPU has no kernels for, such as one of int32, if any."""
         for variable in variables if self.policy.runs_ahead else ():
             if _type_of(self.parts(variable)[0].device) != _type_of(self.devices[0]):
                 return str(variable.name.partition(":")[0])
@@ -82,14 +83,17 @@ class WorkerGroup:
                 "Use reduce_dtype=float16 or float32."
             )
 
-    def per_replica(self, values: Sequence[Any]) -> Any:
-        """The inverse of `parts`."""
+    def per_replica(self, values: Sequence[Nest]) -> Any:
+        """Returns the inverse of `parts`."""
         return self.strategy.experimental_distribute_values_from_function(
             lambda context: values[context.replica_id_in_sync_group % len(values)]
         )
 
     def all_gather(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """In a replica: joins each tensor with the other replicas' along the first axis."""
+        """Concatenates each tensor over all replicas, from [n, ...] to [replicas × n, ...].
+
+        Call it in a replica.
+        """
         if self.replicas == 1:
             return list(tensors)
         context = tf.distribute.get_replica_context()
@@ -123,7 +127,7 @@ class WorkerGroup:
         return np.asarray(self._sums[rows.size](spread)).reshape(rows.shape)
 
     def from_chief(self, value: Any) -> Any:
-        """The chief's `value`, which must be JSON, on every worker."""
+        """Returns the chief's `value`, which must be JSON, on every worker."""
         if self.size == 1:
             return value
         text = json.dumps(value).encode() if value else b""
@@ -139,8 +143,8 @@ def group_of(strategy: tf.distribute.Strategy) -> WorkerGroup:
     return WorkerGroup(strategy)
 
 
-def _gather_in_32_bits(context: Any, tensor: tf.Tensor) -> tf.Tensor:
-    """A TPU gathers these types by a sum. Others take an op that only the chip itself can run."""
+def _gather_in_32_bits(context: tf.distribute.ReplicaContext, tensor: tf.Tensor) -> tf.Tensor:
+    """Gathers in the types for which a TPU uses a sum, and no chip-only op."""
 
     def gather(part: tf.Tensor) -> tf.Tensor:
         sent = tf.cast(part, tf.float32 if part.dtype.is_floating else tf.int32)

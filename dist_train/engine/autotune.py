@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import tensorflow as tf
 
 from dist_train.compat import xla
-from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine.program import Program
@@ -45,13 +44,13 @@ class TunedSettings:
         return self.is_too_short and (planned_updates or 0) >= MEASURE_FROM_UPDATES
 
     @classmethod
-    def reused(cls, earlier: Sequence[Any], config: Config, group: WorkerGroup) -> Self | None:
-        """Of stored settings for these devices, those with the smallest micro-batch."""
-        fitting = [each for each in earlier if each and each["layout"] == layout(config, group)]
+    def reused(cls, earlier: Sequence[Mapping[str, Any] | None], layout: str) -> Self | None:
+        """Picks the stored settings for this layout that have the smallest micro-batch."""
+        fitting = [each for each in earlier if each and each["layout"] == layout]
         return cls(**max(fitting, key=lambda each: each["micro_batches"] or 0)) if fitting else None
 
     def updates_per_call(self, limit: int | str) -> int:
-        """Enough to hide Python's overhead, and few enough to answer a signal soon."""
+        """Returns enough updates to hide Python's overhead, and few enough to answer signals."""
         if self.updates_per_second is None:
             return 1
         if isinstance(limit, int):
@@ -64,11 +63,7 @@ class TunedSettings:
         self.updates_per_second = min(rate, 16 * max(self.updates_per_second or rate, 1.0))
 
 
-def layout(config: Config, group: WorkerGroup) -> str:
-    return f"{group.replicas} {group.policy.name}, batch {config.batch_size}, {config.precision}"
-
-
-def settle(
+def resolve(
     tuned: TunedSettings,
     program: Program,
     builder: StepBuilder,
@@ -76,13 +71,13 @@ def settle(
     planned_updates: int | None,
 ) -> InputPipeline:
     """Fills in what `tuned` lacks, and returns the pipeline cut accordingly."""
-    config, group = program.config, program.group
-    if tuned.is_outgrown(planned_updates) or config.jit_compile != "auto":
+    options, group = program.options, program.group
+    if tuned.is_outgrown(planned_updates) or options.jit_compile != "auto":
         tuned.jit, tuned.is_too_short = None, False
     if group.policy.static_shapes:
         tuned.jit, tuned.reason = False, "a TPU compiles everything"
-    elif config.jit_compile != "auto":
-        tuned.jit, tuned.reason = bool(config.jit_compile), "as configured"
+    elif options.jit_compile != "auto":
+        tuned.jit, tuned.reason = bool(options.jit_compile), "as configured"
         tuned.is_too_short = not tuned.jit and _is_too_short(program, planned_updates)
         if tuned.jit and (obstacle := xla_obstacle(program.analyses)):
             raise UsageError(f"jit_compile is on, but {obstacle}. Use jit_compile=auto.")
@@ -116,7 +111,7 @@ def settle(
         attempt = functools.partial(try_update, jit)
         return fewest_micro_batches(attempt, pipeline.examples_per_update, group)
 
-    if config.accumulation_steps == "auto":
+    if options.finds_micro_batches:
         try:
             tuned.micro_batches = tuned.micro_batches or search(bool(tuned.jit))
         except tf.errors.ResourceExhaustedError:
@@ -131,7 +126,10 @@ def settle(
 
 
 def _is_too_short(program: Program, planned_updates: int | None) -> bool:
-    """With large weights, a fused optimizer pays within a few updates."""
+    """Returns whether a run on CPUs is too short to repay any compilation.
+
+    That is never so with large weights, for which a fused optimizer pays within a few updates.
+    """
     sizes = (math.prod(v.shape) for analysis in program.analyses for v in analysis.reached)
     is_short = planned_updates is not None and planned_updates < MEASURE_FROM_UPDATES
     return program.group.policy.is_host and is_short and max(sizes, default=0) <= _LAUNCH_BOUND
@@ -142,7 +140,7 @@ def _has_small_ops(analyses: Sequence[GraphAnalysis]) -> bool:
 
 
 def xla_obstacle(analyses: Sequence[GraphAnalysis]) -> str | None:
-    """Why XLA would fail or give wrong results, or `None`."""
+    """Returns why XLA would fail or give wrong results, or `None`."""
     for analysis in analyses:
         if analysis.syncs:
             return "the model synchronises between replicas"
@@ -160,7 +158,7 @@ def xla_obstacle(analyses: Sequence[GraphAnalysis]) -> str | None:
 def jit_by_rule(
     analyses: Sequence[GraphAnalysis], group: WorkerGroup, lengths_vary: bool, long_run: bool
 ) -> tuple[bool | None, str]:
-    """Whether XLA should compile the forward and backward pass, and why. `None`: measure."""
+    """Decides whether XLA should compile the pass, and why. `None` means: measure it."""
     operations = set().union(*(analysis.operations for analysis in analyses))
     small = _has_small_ops(analyses)
     on_cpu = group.policy.is_host
@@ -185,8 +183,8 @@ def jit_by_measurement(
     """Times both forms in turns. All workers reach the same verdict."""
     candidates = [dry_run(False), dry_run(True)]
     best = [float("inf")] * 2
-    for turn in range(6):
-        if turn > 1 and group.gather([sum(best)]).max() * (turn - 1) > _ENOUGH_SECONDS:
+    for repeat in range(6):
+        if repeat > 1 and group.gather([sum(best)]).max() * (repeat - 1) > _ENOUGH_SECONDS:
             break
         for index, candidate in enumerate(candidates):
             start = time.perf_counter()
@@ -194,7 +192,7 @@ def jit_by_measurement(
                 _on_every_worker(candidate, group)
             except tf.errors.ResourceExhaustedError:
                 return not index, _FITS_ONLY[not index]
-            if turn:  # The first turn compiles.
+            if repeat:  # The first turn compiles.
                 best[index] = min(best[index], time.perf_counter() - start)
     plain, compiled = group.gather(best).max(axis=0)
     # A clear margin keeps noise from choosing differently in two runs of one task.

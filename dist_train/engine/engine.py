@@ -3,21 +3,25 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import cleanup, keras_training, xla
+from dist_train.compat.tensor_types import Variable
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
-from dist_train.engine import autotune, ema, out_of_memory
+from dist_train.data.sources import Data
+from dist_train.engine import autotune, ema
 from dist_train.engine.evaluator import AroundBatch, Evaluator
 from dist_train.engine.loop import Loop
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.named_variables import NamedVariables
 from dist_train.engine.predictor import Predictor
 from dist_train.engine.program import Program
+from dist_train.engine.reporter import Scores
 from dist_train.engine.step_builder import StepBuilder
 from dist_train.errors import UsageError
-from dist_train.host import compile_cache
+from dist_train.host import compile_cache, console
 from dist_train.model.objective import BoundObjective
 from dist_train.storage.progress import Cursor, Window
 from dist_train.update.optimizer import Optimizer
@@ -44,20 +48,20 @@ class Engine:
     def __init__(
         self,
         program: Program,
-        carried: Mapping[str, Any] | None = None,
-        given: Callable[[NamedVariables], Mapping[str, Any]] | None = None,
+        carried: Mapping[str, np.ndarray] | None = None,
+        given: Callable[[NamedVariables], Mapping[str, np.ndarray]] | None = None,
         tuned: autotune.TunedSettings | None = None,
     ) -> None:
         cleanup.watch(self)
         compile_cache.prune()
         self.program, self.is_whole, self.is_torn = program, True, False
-        self.config, self.group = program.config, program.group
+        self.options, self.group = program.options, program.group
         self.pipeline = program.train_pipeline
         if not any(each.outputs for each in program.analyses):  # A whole batch keeps its order.
             self.pipeline = self.pipeline.read_apart()
         self.metrics = MetricState(program.metrics, program.tracker)
         self.state = state = NamedVariables(program, self.metrics)
-        self.tuned = tuned or autotune.TunedSettings(autotune.layout(self.config, self.group))
+        self.tuned = tuned or autotune.TunedSettings(self.options.layout)
 
         # Weights come first, since some optimizers start their slots from them.
         replaced = given(state) if given else {}
@@ -67,10 +71,10 @@ class Engine:
         self.optimizers = [
             self._optimizer(each.objective, each.reached) for each in program.analyses
         ]
-        self._own_optimizers = [self._optimizer(each, each.variables) for each in program.applied]
+        self._step_optimizers = [self._optimizer(each, each.variables) for each in program.applied]
         slots = list(state.variables)[len(before) :]
         state.restore(values, [name for name in slots if state.owners.get(name) not in replaced])
-        state.restore_births(values, replaced)
+        state.restore_slot_start_steps(values, replaced)
         if values:
             state.refresh_layers()
 
@@ -80,7 +84,7 @@ class Engine:
         self.recut(self.pipeline.layout.micro_batches)
 
     def prepare(self, cursor: Cursor, planned_updates: int | None = None) -> None:
-        """Settles every `auto` and traces the training loop, without changing the run's state."""
+        """Resolves every `auto` setting and traces the training loop. No weight changes."""
         if self.tuned.is_outgrown(planned_updates):
             self.recut(self.pipeline.layout.micro_batches)
             self.evaluator.loops.clear()
@@ -91,19 +95,39 @@ class Engine:
         if size is not None and cursor.position >= size:  # The data has shrunk under the run.
             cursor.move(0, 0, ended=True)
         with self.program.tracing():
-            self.pipeline = autotune.settle(
+            self.pipeline = autotune.resolve(
                 self.tuned, self.program, self.builder, self.pipeline, planned_updates
             )
         self._choose_loop(cursor)
 
     def advance(self, cursor: Cursor, count: int, window: Window) -> UpdateStats:
-        """Makes up to `count` updates, moves the cursor, and adds their losses to `window`."""
-        return out_of_memory.advance(self, cursor, count, window)
+        """Makes up to `count` updates, moves the cursor, and adds their losses to `window`.
+
+        An update that runs out of memory is finished in smaller micro-batches, if that is allowed.
+        """
+        total, objectives_done = UpdateStats(), 0
+        while True:
+            every, failure = self.call_loop(cursor, count, window, objectives_done)
+            last = every[-1]
+            total = UpdateStats(
+                updates=total.updates + int(last.updates),
+                examples=total.examples + last.examples,
+                skipped=total.skipped + max(stats.skipped for stats in every),
+                ended=last.ended,
+                diverged=any(stats.diverged for stats in every),
+            )
+            if failure is None:
+                return total
+            if not isinstance(failure, tf.errors.ResourceExhaustedError):
+                raise failure
+            self._halve_micro_batch(failure)
+            objectives_done += sum(stats.updates > last.updates for stats in every)
+            count = 1
 
     def call_loop(
         self, cursor: Cursor, count: int, window: Window, objectives_done: int = 0
     ) -> tuple[list[UpdateStats], BaseException | None]:
-        """One call of the loop. The cursor follows every whole update, even if the call fails.
+        """Calls the compiled loop once. The cursor follows each whole update, even on failure.
 
         Args:
             objectives_done: How many objectives a failed call has applied to this update.
@@ -146,9 +170,12 @@ class Engine:
         return every, failure
 
     def evaluate(
-        self, data: Any, should_stop: Callable[[], bool], around_batch: AroundBatch | None = None
+        self,
+        data: Data | None,
+        should_stop: Callable[[], bool],
+        around_batch: AroundBatch | None = None,
     ) -> dict[str, Any] | None:
-        """Scores `data`, or all of the task's own if it is `None`. Returns `None` if stopped."""
+        """Scores `data`, or the task's own sets if it is `None`. Returns `None` if stopped."""
         program = self.program
         scores: dict[str, Any] = {}
         sets = program.eval_pipelines if data is None else {"": program.open(data, "The data")}
@@ -156,21 +183,17 @@ class Engine:
             raise UsageError("The task has no eval_data. Add it, or call evaluate(data).")
         for name, source in sets.items():
             if program.prepare_evaluation(source):
-                self.metrics.take_in()
+                self.metrics.register_new()
 
-            def score(source: InputPipeline = source) -> Any:
-                pipeline = self.evaluator.arrange(source, self.pipeline)
-                return self.evaluator.score(pipeline, should_stop, around_batch)
-
-            if (own := out_of_memory.retry(self, score)) is None:
+            if (of_set := self._score(source, should_stop, around_batch)) is None:
                 return None
-            scores |= _of_set(name, own)
+            scores |= _of_set(name, of_set)
         return {"loss": scores.get(f"{next(iter(sets))}/loss")} | scores
 
     def blank_scores(self) -> dict[str, Any]:
-        """Scores of nothing, for their names."""
-        own = self.evaluator.blank_scores()
-        sets = (_of_set(name, own) for name in self.program.eval_pipelines or [""])
+        """Returns the scores of an empty evaluation, to show what they are named."""
+        blank = self.evaluator.blank_scores()
+        sets = (_of_set(name, blank) for name in self.program.eval_pipelines or [""])
         return {"loss": 0.0} | {name: value for named in sets for name, value in named.items()}
 
     def recut(self, micro_batches: int) -> None:
@@ -183,9 +206,9 @@ class Engine:
         self._reader_at = None
 
     def training_scores(self, window: Window) -> dict[str, Any]:
-        """The losses, the metrics and the learning rate, for a record."""
+        """Returns the losses, the metrics and the learning rate, for a record."""
         with tf.device(self.group.host):
-            rate = [*self._own_optimizers, *self.optimizers][0].learning_rate()
+            rate = [*self._step_optimizers, *self.optimizers][0].learning_rate()
         reporter = self.program.reporter
         scores = reporter.scores(
             self.metrics, window, reporter.values_to_record(self.metrics), True
@@ -199,42 +222,76 @@ class Engine:
 
     @property
     def scales_loss(self) -> bool:
-        """Whether skipped updates are routine, as they are while a loss scale settles."""
+        """Returns whether skipped updates are routine, as they are while a loss scale settles."""
         return self.optimizers[0].scaler is not None
 
     def describe(self) -> str:
         count, tuned = self.pipeline.layout.micro_batches, self.tuned
         return (
-            f"Each update is {count} micro-batch{'es' * (count > 1)} of up to "
+            f"Each update is {count} micro-batch{'es' if count > 1 else ''} of up to "
             f"{self.pipeline.rows} examples per replica. jit_compile is "
             f"{'on' if tuned.jit else 'off'}: {tuned.reason}."
         )
 
     def updates_per_call(self) -> int:
-        return self.tuned.updates_per_call(self.config.steps_per_loop) if self.is_warm else 1
+        return self.tuned.updates_per_call(self.options.steps_per_loop) if self.is_warm else 1
 
     def observe(self, updates: int, seconds: float) -> None:
         """Takes note of how long a call of the loop took on the slowest worker."""
         self.tuned.observe(updates, seconds)
 
     def seconds_waited(self) -> float:
-        """For input that could be faster. On a busy host, any input waits for a core."""
+        """Returns how long the last call waited for input.
+
+        Data in memory counts as 0, since it waits only for a free core.
+        """
         if not self.train_loop or self.pipeline.source.is_at_hand:
             return 0.0
         return self.train_loop.seconds_waited()
 
-    def _optimizer(self, objective: BoundObjective, reached: Sequence[Any]) -> Optimizer:
-        joins = self.program.batches_per_update if objective.trains else 1
+    def _score(
+        self, source: InputPipeline, should_stop: Callable[[], bool], around: AroundBatch | None
+    ) -> dict[str, Any] | None:
+        while True:  # An evaluation changes nothing, so it can simply start again.
+            try:
+                pipeline = self.evaluator.arrange(source, self.pipeline)
+                return self.evaluator.score(pipeline, should_stop, around)
+            except tf.errors.ResourceExhaustedError as error:
+                self._halve_micro_batch(error)
+
+    def _halve_micro_batch(self, error: tf.errors.ResourceExhaustedError) -> None:
+        """Recovers from a failed allocation, or raises `error` where that is not possible."""
+        pipeline, layout = self.pipeline, self.pipeline.layout
+        if not self.options.finds_micro_batches:
+            error.add_note("Raise accumulation_steps, or set it to auto, to use less memory.")
+            raise error
+        if pipeline.rows == 1:
+            raise error
+        count = min(2 * layout.micro_batches, -(-pipeline.examples_per_update // layout.replicas))
+        self.tuned.micro_batches = count
+        if self.group.size > 1 or self.is_torn:  # Other workers would wait in a collective.
+            error.add_note(
+                "Run again, to go on from the last checkpoint with smaller micro-batches."
+            )
+            raise error
+        error.__traceback__ = None  # Its frames hold the failed call's prefetched input.
+        self.recut(count)
+        console.warn(f"out of memory: going on with micro-batches of {self.pipeline.rows} examples")
+
+    def _optimizer(self, objective: BoundObjective, reached: Sequence[Variable]) -> Optimizer:
+        batches_per_update = self.program.batches_per_update if objective.trains else 1
         if objective in self.program.applied:  # The step calls it itself, so Keras accumulates.
             inner = keras_training.inner(objective.definition.optimizer)
-            joins = inner.gradient_accumulation_steps or 1
-        optimizer = Optimizer(objective, reached, self.config, self.program.tracker, joins)
+            batches_per_update = inner.gradient_accumulation_steps or 1
+        optimizer = Optimizer(
+            objective, reached, self.options, self.program.tracker, batches_per_update
+        )
         if objective.trains:
             ema.start_from_weights(self.state, self.state.add_optimizer(objective.name, optimizer))
         return optimizer
 
     def _choose_loop(self, cursor: Cursor) -> Loop:
-        """There is one loop, except on a TPU, which has one for each set of row counts."""
+        """Returns the loop for the next update. Only a TPU has several, by row counts."""
         reader, program = self._seek(cursor), self.program
         if reader.shape_key not in self._loops:
             with program.tracing(), xla.stable_names("training"):
@@ -254,5 +311,5 @@ class Engine:
         return self._reader
 
 
-def _of_set(name: str, scores: Mapping[str, Any]) -> dict[str, Any]:
+def _of_set(name: str, scores: Scores) -> dict[str, Any]:
     return {f"{name}/{key}" if name else key: value for key, value in scores.items()}

@@ -39,23 +39,25 @@ class Evaluator:
         self._metrics = metrics
         self._builder = builder
         self._tuned = tuned
-        self._own_pipelines: dict[str, tuple[int, InputPipeline]] = {}
+        self._task_pipelines: dict[str, tuple[int, InputPipeline]] = {}
         # Starting a reader costs as much as hundreds of small batches, so one at its start is kept.
         self._readers = weakref.WeakKeyDictionary[InputPipeline, Reader]()
         self.loops: dict[Any, Loop] = {}
 
     def arrange(self, source: InputPipeline, training: InputPipeline) -> InputPipeline:
-        """`source` cut into micro-batches no larger than training's."""
+        """Cuts `source` into micro-batches that are no larger than training's."""
         count, size = training.layout.micro_batches, training.examples_per_update
         source.is_brief = training.is_brief
-        if source.source.batch_size or source.source.joins:  # Its batches are the user's choice.
+        if (
+            source.source.batch_size or source.source.batches_per_update
+        ):  # Its batches are the user's choice.
             count, size = -(-count * source.examples_per_update // size), source.examples_per_update
             count = 1 if self._program.level is Level.UNCUT else count
         if source not in self._program.eval_pipelines.values():
             return source.arranged(count, size)
-        if self._own_pipelines.get(source.name, (0,))[0] != count:
-            self._own_pipelines[source.name] = count, source.arranged(count, size)
-        return self._own_pipelines[source.name][1]
+        if self._task_pipelines.get(source.name, (0,))[0] != count:
+            self._task_pipelines[source.name] = count, source.arranged(count, size)
+        return self._task_pipelines[source.name][1]
 
     def loop(self, pipeline: InputPipeline, reader: Reader) -> Loop:
         program = self._program
@@ -70,7 +72,7 @@ class Evaluator:
                             f"{pipeline.name} cannot be scored a whole batch at a time, since "
                             f"{obstacle}. Give it the shapes of train_data."
                         )
-                wanted = self._tuned.jit or program.config.jit_compile is True
+                wanted = self._tuned.jit or program.options.jit_compile is True
                 possible = not (program.group.policy.static_shapes or pipeline.format.varying)
                 jit = bool(wanted and possible and not autotune.xla_obstacle(analyses))
                 with xla.stable_names("evaluation"):
@@ -81,7 +83,7 @@ class Evaluator:
     def score(
         self, pipeline: InputPipeline, should_stop: Callable[[], bool], around: AroundBatch | None
     ) -> dict[str, Any] | None:
-        """Returns `None` if stopped. Training's metrics are set aside meanwhile."""
+        """Scores all of `pipeline`, or returns `None` if stopped. Training's metrics are kept."""
         reporter = self._program.reporter
         training_metrics = reporter.set_aside(self._metrics)
         try:
@@ -93,7 +95,7 @@ class Evaluator:
             self._metrics.put(training_metrics)
 
     def blank_scores(self) -> dict[str, Any]:
-        """Scores of nothing, for their names."""
+        """Returns the scores of an empty evaluation, to show what they are named."""
         window = Window()
         for analysis in self._program.analyses:
             window.add(analysis.objective.name, dict.fromkeys(analysis.terms, (0, 0)))

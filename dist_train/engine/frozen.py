@@ -23,8 +23,8 @@ def fingerprint(variable: tf.Variable, group: WorkerGroup) -> str:
             )
             table = tf.reshape(tf.cast(bits, tf.int64), [-1, *value.shape[-1:]])
             sums = [tf.reduce_sum(table, axis) for axis in (0, -1)]
-    facts = [
+    parts = [
         str((value.shape, value.dtype.name)).encode(),
         *(each.numpy().tobytes() for each in sums),
     ]
-    return hashlib.sha256(b"".join(facts)).hexdigest()[:24]
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:24]

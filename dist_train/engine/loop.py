@@ -5,42 +5,17 @@ over its micro-batches, the sums are reduced once, and every replica applies the
 """
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import internals
-from dist_train.data.batching import ReplicaBatch
 from dist_train.data.delivery import Delivered, Reader
 from dist_train.model.terms import Role
 from dist_train.storage.progress import Window
-from dist_train.update.accumulate import Accumulator
-from dist_train.update.context import UpdateContext
-from dist_train.update.reduce import GradientPacker
 from dist_train.update.stats import UpdateStats
-from dist_train.update.whole_batch import WholeBatch
-
-
-@dataclasses.dataclass(frozen=True)
-class ObjectiveStep:
-    """One objective's part of an update. In evaluation, `apply` only reports."""
-
-    context: UpdateContext
-    accumulator: Accumulator | WholeBatch
-    packer: GradientPacker
-    apply: Callable[[list[tf.Tensor], list[Any]], tf.Tensor]
-
-    def run(self, batch: ReplicaBatch) -> tf.Tensor:
-        """Accumulates, reduces and applies. Returns the first replica's result."""
-
-        def reduce_and_apply(buffers: list[tf.Tensor], slices: list[Any]) -> tf.Tensor:
-            return self.apply(*self.packer.reduce(buffers, slices))
-
-        first, *others = self.context.group.parts(self.accumulator.run(batch, reduce_and_apply))
-        return _after(others, first)
+from dist_train.update.step import ObjectiveStep, after
 
 
 class Loop:
@@ -82,7 +57,7 @@ class Loop:
         reader.next_rows = next_rows[0].numpy() if next_rows else None
 
     def stats(self, window: Window) -> list[UpdateStats]:
-        """What the last call did, for each objective. Its losses are added to `window`."""
+        """Returns what the last call did, for each objective. Its losses are added to `window`."""
         every = [UpdateStats.of(total.numpy()) for total in self._totals]
         for step, stats in zip(self.steps, every, strict=True):
             analysis, sums = step.context.analysis, zip(stats.totals, stats.weights, strict=True)
@@ -95,10 +70,12 @@ class Loop:
         return every
 
     def seconds_waited(self) -> float:
-        """How long the last call stood waiting for input."""
+        """Returns how long the last call stood waiting for input."""
         return float(self._waited.numpy())
 
-    def _loop(self, iterator: Any, first_step: tf.Tensor, count: tf.Tensor) -> list[tf.Tensor]:
+    def _loop(
+        self, iterator: tf.distribute.DistributedIterator, first_step: tf.Tensor, count: tf.Tensor
+    ) -> list[tf.Tensor]:
         self._group.strategy.run(self._start, (first_step, count))
         rows = self._context.row_counts
         return tf.while_loop(
@@ -113,8 +90,10 @@ class Loop:
         if self._context.analysis.training:
             self._context.rollback.commit()
 
-    def _update(self, iterator: Any) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """One update. Returns whether another may follow, and a TPU's next row counts."""
+    def _update(
+        self, iterator: tf.distribute.DistributedIterator
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """Makes one update. Returns whether another may follow, and a TPU's next row counts."""
         self.update_graph = tf.compat.v1.get_default_graph()
         delivered = self._take(iterator)
         batch, go_on = delivered.batch, tf.constant(True)
@@ -124,7 +103,7 @@ class Loop:
                 recorded = total.assign_add(tf.cast(vector, tf.float64), read_value=False)
             # The next objective starts only when this one is applied and on record, so that a
             # failure never leaves two of them half done.
-            batch = _after([recorded], batch)
+            batch = after([recorded], batch)
             if not self._group.policy.runs_ahead:
                 stats = UpdateStats.of(vector)
                 go_on &= stats.ended + stats.diverged == 0
@@ -136,28 +115,18 @@ class Loop:
         fits = tf.reduce_all(delivered.next_rows == self._context.row_counts)
         return go_on & fits, [delivered.next_rows]
 
-    def _take(self, iterator: Any) -> Delivered:
+    def _take(self, iterator: tf.distribute.DistributedIterator) -> Delivered:
         """Takes the next update's input, and times the wait for it."""
         if internals.is_deterministic():  # TensorFlow then refuses to tell the time.
-            return self._context.pipeline.take(iterator)
+            return self._context.pipeline.streams.take(iterator)
         asked = tf.timestamp()
         with tf.control_dependencies([asked]):
-            delivered = self._context.pipeline.take(iterator)
+            delivered = self._context.pipeline.streams.take(iterator)
         batch, arrived = delivered.batch, delivered.made_at
         if arrived is None:
             with tf.control_dependencies(self._group.parts(batch.more)):
                 arrived = tf.timestamp()
             # Otherwise the timestamp could queue behind the update.
-            batch = batch._replace(more=_after([arrived], batch.more))
+            batch = batch._replace(more=after([arrived], batch.more))
         self._waited.assign_add(tf.maximum(arrived - asked, 0), read_value=False)
         return delivered._replace(batch=batch)
-
-
-def _after(operations: Sequence[Any], values: Any) -> Any:
-    """`values`, on their own devices, once `operations` have run."""
-
-    def wait(tensor: tf.Tensor) -> tf.Tensor:
-        with tf.device(tensor.device), tf.control_dependencies(operations):
-            return tf.identity(tensor)
-
-    return tf.nest.map_structure(wait, values, expand_composites=True)

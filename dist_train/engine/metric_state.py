@@ -17,7 +17,7 @@ _Read = TypeVar("_Read")
 
 
 def _sum(copies: np.ndarray, fresh: np.ndarray) -> Any:
-    """What the replicas start from counts once, as it would on one device."""
+    """Returns what the replicas start from counts once, as it would on one device."""
     moved = copies[1:] != fresh
     return copies[0] + np.subtract(copies[1:], fresh, where=moved, out=0.0 * moved).sum(0)
 
@@ -39,25 +39,25 @@ class MetricState:
     def __init__(self, metrics: Mapping[str, keras.Metric], tracker: VariableTracker) -> None:
         self.by_name, self._group, self._tracker = metrics, tracker.group, tracker
         self._fresh: dict[int, np.ndarray] = {}
-        self.take_in()
+        self.register_new()
 
-    def take_in(self) -> None:
-        """Starts to look after the task's metrics. Those that are new must be unused."""
+    def register_new(self) -> None:
+        """Registers the metrics' variables. A new metric must not have been updated yet."""
         self._owned = {name: paths.metric_variables(m) for name, m in self.by_name.items()}
-        self._variables = {id(v): v for own in self._owned.values() for v in own}
+        self._variables = {id(v): v for of_metric in self._owned.values() for v in of_metric}
         for variable in filter(self._tracker.is_per_replica, self._tracker.made):
             first = self._group.parts(variable)[0]
             self._fresh.setdefault(id(variable), np.asarray(first.numpy()))
 
     def read(self, variable: tf.Variable) -> np.ndarray:
-        """A variable's value over all replicas."""
+        """Returns a variable's value over all replicas."""
         if id(variable) not in self._fresh:
             return np.asarray(self._group.parts(variable)[0].numpy())
         merged = _MERGE[self._rule(variable)](self._copies(variable), self._fresh[id(variable)])
         return np.asarray(merged).astype(variable.dtype.as_numpy_dtype)
 
     def unmerged(self, variable: tf.Variable) -> np.ndarray | None:
-        """A variable's copies as [replica, ...], if `write` would not give them back."""
+        """Returns a variable's copies as [replica, ...], if `write` would not give them back."""
         if self._group.replicas == 1 or id(variable) not in self._fresh:
             return None
         copies = self._copies(variable).astype(variable.dtype.as_numpy_dtype)
@@ -98,9 +98,13 @@ class MetricState:
     def under(
         self, values: Values, read: Callable[[], _Read], names: Iterable[str] | None = None
     ) -> _Read:
-        """What `read` returns while the metrics, or those in `names`, hold `values`."""
+        """Returns what `read` returns while the metrics, or those in `names`, hold `values`."""
         metrics = self.by_name if names is None else {name: self.by_name[name] for name in names}
-        raw = [name for name, own in metrics.items() if len(self._owned[name]) > len(own.variables)]
+        raw = [
+            name
+            for name, metric in metrics.items()
+            if len(self._owned[name]) > len(metric.variables)
+        ]
         held = [(v, values[id(v.value)]) for each in metrics.values() for v in each.variables]
         with (
             self._holding(raw, values) if raw else contextlib.nullcontext(),

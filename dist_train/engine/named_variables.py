@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import keras_training
+from dist_train.compat.tensor_types import Variable
 from dist_train.engine import frozen
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
@@ -19,7 +20,9 @@ from dist_train.update.optimizer import Optimizer
 WEIGHTS = "model/"
 _CHOSEN = ".chosen"  # Beside a learning rate: the value that the task function gave it.
 _COPIES = ".copies"  # Beside a metric's sum: each replica's part, so that a resume rounds alike.
-_BORN = ".born"  # For a weight whose optimizer slots began in mid-run: the update before which.
+_START_STEP = (
+    ".born"  # For a weight whose optimizer slots began in mid-run: the update before which.
+)
 
 
 class NamedVariables:
@@ -38,13 +41,15 @@ class NamedVariables:
         self._group = program.group
         self._shards: dict[str, Any] = {}
         self._chosen: dict[str, np.ndarray] = {}
-        self._births: dict[str, tuple[Optimizer, int, str]] = {}  # With a position and a weight.
+        self._slot_starts: dict[
+            str, tuple[Optimizer, int, str]
+        ] = {}  # With a position and a weight.
         self.owners: dict[str, str] = {}
         self.variables: dict[str, tf.Variable] = {}
         self._name(WEIGHTS, program.weights.items())
         for objective in (each for each in program.objectives if not each.logs):
-            own = paths.weights(objective.definition.variables)
-            self._name(f"objective/{objective.name}/", own.items())
+            weights = paths.weights(objective.definition.variables)
+            self._name(f"objective/{objective.name}/", weights.items())
         for name, metric in program.metrics.items():
             self._name(f"metric/{name}/", enumerate(metric.variables))
         named = {id(variable) for variable in self.variables.values()}
@@ -55,9 +60,9 @@ class NamedVariables:
         self._name("other/", enumerate(v for v in program.tracker.made if id(v) in used - named))
 
     def add_optimizer(self, objective: str, optimizer: Optimizer) -> set[str]:
-        """Names an optimizer's variables, unless it is known. Returns the names of blank ones."""
+        """Names an optimizer's variables, once. Returns the names of those with no history."""
         before = set(self.variables)
-        if any(optimizer.inner is known.inner for known, *_ in self._births.values()):
+        if any(optimizer.inner is known.inner for known, *_ in self._slot_starts.values()):
             return set()
         names = {id(variable): name for name, variable in self.variables.items()}
         owners = {id(v): names[id(paths.backing(v))] for v in self._program.weights.values()}
@@ -65,7 +70,11 @@ class NamedVariables:
             owners[id(variable)] = owners[id(target)] = names[id(paths.backing(variable))]
         for position, variable in enumerate(optimizer.variables):
             weight = owners[id(variable)]
-            self._births[f"optimizer/{objective}/{weight}{_BORN}"] = optimizer, position, weight
+            self._slot_starts[f"optimizer/{objective}/{weight}{_START_STEP}"] = (
+                optimizer,
+                position,
+                weight,
+            )
         for index, member in enumerate(optimizer.family):
             prefix = f"optimizer/{objective}{f'.{index}' if index else ''}/"
             for kind, (slot, owner) in paths.optimizer_variables(member, owners).items():
@@ -78,17 +87,17 @@ class NamedVariables:
                     self._chosen[prefix + kind + _CHOSEN] = self._program.given_rates.get(
                         id(paths.backing(slot)), slot.numpy()
                     )
-        own = {"nonfinite_streak": optimizer.streak}
+        scalars = {"nonfinite_streak": optimizer.streak}
         if scaler := optimizer.scaler:
-            own |= {"loss_scale": scaler.dynamic_scale, "loss_scale_steps": scaler.step_counter}
-        self._name(f"optimizer/{objective}/", own.items())
+            scalars |= {"loss_scale": scaler.dynamic_scale, "loss_scale_steps": scaler.step_counter}
+        self._name(f"optimizer/{objective}/", scalars.items())
         return set() if optimizer.has_history else self.variables.keys() - before
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.variables[self.owners[name] if name in self._shards else name].shape)
 
     def read(self, name: str) -> Any:
-        """One value on the host. Later updates do not change it."""
+        """Returns one variable's value on the host. Later updates do not change it."""
         variable = self.variables[name]
         if name in self._shards:
             return self._shards[name].read(variable, tf.TensorShape(self.shape(name)))
@@ -100,7 +109,7 @@ class NamedVariables:
         ):  # On a CPU this copies nothing until the variable changes.
             return tf.identity(value)
 
-    def write(self, name: str, value: Any) -> None:
+    def write(self, name: str, value: np.ndarray | tf.Tensor) -> None:
         variable = self.variables[name]
         value = np.asarray(value).astype(variable.dtype.as_numpy_dtype, copy=False)
         if name in self._shards:
@@ -109,54 +118,66 @@ class NamedVariables:
             self._metrics.write(variable, value)
 
     def frozen(self) -> dict[str, Frozen]:
-        """The weights that no update changes, if they are worth storing apart."""
+        """Returns the weights that no update changes, if they are worth storing apart."""
         program, group = self._program, self._group
         changed = {id(v) for analysis in program.analyses for v in analysis.written}
-        changed |= {id(self.variables[weight]) for *_, weight in self._births.values()}
-        own = {
+        changed |= {id(self.variables[weight]) for *_, weight in self._slot_starts.values()}
+        unchanged = {
             name: variable
             for name, variable in self.variables.items()
             if name.startswith(WEIGHTS) and id(variable) not in changed
             if variable.dtype.is_numeric and not program.tracker.is_per_replica(variable)
         }
-        if sum(v.shape.num_elements() * v.dtype.size for v in own.values()) < frozen.LEAST_BYTES:
+        if (
+            sum(v.shape.num_elements() * v.dtype.size for v in unchanged.values())
+            < frozen.LEAST_BYTES
+        ):
             return {}
         return {
             name: Frozen(frozen.fingerprint(variable, group), functools.partial(self.read, name))
-            for name, variable in own.items()
+            for name, variable in unchanged.items()
         }
 
     def snapshot(self, without: Container[str] = ()) -> dict[str, Any]:
-        births = {name: own.births[n] for name, (own, n, _) in self._births.items()}
-        late = {name: np.int64(birth) for name, birth in births.items() if birth}
+        slot_start_steps = {
+            name: optimizer.slot_start_steps[n]
+            for name, (optimizer, n, _) in self._slot_starts.items()
+        }
+        late = {
+            name: np.int64(start_step)
+            for name, start_step in slot_start_steps.items()
+            if start_step
+        }
         values = {name: self.read(name) for name in self.variables if name not in without}
         return values | self._chosen | late
 
     def unmerged(self) -> dict[str, np.ndarray]:
-        """What a checkpoint holds besides a `snapshot`, for a resume on as many replicas."""
+        """Returns each replica's part of the metrics, for a resume on as many replicas."""
         copies = {name: self._metrics.unmerged(v) for name, v in self.variables.items()}
         return {name + _COPIES: each for name, each in copies.items() if each is not None}
 
-    def restore_births(self, values: Mapping[str, Any], replaced: Container[str]) -> None:
-        """Dates each weight's slots: as in `values`, or from now if they have started fresh."""
+    def restore_slot_start_steps(
+        self, values: Mapping[str, np.ndarray], replaced: Container[str]
+    ) -> None:
+        """Sets the update at which each weight's slots began: as stored, or now if they are new."""
         slots: dict[str, list[str]] = {}
         for slot, weight in self.owners.items():
             slots.setdefault(weight, []).append(slot)
-        now = {id(own): own.updates for own in {own for own, *_ in self._births.values()}}
-        for name, (optimizer, position, weight) in self._births.items():
-            own = slots.get(weight, ())
-            is_known = optimizer.has_history or any(slot in values for slot in own)
-            is_fresh = own and (weight in replaced or not is_known)
-            optimizer.births[position] = (
+        now = {id(each): each.updates for each in {each for each, *_ in self._slot_starts.values()}}
+        for name, (optimizer, position, weight) in self._slot_starts.items():
+            of_weight = slots.get(weight, ())
+            is_known = optimizer.has_history or any(slot in values for slot in of_weight)
+            is_fresh = of_weight and (weight in replaced or not is_known)
+            optimizer.slot_start_steps[position] = (
                 now[id(optimizer)] if is_fresh else int(values.get(name, 0))
             )
 
     def refresh_layers(self) -> None:
-        """Call it after writing weights."""
+        """Lets layers derive their state from the weights. Call it after writing weights."""
         with tf.device(self._group.host):
             layers.refresh(self._program.task.model)
 
-    def restore(self, values: Mapping[str, Any], names: Iterable[str]) -> None:
+    def restore(self, values: Mapping[str, np.ndarray], names: Iterable[str]) -> None:
         """Writes `values` to the variables in `names` that they hold something for.
 
         A value of another shape gives the part that both shapes have.
@@ -177,13 +198,13 @@ class NamedVariables:
                 merged[common] = old[common]
                 self.write(name, merged)
 
-    def differences(self, values: Mapping[str, Any], prefix: str) -> list[str]:
-        """How the stored tensors under `prefix` differ from these in names and shapes."""
+    def differences(self, values: Mapping[str, np.ndarray], prefix: str) -> list[str]:
+        """Returns how the stored tensors under `prefix` differ from these in names and shapes."""
         here = {name: self.shape(name) for name in self.variables if name.startswith(prefix)}
         there = {
             n: tuple(v.shape)
             for n, v in values.items()
-            if n.startswith(prefix) and not n.endswith((_CHOSEN, _BORN))
+            if n.startswith(prefix) and not n.endswith((_CHOSEN, _START_STEP))
         }
         return [
             f"{name}: stored {there.get(name, 'nothing')}, now {here.get(name, 'nothing')}"
@@ -191,7 +212,9 @@ class NamedVariables:
             if here.get(name) != there.get(name)
         ]
 
-    def given(self, weights: Sequence[Any] | Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def given(
+        self, weights: Sequence[np.ndarray | None] | Mapping[str, np.ndarray | None]
+    ) -> dict[str, np.ndarray]:
         """Checks a user's new weights, in the model's order or by path, and names them."""
         order = list(self._program.weights)
         if not isinstance(weights, Mapping):
@@ -214,13 +237,13 @@ class NamedVariables:
                 )
         return named
 
-    def _name(self, prefix: str, members: Iterable[tuple[Any, Any]]) -> None:
+    def _name(self, prefix: str, members: Iterable[tuple[str | int, Variable]]) -> None:
         known = {id(variable) for variable in self.variables.values()}
         for path, variable in members:
             if id(paths.backing(variable)) not in known:
                 self.variables[f"{prefix}{path}"] = paths.backing(variable)
 
-    def _was_changed(self, name: str, values: Mapping[str, Any]) -> bool:
-        """A rate that a hook has set carries over, unless the task now asks for another."""
+    def _was_changed(self, name: str, values: Mapping[str, np.ndarray]) -> bool:
+        """Returns whether the task asks for another learning rate than it did before."""
         key = name + _CHOSEN
         return key in self._chosen and not np.array_equal(self._chosen[key], values.get(key, ()))

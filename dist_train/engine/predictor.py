@@ -8,10 +8,11 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import internals
+from dist_train.compat.tensor_types import ArrayNest, Nest, SpecNest
 from dist_train.data.batching import ReplicaBatch
 from dist_train.data.elements import peek
 from dist_train.data.pipeline import InputPipeline
-from dist_train.data.sources import as_source
+from dist_train.data.sources import Data, as_source
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
@@ -31,7 +32,7 @@ class Predictor:
         self._program, self._group, self._metrics = program, program.group, metrics
         self._functions: dict[Any, Any] = {}
 
-    def stream(self, data: Any, training: InputPipeline) -> Iterator[Any]:
+    def stream(self, data: Data, training: InputPipeline) -> Iterator[Any]:
         """Yields nests of arrays. An output whose length varies is an array of arrays."""
         group, model = self._group, self._program.task.model
         if not callable(model):
@@ -55,7 +56,7 @@ class Predictor:
         finally:
             self._metrics.put(held)  # A layer may update a metric whenever it is called.
 
-    def _open(self, data: Any, training: InputPipeline) -> InputPipeline:
+    def _open(self, data: Data, training: InputPipeline) -> InputPipeline:
         source, x = as_source(data), keras.utils.unpack_x_y_sample_weight(training.format.spec)[0]
         if isinstance(x, tuple) and not self._program.preprocesses:
             given = peek(source.open(0, 1), 1, "The data").spec
@@ -69,7 +70,7 @@ class Predictor:
         whole = pipeline.format.kept_whole
         return pipeline.arranged(1, self._group.replicas * (1 if whole else training.most_rows))
 
-    def _trace(self, pipeline: InputPipeline, spec: Any) -> tuple[Any, list[Any]]:
+    def _trace(self, pipeline: InputPipeline, spec: tf.TypeSpec) -> tuple[Any, list[Any]]:
         program, group, model = self._program, self._group, self._program.task.model
         forms: list[Any] = []
 
@@ -82,10 +83,10 @@ class Predictor:
             flat = list(map(tf.convert_to_tensor, tf.nest.flatten(outputs)))
             forms.append(tf.nest.map_structure(tf.TensorSpec.from_tensor, outputs))
             lengths = pipeline.format.lengths(leaves)
-            return [*flat, *[lengths] * (lengths is not None)]
+            return [*flat, *([lengths] if lengths is not None else [])]
 
-        def predict(iterator: Any) -> Any:
-            batch = pipeline.take(iterator).batch
+        def predict(iterator: tf.distribute.DistributedIterator) -> Any:
+            batch = pipeline.streams.take(iterator).batch
             flat = group.strategy.run(forward, (batch,))
             return (
                 list(map(self._from_all, flat)),
@@ -98,8 +99,8 @@ class Predictor:
             function.get_concrete_function()
         return function, forms
 
-    def _from_all(self, output: Any) -> list[tf.Tensor]:
-        """Each replica's tensor, from other workers too."""
+    def _from_all(self, output: tf.distribute.DistributedValues) -> list[tf.Tensor]:
+        """Returns each replica's tensor, from other workers too."""
         group, parts = self._group, self._group.parts(output)
         if group.size == 1:
             return list(parts)
@@ -110,11 +111,11 @@ class Predictor:
         return list(tf.unstack(group.join([part[None] for part in parts]), group.replicas))
 
 
-def joined(parts: Sequence[Any]) -> Any:
+def joined(parts: Sequence[ArrayNest]) -> Any:
     return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
 
-def _call(model: Any, element: Any) -> Any:
+def _call(model: keras.Layer | tf.Module, element: Nest) -> Any:
     if isinstance(model, keras.Model):
         return model.predict_step(element)
     x = element[0] if isinstance(element, tuple) else element
@@ -122,12 +123,17 @@ def _call(model: Any, element: Any) -> Any:
     return call(x, training=False) if takes_training(model) else call(x)
 
 
-def _structure(nest: Any) -> Any:
+def _structure(nest: SpecNest) -> Any:
     return tf.nest.map_structure(lambda _: None, nest)
 
 
-def _real_rows(flat: list[Any], rows: np.ndarray, specs: Any, kept_whole: bool) -> Any:
-    """`flat` has each output from every replica, and last the examples' lengths if those vary."""
+def _real_rows(
+    flat: list[list[tf.Tensor]], rows: np.ndarray, specs: SpecNest, kept_whole: bool
+) -> Any:
+    """Joins the replicas' outputs, and drops the rows that only filled up the batch.
+
+    `flat` has each output from every replica, and last the examples' lengths if those vary.
+    """
 
     def real(parts: Sequence[tf.Tensor]) -> np.ndarray:
         arrays = [part.numpy() for part, count in zip(parts, rows, strict=True) if count]
@@ -146,8 +152,10 @@ def _real_rows(flat: list[Any], rows: np.ndarray, specs: Any, kept_whole: bool) 
     for n, spec in enumerate(forms):
         if spec.shape.rank and not spec.shape[1:].is_fully_defined():
             is_padded = lengths is not None and spec.shape[1] is None
-            own = np.empty(len(arrays[n]), object)
+            ragged = np.empty(len(arrays[n]), object)
             for row, values in enumerate(arrays[n]):
-                own[row] = values[: lengths[row]] if lengths is not None and is_padded else values
-            arrays[n] = own
+                ragged[row] = (
+                    values[: lengths[row]] if lengths is not None and is_padded else values
+                )
+            arrays[n] = ragged
     return tf.nest.pack_sequence_as(specs, arrays)

@@ -8,7 +8,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine.reporter import Reporter
@@ -19,6 +18,21 @@ from dist_train.model.variable_tracker import VariableTracker
 from dist_train.storage.identity import RunIdentity
 from dist_train.task import Task
 from dist_train.task.planned import Length
+from dist_train.update.options import UpdateOptions
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EngineOptions(UpdateOptions):
+    """The fields of `Config` that the engine reads, besides those of an update.
+
+    Attributes:
+        finds_micro_batches: Whether `accumulation_steps` is `auto`.
+        layout: Describes the devices, batch size and precision that tuned settings hold for.
+    """
+
+    finds_micro_batches: bool
+    steps_per_loop: int | str
+    layout: str
 
 
 @dataclasses.dataclass
@@ -48,7 +62,6 @@ class Program:
 
     Attributes:
         task: As the user described it, for its model and its hooks.
-        config: The run's, with one micro-batch if the level is `UNCUT`.
         tracker: The variables, and the devices that hold them.
         length: What `total_steps` answers.
         weights: The model's variables by path, in the model's order.
@@ -70,7 +83,7 @@ class Program:
     """
 
     task: Task
-    config: Config
+    options: EngineOptions
     tracker: VariableTracker
     plan: Plan
     length: Length
@@ -100,7 +113,7 @@ class Program:
 
     @property
     def objectives(self) -> list[BoundObjective]:
-        """What an update does, in order."""
+        """Returns what an update does, in order."""
         return [analysis.objective for analysis in self.analyses]
 
     def analyse_evaluation(self, pipeline: InputPipeline) -> list[GraphAnalysis]:

@@ -17,7 +17,7 @@ class Reporter:
     def scores(
         self, metrics: MetricState, window: Window, values: Values, training: bool
     ) -> Scores:
-        """The losses in `window`, and the metrics' results when they hold `values`."""
+        """Returns the losses in `window`, and the metrics' results when they hold `values`."""
         found = []
         for name, metric in metrics.by_name.items():
             result = metrics.under(values, metric.result, [name])
@@ -32,7 +32,7 @@ class Reporter:
         return {**window.losses(), **results}
 
     def values_to_record(self, metrics: MetricState) -> Values:
-        """The metrics' state for a training record. The next record starts afresh."""
+        """Returns the metrics' state for a training record. The next record starts afresh."""
         return metrics.take()
 
     def set_aside(self, metrics: MetricState) -> Values:

@@ -1,29 +1,26 @@
 """Puts a task's objectives and optimizers together as compiled loops."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from dist_train.data.batching import ReplicaBatch
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.replica_sum import ReplicaSum
-from dist_train.engine.loop import Loop, ObjectiveStep
+from dist_train.engine.loop import Loop
 from dist_train.engine.program import Program
 from dist_train.inspection import tpu_limits
 from dist_train.inspection.analysis import GraphAnalysis
-from dist_train.update.accumulate import Accumulator
-from dist_train.update.apply import Applier, report_only
 from dist_train.update.batch_norm import StatisticsPool
 from dist_train.update.clock import Clock
 from dist_train.update.context import UpdateContext
 from dist_train.update.indices import IndexGuard
 from dist_train.update.optimizer import Optimizer
-from dist_train.update.reduce import GradientPacker
 from dist_train.update.rollback import StateRollback
-from dist_train.update.whole_batch import WholeBatch
+from dist_train.update.step import ObjectiveStep
 
 
 class StepBuilder:
@@ -53,7 +50,7 @@ class StepBuilder:
         selects: bool = False,
         is_alone: bool = False,
     ) -> list[ObjectiveStep]:
-        """The steps for the update that `reader` holds next, at `position` in its epoch.
+        """Returns the steps for the update that `reader` holds next, at `position` in its epoch.
 
         Args:
             is_alone: Whether batch norm keeps to its replica, in a trial whose result is dropped.
@@ -64,7 +61,7 @@ class StepBuilder:
             if reader.next_rows is not None:
                 tpu_limits.check_row_counts(analysis, reader.next_rows)
             context = UpdateContext(
-                config=program.config,
+                options=program.options,
                 group=program.group,
                 tracker=program.tracker,
                 pipeline=pipeline,
@@ -77,17 +74,13 @@ class StepBuilder:
                 index=index,
                 is_last=index == len(analyses) - 1,
                 jit=jit,
+                may_compile=self.may_compile,
                 rewrites=self.may_rewrite,
                 always_full=pipeline.always_full(position),
                 row_counts=reader.next_rows,
                 selects=selects or program.group.policy.runs_ahead,
             )
-            packer = GradientPacker(context)
-            apply: Any = functools.partial(report_only, context, packer)
-            if analysis.training:
-                apply = Applier(context, packer, self.may_compile)
-            accumulator = (WholeBatch if analysis.outputs else Accumulator)(context, packer)
-            steps.append(ObjectiveStep(context, accumulator, packer, apply))
+            steps.append(ObjectiveStep.build(context))
         return steps
 
     def dry_update(self, pipeline: InputPipeline, jit: bool) -> None:
@@ -104,14 +97,14 @@ class StepBuilder:
         """Returns a function that only accumulates the first update, and drops the sums."""
         group, reader = self._program.group, pipeline.reader()
         steps = self.steps(pipeline, reader, self._program.analyses, jit, is_alone=True)
-        batch = pipeline.take(reader.iterator).batch
+        batch = pipeline.streams.take(reader.iterator).batch
 
         @tf.function(autograph=False)
         def commit() -> None:
             group.strategy.run(self.rollback.commit)
 
         @tf.function(autograph=False)
-        def accumulate(batch: Any) -> Any:
+        def accumulate(batch: ReplicaBatch) -> Any:
             return [step.accumulator.run(batch, lambda *packed: packed) for step in steps]
 
         def run() -> None:

@@ -128,7 +128,7 @@ class _Call:
         if self._data and index:
             self._data.reseed(config.seed)
         stored = Workdir(config.workdir).description() if config.workdir else None
-        if stored and stored.get("level") == Level.KERAS and not self._obstacle:
+        if stored and stored["level"] == Level.KERAS and not self._obstacle:
             self._obstacle = UsageError(f"The run in {config.workdir} began in that loop.")
         callbacks = self._in_our_loop(config, described) if not self._obstacle else None
         if self._obstacle:
@@ -172,19 +172,19 @@ class _Call:
 
 
 def _group(model: keras.Model, scope: Scope) -> WorkerGroup:
-    """The scope's devices, unless the script has made the model under a strategy of its own."""
-    own = keras_training.strategy_of(model)
-    if own is None or own is scope.group.strategy:
+    """Returns the scope's devices, or those of the strategy that the model was made under."""
+    of_script = keras_training.strategy_of(model)
+    if of_script is None or of_script is scope.group.strategy:
         return scope.group
-    group = group_of(strategies.adopt(own))
+    group = group_of(strategies.adopt(of_script))
     if group.size != scope.group.size:
         raise UsageError(
-            f"The model was made under a {type(own).__name__} that does not span the run's "
+            f"The model was made under a {type(of_script).__name__} that does not span the run's "
             f"{scope.group.size} workers. Make it outside any strategy's scope."
         )
     if group.replicas < scope.group.replicas and group.is_chief:
         console.warn(
-            f"the model was made under the script's own {strategies.describe(own)}, so fit uses "
-            f"{group.replicas} of the run's {scope.group.replicas} devices"
+            f"the model was made under the script's own {strategies.describe(of_script)}, so "
+            f"fit uses {group.replicas} of the run's {scope.group.replicas} devices"
         )
     return group

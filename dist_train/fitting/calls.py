@@ -11,8 +11,8 @@ from dist_train.errors import UsageError
 from dist_train.fitting import matching
 from dist_train.fitting.matching import Call, Ending, Placement
 from dist_train.host import console, signals
-from dist_train.storage import files
-from dist_train.storage.workdir import FORMAT, Workdir, check_format, storage_errors
+from dist_train.storage import files, migrate
+from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.training import lock
 
 
@@ -37,7 +37,7 @@ class Calls:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """The time in which `dist-train status` says running, and `dist-train stop` is heard."""
+        """Locks the workdir and reports it as running, so that `dist-train stop` is heard."""
         if not (workdir := self._workdir) or self._is_held:
             yield
             return
@@ -46,10 +46,10 @@ class Calls:
             def begin() -> None:
                 workdir.check_available("program", lambda: False)
                 if stored := files.read_json(workdir / "program.json"):
-                    check_format(stored, workdir.path)
+                    migrate.check(stored, workdir.path)
                 stack.enter_context(workdir.locked())
                 with storage_errors(workdir.path):
-                    files.write_json(workdir / "program.json", {"format": FORMAT})
+                    files.write_json(workdir / "program.json", {"format": migrate.FORMAT})
                 stack.enter_context(workdir.running(signals.stop_requested.set))
 
             if self._group:
@@ -65,7 +65,7 @@ class Calls:
 
     @contextlib.contextmanager
     def placed(self, call: Call, group: WorkerGroup) -> Iterator[Placement]:
-        """The time of one call, in the folder of a stored one that is the same, or in a new one."""
+        """Runs one call in the folder of an identical stored call, or else in a new folder."""
         assert self._workdir
         self._from_line[call.line] += 1
         call = dataclasses.replace(call, occurrence=self._from_line[call.line])
@@ -82,11 +82,11 @@ class Calls:
             self._said.add(placement.note)
             console.say(placement.note)
         self._taken.add(placement.number)
-        own = self._workdir.call(placement.number)
+        folder = self._workdir.call(placement.number)
 
         def record(ending: Ending) -> None:
             if group.is_chief:
-                dataclasses.replace(call, index=placement.index, ending=ending).store(own)
+                dataclasses.replace(call, index=placement.index, ending=ending).store(folder)
 
         if not placement.is_finished:
             record(Ending.INTERRUPTED)

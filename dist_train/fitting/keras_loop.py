@@ -28,7 +28,7 @@ from dist_train.model import paths
 from dist_train.storage.checkpoint import Checkpoint
 from dist_train.storage.progress import Progress
 from dist_train.task import loading
-from dist_train.training.frontend import Situation
+from dist_train.training.frontend import ResumePoint
 from dist_train.training.run_files import Description, RunFiles
 
 _OF_OUR_LOOP = ("init_from", "patience", "eval_every", "monitor", "profile_steps")
@@ -64,12 +64,12 @@ class KerasLoop(keras.callbacks.Callback):
             begun: The callbacks, if our loop has told them of the start already.
         """
         stored = self._files.load()
-        stored = stored if stored and stored.manifest.get("level") == Level.KERAS else None
+        stored = stored if stored and stored.manifest["level"] == Level.KERAS else None
         manifest = stored.manifest if stored else {}
         self._progress = Progress.from_json(manifest["progress"]) if stored else Progress()
         if stored:
             self._build()
-        situation = Situation(
+        resume_point = ResumePoint(
             self._progress, manifest.get("callbacks", {}), stored.tensors if stored else {}
         )
         given, params = self._given, {"verbose": self._given.verbose}
@@ -77,7 +77,7 @@ class KerasLoop(keras.callbacks.Callback):
             begun.group
             if begun
             else CallbackGroup(
-                self._trained, given.callbacks, params, self._workers, situation, self._config
+                self._trained, given.callbacks, params, self._workers, resume_point, self._config
             )
         )
         was_stopped = self._progress.stopped_under == [self._config.steps, self._config.epochs]
@@ -92,7 +92,7 @@ class KerasLoop(keras.callbacks.Callback):
         with signals.deferred(), self._files.running(described), self._watch:
             try:
                 self._fit(
-                    stored, _message(obstacle, self._workers), begun.events_told if begun else []
+                    stored, _message(obstacle, self._workers), begun.events_sent if begun else []
                 )
                 self._snapshot(has_ended=True)
             finally:
@@ -113,7 +113,7 @@ class KerasLoop(keras.callbacks.Callback):
             self._trained.stop_training = True
         if signals.stop_requested.is_set():
             signals.stop_requested.clear()
-            resumable = " Run again to resume from the last epoch." * bool(self._config.workdir)
+            resumable = " Run again to resume from the last epoch." if self._config.workdir else ""
             console.say(f"Stopped at step {self._progress.cursor.step}.{resumable}")
             raise Interrupted
 
@@ -187,7 +187,7 @@ class KerasLoop(keras.callbacks.Callback):
             )
 
     def _build(self) -> None:
-        """Only a step is sure to create every variable, and it shows which ones it uses."""
+        """Runs one step, which creates every variable and shows which ones the step uses."""
         one_step = {"epochs": 1, "initial_epoch": 0, "steps_per_epoch": 1, "verbose": 0}
         watcher = keras.callbacks.LambdaCallback(
             on_train_batch_begin=self.on_train_batch_begin,
@@ -207,13 +207,15 @@ class KerasLoop(keras.callbacks.Callback):
         named = {f"model/{path}": paths.backing(v) for path, v in paths.weights(model).items()}
         for name, held in vars(model).items():
             if isinstance(held, keras.optimizers.Optimizer):
-                own = (v for member in keras_training.family(held) for v in member.variables)
-                named |= {f"optimizer/{name}/{n}": v.value for n, v in enumerate(own)}
+                slots = (v for member in keras_training.family(held) for v in member.variables)
+                named |= {f"optimizer/{name}/{n}": v.value for n, v in enumerate(slots)}
         known = set(map(id, named.values()))
         others = [
             v for v in self._used.values() if id(v) not in known and variables.stands_alone(v)
         ]
-        return named | {f"other/{n}": v for n, v in enumerate(sorted(others, key=variables.birth))}
+        return named | {
+            f"other/{n}": v for n, v in enumerate(sorted(others, key=variables.creation_order))
+        }
 
     def _restore(self, stored: Checkpoint) -> None:
         found = self._variables()

@@ -91,19 +91,19 @@ def place(
     folders = dict(enumerate(program.calls(), 1))
     if folders and len(folders) not in taken and _is_unused(folders[len(folders)]):
         folders.popitem()
-    loaded = {n: Call.load(own) for n, own in folders.items() if n not in taken}
-    stored = {number: own for number, own in loaded.items() if own}
-    changes = {number: call.identity.diff(own.identity) for number, own in stored.items()}
+    loaded = {n: Call.load(other) for n, other in folders.items() if n not in taken}
+    stored = {number: other for number, other in loaded.items() if other}
+    changes = {number: call.identity.diff(other.identity) for number, other in stored.items()}
     found = _same(call, stored, changes)
     if not found and (number := position + 1) in loaded.keys() - stored.keys():
         found = _by_position(call, number, folders[number], number == len(folders), allows_changes)
-    of_line = {number: own for number, own in stored.items() if own.line == call.line}
-    likely = [number for number, own in of_line.items() if own.occurrence == call.occurrence]
+    of_line = {number: other for number, other in stored.items() if other.line == call.line}
+    likely = [number for number, other in of_line.items() if other.occurrence == call.occurrence]
     # Such a call is repeated as it was, as when a path holds the date, and abandons no later one.
     repeated = [n for n in likely if stored[n].has_ended and changes[n].keys() <= _OF_CALLBACKS]
-    for number, own in of_line.items():
-        if not (found or repeated or own.has_ended) and checkpoint.names(folders[number]):
-            found = _changed(call, own, number, folders[number], allows_changes)
+    for number, other in of_line.items():
+        if not (found or repeated or other.has_ended) and checkpoint.names(folders[number]):
+            found = _changed(call, other, number, folders[number], allows_changes)
     if found:
         found.index = stored[found.number].index if found.number in stored else found.number - 1
         return found
@@ -132,28 +132,30 @@ def _changed(
 
 
 def _is_unused(folder: Workdir) -> bool:
-    """A kill may have come between the making of a folder and that of its record."""
+    """Returns whether a folder is empty, as when a kill came before its record was written."""
     return all(name.endswith(".partial") for name in files.listdir(folder.path))
 
 
 def _same(
     call: Call, stored: Mapping[int, Call], changes: Mapping[int, Mapping[str, str]]
 ) -> Placement | None:
-    is_resuming = any(own.ending is Ending.INTERRUPTED for own in stored.values())
+    is_resuming = any(other.ending is Ending.INTERRUPTED for other in stored.values())
 
-    def is_alike(own: Call) -> bool:
-        """What cannot be compared is given the benefit of the doubt only to finish a run."""
-        is_upgrade = call.identity.made_with != own.identity.made_with
-        is_needed = not own.has_ended or (is_resuming and is_upgrade)
-        return call.identity.is_comparable(own.identity) or (is_needed and own.line == call.line)
+    def is_alike(other: Call) -> bool:
+        """Returns whether the calls count as the same. In doubt they do, only to finish a run."""
+        is_upgrade = call.identity.made_with != other.identity.made_with
+        is_needed = not other.has_ended or (is_resuming and is_upgrade)
+        return call.identity.is_comparable(other.identity) or (
+            is_needed and other.line == call.line
+        )
 
-    alike = {n: own for n, own in stored.items() if not changes[n] and is_alike(own)}
-    for number, own in alike.items():
-        if own.limits == call.limits:
-            note = _UNSEEN if call.identity.made_with != own.identity.made_with else ""
-            return Placement(number, is_finished=own.has_ended, note=note)
-    for number, own in alike.items():
-        if _extends(call, own) and own.ending is not Ending.STOPPED_EARLY:
+    alike = {n: other for n, other in stored.items() if not changes[n] and is_alike(other)}
+    for number, other in alike.items():
+        if other.limits == call.limits:
+            note = _UNSEEN if call.identity.made_with != other.identity.made_with else ""
+            return Placement(number, is_finished=other.has_ended, note=note)
+    for number, other in alike.items():
+        if _extends(call, other) and other.ending is not Ending.STOPPED_EARLY:
             return Placement(number)
     return None
 
@@ -161,7 +163,7 @@ def _same(
 def _by_position(
     call: Call, number: int, folder: Workdir, is_last: bool, allows_changes: bool
 ) -> Placement | None:
-    """A call that was stored in format 2 has only its position and a summary of its arguments."""
+    """Matches a stored call that has no record of its content, by its order and arguments."""
     before = (folder.description() or {}).get("params", {})
     changes = parameters.differences(before, call.identity.settings)
     if not (is_last and (call.limits["epochs"] or 0) > before.get("epochs", 0)):
@@ -181,8 +183,8 @@ def _by_position(
 
 
 def _extends(call: Call, stored: Call) -> bool:
-    def most(own: Call, name: str) -> float:
-        limit = own.limits[name]
+    def most(each: Call, name: str) -> float:
+        limit = each.limits[name]
         return math.inf if limit is None else limit
 
     return all(most(call, name) >= most(stored, name) for name in call.limits)

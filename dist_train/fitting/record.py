@@ -14,7 +14,7 @@ from dist_train.model import paths
 def of_call(
     model: keras.Model, given: FitArguments, data: FitData | None, config: Config
 ) -> dict[str, object]:
-    """Only a run that has a workdir needs one."""
+    """Returns the settings of a call of `fit`. A run without a workdir needs none."""
     if not config.workdir:
         return {}
     weights = paths.weights(model).values()
@@ -39,7 +39,7 @@ def of_call(
 
 
 def _described(value: object) -> object:
-    """A loss, a metric or a weight. Keras numbers names by what else the process has made."""
+    """Describes a loss, a metric or a weight, without a name that Keras has generated."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, keras.losses.Loss):

@@ -95,7 +95,7 @@ class Scope:
 
     @contextlib.contextmanager
     def fitting(self) -> Iterator[None]:
-        """The time of one call of `fit`."""
+        """Marks this thread as inside a call of `fit`, and locks the workdir meanwhile."""
         _here.is_fitting = True
         try:
             with self.calls.held():
@@ -119,10 +119,15 @@ def scope(
 
 
 def scope_of(model: keras.Model) -> Scope:
-    """The scope that is open now, or else the last in which the model was built or compiled."""
+    """Returns the open scope, or else the last in which the model was built or compiled."""
     compiled = keras_training.loss_tracker(model).variables if model.compiled else []
-    births = [variables.birth(part.value) for part in [*model.weights[:1], *compiled[:1]]]
-    found = ([span.scope for span in _spans if span.start < at < span.end][-1:] for at in births)
+    slot_start_steps = [
+        variables.creation_order(part.value) for part in [*model.weights[:1], *compiled[:1]]
+    ]
+    found = (
+        [span.scope for span in _spans if span.start < at < span.end][-1:]
+        for at in slot_start_steps
+    )
     earlier = [scope for scopes in found for scope in scopes]
     if model in _last_used:
         earlier.insert(0, _last_used[model])

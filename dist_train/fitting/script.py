@@ -3,11 +3,8 @@
 import contextlib
 import os
 import runpy
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import keras
 
@@ -15,8 +12,8 @@ from dist_train.compat import keras_training
 from dist_train.config import Config
 from dist_train.fitting import call
 from dist_train.fitting.scope import Scope
+from dist_train.frontend import saving
 from dist_train.host import console, hardware
-from dist_train.storage import files
 
 
 def run(script: str, arguments: Sequence[str], config: Config) -> None:
@@ -44,34 +41,12 @@ def run(script: str, arguments: Sequence[str], config: Config) -> None:
 
 @contextlib.contextmanager
 def routed(config: Config) -> Iterator[Scope]:
-    """The time in which this thread's calls of `Model.fit` are ours."""
+    """Yields the time in which this thread's calls of `Model.fit` are ours."""
     scope = Scope(config)
     with (
         scope.calls.held(),
         scope.entered(),
         keras_training.routing_fit(call.in_place_of_keras),
-        _saving_apart() if hardware.worker_count() > 1 else contextlib.nullcontext(),
+        saving.atomic_among(hardware.worker_count()),
     ):
         yield scope
-
-
-def _saving_apart() -> contextlib.ExitStack:
-    """Every worker saves the same model. Each writes its own file, and moves that into place."""
-
-    def save(original: Any, model: keras.Model, filepath: Any, *rest: Any, **options: Any) -> Any:
-        folder, name = os.path.split(os.fspath(filepath))
-        if files.is_remote(folder) or not os.path.isdir(folder or ".") or os.path.isdir(filepath):
-            return original(model, filepath, *rest, **options)
-        own = tempfile.mkdtemp(prefix=".saving-", dir=folder or ".")
-        try:
-            result = original(model, os.path.join(own, name), *rest, **options)
-            for made in os.listdir(own):
-                os.replace(os.path.join(own, made), os.path.join(folder, made))
-            return result
-        finally:
-            shutil.rmtree(own)
-
-    stack = contextlib.ExitStack()
-    for name in ("save", "save_weights"):
-        stack.enter_context(keras_training.wrapped_everywhere(keras.Model, name, save))
-    return stack

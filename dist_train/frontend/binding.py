@@ -13,7 +13,7 @@ from dist_train.task import Objective, Task
 
 
 def bind(task: Task, tracker: VariableTracker) -> tuple[list[BoundObjective], list[BoundObjective]]:
-    """Those for training and for evaluation. A `Survey` has yet to become what trains."""
+    """Returns those for training and for evaluation. A `Survey` has yet to become what trains."""
     if task.is_compiled:
         return _of_compiled_model(task, tracker)
     if task.objectives:
@@ -44,14 +44,14 @@ def _of_compiled_model(
     task: Task, tracker: VariableTracker
 ) -> tuple[list[BoundObjective], list[BoundObjective]]:
     model = task.model
-    own = keras_passes.overrides(model, "train_step", "test_step", "compute_metrics")
+    overridden = keras_passes.overrides(model, "train_step", "test_step", "compute_metrics")
     training: list[BoundObjective] = [
         Survey(task, "train_step", Logs(model), tracker)
-        if "train_step" in own
+        if "train_step" in overridden
         else CompiledObjective(task, "optimizer", tracker.seed_generator)
     ]
-    if "test_step" in own:
+    if "test_step" in overridden:
         return training, [Step(task, "test_step", Logs(model), tracker)]
-    if own:  # Its logs in evaluation have to be found by a call of their own.
+    if overridden:  # Its logs in evaluation have to be found by a call of their own.
         return training, [CompiledObjective(task, "test_step", tracker.seed_generator)]
     return training, training

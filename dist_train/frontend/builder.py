@@ -1,18 +1,17 @@
 """Builds a `Program` from a task: opens its data, creates its variables, and inspects its steps."""
 
 import contextlib
-import dataclasses
 import weakref
 from collections.abc import Iterator
 
 import keras
 import tensorflow as tf
 
+from dist_train import runtime
 from dist_train.compat import draws, internals, keras_training, variables
 from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
-from dist_train.data.sources import as_source
-from dist_train.engine.program import Plan, Program
+from dist_train.engine.program import EngineOptions, Plan, Program
 from dist_train.engine.reporter import Reporter
 from dist_train.errors import UsageError
 from dist_train.frontend import binding, metrics, preprocessing, trial
@@ -20,6 +19,7 @@ from dist_train.frontend.compiled import replay
 from dist_train.frontend.compiled.logs import logs_of
 from dist_train.frontend.compiled.reporter import KerasReporter
 from dist_train.frontend.compiled.survey import Survey
+from dist_train.frontend.data_loader import DataLoader
 from dist_train.inspection import decision, tpu_limits
 from dist_train.inspection.analysis import GraphAnalysis, analyse
 from dist_train.inspection.levels import Level, Uncuttable
@@ -51,7 +51,8 @@ class Builder:
     ) -> None:
         self._task, self._tracker, self._group = task, tracker, tracker.group
         self._config, self._plan = config, plan
-        self._is_prepared, self._batches_per_update = is_prepared, batches_per_update
+        self._batches_per_update = batches_per_update
+        self._data = DataLoader(task, config, self._group, plan, is_prepared)
         self._group.check_reduce_dtype(config.reduce_dtype)
         self._metrics: dict[str, keras.Metric] = {}
         self._applied: list[BoundObjective] = []
@@ -60,7 +61,9 @@ class Builder:
         self._gradient_names: list[str] = []
         weakref.finalize(self, internals.forget_custom_gradients, self._gradient_names)
         plan.batch_norm = plan.batch_norm or config.batch_norm
-        self.pipeline = self._arranged(self._open(task.train_data, "train_data", training=True))
+        if plan.batch_norm != config.batch_norm and layers.batch_norms(task.model):
+            self._keep_batch_norm()
+        self.pipeline = self._data.open_training(batches_per_update)
         pools_all = plan.batch_norm == "synchronized"
         # Pieces of a fixed size are the same on any devices, and pooling would undo that.
         if self._group.replicas > 1 and not (pools_all and self.pipeline.layout.piece):
@@ -72,7 +75,7 @@ class Builder:
         self._can_evaluate = self._evaluated is self._objectives
 
     def parts(self) -> Iterator[tuple[str, object]]:
-        """The model's parts that have state, the optimizers and the metrics, each with its kind."""
+        """Yields the task's stateful layers, optimizers and metrics, each with its kind."""
         for path, part in paths.walk(self._task.model):
             if not path or _variables_of(part):
                 yield "model", part
@@ -102,7 +105,7 @@ class Builder:
             self._check_analysis(analysis)
 
     def add_evaluation(self, name: str, data: object) -> None:
-        pipeline = self._open(data, f"eval_sets[{name!r}]" if name else "eval_data")
+        pipeline = self._data.open(data, f"eval_sets[{name!r}]" if name else "eval_data")
         self._prepare_evaluation(pipeline)
         self._eval_pipelines[name] = pipeline
 
@@ -111,12 +114,24 @@ class Builder:
         if task.is_compiled:
             logs = logs_of(self._objectives[-1]), logs_of(self._evaluated[-1])
             reporter, wish = KerasReporter(task.model, *logs), keras_training.asked_jit(task.model)
-        if wish is False and config.jit_compile == "auto":
-            config = dataclasses.replace(config, jit_compile=False)
+        group, is_off = self._group, wish is False and config.jit_compile == "auto"
+        devices = f"{group.replicas} {group.policy.name}"
+        options = EngineOptions(
+            seed=config.seed,
+            jit_compile=False if is_off else config.jit_compile,
+            max_nonfinite=config.max_nonfinite,
+            reduce_dtype=config.reduce_dtype,
+            pack_bytes=group.pack_bytes(config.pack_megabytes),
+            shard_optimizer=config.shard_optimizer,
+            scales_loss=config.precision == "mixed_float16",
+            finds_micro_batches=config.accumulation_steps == "auto",
+            steps_per_loop=config.steps_per_loop,
+            layout=f"{devices}, batch {config.batch_size}, {config.precision}",
+        )
         gathers = any(analysis.outputs for analysis in self._analyses)
         return Program(
             task=task,
-            config=config,
+            options=options,
             tracker=self._tracker,
             plan=self._plan,
             length=self._length,
@@ -133,48 +148,18 @@ class Builder:
             prefers_xla=bool(wish),
             preprocesses=preprocessing.of(task.model) is not None,
             notes=self._notes,
-            open=self._open,
+            open=self._data.open,
             prepare_evaluation=self._prepare_evaluation,
             tracing=self._tracing,
         )
 
-    def _open(self, data: object, name: str, training: bool = False) -> InputPipeline:
-        task, source, is_tpu = self._task, as_source(data), self._group.policy.static_shapes
-        is_wide = any(v.dtype == "float64" for v in paths.weights(task.model).values())
-        pipeline = InputPipeline(
-            source if self._is_prepared else preprocessing.applied(task, source, name),
-            self._config,
-            self._group,
-            name=name,
-            training=training,
-            input_rank=_input_rank(task),
-            keep_float64=is_wide or (self._is_prepared and not is_tpu),
-            skips_passes=self._plan.skips_passes,
-            has_lanes=self._plan.has_lanes,
-        )
-        if is_tpu:
-            tpu_limits.check_data(pipeline, on_pod=len(self._group.hosts) > 1)
-        return pipeline
-
-    def _arranged(self, pipeline: InputPipeline) -> InputPipeline:
-        """Cuts training updates as the config asks. `auto` starts from one micro-batch."""
-        config = self._config
-        if config.micro_batch_size:
-            at_once = config.micro_batch_size * self._group.replicas
-            # Batch norm then meets the same examples on any number of replicas.
-            norms = layers.batch_norms(self._task.model).values()
-            is_local = self._plan.batch_norm == "local"
-            has_pieces = any(not (is_local and norm.synchronized) for norm in norms)
-            piece = config.micro_batch_size if has_pieces else None
-            return pipeline.arranged(-(-pipeline.examples_per_update // at_once), piece=piece)
-        steps = config.accumulation_steps
-        return pipeline.arranged(
-            self._batches_per_update * (1 if isinstance(steps, str) else steps)
-        )
-
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
-        with internals.recording_custom_gradients(self._gradient_names), self._length.known():
+        with (
+            internals.recording_custom_gradients(self._gradient_names),
+            self._length.known(),
+            runtime.collecting_rarely(),
+        ):
             yield
 
     def _prepare_evaluation(self, pipeline: InputPipeline) -> bool:
@@ -184,6 +169,19 @@ class Builder:
             self._first_pass(pipeline, training=False)
         self._can_evaluate = True
         return True
+
+    def _keep_batch_norm(self) -> None:
+        """Handles a resumed run that began with another `batch_norm` than the config has."""
+        config, stored = self._config, self._plan.batch_norm
+        if config.batch_norm != "local":  # The default cannot be told from a choice.
+            self._notes.append(f"The run keeps batch_norm={stored}, which it began with.")
+        elif config.allow_changes:
+            self._plan.batch_norm = config.batch_norm
+        else:
+            raise UsageError(
+                f"The run began with batch_norm={stored}, and batch_norm=local would change what "
+                "it learns. Leave it unset, use another workdir, or set allow_changes."
+            )
 
     def _check_rows(self) -> None:
         """Refuses to cut a batch whose rows are known not to be separate examples."""
@@ -227,7 +225,7 @@ class Builder:
             if isinstance(survey := objectives[0], Survey):
                 analysis = self._analyse(survey, pipeline, training)
                 objectives, self._applied = replay.objectives(
-                    analysis, survey, tracker, self._config, self._is_cut
+                    analysis, survey, tracker, self._config.shard_optimizer, self._is_cut
                 )
                 self._objectives = objectives
                 written += survey.written
@@ -258,7 +256,7 @@ class Builder:
     def _analyse(
         self, objective: BoundObjective, pipeline: InputPipeline, training: bool
     ) -> GraphAnalysis:
-        """A graph may use variables in a branch that the eager call did not take."""
+        """Traces an objective, and again if a branch uses variables that were not yet borrowed."""
         analysis = analyse(objective, pipeline, training, self._tracker)
         if self._tracker.loan and self._tracker.adopt(variables.used_by(analysis.graph)):
             return analyse(objective, pipeline, training, self._tracker)
@@ -270,7 +268,7 @@ class Builder:
         found = decision.inspect(analysis, tracker, self._request(objective, device))
         objective.kinds |= found.kinds
         tracker.merges |= found.merges
-        objective.whole = self._plan.whole[objective.name] = found.level is Level.GATHERED
+        objective.gathers_outputs = self._plan.whole[objective.name] = found.level is Level.GATHERED
         if found.reason:
             self._notes.append(
                 f"{found.reason[0].upper()}{found.reason[1:]} needs the whole batch, so the "
@@ -278,7 +276,7 @@ class Builder:
                 "second forward pass, about a third more time."
             )
         is_same = not found.kinds and all(map(tracker.writes_stay, analysis.metric_variables))
-        if is_same and not objective.whole:
+        if is_same and not objective.gathers_outputs:
             return analysis
         return analyse(objective, analysis.pipeline, analysis.training, tracker)
 
@@ -316,8 +314,3 @@ def _variables_of(part: object) -> list[keras.Variable | tf.Variable]:
     if isinstance(part, keras.Metric):
         return paths.metric_variables(part)
     return list(paths.weights(part).values())
-
-
-def _input_rank(task: Task) -> int | None:
-    inputs = None if task.objectives else getattr(task.model, "inputs", None)
-    return len(inputs[0].shape) if isinstance(inputs, list) and len(inputs) == 1 else None

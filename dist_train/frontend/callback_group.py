@@ -12,21 +12,22 @@ from dist_train.compat import keras_passes, keras_training
 from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
-from dist_train.frontend import chief_only, plain_data
+from dist_train.frontend import plain_data, saving
 from dist_train.frontend.callback_state import CallbackState
 from dist_train.frontend.left_files import LeftFiles
 from dist_train.model import paths
 from dist_train.storage import files
-from dist_train.training.frontend import Situation
+from dist_train.training.frontend import ResumePoint
 from dist_train.training.listener import ListenerState
 
 Callback: TypeAlias = keras.callbacks.Callback
 _stock = keras.callbacks
-_ONLY_WRITE = (_stock.CSVLogger, _stock.ProgbarLogger, _stock.RemoteMonitor, _stock.TensorBoard)
+_ONLY_WRITE = {_stock.CSVLogger, _stock.ModelCheckpoint, _stock.TensorBoard}
+_ONLY_WRITE |= {_stock.ProgbarLogger, _stock.RemoteMonitor}
 
 
 class CallbackGroup:
-    """Every worker calls them, and only the chief's can write files.
+    """Calls them on every worker, except Keras's own writers, which run on the chief alone.
 
     Attributes:
         all: The given callbacks, and then those that Keras adds.
@@ -43,12 +44,12 @@ class CallbackGroup:
         callbacks: object,
         params: Mapping[str, object],
         workers: WorkerGroup,
-        situation: Situation,
+        resume_point: ResumePoint,
         config: Config,
         is_rebuilt: bool = False,
     ) -> None:
         self.model, self._params, self._is_chief = model, dict(params), workers.is_chief
-        self.all = listed(callbacks)
+        self.all, self._workers = listed(callbacks), workers.size
         if workers.size > 1 and self.of_kind(_stock.BackupAndRestore):
             raise UsageError(
                 "Workers cannot share the files of BackupAndRestore. Remove it, and set a workdir, "
@@ -61,7 +62,7 @@ class CallbackGroup:
             self.all.append(_stock.ProgbarLogger())
         model.history = self.of_kind(_stock.History)[-1]
         self.has_begun = self.has_failed = False
-        self._stored, self._files = situation.stored, None
+        self._stored, self._files = resume_point.stored, None
         self._states: dict[str, CallbackState] = {}
         if config.workdir or is_rebuilt:
             parts = [*paths.layers(model).values(), *model.metrics, *model.variables]
@@ -70,7 +71,7 @@ class CallbackGroup:
         if config.workdir and workers.is_chief:
             self._files = LeftFiles(config.workdir, config.keep_checkpoints)
             self._files.put_back(self._stored.get("files", {}))
-        arrays = situation.tensors.items()
+        arrays = resume_point.tensors.items()
         self._tensors = {name: v for name, v in arrays if name.startswith(plain_data.PREFIX)}
         self._load()
 
@@ -78,10 +79,10 @@ class CallbackGroup:
         return [callback for callback in self.all if isinstance(callback, kind)]
 
     def wanting(self, *methods: str) -> list[Callback]:
-        """Those that have one of `methods` and use it, but for progress bars."""
+        """Returns the callbacks that use one of `methods`, apart from progress bars."""
         return [callback for callback in self.all if _uses(callback, methods)]
 
-    def tell(self, callbacks: Sequence[Callback], event: str, *arguments: object) -> None:
+    def notify(self, callbacks: Sequence[Callback], event: str, *arguments: object) -> None:
         with self.writing_on_chief(callbacks) as told:
             for callback in told:
                 if event.endswith(("batch_begin", "batch_end")):  # Keras names this argument.
@@ -91,9 +92,9 @@ class CallbackGroup:
 
     @contextlib.contextmanager
     def writing_on_chief(self, callbacks: Sequence[Callback]) -> Iterator[list[Callback]]:
-        """The time in which callbacks are called. Yields those that this worker is to call."""
+        """Yields those of `callbacks` that this worker calls, and watches the files they write."""
         try:
-            with self.watching_files() if self._is_chief else chief_only.writes_dropped():
+            with saving.atomic_among(self._workers), self.watching_files():
                 yield [c for c in callbacks if self._is_chief or type(c) not in _ONLY_WRITE]
         except BaseException:
             self.has_failed = True
@@ -103,20 +104,20 @@ class CallbackGroup:
         return self._files.watching() if self._files else contextlib.ExitStack()
 
     def begin(self, params: Mapping[str, object] | None = None) -> None:
-        """`on_train_begin` comes in each process. A resumed run's state then replaces its work."""
+        """Calls `on_train_begin`, as each process must. A resumed run then restores its state."""
         self.has_begun, self.model.stop_training = True, False
-        self.tell(self.all, "set_model", self.model)
-        self.tell(self.all, "set_params", params or self._params)
+        self.notify(self.all, "set_model", self.model)
+        self.notify(self.all, "set_params", params or self._params)
         logs: dict[str, object] = {}
         for n, callback in enumerate(self.all):
             with self._keeping_rows(callback, self._stored.get("sizes", {}).get(_key(self.all, n))):
-                self.tell([callback], "on_train_begin", logs)
+                self.notify([callback], "on_train_begin", logs)
         for state in self._states.values():
             state.note_beginning()
         self._load()
 
     def end(self, logs: Mapping[str, object]) -> None:
-        self.tell(self.all, "on_train_end", dict(logs))
+        self.notify(self.all, "on_train_end", dict(logs))
         self.note_end()
 
     def note_end(self) -> None:
@@ -127,7 +128,7 @@ class CallbackGroup:
         self.has_begun = False
 
     def lost_state(self) -> str | None:
-        """Names what a callback has changed that a checkpoint cannot hold, if there is any."""
+        """Names a value that a callback has changed and a checkpoint cannot hold, if any."""
         for state, callback in zip(self._states.values(), self.all, strict=False):
             is_stock = type(callback).__module__.startswith("keras.")
             if (not is_stock or type(callback) is _stock.LambdaCallback) and (lost := state.lost()):
@@ -156,7 +157,7 @@ class CallbackGroup:
 
     @contextlib.contextmanager
     def _keeping_rows(self, logger: Callback, size: int | None) -> Iterator[None]:
-        """Has a `CSVLogger` go on after the rows that it had written by the checkpoint."""
+        """Makes a `CSVLogger` continue after the rows that it had written by the checkpoint."""
         if size is None or not self._is_chief or not files.exists(logger.filename):
             yield
             return
@@ -170,7 +171,7 @@ class CallbackGroup:
 
 
 def listed(callbacks: object) -> list[Callback]:
-    """Callbacks as `fit` takes them, in a new list."""
+    """Flattens the `callbacks` argument of `fit` into a new list."""
     if isinstance(callbacks, _stock.CallbackList):
         callbacks = callbacks.callbacks
     found = tf.nest.flatten(callbacks) if callbacks else []
@@ -196,7 +197,10 @@ def _key(callbacks: list[Callback], position: int) -> str:
 
 
 def _uses(callback: Callback, methods: tuple[str, ...]) -> bool:
-    """Some of Keras's own have methods for batches, and use them only with certain settings."""
+    """Returns whether a callback does anything in one of `methods`.
+
+    Some of Keras's own callbacks define batch methods that only certain settings turn on.
+    """
     base = Callback
     if isinstance(callback, _stock.ModelCheckpoint) and callback.save_freq == "epoch":
         base = _stock.ModelCheckpoint

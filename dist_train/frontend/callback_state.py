@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from dist_train.compat import variables
 from dist_train.frontend import plain_data
-from dist_train.host import own_code, secrets
+from dist_train.host import secrets, user_code
 
 
 class _Place(NamedTuple):
@@ -43,13 +43,13 @@ class CallbackState:
         self._kept: set[str] = set()
 
     def note_beginning(self) -> None:
-        """What `on_train_begin` has made is not stored, since a resumed run makes it again."""
+        """Records the state after `on_train_begin`, which a resume makes again by itself."""
         self._as_begun = self._look()
 
     def note_end(self) -> None:
-        """A finished call is restored without `on_train_begin`, so its work is stored after all.
+        """Marks what `on_train_begin` made for storing, since a finished call never repeats it.
 
-        That leaves out text, which may be a secret that it has read.
+        Text is left out, since it may be a secret that the callback has read.
         """
         for path, now in self._look().items():
             is_new = path not in self._as_given or now.checksum != self._as_given[path].checksum
@@ -57,7 +57,7 @@ class CallbackState:
                 self._kept.add(path)
 
     def lost(self) -> list[str]:
-        """The values that have changed, and that a checkpoint cannot hold."""
+        """Returns the values that have changed, and that a checkpoint cannot hold."""
 
         def is_lost(path: str, now: _Seen) -> bool:
             before = self._as_begun.get(path)
@@ -90,7 +90,8 @@ class CallbackState:
 
     def _look(self) -> dict[str, _Seen]:
         return {
-            path: _Seen(own.value, plain_data.checksum(own.value)) for path, own in self._places()
+            path: _Seen(place.value, plain_data.checksum(place.value))
+            for path, place in self._places()
         }
 
     def _places(self) -> Iterator[tuple[str, _Place]]:
@@ -99,25 +100,25 @@ class CallbackState:
         while waiting:
             path, holder = waiting.popleft()
             for name, place in _inside(holder):
-                value, own = place.value, f"{path}{name}".removeprefix(".")
+                value, full_path = place.value, f"{path}{name}".removeprefix(".")
                 is_lent = isinstance(value, tf.Variable) and variables.is_distributed(value)
                 if id(value) in visited or is_lent:
                     continue
-                yield own, place
+                yield full_path, place
                 if _has_places(value):
                     visited.add(id(value))
-                    waiting.append((own, value))
+                    waiting.append((full_path, value))
 
 
 def _has_places(value: object) -> bool:
     kinds = types.FunctionType | types.MethodType | functools.partial | types.SimpleNamespace
     holders = keras.Layer | keras.Metric | keras.Variable | np.random.Generator
-    is_helper = own_code.is_users(type(value)) and hasattr(value, "__dict__")
+    is_helper = user_code.is_users(type(value)) and hasattr(value, "__dict__")
     return isinstance(value, kinds | holders) or is_helper
 
 
 def _inside(holder: object) -> Iterator[tuple[str, _Place]]:
-    """The places in one object, each with the end of its path."""
+    """Yields the places in one object, each with the end of its path."""
 
     def attribute(owner: object, name: str) -> tuple[str, _Place]:
         return f".{name}", _Place(getattr(owner, name), functools.partial(setattr, owner, name))
@@ -126,10 +127,10 @@ def _inside(holder: object) -> Iterator[tuple[str, _Place]]:
         return ((f":{n}", _Place(value, lambda _: None)) for n, value in enumerate(values))
 
     if isinstance(holder, types.FunctionType):
-        if own_code.is_library(holder.__code__.co_filename):
+        if user_code.is_library(holder.__code__.co_filename):
             return
-        scope, cells = holder.__globals__, own_code.cells(holder)
-        for name in (name for name in own_code.names(holder.__code__) if name in scope):
+        scope, cells = holder.__globals__, user_code.cells(holder)
+        for name in (name for name in user_code.names(holder.__code__) if name in scope):
             yield f":{name}", _Place(scope[name], functools.partial(scope.__setitem__, name))
         yield from ((f":{n}", attribute(cell, "cell_contents")[1]) for n, cell in cells.items())
     elif isinstance(holder, types.MethodType):
@@ -143,10 +144,10 @@ def _inside(holder: object) -> Iterator[tuple[str, _Place]]:
     elif isinstance(holder, np.random.Generator):
         yield attribute(holder.bit_generator, "state")
     else:
-        # Keras turns `min_delta` round once in each process, when it chooses its `monitor_op`.
-        skipped = {"_model", "params", *["min_delta"] * hasattr(holder, "monitor_op")}
+        # Keras negates `min_delta` on first use in each process, when it sets `monitor_op`.
+        skipped = {"_model", "params", *(["min_delta"] if hasattr(holder, "monitor_op") else [])}
         yield from (attribute(holder, name) for name in list(vars(holder)) if name not in skipped)
-        for kind in filter(own_code.is_users, type(holder).__mro__):
+        for kind in filter(user_code.is_users, type(holder).__mro__):
             for name, member in vars(kind).items():
                 if isinstance(member, types.FunctionType | list | dict | set | np.ndarray):
                     yield f":{name}", _Place(member, functools.partial(setattr, kind, name))

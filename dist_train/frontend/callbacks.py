@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import keras
@@ -17,7 +17,7 @@ from dist_train.frontend import plain_data
 from dist_train.frontend.callback_group import Callback, CallbackGroup
 from dist_train.frontend.compiled.reporter import KerasReporter
 from dist_train.model import layers
-from dist_train.training.frontend import Situation
+from dist_train.training.frontend import ResumePoint
 from dist_train.training.listener import Evaluation, Listener, ListenerState, Pacing
 from dist_train.update.stats import UpdateStats
 
@@ -40,11 +40,11 @@ class KerasCallbacks(Listener):
     def __init__(
         self,
         group: CallbackGroup,
-        situation: Situation,
+        resume_point: ResumePoint,
         first_epoch: int = 0,
         moves_bar: bool = False,
     ) -> None:
-        self.group, self._model, self.progress = group, group.model, situation.progress
+        self.group, self._model, self.progress = group, group.model, resume_point.progress
         self._first_epoch, self._moves_bar = first_epoch, moves_bar
         self._engine: Engine | None = None
         self._merged: Values | None = None  # The metrics' state, until the engine changes it.
@@ -57,14 +57,14 @@ class KerasCallbacks(Listener):
         self._is_in_batch = False
         # Whether the epoch has begun, how many have seen it end, its logs, and whether all is over.
         self._at: dict[str, Any] = {"open": False, "told": 0, "logs": {}, "ended": False}
-        if situation.stored:
-            self._at |= plain_data.decode(situation.stored["at"], situation.tensors)
+        if resume_point.stored:
+            self._at |= plain_data.decode(resume_point.stored["at"], resume_point.tensors)
         self._model.stop_training = self.progress.stopped_under is not None
 
     def attached(self, engine: Engine) -> Self:
         self._engine, self._merged, self.has_changed_model = engine, None, False
         self._compiled = keras_training.compilation(self._model)
-        self._trainable = layers.trainable_facts(self._model)
+        self._trainable = layers.trainable_flags(self._model)
         return self
 
     def begin(self) -> None:
@@ -85,7 +85,7 @@ class KerasCallbacks(Listener):
         if backed_up and not is_resumed and not self._at["open"]:
             self.progress.epochs_cut = max(backed_up - self._first_epoch, 0)
         if self._at["open"]:
-            self._tell(self._bars, "on_epoch_begin", self._epoch - (not self._batches), {})
+            self._notify(self._bars, "on_epoch_begin", self._epoch - (not self._batches), {})
 
     def open_epoch(self) -> None:
         if self._at["open"]:
@@ -95,7 +95,7 @@ class KerasCallbacks(Listener):
             self._merged = None
         else:
             self._model.reset_metrics()
-        self._tell(self.group.all, "on_epoch_begin", self._epoch, {})
+        self._notify(self.group.all, "on_epoch_begin", self._epoch, {})
         self._at |= {"open": True, "logs": {}, "skipped": False, "applied": False}
 
     def before_updates(self) -> int | None:
@@ -103,7 +103,7 @@ class KerasCallbacks(Listener):
         self.open_epoch()
         each = self._model.steps_per_execution
         if not self._is_in_batch:
-            self._tell(self._of_batches, "on_train_batch_begin", self._batches // each * each, {})
+            self._notify(self._of_batches, "on_train_batch_begin", self._batches // each * each, {})
             self._is_in_batch = True
         self._look_for_changes()
         is_watched = self._of_batches or self._model.stop_training
@@ -121,8 +121,8 @@ class KerasCallbacks(Listener):
         if stats.examples:
             logs = self._training_logs() if self._of_batches or self._moves_bar else {}
             last = -(-self._batches // each) * each - 1
-            self._tell(self._of_batches, "on_train_batch_end", last, logs)
-            self.group.tell(self._bars, "on_train_batch_end", last, logs)
+            self._notify(self._of_batches, "on_train_batch_end", last, logs)
+            self.group.notify(self._bars, "on_train_batch_end", last, logs)
 
     def evaluate(self, evaluation: Evaluation) -> Scores | None:
         self.begin()
@@ -139,7 +139,7 @@ class KerasCallbacks(Listener):
         return scores
 
     def end_epoch(self) -> None:
-        """A callback that fails is the first to be called when the run goes on."""
+        """Calls `on_epoch_end`. After a failure, the callback that failed is called first."""
         assert self._engine
         self.begin()
         if not self._at["told"]:
@@ -149,7 +149,7 @@ class KerasCallbacks(Listener):
             self._merged = self._after_validation = None
         with self._handed_back():
             for callback in self.group.all[self._at["told"] :]:
-                self.group.tell([callback], "on_epoch_end", self._epoch - 1, self._at["logs"])
+                self.group.notify([callback], "on_epoch_end", self._epoch - 1, self._at["logs"])
                 self._at["told"] += 1
         self._at |= {"open": False, "told": 0}
         self._look_for_changes()
@@ -202,31 +202,34 @@ class KerasCallbacks(Listener):
         each = self._model.steps_per_execution
 
         def around(batch: int, run: Callable[[int], None]) -> bool:
-            self._tell(self._of_test_batches, "on_test_batch_begin", batch, {})
+            self._notify(self._of_test_batches, "on_test_batch_begin", batch, {})
             run(each)
             self._merged = None
             logs = self._logs(training=False)
-            self._tell(self._of_test_batches, "on_test_batch_end", batch + each - 1, logs)
+            self._notify(self._of_test_batches, "on_test_batch_end", batch + each - 1, logs)
             return not self._model.stop_evaluating
 
         self._model.stop_evaluating = False
-        self._tell(self.group.all, "on_test_begin", {})
+        self._notify(self.group.all, "on_test_begin", {})
         self._merged, evaluations = None, self._reporter.evaluations
         evaluations.clear()
         if (scores := evaluation(around if self._of_test_batches else None)) is None:
             return None
         assert self._engine
         logs: Scores = {}
-        for name, (own, _) in zip(self._engine.program.eval_pipelines, evaluations, strict=True):
-            logs |= {f"{name}/{key}" if name else key: value for key, value in own.items()}
+        for name, (of_set, _) in zip(self._engine.program.eval_pipelines, evaluations, strict=True):
+            logs |= {f"{name}/{key}" if name else key: value for key, value in of_set.items()}
         self._merged = None
-        self._tell(self.group.all, "on_test_end", _as_keras(logs))
+        self._notify(self.group.all, "on_test_end", _as_keras(logs))
         return scores, _as_keras(logs), evaluations[-1][1]
 
     def _look_for_changes(self) -> None:
-        """Keras traces the step for its first batch, and again only if it is compiled again."""
+        """Notes a change to the model that would make Keras trace its step again.
+
+        Keras traces for the first batch, and later only if the model is compiled again.
+        """
         is_first = not self.progress.cursor.step
-        is_frozen = is_first and layers.trainable_facts(self._model) != self._trainable
+        is_frozen = is_first and layers.trainable_flags(self._model) != self._trainable
         if is_frozen or keras_training.compilation(self._model) != self._compiled:
             self.has_changed_model, self.is_restorable = True, False
 
@@ -241,20 +244,20 @@ class KerasCallbacks(Listener):
         return _as_keras(self._reporter.logs(self._engine.metrics, self._values(), training))
 
     def _training_logs(self) -> Scores:
-        """An update that was not finite reached no metric, but it does make the loss NaN."""
+        """Returns the logs so far. An update that was not finite makes the loss NaN."""
         logs, skipped = self._logs(training=True), self._at.get("skipped")
         if skipped and not self._at.get("applied"):
             logs = {name: np.multiply(value, math.nan).tolist() for name, value in logs.items()}
         return logs | ({"loss": math.nan} if skipped else {})
 
-    def _tell(self, callbacks: Sequence[Callback], event: str, *arguments: object) -> None:
+    def _notify(self, callbacks: Sequence[Callback], event: str, *arguments: object) -> None:
         if callbacks:
             with self._handed_back():
-                self.group.tell(callbacks, event, *arguments)
+                self.group.notify(callbacks, event, *arguments)
 
     @contextlib.contextmanager
     def _handed_back(self) -> Iterator[None]:
-        """The user's code reads merged metrics, and what it writes reaches every replica."""
+        """Lets the user's code read merged metrics, and write to every replica."""
         if not (engine := self._engine):
             yield
         elif loan := engine.program.tracker.loan:
@@ -272,10 +275,10 @@ class KerasCallbacks(Listener):
             self._merged = None
 
 
-def _as_keras(logs: Mapping[str, Any]) -> dict[str, Any]:
+def _as_keras(logs: Scores) -> dict[str, Any]:
     return {name: np.array(v, "float32") if isinstance(v, list) else v for name, v in logs.items()}
 
 
 def _plain(log: object) -> object:
-    """A callback may add anything to the logs."""
+    """Converts a log to plain data, since a callback may add anything to the logs."""
     return log if isinstance(log, int | float | np.ndarray | np.generic | tf.Tensor) else str(log)

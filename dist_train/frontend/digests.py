@@ -21,7 +21,7 @@ import tensorflow as tf
 from absl import flags
 
 from dist_train.compat import datasets, internals, keras_structure
-from dist_train.host import own_code, secrets
+from dist_train.host import secrets, user_code
 
 # The last number goes up whenever the same objects would get another digest.
 MADE_WITH = f"Python {sys.version_info[0]}.{sys.version_info[1]}, Keras {keras.__version__}, "
@@ -93,9 +93,9 @@ class Digests:
         return self._of_object(value) if (data := _as_arrays(value)) is None else data
 
     def _of_variable(self, variable: keras.Variable | tf.Variable) -> list[object]:
-        own = [getattr(variable, name, None) for name in ("regularizer", "constraint")]
+        attached = [getattr(variable, name, None) for name in ("regularizer", "constraint")]
         value = np.asarray(tf.convert_to_tensor(variable)) if self._reads_variables else None
-        return [tuple(variable.shape), bool(variable.trainable), *own, value]
+        return [tuple(variable.shape), bool(variable.trainable), *attached, value]
 
     def _of_code(self, code: object) -> list[object]:
         if isinstance(code, functools.partial):
@@ -103,29 +103,31 @@ class Digests:
         if isinstance(code, types.MethodType):
             return [code.__func__, code.__self__]
         if isinstance(code, type):
-            own = [kind for kind in code.__mro__ if own_code.is_users(kind)]
-            base = code.__mro__[len(own)] if own else code
-            members = ({n: v for n, v in vars(kind).items() if _is_member(n)} for kind in own)
+            users_classes = [kind for kind in code.__mro__ if user_code.is_users(kind)]
+            base = code.__mro__[len(users_classes)] if users_classes else code
+            members = (
+                {n: v for n, v in vars(kind).items() if _is_member(n)} for kind in users_classes
+            )
             return [_library_name(base), *members]
         assert isinstance(code, types.FunctionType)
-        if own_code.is_library(code.__code__.co_filename):
+        if user_code.is_library(code.__code__.co_filename):
             return [_library_name(code), getattr(code, "__wrapped__", None)]
-        names = own_code.names(code.__code__)
+        names = user_code.names(code.__code__)
         referred = {name: code.__globals__[name] for name in names if name in code.__globals__}
-        referred |= {name: cell.cell_contents for name, cell in own_code.cells(code).items()}
+        referred |= {name: cell.cell_contents for name, cell in user_code.cells(code).items()}
         if not self._reads_variables:  # A cache or a counter is not part of a definition.
-            changed = own_code.changed_by(code.__code__)
+            changed = user_code.changed_by(code.__code__)
             referred = {name: value for name, value in referred.items() if name not in changed}
         values = {n: self._as_used(v, names) for n, v in without_secrets(referred).items()}
         return [code.__code__, code.__defaults__, code.__kwdefaults__, values]
 
     def _as_used(self, value: object, names: list[str]) -> object:
-        """Of a module, or of a program's flags, only what a function names can matter to it."""
+        """Reduces a module or a program's flags to the members that a function names."""
         if isinstance(value, flags.FlagValues):
             return [self._of_flag(name, value) for name in names if name in value]
         if isinstance(value, argparse.Namespace):
-            return {name: own for name, own in vars(value).items() if name in names}
-        if isinstance(value, types.ModuleType) and own_code.is_users(value):
+            return {name: flag for name, flag in vars(value).items() if name in names}
+        if isinstance(value, types.ModuleType) and user_code.is_users(value):
             return {name: vars(value)[name] for name in names if name in vars(value)}
         return value
 
@@ -141,9 +143,9 @@ class Digests:
         if isinstance(value, tf.types.experimental.PolymorphicFunction):
             return [value.python_function]
         if isinstance(value, types.ModuleType):
-            return [] if own_code.is_users(value) else [value.__name__]
+            return [] if user_code.is_users(value) else [value.__name__]
         if any(each.__module__.startswith(("keras.", "keras_hub.")) for each in kind.__mro__):
-            has_attributes, is_users = hasattr(value, "__dict__"), own_code.is_users(kind)
+            has_attributes, is_users = hasattr(value, "__dict__"), user_code.is_users(kind)
             found = keras_structure.attributes(value, is_users) if has_attributes else {}
             parts: list[object] = [kind, without_secrets(found)]
             if isinstance(value, keras.Layer):
@@ -151,13 +153,13 @@ class Digests:
                 parts += [value.get_vocabulary()] if _has_vocabulary(value) else []
             return parts
         is_record = isinstance(value, argparse.Namespace | types.SimpleNamespace | tf.Module)
-        if is_record or own_code.is_users(kind):
+        if is_record or user_code.is_users(kind):
             return [kind, without_secrets(keras_structure.other_attributes(value))]
         return [kind, getattr(kind, "to_dict", lambda _: None)(value)]
 
 
 def _as_arrays(value: object) -> list[object] | None:
-    """The arrays behind a tensor, a table or a sparse matrix, or `None` for anything else."""
+    """Returns the arrays behind a tensor, a table or a sparse matrix, or else `None`."""
     if isinstance(value, np.ndarray):
         return [value.shape, *value.ravel().tolist()]
     if isinstance(value, tf.Tensor):
@@ -174,7 +176,7 @@ def _as_arrays(value: object) -> list[object] | None:
 
 
 def _chunks(array: np.ndarray) -> Iterator[np.ndarray]:
-    """The array's bytes, without a copy of more than a few of its rows."""
+    """Yields the array's bytes, without a copy of more than a few of its rows."""
     if isinstance(array, np.memmap) and array.ndim and len(array) > _SAMPLED_ROWS:
         array = array[np.linspace(0, len(array) - 1, _SAMPLED_ROWS, dtype=int)]
     array = np.atleast_1d(array)
@@ -208,7 +210,7 @@ def _instructions(code: types.CodeType) -> list[object]:
 
 
 def without_secrets(named: Mapping[str, object]) -> dict[str, object]:
-    """A token that has been renewed is no change."""
+    """Drops secret values, so that renewing a token does not count as a change."""
     return {name: value for name, value in named.items() if not secrets.is_secret(name, value)}
 
 
@@ -225,7 +227,7 @@ def _is_member(name: str) -> bool:
 
 
 def _library_name(code: type | types.FunctionType) -> str:
-    """Our own names may change from one release to the next, under a run that goes on."""
+    """Names a library's function or class. Ours share one name, since releases rename them."""
     name = code.__qualname__ if isinstance(code, type) else code.__code__.co_qualname
     return "ours" if (code.__module__ or "").startswith("dist_train.") else name
 

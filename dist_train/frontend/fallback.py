@@ -50,7 +50,7 @@ def at_first_right_level(
 
 
 def reason_to_refuse(config: Config, group: WorkerGroup) -> str | None:
-    """Why a run may not go on with one device, or `None`."""
+    """Returns why a run may not go on with one device, or `None`."""
     if group.size > 1:
         return f"the other {'worker' if group.size == 2 else 'workers'} would stay idle"
     if group.policy.static_shapes:

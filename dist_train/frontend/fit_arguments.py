@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import keras
 
+from dist_train.compat.tensor_types import ArrayNest
 from dist_train.config import Config
 from dist_train.errors import UsageError
 
@@ -21,16 +22,16 @@ class FitArguments:
     """They have the names, the order and the defaults of Keras's."""
 
     x: object = None
-    y: object = None
+    y: ArrayNest | None = None
     batch_size: int | None = None
     epochs: int = 1
     verbose: int | str = "auto"
     callbacks: object = None
     validation_split: float = 0.0
-    validation_data: object = None
+    validation_data: Any = None
     shuffle: bool | str = True
     class_weight: Mapping[int, float] | None = None
-    sample_weight: object = None
+    sample_weight: ArrayNest | None = None
     initial_epoch: int = 0
     steps_per_epoch: int | None = None
     validation_steps: int | None = None
@@ -38,18 +39,19 @@ class FitArguments:
     validation_freq: int | list[int] = 1
 
     def under(self, config: Config) -> Self:
-        """With plain numbers, the config's values where none was given, and Keras's limits."""
+        """Returns the arguments with the config's values and Keras's limits applied."""
         given = {name: getattr(self, name) for name in _COUNTS}
         found: dict[str, Any] = {
             name: v if v is None else operator.index(v) for name, v in given.items()
         }
         for name, default in (("batch_size", None), ("steps_per_epoch", None), ("epochs", 1)):
-            if (own := getattr(config, name)) is not None:
-                if found[name] not in (default, own):
+            if (configured := getattr(config, name)) is not None:
+                if found[name] not in (default, configured):
                     raise UsageError(
-                        f"fit is given {name}={found[name]}, and the config has {own}. Keep one."
+                        f"fit is given {name}={found[name]}, and the config has {configured}. "
+                        "Keep one."
                     )
-                found[name] = own
+                found[name] = configured
         most_steps = keras.config.max_steps_per_epoch()
         limits = {"epochs": keras.config.max_epochs(), "steps_per_epoch": most_steps}
         for name, most in (limits | {"validation_steps": most_steps}).items():
@@ -60,6 +62,6 @@ class FitArguments:
         return dataclasses.replace(self, shuffle=config.shuffle and self.shuffle, **found)
 
     def evaluates_after(self, epochs: int) -> bool:
-        """Whether to validate once this call has finished so many epochs."""
+        """Returns whether to validate once this call has finished so many epochs."""
         number, chosen = self.initial_epoch + epochs, self.validation_freq
         return number in chosen if isinstance(chosen, list) else number % chosen == 0

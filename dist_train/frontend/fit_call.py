@@ -26,7 +26,7 @@ from dist_train.model import paths
 from dist_train.model.loan import Loan
 from dist_train.model.variable_tracker import VariableTracker
 from dist_train.task import Task, loading, planned
-from dist_train.training.frontend import Frontend, Situation
+from dist_train.training.frontend import Frontend, ResumePoint
 from dist_train.training.listener import Listener
 from dist_train.training.schedule import Schedule
 
@@ -55,8 +55,8 @@ class FitFrontend(Frontend):
         self._config, self._group = config, group
         self._is_distributed = keras_training.strategy_of(model) is not None
         held = [v for v in vars(model).values() if isinstance(v, keras.optimizers.Optimizer)]
-        own = (v for optimizer in held for v in keras_training.inner(optimizer).variables)
-        self._rates = {id(v.value): v.numpy() for v in own if v.name == "learning_rate"}
+        slots = (v for optimizer in held for v in keras_training.inner(optimizer).variables)
+        self._rates = {id(v.value): v.numpy() for v in slots if v.name == "learning_rate"}
         self._is_whole = True
         self._loan: Loan | None = None
         self._engine: Engine | None = None
@@ -72,14 +72,14 @@ class FitFrontend(Frontend):
             self._is_whole = not self._engine or self._engine.is_whole
             self._hand_back(self._engine.metrics.values() if self._engine and is_in_step else {})
 
-    def start(self, situation: Situation) -> None:
-        """Keras builds and traces the model only after the callbacks have begun the first epoch."""
-        given, progress = self._given, situation.progress
+    def start(self, resume_point: ResumePoint) -> None:
+        """Begins the callbacks' first epoch, as Keras does before it traces the model."""
+        given, progress = self._given, resume_point.progress
         params = {"verbose": given.verbose, "epochs": given.epochs, "steps": self._data.batches}
         group = CallbackGroup(
-            self._model, given.callbacks, params, self._group, situation, self._config
+            self._model, given.callbacks, params, self._group, resume_point, self._config
         )
-        callbacks = self.callbacks = FitCallbacks(group, situation, given, self._data)
+        callbacks = self.callbacks = FitCallbacks(group, resume_point, given, self._data)
         schedule = Schedule(self._config)
         if not (callbacks.has_ended and schedule.is_complete(progress)):
             callbacks.begin()
@@ -95,13 +95,13 @@ class FitFrontend(Frontend):
             lambda config, group: self._attempt(config, group, plan), config, group, False
         )
 
-    def listener(self, engine: Engine, situation: Situation) -> Listener:
+    def listener(self, engine: Engine, config: Config, resume_point: ResumePoint) -> Listener:
         assert self.callbacks
         self._engine = engine
         return self.callbacks.attached(engine)
 
     def can_start_over(self) -> bool:
-        """Whether Keras's loop could take the call from its start, after ours has failed."""
+        """Returns whether Keras's loop could take the call from its start."""
         return bool(self.callbacks and self.callbacks.can_start_over) and self._is_whole
 
     def let_go(self, engine: Engine) -> None:
@@ -117,7 +117,7 @@ class FitFrontend(Frontend):
             eval_data=data.validation,
             class_weight=self._given.class_weight,
         )
-        tracker = VariableTracker(config, group, self._loan)
+        tracker = VariableTracker(group, config.seed, config.precision, self._loan)
         builder = Builder(task, tracker, config, plan, True, batches_per_update(model))
         pipeline = builder.pipeline
         plan.updates_per_pass = pipeline.updates_per_epoch
@@ -130,9 +130,11 @@ class FitFrontend(Frontend):
 
     def _add_validation(self, builder: Builder) -> str | None:
         """Returns why our loop cannot validate, if it cannot."""
-        own = keras_passes.overrides(self._model, "evaluate", "make_test_function")
-        if own and not getattr(type(self._model), own[0]).__module__.startswith("keras_hub."):
-            return f"the model has its own {own[0]}"
+        overridden = keras_passes.overrides(self._model, "evaluate", "make_test_function")
+        if overridden and not getattr(type(self._model), overridden[0]).__module__.startswith(
+            "keras_hub."
+        ):
+            return f"the model has its own {overridden[0]}"
         if self._data.validation is None:
             return "the validation data is a generator, or is not dense"
         try:

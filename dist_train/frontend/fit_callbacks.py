@@ -12,7 +12,7 @@ from dist_train.frontend.callback_group import Callback, CallbackGroup
 from dist_train.frontend.callbacks import KerasCallbacks
 from dist_train.frontend.fit_arguments import FitArguments
 from dist_train.frontend.fit_data import FitData
-from dist_train.training.frontend import Situation
+from dist_train.training.frontend import ResumePoint
 from dist_train.training.listener import Evaluation, Pacing
 from dist_train.update.stats import UpdateStats
 
@@ -23,9 +23,9 @@ class FitCallbacks(KerasCallbacks):
     shows_progress = True
 
     def __init__(
-        self, group: CallbackGroup, situation: Situation, given: FitArguments, data: FitData
+        self, group: CallbackGroup, resume_point: ResumePoint, given: FitArguments, data: FitData
     ) -> None:
-        super().__init__(group, situation, given.initial_epoch, given.verbose in (1, "auto"))
+        super().__init__(group, resume_point, given.initial_epoch, given.verbose in (1, "auto"))
         self._given, self._data = given, data
         self.pacing = Pacing(evaluates_after=given.evaluates_after)
         self.evaluates_by_itself = data.validates
@@ -37,12 +37,12 @@ class FitCallbacks(KerasCallbacks):
 
     @property
     def can_start_over(self) -> bool:
-        """Whether another loop could still take the call from its start."""
+        """Returns whether another loop could still take the call from its start."""
         return not (self.progress.cursor.step or self.group.has_failed or self.has_ended)
 
     @property
-    def events_told(self) -> list[str]:
-        """The events that the callbacks have had before the first update."""
+    def events_sent(self) -> list[str]:
+        """Returns the events that the callbacks have had before the first update."""
         told = {
             "on_epoch_begin": self._at["open"],
             "on_train_batch_begin": self._is_in_batch and self._of_batches,
@@ -67,7 +67,7 @@ class FitCallbacks(KerasCallbacks):
     def _validate(self, evaluation: Evaluation) -> tuple[Scores, Scores, Values | None] | None:
         assert self._engine
         if self._engine.can_evaluate:
-            self._tell_validation_data("on_epoch_end")  # Keras begins an evaluation with that.
+            self._notify_validation_data("on_epoch_end")  # Keras begins an evaluation with that.
             return super()._validate(functools.partial(self._in_one_pass, evaluation))
         metrics, in_training = self._engine.metrics, dict(self._values())
         with self._handed_back(), self.group.writing_on_chief(self.group.all) as callbacks:
@@ -79,14 +79,14 @@ class FitCallbacks(KerasCallbacks):
         return logs, logs, after
 
     def _in_one_pass(self, evaluation: Evaluation, around: AroundBatch | None) -> Scores | None:
-        self._tell_validation_data("on_epoch_begin")
+        self._notify_validation_data("on_epoch_begin")
         scores = evaluation(around)
-        self._tell_validation_data("on_epoch_end")
+        self._notify_validation_data("on_epoch_end")
         return scores
 
-    def _tell_validation_data(self, event: str) -> None:
+    def _notify_validation_data(self, event: str) -> None:
         if isinstance(self._data.validation, PythonBatches):
-            self._data.validation.tell(event)
+            self._data.validation.notify(event)
 
     @functools.cached_property
     def _keras_validation(self) -> Callable[[Sequence[Callback]], Scores]:

@@ -3,10 +3,12 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import ArrayNest
 from dist_train.data.python_batches import PythonBatches
 from dist_train.data.sources import Source
 from dist_train.errors import UsageError
@@ -76,7 +78,7 @@ class FitData:
         return self._given.validation_batch_size or self._given.batch_size
 
     def members(self) -> dict[str, object]:
-        """The arrays or the batches, each under a name for messages."""
+        """Returns the arrays or the batches, each under a name for messages."""
         return {TRAINING: self._data, "the validation data": self._held_out}
 
     def reseed(self, seed: int) -> None:
@@ -85,7 +87,7 @@ class FitData:
                 source.reseed(seed)
 
     def finish(self, used: int | None, is_rerun_alike: bool) -> None:
-        """As in `PythonBatches.finish`."""
+        """Leaves a generator for the next call of `fit`. See `PythonBatches.finish`."""
         if isinstance(self.training, PythonBatches):
             self.training.finish(used, is_rerun_alike)
 
@@ -94,20 +96,20 @@ class FitData:
         return {"data": inputs.describe(self._data), "validation_data": held_out}
 
     def validation_for_keras(self) -> tuple[object, object, object]:
-        """The `x`, `y` and weights to validate on."""
+        """Returns the `x`, `y` and weights to validate on."""
         members = (self._held_out,) if inputs.is_batched(self._held_out) else self._held_out
         x, y, weights = keras.utils.unpack_x_y_sample_weight(members)
         return x, y, weights
 
     def arguments_for_keras(self) -> FitArguments:
-        """The call's arguments, with any batches that we have read put back."""
+        """Returns the call's arguments, with any batches that we have read put back."""
         given = self._given
         if isinstance(self.training, PythonBatches):
             given = dataclasses.replace(given, x=self.training.given_back())
         return given
 
 
-def _data(x: object, y: object, weights: object) -> object:
+def _data(x: object, y: ArrayNest | None, weights: ArrayNest | None) -> Any:
     if not inputs.is_batched(x):
         return inputs.arrays(x, y, weights)
     if y is not None or weights is not None:
@@ -120,10 +122,10 @@ def _data(x: object, y: object, weights: object) -> object:
     return x
 
 
-def _default_size(columns: object, steps: int | None) -> int:
+def _default_size(columns: ArrayNest, steps: int | None) -> int:
     return math.ceil(inputs.rows(columns) / steps) if steps and steps > 0 else 32
 
 
 def _whole_executions(steps: int | None, each: int) -> int | None:
-    """A negative number of steps means all of the data."""
+    """Rounds steps up to whole executions. A negative number means all the data."""
     return -(-steps // each) * each if steps and steps > 0 else None

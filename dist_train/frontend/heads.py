@@ -1,10 +1,11 @@
 """Matches a model's outputs with their labels, weights, losses and metrics."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import Nest
 from dist_train.errors import UsageError, suggest
 from dist_train.model import terms
 from dist_train.task import Task
@@ -26,8 +27,8 @@ def is_keras(value: Any) -> bool:
     return isinstance(value, str) or getattr(value, "__module__", "").startswith("keras.")
 
 
-def heads(task: Task, batch: Any, outputs: Any) -> list[Head]:
-    """The outputs that have a loss or a metric. Anything that matches no output is refused."""
+def heads(task: Task, batch: Sequence[Nest], outputs: Nest) -> list[Head]:
+    """Returns the outputs that have a loss or a metric. Refuses keys that match none."""
     y, weights, metrics = batch[1], terms.example_weights(batch), task.metrics or None
     # A user's own lone loss sees all outputs and all labels at once.
     sees_all = not (task.loss is None or tf.nest.is_nested(task.loss) or is_keras(task.loss))
@@ -62,14 +63,22 @@ def heads(task: Task, batch: Any, outputs: Any) -> list[Head]:
             )
     for position, (name, output) in enumerate(zip(pick.names, pick.outputs, strict=True)):
         fields = zip(("loss", "y", "the weights", "loss_weights", "metrics"), given, strict=True)
-        loss, target, weight, factor, own = (pick(*field, position) for field in fields)
+        loss, target, weight, factor, head_metrics = (pick(*field, position) for field in fields)
         label = name if isinstance(name, str) else f"output_{name}"
-        if loss is not None or own:
-            found.append(_head(label, output, target, weight, loss, factor, own))
+        if loss is not None or head_metrics:
+            found.append(_head(label, output, target, weight, loss, factor, head_metrics))
     return found
 
 
-def _head(label: str, output: Any, y: Any, weights: Any, loss: Any, factor: Any, own: Any) -> Head:
+def _head(
+    label: str,
+    output: Nest,
+    y: Nest,
+    weights: Nest | None,
+    loss: Any,
+    factor: float | None,
+    given_metrics: Any,
+) -> Head:
     which = f"The output {label!r}" if label else "The output"
     if y is None:
         raise UsageError(f"{which} has a loss or a metric, but y has no such member.")
@@ -78,14 +87,14 @@ def _head(label: str, output: Any, y: Any, weights: Any, loss: Any, factor: Any,
             f"{which} or its loss is itself a nest. Have the model return one flat dict or list, "
             "or give that output a function of your own."
         )
-    metrics = [metric for metric in tf.nest.flatten(own) if metric is not None]
+    metrics = [metric for metric in tf.nest.flatten(given_metrics) if metric is not None]
     return Head(label, output, y, weights, loss, 1.0 if factor is None else factor, metrics)
 
 
 class _Picker:
     """Takes one output's member of a dict or list. A lone value serves every output."""
 
-    def __init__(self, task: Task, outputs: Any, by_name: bool) -> None:
+    def __init__(self, task: Task, outputs: Nest, by_name: bool) -> None:
         self.outputs = list(outputs.values() if isinstance(outputs, Mapping) else outputs)
         self.names: list[Any] = list(range(len(self.outputs)))
         declared = list(getattr(task.model, "output_names", None) or ())

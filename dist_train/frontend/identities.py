@@ -32,7 +32,10 @@ _loaders = weakref.WeakKeyDictionary[object, tuple[dict[str, str], dict[str, str
 
 
 def of_task(task: Task, pipeline: InputPipeline) -> RunIdentity:
-    """Call it before the model is built. The weights do not count, since a resume replaces them."""
+    """Returns a task's identity. Call it before the model is built.
+
+    The weights do not count, since a resume replaces them.
+    """
     digests, source = Digests(reads_variables=False), pipeline.source
     optimizers = {"optimizer": task.optimizer or getattr(task.model, "optimizer", None)}
     optimizers |= {f"optimizer {n}": each.optimizer for n, each in enumerate(task.objectives)}
@@ -68,7 +71,10 @@ def of_task(task: Task, pipeline: InputPipeline) -> RunIdentity:
 def of_call(
     model: keras.Model, given: FitArguments, data: FitData | None, settings: Mapping[str, object]
 ) -> RunIdentity:
-    """Call it before any callback has run. `settings` are the call's that can be shown."""
+    """Returns the identity of a call of `fit`. Call it before any callback has run.
+
+    `settings` are those of the call that can be shown in a message.
+    """
     shapes, values = Digests(reads_variables=False), Digests(reads_variables=True)
     layers, weights = list(paths.layers(model).values()), list(paths.weights(model).values())
     optimizers = [v for v in vars(model).values() if isinstance(v, keras.optimizers.Optimizer)]
@@ -88,7 +94,12 @@ def of_call(
         "the optimizer": shapes.of(optimizers, weights),
         CALLBACKS: values.of(callbacks, [*layers, *apart]),
     }
-    slots = [v for each in optimizers for own in keras_training.family(each) for v in own.variables]
+    slots = [
+        v
+        for each in optimizers
+        for member_optimizer in keras_training.family(each)
+        for v in member_optimizer.variables
+    ]
     found: dict[str, str | list[float]] = {
         "the starting weights": values.of(weights),
         "the optimizer's state": values.of(slots),
@@ -109,14 +120,14 @@ def of_call(
 
 
 def note_reading(data: FitData) -> None:
-    """Comes after a call of `fit`, whose changes to its loaders are not the script's."""
+    """Records the loaders' state after a call of `fit`, whose changes are not the script's."""
     for member in data.members().values():
         with contextlib.suppress(TypeError, KeyError):
             _loaders[member] = _loaders[member][0], _of_loader(member, Digests(True))
 
 
 def of_function(function: Callable[..., object]) -> RunIdentity:
-    """A task function's own code, for a sweep, whose trials have yet to call it."""
+    """Returns a task function's own code, for a sweep, whose trials have yet to call it."""
     digests = Digests(reads_variables=False)
     if isinstance(function, types.FunctionType):  # A sweep compares the defaults by itself.
         function = types.FunctionType(
@@ -139,13 +150,15 @@ def _of_data(member: object, digests: Digests) -> str:
     first = now = _of_loader(member, digests)
     with contextlib.suppress(TypeError):  # It takes no weak reference.
         first, as_left = _loaders.get(member, (now, now))
-        first = first | {name: own for name, own in now.items() if own != as_left.get(name)}
+        first = first | {
+            name: digest for name, digest in now.items() if digest != as_left.get(name)
+        }
         _loaders[member] = first, now
     return digests.of([first, inputs.length(member)])
 
 
 def _of_loader(loader: object, digests: Digests) -> dict[str, str]:
-    """The digests of a loader's code, and of each of its attributes or a generator's locals."""
+    """Digests a loader's code, and each of its attributes or a generator's locals."""
     code: object = type(loader)
     parts = getattr(loader, "__dict__", {})
     if frame := getattr(loader, "gi_frame", None):  # As a function, it brings its globals.
@@ -158,7 +171,7 @@ def _of_loader(loader: object, digests: Digests) -> dict[str, str]:
 
 
 def _first_batches(member: object, data: FitData) -> list[float] | None:
-    """A generator can be read only through the source that will train on it."""
+    """Returns statistics of the first batches. A generator is read only through its source."""
     if member is data.members()[TRAINING] and hasattr(member, "__next__"):
         source = data.training
     elif hasattr(member, "__next__"):
@@ -174,13 +187,13 @@ def _first_batches(member: object, data: FitData) -> list[float] | None:
 
 
 def _is_opaque(member: object) -> bool:
-    """Whether data comes from Python code that no digest reaches."""
+    """Returns whether data comes from Python code that no digest reaches."""
     is_dataset = isinstance(member, tf.data.Dataset)
     return is_dataset and any("PyFunc" in kind for kind in datasets.operations(member))
 
 
 def _if_repeatable(source: Source, first: Sequence[object]) -> list[float] | None:
-    """Statistics of a source's first elements, unless reading them again gives others."""
+    """Returns statistics of a source's first elements, unless a second read differs."""
     if source.is_at_hand:
         return None
     again = peek(source, len(first), "The data").first

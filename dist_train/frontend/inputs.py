@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import ArrayNest
 from dist_train.data import sources
 from dist_train.data.python_batches import PythonBatches
 from dist_train.data.sources import Source
@@ -18,13 +19,13 @@ _DIGESTED_ROWS = 64
 
 
 def is_batched(x: Any) -> bool:
-    """Whether `x` yields whole batches, and is not arrays."""
+    """Returns whether `x` yields whole batches, and is not arrays."""
     is_array = isinstance(x, dict | list | tuple | str) or hasattr(x, "shape")
     return isinstance(x, Iterable) and not is_array
 
 
-def arrays(x: Any, y: Any, weights: Any) -> Any:
-    """The arrays as one nest, in the form in which Keras hands a batch to `train_step`."""
+def arrays(x: Any, y: ArrayNest | None, weights: ArrayNest | None) -> Any:
+    """Returns the arrays as one nest, in the form in which Keras hands a batch to `train_step`."""
     x, y, weights = (keras.tree.map_structure(_as_array, _nest(part)) for part in (x, y, weights))
     if x is None:
         raise UsageError("fit needs data: arrays, a tf.data.Dataset, a PyDataset or a generator.")
@@ -33,15 +34,15 @@ def arrays(x: Any, y: Any, weights: Any) -> Any:
     return keras.utils.pack_x_y_sample_weight(x, y, weights)
 
 
-def rows(columns: Any) -> int:
+def rows(columns: ArrayNest) -> int:
     lengths = {tuple(column.shape[:1]) for column in _present(columns)}
     if len(lengths) > 1 or () in lengths:
         raise UsageError(f"The arrays must have one row per example, but they have {lengths}.")
     return int(lengths.pop()[0])
 
 
-def split(columns: Any, share: float) -> tuple[Any, Any]:
-    """The last `share` of the rows is for validation."""
+def split(columns: ArrayNest, share: float) -> tuple[Any, Any]:
+    """Returns the training rows, and the last `share` of the rows for validation."""
     count = rows(columns)
     if not 0 < (at := math.floor(count * (1.0 - share))) < count:
         raise UsageError(f"validation_split={share} leaves one side none of the {count} examples.")
@@ -53,10 +54,10 @@ def split(columns: Any, share: float) -> tuple[Any, Any]:
     )
 
 
-def of_arrays(columns: Any, batch_size: int, steps: int | None = None) -> Source:
-    """As in Keras, floats of every width become `floatx`."""
+def of_arrays(columns: ArrayNest, batch_size: int, steps: int | None = None) -> Source:
+    """Makes a source of arrays. As in Keras, floats of every width become `floatx`."""
 
-    def prepared(column: Any) -> Any:
+    def prepared(column: np.ndarray) -> Any:
         if not is_dense(column):
             return column
         column = column[: steps * batch_size] if steps else column
@@ -68,20 +69,20 @@ def of_arrays(columns: Any, batch_size: int, steps: int | None = None) -> Source
     return source
 
 
-def of_batches(x: Any, seed: int, joins: int = 1, steps: int | None = None) -> Source:
+def of_batches(x: Any, seed: int, batches_per_update: int = 1, steps: int | None = None) -> Source:
     source: Source
     if isinstance(x, tf.data.Dataset):
         if any(spec.shape.rank == 0 for spec in tf.nest.flatten(x.element_spec)):
             raise UsageError("The dataset holds single examples. Batch it, as Keras needs too.")
         source = sources.dataset(x.take(steps) if steps else x, batched=True)
     else:
-        source = PythonBatches(x, seed, steps, joins)
-    source.joins, source.may_run_out = joins, True
+        source = PythonBatches(x, seed, steps, batches_per_update)
+    source.batches_per_update, source.may_run_out = batches_per_update, True
     return source
 
 
 def length(batches: object) -> int | None:
-    """How many batches there are, if that is known without reading them."""
+    """Returns how many batches there are, if that is known without reading them."""
     if isinstance(batches, tf.data.Dataset):
         return count if (count := int(batches.cardinality())) >= 0 else None
     if isinstance(batches, keras.utils.PyDataset):
@@ -95,7 +96,7 @@ def is_dense(columns: object) -> bool:
 
 
 def describe(data: Any) -> str:
-    """Enough to tell that a rerun has other data, without reading it all."""
+    """Summarises data well enough to tell that a rerun has other data, without reading it all."""
     if isinstance(data, tf.data.Dataset):
         count = int(data.cardinality())
         return f"a Dataset of {count} batches" if count >= 0 else "a Dataset"
@@ -117,8 +118,8 @@ def _present(columns: object) -> list[Any]:
     return [column for column in tf.nest.flatten(columns) if column is not None]
 
 
-def _nest(value: Any) -> Any:
-    """A list of arrays is a nest, and a list of numbers or of text is an array."""
+def _nest(value: ArrayNest | None) -> Any:
+    """Converts lists: a list of arrays becomes a tuple, and one of numbers or text an array."""
     if isinstance(value, dict):
         return {name: _nest(member) for name, member in value.items()}
     if isinstance(value, list | tuple):
@@ -128,13 +129,13 @@ def _nest(value: Any) -> Any:
 
 
 def _is_member(value: object) -> bool:
-    """Whether a member of a list is an input of its own, and not one example's values."""
+    """Returns whether a member of a list is an input of its own, and not one example's values."""
     if isinstance(value, list | tuple):
         return bool(value) and all(map(_is_member, value))
     return value is None or isinstance(value, dict) or bool(len(getattr(value, "shape", ())))
 
 
-def _as_array(column: Any) -> Any:
+def _as_array(column: np.ndarray) -> Any:
     if isinstance(column, np.ndarray) or not is_dense(column):
         return column
     if hasattr(column, "tocsr"):

@@ -30,7 +30,7 @@ class LeftFiles:
         self._later_rows: dict[str, list[bytes]] = {}
 
     def watching(self) -> contextlib.ExitStack:
-        """The time in which this thread's callbacks may write."""
+        """Notes the files that this thread's callbacks write in the block."""
         stack = contextlib.ExitStack()
         for name in ("save", "save_weights"):
             stack.enter_context(wrapped(keras.Model, name, self._save_model))
@@ -58,7 +58,7 @@ class LeftFiles:
                     file.writelines(files.chunks(files.join(self._folder, digest)))
 
     def spare_rows_after(self, path: str, size: int) -> None:
-        """Rows that were appended since the checkpoint stay, and are not written a second time.
+        """Keeps the rows appended since the checkpoint, and avoids writing them twice.
 
         They may be another run's, so they cannot be removed.
         """

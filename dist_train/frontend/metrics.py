@@ -19,7 +19,7 @@ _RESERVED = ("step", "split", "epoch", "loss", "time", "examples_per_second", "l
 def in_reach(
     task: Task, objectives: Sequence[BoundObjective], tracker: VariableTracker
 ) -> list[keras.Metric]:
-    """The metrics that the model holds. They and the losses' own are made known as such."""
+    """Returns the model's metrics, and registers their variables and those of the losses'."""
     layers = paths.layers(task.model).values()
     given = [metric for each in objectives for metric in each.loss.metrics.values()]
     held = [metric for layer in layers for metric in layer.metrics]
@@ -27,7 +27,9 @@ def in_reach(
         held = [metric for layer in layers for metric in keras_training.held_metrics(layer)]
         logs = map(logs_of, objectives)
         given = held = list(
-            {id(m): m for m in held + [m for own in logs for m in own.metrics]}.values()
+            {
+                id(m): m for m in held + [m for of_objective in logs for m in of_objective.metrics]
+            }.values()
         )
     for metric in held + given:
         variables = paths.metric_variables(metric)
@@ -51,11 +53,16 @@ def to_report(
     held: Sequence[keras.Metric],
     analyses: Sequence[GraphAnalysis],
 ) -> dict[str, keras.Metric]:
-    """By name. A compiled model names its logs itself, so its metrics' names may repeat."""
+    """Returns the metrics to report, by name.
+
+    A compiled model names its logs itself, so its metrics' names may repeat.
+    """
     if task.is_compiled:
         names = [metric.name for metric in held]
         ranks = (names[:n].count(name) for n, name in enumerate(names))
-        return {m.name + f".{rank}" * bool(rank): m for m, rank in zip(held, ranks, strict=True)}
+        return {
+            m.name + (f".{rank}" if rank else ""): m for m, rank in zip(held, ranks, strict=True)
+        }
     written = {id(variable) for analysis in analyses for variable in analysis.metric_variables}
     metrics = {
         metric.name: metric
@@ -84,7 +91,7 @@ def reset_new(
         if any(metric is each for each in known.values()):
             continue
         if (
-            any(metric is own for own in listed)
+            any(metric is other for other in listed)
             if task.is_compiled
             else paths.resets_itself(metric)
         ):

@@ -26,8 +26,8 @@ class _NotPlain(Exception):
     pass
 
 
-def encode(value: Any, tensors: dict[str, Any], copies: bool = True) -> Any:
-    """JSON for `decode`. Floats are written as text, since JSON has no infinity."""
+def encode(value: Any, tensors: dict[str, np.ndarray], copies: bool = True) -> Any:
+    """Converts a value to JSON for `decode`. Floats become text, since JSON has no infinity."""
     if isinstance(value, np.ndarray | np.generic | tf.Tensor | tf.Variable):
         # A mapped array is in its file, and may be larger than memory.
         if isinstance(value, np.memmap) or np.asarray(value).dtype.kind not in "biufc":
@@ -52,7 +52,7 @@ def encode(value: Any, tensors: dict[str, Any], copies: bool = True) -> Any:
     raise _NotPlain
 
 
-def decode(form: Any, tensors: Mapping[str, Any]) -> Any:
+def decode(form: Any, tensors: Mapping[str, np.ndarray]) -> Any:
     if not isinstance(form, dict):
         return form
     ((kind, content),) = form.items()
@@ -77,7 +77,7 @@ def checksum(value: object) -> int | None:
 
 
 def texts(name: str, value: object) -> Iterator[tuple[str, str]]:
-    """Each text among a value's members, with the name that it goes by."""
+    """Yields each text among a value's members, with the name that it goes by."""
     if isinstance(value, str):
         yield name, value
     elif isinstance(value, dict):

@@ -6,26 +6,27 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import ModelParts
 from dist_train.data.elements import peek
-from dist_train.data.order import plain
+from dist_train.data.order import no_autograph
 from dist_train.data.sources import Source
 from dist_train.errors import UsageError
 from dist_train.task import Task
 
 
-def of(model: Any) -> Callable[..., Any] | None:
-    """The model's function from a raw `x`, `y` and weights to what it takes, if it has one."""
+def of(model: ModelParts) -> Callable[..., Any] | None:
+    """Returns the model's function that preprocesses `x`, `y` and weights, if any."""
     has_one = getattr(model, "preprocessor", None) is not None
     return getattr(model, "preprocess_samples", None) if has_one else None
 
 
 def raw_input(source: Source, name: str) -> Any:
-    """The spec of `x` in a source's elements."""
+    """Returns the spec of `x` in a source's elements."""
     return keras.utils.unpack_x_y_sample_weight(peek(source.open(0, 1), 1, name).spec)[0]
 
 
 def applied(task: Task, source: Source, name: str) -> Source:
-    """`source` with the preprocessor, wherever the data is raw.
+    """Maps the model's preprocessor over `source`, if the data is raw.
 
     A compiled model's data always is. A task with a loss of its own may have prepared its data,
     so only text and bytes count as raw there.
@@ -43,4 +44,4 @@ def applied(task: Task, source: Source, name: str) -> Source:
                     "model.preprocessor = None."
                 )
             return source
-    return source.map(plain(lambda *element: prepare(*element)))
+    return source.map(no_autograph(lambda *element: prepare(*element)))

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import keras
 import tensorflow as tf
 
 from dist_train.compat import internals, keras_passes
+from dist_train.compat.tensor_types import Nest
 from dist_train.errors import UsageError, suggest
 from dist_train.frontend.heads import Head, heads, is_keras
 from dist_train.model import terms
@@ -52,11 +53,11 @@ class Supervised:
         self.kinds: dict[str, str] = {}
         self.reads_training = self._passes_training and not is_layer
 
-    def __call__(self, batch: Any, training: bool) -> dict[str, terms.Weighted]:
+    def __call__(self, batch: Nest, training: bool) -> dict[str, terms.Weighted]:
         return self.score(batch, self.forward(batch, training), training)
 
-    def forward(self, batch: Any, training: bool) -> Any:
-        """The model's outputs."""
+    def forward(self, batch: Nest, training: bool) -> Any:
+        """Returns the model's outputs."""
         if not self._has_labels(batch) and (self._task.loss is not None or self._task.metrics):
             raise UsageError(
                 "Each element of the data must be a tuple (x, y) or (x, y, weight). Map it to "
@@ -65,8 +66,8 @@ class Supervised:
         x = batch[0] if isinstance(batch, tuple) else batch
         return self._model(x, training=training) if self._passes_training else self._model(x)
 
-    def score(self, batch: Any, outputs: Any, training: bool) -> dict[str, terms.Weighted]:
-        """Each output's loss. The metrics are updated on the way."""
+    def score(self, batch: Nest, outputs: Nest, training: bool) -> dict[str, terms.Weighted]:
+        """Returns each output's loss. The metrics are updated on the way."""
         result = {}
         for head in heads(self._task, batch, outputs) if self._has_labels(batch) else ():
             scored = self._score(head)
@@ -85,7 +86,7 @@ class Supervised:
             result[head.label] = terms.Weighted(values, weights, head.factor)
         return result
 
-    def _has_labels(self, batch: Any) -> bool:
+    def _has_labels(self, batch: Nest) -> TypeGuard[tuple[Nest, ...]]:
         return isinstance(batch, tuple) and len(batch) in (2, 3)
 
     def _score(self, head: Head) -> Scored:
@@ -111,7 +112,7 @@ class Supervised:
         masks.insert(0, internals.get_mask(values))
         return Scored(values, terms.combine(values.shape.rank, weights, *masks), masks, y, output)
 
-    def _call(self, loss: Any, label: str, y: Any, output: Any) -> Any:
+    def _call(self, loss: Any, label: str, y: tf.Tensor, output: tf.Tensor) -> Any:
         function, is_object = loss, isinstance(loss, keras.losses.Loss)
         if is_object:
             overridden = type(loss).__call__ is not keras.losses.Loss.__call__
@@ -153,8 +154,8 @@ class Supervised:
             update(y, output, **({} if weight is None else {"sample_weight": weight}))
 
 
-def _per_token(weights: Any, values: tf.Tensor) -> Any:
-    """Keras's means average within an example first, which would let its length show."""
+def _per_token(weights: tf.Tensor | None, values: tf.Tensor) -> Any:
+    """Scales weights by each example's length, since Keras's means average within an example."""
     if values.shape.rank is None or values.shape.rank < 2 or values.shape[1:].is_fully_defined():
         return weights
     if weights is None:
@@ -162,7 +163,7 @@ def _per_token(weights: Any, values: tf.Tensor) -> Any:
     return weights * tf.cast(tf.reduce_prod(tf.shape(values)[1:]), tf.float32)
 
 
-def _widen(tensor: Any) -> Any:
+def _widen(tensor: tf.Tensor) -> Any:
     if tf.is_tensor(tensor) and tensor.dtype in (tf.float16, tf.bfloat16):
         return tf.cast(tensor, tf.float32)
     return tensor
@@ -195,7 +196,9 @@ def _align(y: tf.Tensor, output: tf.Tensor, token_axes: int) -> tuple[tf.Tensor,
     return y, output
 
 
-def _metric(metric: Any, y: Any, output: Any) -> keras.Metric:
+def _metric(
+    metric: keras.Metric | str | Callable[..., tf.Tensor], y: tf.Tensor, output: tf.Tensor
+) -> keras.Metric:
     if isinstance(metric, str) and metric in ("accuracy", "acc"):
         if output.shape.rank < 2 or output.shape[-1] == 1:
             return keras.metrics.BinaryAccuracy(name=metric)
@@ -216,7 +219,7 @@ def _metric(metric: Any, y: Any, output: Any) -> keras.Metric:
     return found
 
 
-def _per_row(function: Callable[..., Any], y: Any, output: Any) -> tf.Tensor:
-    """A function that returns a batch's mean counts once for each of the batch's examples."""
+def _per_row(function: Callable[..., tf.Tensor], y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
+    """Repeats a metric's batch mean for each example, so that batches count by their size."""
     values = tf.convert_to_tensor(function(y, output))
     return tf.fill([terms.rows_of(output)], values) if values.shape.rank == 0 else values

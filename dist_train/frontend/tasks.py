@@ -19,7 +19,7 @@ from dist_train.frontend.callbacks import KerasCallbacks
 from dist_train.model import variable_tracker
 from dist_train.model.variable_tracker import VariableTracker
 from dist_train.task import Task, loading, planned
-from dist_train.training.frontend import Frontend, Situation
+from dist_train.training.frontend import Frontend, ResumePoint
 from dist_train.training.listener import Listener
 
 
@@ -46,23 +46,22 @@ class TaskFrontend(Frontend):
             joins_batches=config.batch_size is None,
         )
 
-    def listener(self, engine: Engine, situation: Situation) -> Listener:
+    def listener(self, engine: Engine, config: Config, resume_point: ResumePoint) -> Listener:
         task = engine.program.task
         if not task.is_compiled:
             return Listener()
-        config = engine.config
         steps = config.steps_per_epoch or engine.pipeline.updates_per_epoch
         params = {"verbose": 0, "epochs": config.epochs or 1, "steps": steps}
         group = CallbackGroup(
-            task.model, task.callbacks, params, engine.group, situation, config, is_rebuilt=True
+            task.model, task.callbacks, params, engine.group, resume_point, config, is_rebuilt=True
         )
-        return KerasCallbacks(group, situation).attached(engine)
+        return KerasCallbacks(group, resume_point).attached(engine)
 
     def _attempt(
         self, params: Mapping[str, object], config: Config, group: WorkerGroup, plan: Plan
     ) -> Program:
         def call(length: planned.Length) -> tuple[Task, Builder]:
-            tracker = VariableTracker(config, group)
+            tracker = VariableTracker(group, config.seed, config.precision)
             keras_structure.number_metrics_afresh()
             with tracker.open(), length.known(), keras_training.noting_compiles():
                 task = self.function(**params)

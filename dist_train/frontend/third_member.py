@@ -1,25 +1,26 @@
 """Tells whether the third member of an `Objective`'s batch holds weights, or is more data."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import Nest
 from dist_train.errors import UsageError
 from dist_train.model import terms
 from dist_train.model.objective import BoundObjective
 
 
-def has_one(batch: Any) -> bool:
+def has_one(batch: Nest) -> bool:
     third = terms.example_weights(batch)
     return bool(tf.is_tensor(third) and third.dtype != tf.string)
 
 
-def settle(objective: BoundObjective, batch: Any) -> None:
+def detect_weights(objective: BoundObjective, batch: Sequence[tf.Tensor]) -> None:
     """Sets `objective.weighs`, by running the loss with that member changed."""
     third, given = batch[2], np.asarray(batch[2], float)
     other = tf.zeros_like(third) if given.any() else tf.ones_like(third)
-    with objective.plain():
+    with objective.without_randomness():
         real = _unweighted(objective, batch)
         try:
             changed = _unweighted(objective, (*batch[:2], other))
@@ -53,8 +54,8 @@ def settle(objective: BoundObjective, batch: Any) -> None:
         )
 
 
-def _unweighted(objective: BoundObjective, batch: Any) -> dict[str, np.ndarray]:
-    """The loss's values, but for those that come with weights of their own."""
+def _unweighted(objective: BoundObjective, batch: Nest) -> dict[str, np.ndarray]:
+    """Returns the loss's values, but for those that come with weights of their own."""
     result = objective.result(batch, objective.forward(batch, True), True)
     named = result if isinstance(result, dict) else {"": result}
     plain = {name: v for name, v in named.items() if not isinstance(v, tuple | type(None))}

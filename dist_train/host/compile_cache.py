@@ -16,9 +16,9 @@ _MOST_BYTES = 2**29
 
 @functools.cache
 def start() -> pathlib.Path | None:
-    """Has TensorFlow find its devices, which is when it reads its flags. Returns our folder.
+    """Starts TensorFlow with XLA's disk cache on, and returns the cache's folder.
 
-    In a program that absl runs, importing TensorFlow does that already.
+    TensorFlow reads its flags when it first lists its devices. Under absl, importing it does that.
     """
     given = os.environ.get("TF_XLA_FLAGS", "")
     folder = None if _FLAG in given else _usable_folder()
@@ -38,15 +38,15 @@ def prune() -> None:
     with contextlib.suppress(OSError):  # Another process is at it.
         found = [(path.stat(), path) for path in folder.parent.glob("*/*.pb")]
         total = 0
-        for facts, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
-            total += facts.st_size
-            if total > _MOST_BYTES or not _is_whole(path, facts.st_size):
+        for info, path in sorted(found, key=lambda pair: -pair[0].st_mtime):
+            total += info.st_size
+            if total > _MOST_BYTES or not _is_whole(path, info.st_size):
                 path.unlink()
 
 
 @functools.cache
 def _is_whole(path: pathlib.Path, size: int) -> bool:
-    """TensorFlow fails on an entry that it cannot parse, and never writes it again."""
+    """Returns whether an entry parses. TensorFlow fails on one that does not, and keeps it."""
     from google.protobuf import empty_pb2, message
 
     try:
@@ -57,7 +57,7 @@ def _is_whole(path: pathlib.Path, size: int) -> bool:
 
 
 def _usable_folder() -> pathlib.Path | None:
-    """One for each compiler and processor, since TensorFlow's key has neither.
+    """Returns a folder for this compiler and processor, since the cache's keys name neither.
 
     A program that cannot be stored fails its call, so there is no cache without room for one.
     """
@@ -69,8 +69,8 @@ def _usable_folder() -> pathlib.Path | None:
     try:
         processor = pathlib.Path("/proc/cpuinfo").read_text()
         features = re.findall(r"^(?:flags|Features|model name)\s*:.*", processor, re.MULTILINE)
-        facts = versions, os.environ.get("XLA_FLAGS"), sorted(set(features))
-        folder = home / "dist_train/xla" / hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+        info = versions, os.environ.get("XLA_FLAGS"), sorted(set(features))
+        folder = home / "dist_train/xla" / hashlib.sha256(repr(info).encode()).hexdigest()[:16]
         folder.mkdir(parents=True, exist_ok=True)
         has_room = shutil.disk_usage(folder).free > 4 * _MOST_BYTES
     except OSError:

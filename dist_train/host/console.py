@@ -10,7 +10,7 @@ from dist_train.host import secrets
 
 
 def say(message: str, stream: TextIO | None = None) -> None:
-    """A closed pipe or terminal is no reason to end a run, so it is replaced by /dev/null."""
+    """Prints a message without secrets. A closed pipe or terminal does not end the run."""
     stream = stream or sys.stderr
     try:
         tqdm.write(secrets.redacted(message), file=stream)

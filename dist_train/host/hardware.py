@@ -12,7 +12,7 @@ from dist_train.errors import UsageError
 
 
 def _cluster() -> tuple[list[str], int]:
-    """The workers' addresses in rank order, and this process's rank."""
+    """Returns the workers' addresses in rank order, and this process's rank."""
     try:
         config: Any = json.loads(os.environ.get("TF_CONFIG") or "{}")
         jobs = config.get("cluster", {})
@@ -33,7 +33,7 @@ def worker_addresses() -> list[str]:
 
 
 def worker_count() -> int:
-    """The number of workers in TF_CONFIG, or 0 without one."""
+    """Returns the number of workers in TF_CONFIG, or 0 without one."""
     return len(worker_addresses())
 
 
@@ -41,8 +41,21 @@ def worker_index() -> int:
     return _cluster()[1]
 
 
+def is_chief() -> bool:
+    """Returns whether this process is the first worker, as a process that trains alone is.
+
+    Your own callbacks and scripts run on every worker. Guard what should happen once with this:
+
+    ```python
+    if dt.is_chief():
+        plot.savefig("curves.png")
+    ```
+    """
+    return worker_index() == 0
+
+
 def visible_gpus() -> list[str]:
-    """This process's NVIDIA cards, as `CUDA_VISIBLE_DEVICES` would name them."""
+    """Lists this process's NVIDIA GPUs, as `CUDA_VISIBLE_DEVICES` would name them."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is not None:
         return [name for name in listed.split(",") if name.strip() not in ("", "-1")]
@@ -54,7 +67,7 @@ def visible_gpus() -> list[str]:
 
 
 def divide_gpus(parts: int, chosen: str | None = None) -> list[str | None]:
-    """A `CUDA_VISIBLE_DEVICES` for each of `parts` processes; `None` on a host without GPUs."""
+    """Returns a `CUDA_VISIBLE_DEVICES` for each of `parts` processes, or `None` without GPUs."""
     cards = visible_gpus()
     if chosen:
         if any(int(index) >= len(cards) for index in chosen.split(",")):
@@ -89,6 +102,6 @@ def why_gpu_is_unusable(built_with_cuda: bool) -> str | None:
 
 
 def peak_memory() -> int:
-    """This process's most resident bytes so far. `getrusage` can report its parent's instead."""
+    """Returns this process's peak resident bytes. `getrusage` can report its parent's."""
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))

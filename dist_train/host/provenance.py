@@ -21,7 +21,10 @@ def versions() -> dict[str, str]:
 
 
 def commit(path: str | None) -> str | None:
-    """The commit that a file or folder is in, with `-dirty` after edits. `None` outside git."""
+    """Returns the commit that a file or folder is in, with `-dirty` after edits.
+
+    `None` outside git.
+    """
     if not path or not os.path.exists(path):
         return None
     folder, name = (path, ".") if os.path.isdir(path) else os.path.split(os.path.abspath(path))
@@ -35,6 +38,6 @@ def commit(path: str | None) -> str | None:
     try:
         git("ls-files", "--error-unmatch", "--", name)  # A package may merely lie in a checkout.
         edited = git("status", "--porcelain", "--untracked-files=no")
-        return git("rev-parse", "HEAD").strip() + "-dirty" * bool(edited)
+        return git("rev-parse", "HEAD").strip() + ("-dirty" if edited else "")
     except (OSError, subprocess.SubprocessError):
         return os.environ.get(COMMIT_VARIABLE)

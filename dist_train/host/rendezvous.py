@@ -24,9 +24,9 @@ def meet() -> None:
     addresses = [_split(address) for address in hardware.worker_addresses()]
     port, limit = addresses[hardware.worker_index()][1], float(os.getenv(SECONDS_VARIABLE, "1800"))
     began, told = time.monotonic(), 0.0
-    with worker_port.listener(port) as own, concurrent.futures.ThreadPoolExecutor(32) as pool:
-        own.setblocking(False)
-        while not all(found := list(pool.map(_if_up, addresses, [own] * len(addresses)))):
+    with worker_port.listener(port) as listener, concurrent.futures.ThreadPoolExecutor(32) as pool:
+        listener.setblocking(False)
+        while not all(found := list(pool.map(_if_up, addresses, [listener] * len(addresses)))):
             waited = time.monotonic() - began
             missing = ", ".join(
                 f"worker {n} at {hardware.worker_addresses()[n]}"
@@ -52,11 +52,11 @@ def _split(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def _if_up(address: tuple[str, int], own: socket.socket) -> list[str]:
-    """The IP addresses of a worker's host, or none if the worker is not up."""
+def _if_up(address: tuple[str, int], listener: socket.socket) -> list[str]:
+    """Returns the IP addresses of a worker's host, or none if the worker is not up."""
     with contextlib.suppress(OSError):  # The others' calls must not fill our queue.
         while True:
-            own.accept()[0].close()
+            listener.accept()[0].close()
     try:
         socket.create_connection(address, timeout=2).close()
         return [str(each[4][0]) for each in socket.getaddrinfo(*address, type=socket.SOCK_STREAM)]

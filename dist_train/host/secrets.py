@@ -20,7 +20,10 @@ HIDDEN = "***"
 
 
 def is_secret_name(name: str) -> bool:
-    """Whether a parameter, flag or attribute of this name holds a secret. `pad_token` does not."""
+    """Returns whether a parameter, flag or attribute of this name holds a secret.
+
+    `pad_token` does not.
+    """
     name = name.replace("-", "_")
     return bool(_NAME.search(name)) and not _NAMES_ITS_PLACE.search(name)
 
@@ -30,7 +33,7 @@ def is_secret_file(path: str) -> bool:
 
 
 def redacted(text: str) -> str:
-    """`text` without the password of any URL, or the value of a secret environment variable."""
+    """Removes from `text` the passwords of URLs, and the values of secret variables."""
     for name, value in os.environ.items():
         is_secret = is_secret_name(name) or name.upper().endswith("_TOKEN")
         if is_secret and len(value) >= _SHORTEST and not os.path.isabs(value):
@@ -50,7 +53,7 @@ def in_arguments(arguments: Sequence[str]) -> str | None:
 
 
 def is_secret(name: str, value: object) -> bool:
-    """Whether a named value is text that may not be recorded."""
+    """Returns whether a named value is text that may not be recorded."""
     return (
         isinstance(value, str)
         and bool(value)

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import time
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ stop_requested = threading.Event()
 _progress = _answered = 0
 
 
-def _on_signal(number: int, _: Any) -> None:
+def _on_signal(number: int, _: types.FrameType | None) -> None:
     global _answered
     _answered += 1
     # Schedulers repeat SIGTERM, but a second Ctrl-C means that the user will not wait.

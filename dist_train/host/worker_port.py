@@ -91,7 +91,7 @@ def _attach(decoy: socket.socket, program: Sequence[Instruction]) -> None:
 
 
 def _program(admitted: Sequence[Network]) -> list[Instruction]:
-    """Classic BPF that returns the socket for a packet's source address."""
+    """Assembles classic BPF that picks the socket for a packet's source address."""
     program: list[Instruction] = []
     for version, (offset, words) in _SOURCE.items():
         block = []
@@ -105,10 +105,10 @@ def _program(admitted: Sequence[Network]) -> list[Instruction]:
 
 
 def _admitting(network: Network, words: int) -> list[Instruction]:
-    """Returns the server for an address in `network`, and otherwise goes on after this code."""
+    """Assembles code that admits an address in `network`, and otherwise falls through."""
     masks, values = (struct.unpack(f">{words}I", a.packed) for a in (network.netmask, network[0]))
     code = [(_RETURN, 0, 0, _SERVER)]
     for n in reversed(range(words)):
-        masking = [(_AND, 0, 0, masks[n])] * (masks[n] != 2**32 - 1)
+        masking = [(_AND, 0, 0, masks[n])] if masks[n] != 2**32 - 1 else []
         code = [(_RECALL, 0, 0, n), *masking, (_JUMP_IF_EQUAL, 0, len(code), values[n]), *code]
     return code

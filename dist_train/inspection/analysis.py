@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from dist_train.compat import draws, internals, keras_passes, tapes, xla
+from dist_train.compat.tensor_types import Gradient, Variable
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
@@ -51,7 +52,7 @@ class GraphAnalysis:
         syncs: Whether the user's own code talks to other replicas.
         pooled: The batch norm layers that take their statistics from all replicas.
         nested: Those of them that run in a loop, a branch or a function.
-        own_means: The positions in `terms` of the scalars that come with a weight of their own.
+        weighted_scalars: The positions in `terms` of scalars that have their own weight.
         graph: The traced pass.
         operations: The kinds of op in the graph.
         xla_objection: Returns why XLA cannot compile the pass, or `None`.
@@ -81,14 +82,14 @@ class GraphAnalysis:
     syncs: bool
     pooled: list[keras.Layer]
     nested: list[keras.Layer]
-    own_means: list[int]
+    weighted_scalars: list[int]
     graph: tf.Graph
     operations: set[str]
     xla_objection: Callable[[], str | None]
 
     @property
     def draws_statefully(self) -> bool:
-        """Whether the pass uses `tf.random`'s ops, whose state no checkpoint reaches."""
+        """Returns whether the pass uses `tf.random`'s ops, whose state no checkpoint reaches."""
         return bool(self.operations & draws.STATEFUL)
 
     @property
@@ -97,7 +98,7 @@ class GraphAnalysis:
 
     @property
     def reached(self) -> list[Any]:
-        """The variables that have a gradient."""
+        """Returns the variables that have a gradient."""
         return [variable for _, variable in self.dense + self.sparse]
 
     @property
@@ -106,7 +107,7 @@ class GraphAnalysis:
 
     @property
     def largest(self) -> int:
-        """The most values in one tensor of the pass, as far as shapes are known."""
+        """Returns the most values in one tensor of the pass, as far as shapes are known."""
         outputs = (tensor for op in self.graph.get_operations() for tensor in op.outputs)
         return max(tensor.shape.num_elements() or 0 for tensor in outputs)
 
@@ -114,6 +115,7 @@ class GraphAnalysis:
 def analyse(
     objective: BoundObjective, pipeline: InputPipeline, training: bool, tracker: VariableTracker
 ) -> GraphAnalysis:
+    """Traces `objective` on one full micro-batch of `pipeline`, without running it."""
     return on_first_replica(lambda: _trace(objective, pipeline, training, tracker), tracker.group)
 
 
@@ -133,16 +135,16 @@ def on_first_replica(trace: Callable[[], _Traced], group: WorkerGroup) -> _Trace
     return found[0]
 
 
-def nodes(graph: Any) -> Iterator[Any]:
-    """Every node of a graph, and of the functions that it calls."""
+def nodes(graph: tf.Graph) -> Iterator[Any]:
+    """Yields every node of a graph, and of the functions that it calls."""
     definition = graph.as_graph_def()
     yield from definition.node
     for function in definition.library.function:
         yield from function.node_def
 
 
-def factors_of(gradient: Any) -> tuple[tf.Tensor, tf.Tensor] | None:
-    """A and B, where the graph computes `gradient` as Aᵀ · B, as it does for a dense layer."""
+def factors_of(gradient: Gradient) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """Returns A and B if the graph computes `gradient` as Aᵀ · B, as for a dense layer."""
     operation = gradient.op if tf.is_symbolic_tensor(gradient) else None
     if operation is None or operation.type != "MatMul" or gradient.dtype.size < 4:
         return None  # A product in 16 bits would also sum the micro-batches in 16 bits.
@@ -159,15 +161,15 @@ def _trace(
     results: list[Any] = []
     norms = {id(norm): norm for norm in layers.batch_norms(objective.parts).values()}
 
-    def note(norm: keras.Layer, own: keras_passes.Moments) -> keras_passes.Moments:
+    def note(norm: keras.Layer, item: keras_passes.Moments) -> keras_passes.Moments:
         norms[id(norm)] = norm  # It may be no part of the model.
-        return own
+        return item
 
     def run(*leaves: tf.Tensor) -> list[Any]:
         copies: list[tf.Tensor] = []
         forms = []
 
-        def pull(flat: list[tf.Tensor], form: OutputForm) -> Any:
+        def output_gradients(flat: list[tf.Tensor], form: OutputForm) -> Any:
             copies.extend(map(tf.identity, leaves))
             forms.append(form)
             whole = pipeline.format.assemble(copies)
@@ -181,10 +183,13 @@ def _trace(
         ):
             batch = pipeline.format.assemble(leaves)
             result = objective.run(
-                batch, training, variables, pull=pull if objective.whole else None
+                batch,
+                training,
+                variables,
+                output_gradients=output_gradients if objective.gathers_outputs else None,
             )
         results.append((result, [n for n, copy in enumerate(copies) if _is_used(copy)], *forms))
-        gradients = [g for own in result.gradients for g in own if g is not None]
+        gradients = [g for item in result.gradients for g in item if g is not None]
         values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
         return [*values, *(term.total for term in result.terms.values())]
 
@@ -232,8 +237,8 @@ def _trace(
         terms=terms,
         roles=[term.role for term in result.terms.values()],
         divisors=[[terms.index(name) for name in names] for names in result.divisors],
-        summed=[n for n, own in enumerate(divided_by) if own == loss_terms.SUM],
-        averaged=[n for n, own in enumerate(divided_by) if own == loss_terms.PER_EXAMPLE],
+        summed=[n for n, item in enumerate(divided_by) if item == loss_terms.SUM],
+        averaged=[n for n, item in enumerate(divided_by) if item == loss_terms.PER_EXAMPLE],
         outputs=form[0] if form else None,
         scored_leaves=scored_leaves,
         dense=dense,
@@ -249,7 +254,9 @@ def _trace(
         syncs=local.asked_to_sync and group.replicas > 1,
         pooled=pooled,
         nested=[norm for norm in pooled if is_nested(norm.moving_mean.value)],
-        own_means=[n for n, term in enumerate(result.terms.values()) if term.is_own_mean],
+        weighted_scalars=[
+            n for n, term in enumerate(result.terms.values()) if term.is_weighted_scalar
+        ],
         graph=function.graph,
         operations={node.op for node in nodes(function.graph)},
         xla_objection=xla_objection,
@@ -257,7 +264,7 @@ def _trace(
 
 
 def _given_to_functions(graph: tf.Graph) -> list[tf.Tensor]:
-    """The captured tensors that a loop, a branch or a call takes."""
+    """Returns the captured tensors that a loop, a branch or a call takes."""
     callers = ("While", "If", "Case", "PartitionedCall")
     return [
         outside
@@ -270,8 +277,8 @@ def _is_used(tensor: tf.Tensor) -> bool:
     return any(op.type != "Identity" or _is_used(op.outputs[0]) for op in tensor.consumers())
 
 
-def sources(tensor: tf.Tensor, follows: Callable[[Any], bool]) -> Iterator[Any]:
-    """The ops behind a tensor, as far back as `follows` lets the search go."""
+def sources(tensor: tf.Tensor, follows: Callable[[tf.Operation], bool]) -> Iterator[Any]:
+    """Yields the ops behind a tensor, as far back as `follows` lets the search go."""
     seen, waiting = set(), [tensor.op]
     while waiting:
         if (op := waiting.pop()) not in seen:
@@ -280,8 +287,8 @@ def sources(tensor: tf.Tensor, follows: Callable[[Any], bool]) -> Iterator[Any]:
             waiting += [source.op for source in op.inputs if follows(op)]
 
 
-def reads_values(tensor: tf.Tensor, inputs: set[Any]) -> bool:
-    """Whether a tensor depends on what one of the ops in `inputs` gives, beyond its shape."""
+def reads_values(tensor: tf.Tensor, inputs: set[tf.Operation]) -> bool:
+    """Returns whether a tensor depends on the values, and not just shapes, of `inputs`."""
     behind = sources(tensor, lambda op: op.type not in _READS_NO_VALUES)
     return any(op in inputs for op in behind)
 
@@ -292,13 +299,15 @@ def among(found: Sequence[tf.Tensor], group: WorkerGroup) -> Callable[[tf.Variab
 
 
 def handles(variable: tf.Variable, group: WorkerGroup) -> list[tf.Tensor]:
-    """In a TPU program, one handle stands for every copy."""
+    """Returns the handles of a variable's copies. In a TPU program, one stands for all."""
     if group.policy.static_shapes:
         return [variable.handle]
     return [part.handle for part in group.parts(variable)]
 
 
-def _stays_sparse(variable: Any, gradient: Any, padded: bool, pipeline: InputPipeline) -> bool:
+def _stays_sparse(
+    variable: Variable, gradient: Gradient, padded: bool, pipeline: InputPipeline
+) -> bool:
     if variable.shape.num_elements() < _SPARSE_FROM or not isinstance(gradient, tf.IndexedSlices):
         return False
     return not padded or (pipeline.is_bounded and gradient.values.shape[0] is not None)

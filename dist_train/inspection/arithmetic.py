@@ -63,7 +63,7 @@ class Arithmetic:
         return self._by_rule(op, RULES[op.type], given, output)
 
     def name(self, tensor: tf.Tensor) -> int:
-        """A number that is the same for tensors which hold the same values, by construction."""
+        """Returns a number that is equal for tensors which are computed in the same way."""
         waiting = [tensor]
         while waiting:
             op = (top := waiting[-1]).op
@@ -116,13 +116,13 @@ class Arithmetic:
         return Flow(Kind.SHARED, scales.product(scale, scales.power(symbol)), cause=op)
 
     def _scale(self, algebra: Algebra, given: list[Flow]) -> Scale:
-        own = [flow.scale for flow in given]
+        factors = [flow.scale for flow in given]
         if algebra is Algebra.QUOTIENT:
-            require(SOME_SUM not in dict(own[1]))
+            require(SOME_SUM not in dict(factors[1]))
             require(given[1].kind is Kind.ROWS or not given[1].is_zero)
-            return scales.product(own[0], scales.inverse(own[1] - scales.power(_FLOORED)))
+            return scales.product(factors[0], scales.inverse(factors[1] - scales.power(_FLOORED)))
         if algebra is Algebra.PRODUCT:
-            return scales.product(*own)
+            return scales.product(*factors)
         first, *others = {flow.scale for flow in given if not flow.is_zero} or [ONE]
         require(not others and (algebra is Algebra.SUM or not first))
         return first
@@ -150,7 +150,7 @@ class Arithmetic:
     def _is_guard(
         self, op: tf.Operation, tensor: tf.Tensor, flow: Flow, values: list[tuple[tf.Tensor, Flow]]
     ) -> bool:
-        """Whether a constant only keeps a count that it is combined with from being 0."""
+        """Returns whether a constant only keeps a count that it is combined with from being 0."""
         if not flow.is_constant or (value := _small_value(tensor)) is None or value.size != 1:
             return False
         is_count = all(each is tensor or _counts(each) for each, _ in values)
@@ -159,7 +159,7 @@ class Arithmetic:
     def _without_examples(
         self, op: tf.Operation, given: list[Flow], output: tf.Tensor
     ) -> Flow | None:
-        """The flow of an output whose inputs are all shared, unless an op's rule has to tell."""
+        """Returns the flow of an output of shared inputs, or `None` if a rule must tell."""
         found = {flow.scale for flow in given} - {ONE}
         has_rows = bool(self._rows.axes(output))
         if op.type == "Const" and has_rows:
@@ -193,7 +193,7 @@ class Arithmetic:
         return Flow(Kind.SHARED, is_zero=copies and given[op.type == "Fill"].is_zero)
 
     def _of_value(self, some: np.ndarray, whole: np.ndarray) -> Flow:
-        """A multiple of the number of examples, or one over such a multiple, is that count."""
+        """Returns a constant's flow. A multiple of the number of examples counts as that."""
         if some.dtype.kind not in "iuf" or not some.size:
             return CONSTANT
         numbers, count = np.abs(np.ravel(some).astype(float)), self._rows.count
@@ -262,24 +262,26 @@ class Arithmetic:
             self._rows.axis(output, index.layout)
             return Flow(Kind.ROWS, source.scale, index.layout)
         require(source.kind is Kind.ROWS)
-        own = self._rows.axis(table, source.layout)
+        rows_axis = self._rows.axis(table, source.layout)
         axis = 0 if op.type == "GatherNd" else _small_value(op.inputs[2])
         require(axis is not None)
         layout = source.layout
         if index.kind in (Kind.POSITIONS, Kind.COORDINATES):
             is_matrix = index.kind is Kind.COORDINATES or indices.shape[-1] == 1
             require(is_matrix if op.type == "GatherNd" else index.kind is Kind.POSITIONS)
-            require(own == axis % table.shape.rank and table.shape[own] == index.extent)
+            require(rows_axis == axis % table.shape.rank and table.shape[rows_axis] == index.extent)
             indexed = index.layout[1] if isinstance(index.layout, tuple) else 1
             require(source.layout is None or indexed in (None, source.layout))
             layout = index.layout
         elif index.kind is Kind.ROWS:
             batch_axes = op.get_attr("batch_dims") if op.type == "GatherV2" else 0
-            require(own < batch_axes + (indices.shape.rank if batch_axes < 0 else 0))
+            require(rows_axis < batch_axes + (indices.shape.rank if batch_axes < 0 else 0))
             layout = self._rows.common_layout([source, index])
         else:
             indexed_axes = range(indices.shape[-1]) if op.type == "GatherNd" else [axis]
-            require(index.is_constant and own not in [n % table.shape.rank for n in indexed_axes])
+            require(
+                index.is_constant and rows_axis not in [n % table.shape.rank for n in indexed_axes]
+            )
         self._rows.axis(output, layout)
         return Flow(Kind.ROWS, source.scale, layout)
 
@@ -294,12 +296,12 @@ class Arithmetic:
 
 
 def _count_of(layout: Hashable) -> Hashable:
-    """The symbol for the number of rows. That of selected rows is the sum of their mask."""
+    """Returns the symbol for the number of rows. That of selected rows is the sum of their mask."""
     return layout[0] if isinstance(layout, tuple) else COUNT
 
 
 def _rounds(op: tf.Operation) -> bool:
-    """Whether a cast loses more than precision."""
+    """Returns whether a cast loses more than precision."""
     if op.type != "Cast":
         return False
     before, after = op.inputs[0].dtype, op.outputs[0].dtype
@@ -307,14 +309,14 @@ def _rounds(op: tf.Operation) -> bool:
 
 
 def _is_filled(tensor: tf.Tensor) -> bool:
-    """Whether every example has the same computed value."""
+    """Returns whether every example has the same computed value."""
     while tensor.op.type in COPIES:
         tensor = tensor.op.inputs[0]
     return bool(tensor.op.type == "Fill" and tensor.op.inputs[1].op.type != "Const")
 
 
 def _counts(tensor: tf.Tensor) -> bool:
-    """Whether a tensor is a sum of whole numbers."""
+    """Returns whether a tensor is a sum of whole numbers."""
     while tensor.op.type in COPIES or tensor.op.type == "Sum":
         if tensor.dtype.is_integer or tensor.dtype.is_bool:
             break

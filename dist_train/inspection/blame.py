@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 import tensorflow as tf
 
-from dist_train.host import own_code
+from dist_train.host import user_code
 
 
 def of_op(op: tf.Operation | None) -> str | None:
@@ -25,9 +25,9 @@ def of_caller() -> str | None:
 
 
 def place_of_caller() -> str:
-    """Names the user's call of `fit` that is running, in a way that comments do not change."""
+    """Names the user's running call of `fit`, in a way that editing comments does not change."""
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    frame = next((f for f in frames if not own_code.is_library(f.f_code.co_filename)), None)
+    frame = next((f for f in frames if not user_code.is_library(f.f_code.co_filename)), None)
     if frame is None:
         return ""
     earlier = (each for each in dis.get_instructions(frame.f_code) if each.offset < frame.f_lasti)
@@ -41,10 +41,10 @@ def of_function(function: Callable[..., object]) -> str | None:
 
 
 def _innermost(frames: Iterable[traceback.FrameSummary]) -> str | None:
-    own = [frame for frame in frames if _is_users(frame.filename)]
-    return f"{own[-1].filename}:{own[-1].lineno}" if own else None
+    of_user = [frame for frame in frames if _is_users(frame.filename)]
+    return f"{of_user[-1].filename}:{of_user[-1].lineno}" if of_user else None
 
 
 def _is_users(path: str) -> bool:
-    is_library = own_code.is_library(path) and not path.startswith(f"{own_code.OURS}recipes")
+    is_library = user_code.is_library(path) and not path.startswith(f"{user_code.OURS}recipes")
     return os.path.isfile(path) and not is_library and "__autograph_generated" not in path

@@ -94,7 +94,7 @@ def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request)
             terms.SUM if n in analysis.summed else terms.MEAN if n in analysis.averaged else ""
         )
         # A loss's own mean is NaN on a share of no weight, and batch norm would pass that on.
-        if shown.rule == NO_RULE or (analysis.pooled and n in analysis.own_means):
+        if shown.rule == NO_RULE or (analysis.pooled and n in analysis.weighted_scalars):
             role = analysis.roles[n]
             faults.append(_Fault(_subject(name, role), role is Role.PENALTY, shown.cause))
         elif shown.rule not in (AS_ASSUMED, assumed):
@@ -134,7 +134,7 @@ def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request)
 
 
 def gathering_obstacle(analysis: GraphAnalysis, pipeline: InputPipeline) -> str | None:
-    """Why a whole-batch loss's inputs cannot be gathered, or `None`."""
+    """Returns why a whole-batch loss's inputs cannot be gathered, or `None`."""
     assert analysis.outputs
     specs, leaves = analysis.outputs.specs, pipeline.specs()
     if any(spec.shape.rank and spec.shape[0] not in (None, pipeline.rows) for spec in specs):
@@ -164,7 +164,7 @@ def _obstacle_to_gathering(
     if size > MOST_GATHERED_BYTES and not is_asked:
         return f"the outputs would take {size / 2**20:,.0f} MiB, and whole_batch is not True"
     try:
-        with objective.on_whole_batch():
+        with objective.gathering_outputs():
             whole = analyse(objective, pipeline, analysis.training, tracker)
     except UsageError as error:
         return levels.summary(error).partition(": ")[2]
@@ -180,7 +180,7 @@ def _subject(name: str, role: Role) -> str:
 
 
 def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Request) -> Proof:
-    """What the graph shows, less what a trial on a few examples refutes."""
+    """Returns what the graph shows, less what a trial on a few examples refutes."""
     leaves = samples.examples(analysis.pipeline)
     try:
         proof = prove(analysis, tracker, leaves)
@@ -203,7 +203,8 @@ def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Reques
     def combined(shown: Sequence[Shown], tried: Sequence[str]) -> list[Shown]:
         pairs = zip(shown, tried, strict=True)
         return [
-            own if own.rule == NO_RULE or rule == AS_ASSUMED else Shown(rule) for own, rule in pairs
+            by_graph if by_graph.rule == NO_RULE or rule == AS_ASSUMED else Shown(rule)
+            for by_graph, rule in pairs
         ]
 
     return dataclasses.replace(
@@ -215,17 +216,17 @@ def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Reques
 
 
 def _may_differ_in_evaluation(analysis: GraphAnalysis) -> bool:
-    """Whether any code that the user wrote can ask if it is training."""
+    """Returns whether any code that the user wrote can ask if it is training."""
     layers = paths.layers(analysis.objective.parts).values()
-    own = (layer for layer in layers if not type(layer).__module__.startswith("keras."))
-    return analysis.objective.loss.reads_training or any(map(keras_passes.reads_training, own))
+    custom = (layer for layer in layers if not type(layer).__module__.startswith("keras."))
+    return analysis.objective.loss.reads_training or any(map(keras_passes.reads_training, custom))
 
 
-def _agreed(own: Verdict, tracker: VariableTracker) -> Verdict:
-    """Workers with data of their own take the gravest verdict of all."""
-    facts = [own.mixes, not own.has_rows, *map(RULES.index, own.terms + own.variables)]
-    mixes, lacks_rows, *rules = tracker.group.gather(facts).max(0).astype(int).tolist()
-    found, count = [RULES[index] for index in rules], len(own.terms)
+def _agreed(local: Verdict, tracker: VariableTracker) -> Verdict:
+    """Combines the workers' verdicts, taking the strictest where their data differs."""
+    flags = [local.mixes, not local.has_rows, *map(RULES.index, local.terms + local.variables)]
+    mixes, lacks_rows, *rules = tracker.group.gather(flags).max(0).astype(int).tolist()
+    found, count = [RULES[index] for index in rules], len(local.terms)
     return Verdict(found[:count], found[count:], bool(mixes), not lacks_rows)
 
 

@@ -61,7 +61,7 @@ class Flow:
 
     @property
     def is_constant(self) -> bool:
-        """Whether it is the same for every batch of every size."""
+        """Returns whether it is the same for every batch of every size."""
         return self.kind is Kind.SHARED and not self.scale
 
 
@@ -84,12 +84,12 @@ def product(*scales: Scale) -> Scale:
 
 
 def sums_in(scale: Scale) -> list[Hashable]:
-    """The sums over examples that a scale multiplies by, each as often as it does."""
+    """Returns the sums over examples that a scale multiplies by, each as often as it does."""
     return [symbol for symbol, exponent in scale if symbol != COUNT for _ in range(exponent)]
 
 
 def divisor(scale: Scale) -> Scale | None:
-    """What a sum over examples is multiplied by in `scale`, or `None` if it is not one sum.
+    """Returns what a sum over examples is multiplied by in `scale`, or `None` if it is not one sum.
 
     A constant is the mean of itself, so its factor is 1 / COUNT.
     """
@@ -98,7 +98,7 @@ def divisor(scale: Scale) -> Scale | None:
 
 
 def anonymous(scale: Scale) -> Scale | None:
-    """The scale of a linear function of a shared tensor that has `scale`."""
+    """Returns the scale of a linear function of a shared tensor that has `scale`."""
     factor = divisor(scale)
     if not sums_in(scale):
         return scale
@@ -106,7 +106,7 @@ def anonymous(scale: Scale) -> Scale | None:
 
 
 def added(scales: set[Scale]) -> Scale | None:
-    """The scale of a sum of shared tensors, or `None` if its parts add up in different ways."""
+    """Returns the scale of a sum of shared tensors, or `None` if they add up in different ways."""
     if len(scales) == 1:
         return anonymous(next(iter(scales)))
     factor, *others = set(map(divisor, scales))

@@ -32,7 +32,7 @@ class Uncuttable(UsageError):
 
 
 def summary(error: BaseException) -> str:
-    """An error's kind and the start of its message, on one line."""
+    """Returns an error's kind and the start of its message, on one line."""
     # A graph's error begins with the stack that made the op, and Keras sets its cause in bold.
     text = re.sub(r"(?s).*\n\n(?=.*\[\[\{\{node)|\x1b\[\d*m", "", str(error))
     text = " ".join(text.split())

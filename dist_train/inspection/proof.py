@@ -56,10 +56,10 @@ class Proof:
         return cls(same, [same] * len(analysis.terms), [same] * written, [False] * written)
 
     def unless(self, other: "Proof") -> "Proof":
-        """This proof, without what `other` does not show too."""
+        """Returns this proof without the claims that `other` does not also show."""
 
-        def graver(own: Shown, theirs: Shown) -> Shown:
-            return theirs if theirs.rule == NO_RULE != own.rule else own
+        def graver(ours: Shown, theirs: Shown) -> Shown:
+            return theirs if theirs.rule == NO_RULE != ours.rule else ours
 
         return dataclasses.replace(
             self,
@@ -86,7 +86,7 @@ def _prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[t
     forward_ops: list[tf.Operation] = []
 
     def run(*leaves: tf.Tensor) -> None:
-        with local, objective.plain(), marks.known_layers(), static_shapes.of_calls():
+        with local, objective.without_randomness(), marks.known_layers(), static_shapes.of_calls():
             batch = analysis.pipeline.format.assemble(leaves)
             result = objective.forward(batch, analysis.training)
             outputs.extend(output_forms.flatten(result, count)[0])
@@ -120,7 +120,7 @@ def _prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[t
 
 
 def _count(analysis: GraphAnalysis, sample: Sequence[tf.Tensor]) -> int:
-    """A number of examples that cannot be mistaken for any other size in the graph."""
+    """Returns a number of examples that cannot be mistaken for any other size in the graph."""
     tensors = itertools.chain(sample, *(op.outputs for op in analysis.graph.get_operations()))
     sizes = {size for tensor in tensors if tensor.shape.rank for size in tensor.shape if size}
     return next(prime for prime in _PRIMES if all(size % prime for size in sizes))
@@ -157,7 +157,10 @@ def _of_term(walk: Walk, term: terms.Term | None) -> Shown:
 
 
 def _of_variable(flow: Flow | None, variable: int, is_per_replica: bool) -> Shown:
-    """The rule for a variable's change. A metric may only add to its state, or keep an extreme."""
+    """Returns the rule for a variable's change.
+
+    A metric may only add to its state, or keep an extreme.
+    """
     if flow is None or (flow.kind is Kind.STATE and flow.variable == variable and flow.is_zero):
         return Shown(AS_ASSUMED)
     if flow.kind in (Kind.MAX, Kind.MIN) and is_per_replica:

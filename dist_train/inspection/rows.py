@@ -36,12 +36,15 @@ class Rows:
         self.count = count
 
     def axes(self, tensor: tf.Tensor) -> list[int]:
-        """Each axis of examples, as many times as the examples are paired along it."""
+        """Returns each axis of examples, as many times as the examples are paired along it."""
         sizes = enumerate(tensor.shape if tensor.shape.rank else ())
         return [n for n, size in sizes for p in (1, 2) if size and size % self.count**p == 0]
 
     def axis(self, tensor: tf.Tensor, layout: Hashable) -> int:
-        """The one axis of examples. Selected rows lie along the only axis of unknown length."""
+        """Returns the one axis of examples.
+
+        Selected rows lie along the only axis of unknown length.
+        """
         axes = self.axes(tensor)
         if is_selection(layout) and not axes and tensor.shape.rank:
             axes = [n for n, size in enumerate(tensor.shape) if size is None]
@@ -49,7 +52,7 @@ class Rows:
         return axes[0]
 
     def has_none(self, tensor: tf.Tensor) -> bool:
-        """Whether a tensor is known to have no axis of examples."""
+        """Returns whether a tensor is known to have no axis of examples."""
         is_known = tensor.shape.is_fully_defined() or tensor.shape.rank == 0
         return bool(is_known and not self.axes(tensor))
 
@@ -61,7 +64,7 @@ class Rows:
     def layout_after(
         self, op: tf.Operation, rule: Rule, given: list[tuple[tf.Tensor, Flow]], output: tf.Tensor
     ) -> Hashable:
-        """The layout of an output, from the op's inputs that are rows."""
+        """Returns the layout of an output, from the op's inputs that are rows."""
         if op.type == "ConcatV2" and (joined := self._joined(op, given)):
             return joined
         layout = self.common_layout([flow for _, flow in given])
@@ -81,11 +84,11 @@ class Rows:
         return layout
 
     def check_same_subscript(self, op: tf.Operation, given: list[tuple[tf.Tensor, Flow]]) -> None:
-        """An einsum that names two axes of examples differently sums over one on its own."""
+        """Rejects an einsum that gives two example axes different letters, and so mixes them."""
         subscripts = op.get_attr("equation").decode().partition("->")[0].split(",")
         names = set()
         for tensor, subscript in zip(op.inputs, subscripts, strict=True):
-            for flow in (flow for own, flow in given if own is tensor):
+            for flow in (flow for operand, flow in given if operand is tensor):
                 before, _, after = subscript.partition("...")
                 unnamed = range(len(before) + len(after) - tensor.shape.rank, 0)
                 names.add([*before, *unnamed, *after][self.axis(tensor, flow.layout)])
@@ -100,7 +103,7 @@ class Rows:
         after: int,
         layout: Hashable,
     ) -> Hashable:
-        """The layout after an op that may change the length of the axis of examples."""
+        """Returns the layout after an op that may change the length of the axis of examples."""
         start = self._start(op, tensor, axis, output)
         if not isinstance(layout, int):
             is_whole = tensor.shape[axis] == output.shape[after] and start == 0
@@ -118,7 +121,7 @@ class Rows:
         return repeats
 
     def _start(self, op: tf.Operation, tensor: tf.Tensor, axis: int, output: tf.Tensor) -> int:
-        """Where along the axis of examples an op's output begins."""
+        """Returns where along the axis of examples an op's output begins."""
         if op.type == "Slice":
             whole = output.shape[axis] == tensor.shape[axis]
             return 0 if whole else self._numbers(op.inputs[1])[axis]
@@ -139,7 +142,7 @@ class Rows:
         return self._numbers(op.inputs[1])[entry] % (tensor.shape[axis] or 2**62)
 
     def _joined(self, op: tf.Operation, given: list[tuple[tf.Tensor, Flow]]) -> int | None:
-        """The layout of batches that are joined end to end, or `None` along another axis."""
+        """Returns the layout of batches joined end to end, or `None` along another axis."""
         axis = self.axis(given[0][0], given[0][1].layout)
         if self._numbers(op.inputs[-1])[0] % given[0][0].shape.rank != axis:
             return None

@@ -6,7 +6,7 @@ Everything is eager, on one replica's variables, with random draws and batch sta
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -47,7 +47,7 @@ class _Run(NamedTuple):
     rows: int
     outputs: list[np.ndarray]
     terms: dict[str, terms.Term]
-    slopes: dict[str, list[np.ndarray]]  # Of each scalar term, by the outputs.
+    gradients: dict[str, list[np.ndarray]]  # Of each scalar term, by the outputs.
     after: list[np.ndarray]
 
 
@@ -70,7 +70,7 @@ class SelfCheck:
     def verdict(self, leaves: Sequence[tf.Tensor]) -> Verdict:
         count, verdict = leaves[0].shape[0], Verdict.blank(self._analysis)
         first, rest, whole = slice(0, count // 3 + 1), slice(count // 3 + 1, count), slice(0, count)
-        with self._objective.plain(), self._away_from_zero():
+        with self._objective.without_randomness(), self._away_from_zero():
             try:
                 both = self._run(leaves, whole, self._fresh)
                 one = self._run(leaves, first, self._fresh)
@@ -110,14 +110,14 @@ class SelfCheck:
             found = self._objective.score(
                 batch, form.rebuild(scored) if scored else outputs, self._analysis.training, count
             )
-        slopes = {
+        gradients = {
             name: list(
                 map(_array, tape.gradient(term.values, floats, unconnected_gradients="zero"))
             )
             for name, term in found.items()
             if floats and term.values.shape.rank == 0
         }
-        return _Run(count, list(map(_array, flat)), found, slopes, self._values())
+        return _Run(count, list(map(_array, flat)), found, gradients, self._values())
 
     def _term_rule(self, name: str, both: _Run, *pieces: _Run) -> str:
         if any(name not in run.terms for run in (both, *pieces)):
@@ -134,23 +134,24 @@ class SelfCheck:
             agrees &= self._close(_array(whole.total), sums[0], scale)
             return AS_ASSUMED if agrees and self._close(_array(whole.weight), sums[1]) else NO_RULE
         weights = [float(term.weight) / (float(whole.weight) or 1) for term in parts]
-        shares = {terms.MEAN: [run.rows / both.rows for run in pieces], terms.SUM: [1.0, 1.0]}
+        fractions = {terms.MEAN: [run.rows / both.rows for run in pieces], terms.SUM: [1.0, 1.0]}
         if whole.divisor not in (terms.SUM, terms.PER_EXAMPLE):
-            shares[AS_ASSUMED] = weights
+            fractions[AS_ASSUMED] = weights
         fitting = []
         scale = np.nanmax(np.abs(np.append(values, 0)))
         for other in (n for n in both.terms if n.startswith((f"{name}(part", f"{name} (part"))):
             # What is left of a value when its parts are taken out may be only their rounding.
             scale = max(scale, 1e-2 * np.abs(_array(both.terms[other].values)))
-        for rule, factors in shares.items():
+        for rule, factors in fractions.items():
             value = sum(_times(f, v) for f, v in zip(factors, values, strict=True))
             scaled = [
-                [_times(factor, slope) for slope in run.slopes.get(name, ())]
+                [_times(factor, gradient) for gradient in run.gradients.get(name, ())]
                 for factor, run in zip(factors, pieces, strict=True)
             ]
-            slopes = zip(both.slopes.get(name, ()), *scaled, strict=True)
+            gradients = zip(both.gradients.get(name, ()), *scaled, strict=True)
             if self._close(_array(whole.values), value, scale) and all(
-                self._close(slope, np.concatenate(own)) for slope, *own in slopes
+                self._close(gradient, np.concatenate(of_pieces))
+                for gradient, *of_pieces in gradients
             ):
                 fitting.append(rule)
         return _only(fitting)
@@ -182,11 +183,11 @@ class SelfCheck:
         return terms.MEAN if averaged else NO_RULE
 
     def _carried(self, run: _Run) -> list[np.ndarray]:
-        """Metrics go on from one piece to the next. Other state starts each from the same value."""
+        """Returns the state for the second piece. Only metrics carry on from the first."""
         triples = zip(self._written, run.after, self._fresh, strict=True)
         return [after if self._tracker.is_per_replica(v) else fresh for v, after, fresh in triples]
 
-    def _close(self, expected: np.ndarray, actual: Any, scale: float = 0.0) -> bool:
+    def _close(self, expected: np.ndarray, actual: np.ndarray | float, scale: float = 0.0) -> bool:
         expected, actual = np.asarray(expected, float), np.asarray(actual, float)
         size = max(scale, np.abs(expected[np.isfinite(expected)]).max(initial=0))
         near = self._tolerance * size + 1e-12
@@ -201,11 +202,16 @@ class SelfCheck:
 
     @contextlib.contextmanager
     def _away_from_zero(self) -> Iterator[None]:
-        """A matrix of zeros, as in an adapter or a new head, would hide all that comes before."""
+        """Fills all-zero matrices with noise for the block.
+
+        A zero matrix, as in an adapter or a new head, would hide every layer before it.
+        """
         variables = self._analysis.variables
-        own = [self._tracker.group.parts(paths.backing(v))[0] for v in variables]
-        own = [v for v in own if v.shape.rank != 1 or len(own) == 1]  # Biases hide nothing.
-        zeros = [v for v in own if v.shape.num_elements() < 2**24 and not v.numpy().any()]
+        matrices = [self._tracker.group.parts(paths.backing(v))[0] for v in variables]
+        matrices = [
+            v for v in matrices if v.shape.rank != 1 or len(matrices) == 1
+        ]  # Biases hide nothing.
+        zeros = [v for v in matrices if v.shape.num_elements() < 2**24 and not v.numpy().any()]
         for variable in zeros:
             values = 0.1 * np.random.default_rng(0).standard_normal(variable.shape)
             variable.assign(np.asarray(values, variable.dtype.as_numpy_dtype))
@@ -220,7 +226,7 @@ def _only(fitting: list[str]) -> str:
     return NO_RULE if not fitting else fitting[0] if len(fitting) == 1 else AS_ASSUMED
 
 
-def _array(tensor: Any) -> np.ndarray:
+def _array(tensor: tf.Tensor) -> np.ndarray:
     tensor = tf.convert_to_tensor(tensor)
     return np.zeros(tensor.shape) if tensor.dtype == tf.string else np.asarray(tensor, float)
 
@@ -230,7 +236,7 @@ def _times(factor: float, values: np.ndarray) -> np.ndarray:
 
 
 def _scattered(output: tf.Tensor) -> tf.Tensor:
-    """A new model gives every example much the same output. This has their range, and differs."""
+    """Spreads outputs randomly over their range, since a new model's are all much the same."""
     if not output.dtype.is_floating:
         return output
     values, random = _array(output), np.random.default_rng(0)

@@ -31,7 +31,7 @@ def check_data(pipeline: InputPipeline, on_pod: bool) -> None:
             f"{pipeline.name} has dynamic shapes, which a TPU cannot take: {shapes}. Pad them to "
             "a fixed length, and mask the padding.",
         )
-    if on_pod and pipeline.calls_python():
+    if on_pod and pipeline.streams.calls_python():
         raise TpuLimitError(
             "callbacks",
             f"{pipeline.name} calls Python, which the hosts of a pod slice cannot. Use TFDS's "
@@ -40,13 +40,13 @@ def check_data(pipeline: InputPipeline, on_pod: bool) -> None:
 
 
 def check_epoch(analysis: GraphAnalysis, pipeline: InputPipeline) -> None:
-    """Where the data's size is known, an epoch's last update is judged before its first is made."""
+    """Checks an epoch's last update before training, where the data's size is known."""
     if (last := pipeline.last_row_counts()) is not None:
         check_row_counts(analysis, last)
 
 
 def check_row_counts(analysis: GraphAnalysis, row_counts: np.ndarray) -> None:
-    """Replicas with different row counts take different branches, and so could never meet."""
+    """Refuses uneven row counts if replicas must meet, since they would take other branches."""
     if (analysis.syncs or analysis.pooled) and (row_counts != row_counts[0]).any():
         what = "The model" if analysis.syncs else "Batch norm"
         or_else = "" if analysis.syncs else " Or set micro_batch_size, or batch_norm=local."

@@ -14,7 +14,7 @@ from dist_train.inspection.rows import Mixes, Rows, require
 from dist_train.model import marks
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
-_MOST_TURNS = 8  # Of a loop's body, until what is known of its variables stops changing.
+_MOST_ITERATIONS = 8  # Of a loop's body, until what is known of its variables stops changing.
 
 
 class Walk:
@@ -36,7 +36,7 @@ class Walk:
         self._flows: dict[object, Flow] = {}
 
     def __getitem__(self, tensor: tf.Tensor) -> Flow:
-        """The flow of a tensor that is used as a value."""
+        """Returns the flow of a tensor that is used as a value."""
         return self._as_value(self._flows[tensor.ref()], tensor.op)
 
     def start(self, inputs: Sequence[tf.Tensor], given: Sequence[Flow]) -> None:
@@ -73,7 +73,7 @@ class Walk:
         return found
 
     def _of_whole_op(self, op: tf.Operation, given: list[Flow]) -> list[Flow] | None:
-        """The outputs of an op that is more than arithmetic, or `None` for any other."""
+        """Returns the outputs of an op that is more than arithmetic, or `None` for any other."""
         name, kinds = op.name.rpartition("/")[2], {flow.kind for flow in given}
         if op.type == "IdentityN":
             return self._known_rows(op, given) if name.startswith(marks.ROW_BY_ROW) else given
@@ -119,7 +119,10 @@ class Walk:
         return self.values.get(handle.variable, untouched)
 
     def _as_value(self, flow: Flow, op: tf.Operation) -> Flow:
-        """Every piece of a batch starts from the same weights, but not from the same metrics."""
+        """Returns the flow of a variable's value.
+
+        Every piece of a batch starts from the same weights, but not from the same metrics.
+        """
         flow = self._read(flow) if flow.kind is Kind.HANDLE else flow
         if flow.kind is not Kind.STATE:
             return flow
@@ -139,7 +142,10 @@ class Walk:
         return Flow(state.kind, scale, variable=state.variable, is_held=is_held, cause=cause)
 
     def _known_rows(self, op: tf.Operation, given: list[Flow]) -> list[Flow]:
-        """One output of a stock layer that treats each example on its own, then its inputs."""
+        """Handles the mark on a stock layer that treats each example on its own.
+
+        The mark's inputs are one output of that layer, and then the layer's inputs.
+        """
         inputs = [self._as_value(flow, op) for flow in given[1:]]
         rows = [(t, f) for t, f in zip(op.inputs[1:], inputs, strict=True) if not f.is_constant]
         if not rows or not all(f.kind is Kind.ROWS and not f.scale for _, f in rows):
@@ -173,7 +179,7 @@ class Walk:
 
     def _loop(self, op: tf.Operation, given: list[Flow]) -> list[Flow]:
         carried = given
-        for _ in range(_MOST_TURNS):
+        for _ in range(_MOST_ITERATIONS):
             before = carried, dict(self.values)
             after = self._call(op, "body", op.inputs, carried)
             carried = [self._either(op, *pair) for pair in zip(carried, after, strict=True)]
@@ -218,7 +224,7 @@ class Walk:
         return [self._either(op, first, item)]
 
     def _either(self, op: tf.Operation, one: Flow, other: Flow) -> Flow:
-        """What is known of a tensor that may be either of two."""
+        """Returns what is known of a tensor that may be either of two."""
         if one == other:
             return one
         if one.kind is other.kind is Kind.STATE and one.variable == other.variable:

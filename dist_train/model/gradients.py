@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import Gradient
 from dist_train.model import terms
 from dist_train.model.terms import Term
 
@@ -26,12 +27,20 @@ class PassResult:
 
 
 def differentiate(
-    tape: Any, found: dict[str, Term], watched: Sequence[Any], scale: Any, divisors: Any
+    tape: tf.GradientTape,
+    found: dict[str, Term],
+    watched: Sequence[tf.Variable],
+    scale: tf.Tensor | float,
+    divisors: list[list[str]] | None,
 ) -> PassResult:
-    """One backward pass over a persistent tape for each divisor."""
+    """Runs one backward pass for each group of terms that share a divisor.
+
+    `tape` must be persistent. Each gradient has its variable's shape, and is that of `scale` times
+    the group's totals.
+    """
     divisors = divisors or _by_divisor(found)
-    own = ([found[name] for name in names] for names in divisors if watched)
-    return PassResult(found, divisors, [_gradients(tape, t, watched, scale) for t in own])
+    groups = ([found[name] for name in names] for names in divisors if watched)
+    return PassResult(found, divisors, [_gradients(tape, t, watched, scale) for t in groups])
 
 
 def _by_divisor(found: Mapping[str, Term]) -> list[list[str]]:
@@ -42,14 +51,19 @@ def _by_divisor(found: Mapping[str, Term]) -> list[list[str]]:
     return list(names.values())
 
 
-def _gradients(tape: Any, shared: Sequence[Term], watched: Sequence[Any], scale: Any) -> list[Any]:
+def _gradients(
+    tape: tf.GradientTape,
+    shared: Sequence[Term],
+    watched: Sequence[tf.Variable],
+    scale: tf.Tensor | float,
+) -> list[Any]:
     totals, first = [term.total for term in shared], shared[0]
     gradients = tape.gradient(totals, watched, [tf.cast(scale, total.dtype) for total in totals])
-    if not first.is_own_mean:
+    if not first.is_weighted_scalar:
         return list(gradients)
 
-    def unless_empty(gradient: Any) -> Any:
-        """A user's own weighted mean is 0 / 0 on a micro-batch that has no weight."""
+    def unless_empty(gradient: Gradient) -> Any:
+        """Zeroes the gradient of a weighted mean that is 0 / 0 on this micro-batch."""
         if isinstance(gradient, tf.IndexedSlices):
             values = unless_empty(gradient.values)
             return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)

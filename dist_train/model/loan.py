@@ -28,7 +28,9 @@ class Loan:
 
     def create(self, create: variables.Creator, options: Mapping[str, object]) -> tf.Variable:
         """Makes a variable as the script would have, for a layer or optimizer that builds late."""
-        return create(**options) if self._is_distributed else variables.plain(options)
+        return (
+            create(**options) if self._is_distributed else variables.create_undistributed(options)
+        )
 
     def lend(self, variable: tf.Variable, keeps_value: bool = False) -> None:
         """Gives `variable` a copy on each replica.
@@ -42,13 +44,13 @@ class Loan:
                 self._kept[id(variable)] = lent.copies[0].read_value()
         lent.to_replicas()
 
-    def birth(self, variable: tf.Variable) -> int:
+    def creation_order(self, variable: tf.Variable) -> int:
         """Orders lent variables by the time at which the script made them."""
-        return self._lent[id(variable)].birth
+        return self._lent[id(variable)].creation_order
 
     @contextlib.contextmanager
     def handed_back(self, merged: Mapping[int, np.ndarray]) -> Iterator[dict[int, np.ndarray]]:
-        """The time in which the script's own code runs.
+        """Yields the time in which the script's own code runs.
 
         Args:
             merged: The value over all replicas of each variable whose copies differ, by `id`.
@@ -77,10 +79,10 @@ class Loan:
             for key, share in used.items():
                 lent = self._lent[key]
                 if share is None:
-                    for copy in (copy for copy in lent.copies if copy is not lent.own):
-                        copy.assign(lent.own.read_value())
+                    for copy in (copy for copy in lent.copies if copy is not lent.original):
+                        copy.assign(lent.original.read_value())
                     continue
-                if not np.array_equal(value := lent.own.numpy(), merged[key], equal_nan=True):
+                if not np.array_equal(value := lent.original.numpy(), merged[key], equal_nan=True):
                     changed[key] = np.asarray(value)
                 lent.copies[0].assign(share)
             for lent in self._lent.values():
@@ -92,10 +94,10 @@ class Loan:
             key, lent = self._lent.popitem()
             lent.close()
             if key in self._kept:
-                lent.own.assign(self._kept.pop(key))
-            elif not variables.is_distributed(lent.own):
+                lent.original.assign(self._kept.pop(key))
+            elif not variables.is_distributed(lent.original):
                 self._update_script(lent, merged.get(key))
 
     def _update_script(self, lent: Lent, value: np.ndarray | None) -> None:
-        if value is not None or lent.copies[0] is not lent.own:
-            lent.own.assign(lent.copies[0].read_value() if value is None else value)
+        if value is not None or lent.copies[0] is not lent.original:
+            lent.original.assign(lent.copies[0].read_value() if value is None else value)

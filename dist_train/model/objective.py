@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from dist_train.compat import draws, internals, keras_passes
 from dist_train.compat import variables as lending
+from dist_train.compat.tensor_types import Count, ModelParts, Nest, Variable
 from dist_train.distribute.strategy import device_type
 from dist_train.errors import UsageError
 from dist_train.model import outputs as output_forms
@@ -17,7 +18,7 @@ from dist_train.model import paths, terms
 from dist_train.model.gradients import PassResult, differentiate
 from dist_train.model.penalties import Penalties
 from dist_train.model.terms import Role, Term
-from dist_train.model.whole_loss import Pull, pulled_terms
+from dist_train.model.whole_loss import OutputGradients, surrogate_terms
 from dist_train.task import Objective
 
 
@@ -48,9 +49,9 @@ class LossAdapter(Protocol):
     splits: bool
     reads_training: bool
 
-    def forward(self, batch: Any, training: bool) -> Any: ...
+    def forward(self, batch: Nest, training: bool) -> Any: ...
 
-    def score(self, batch: Any, outputs: Any, training: bool) -> Any: ...
+    def score(self, batch: Nest, outputs: Nest, training: bool) -> Any: ...
 
 
 class FunctionLoss:
@@ -65,22 +66,22 @@ class FunctionLoss:
         self._forward = _with_training(definition.forward or (lambda batch: ()))
         self._loss = _with_training(definition.loss)
 
-    def forward(self, batch: Any, training: bool) -> Any:
+    def forward(self, batch: Nest, training: bool) -> Any:
         return self._forward(training, batch)
 
-    def score(self, batch: Any, outputs: Any, training: bool) -> Any:
-        return self._loss(training, batch, *[outputs] * self.splits)
+    def score(self, batch: Nest, outputs: Nest, training: bool) -> Any:
+        return self._loss(training, batch, *([outputs] if self.splits else []))
 
 
 class BoundObjective:
     """One objective of a task, with the model that its loss calls.
 
     Attributes:
-        whole: Whether the loss is computed once, on the outputs of the whole batch.
+        gathers_outputs: Whether the loss is computed once, on the outputs of the whole batch.
         kinds: How each scalar term adds up, as `terms.read` takes it.
         parts: The layers, modules and variables that the loss may use.
         weighs: Whether a batch's third member, if it has one, holds weights.
-        is_plain: Whether random draws and batch statistics are taken out, for a comparison.
+        is_without_randomness: Whether random draws and batch statistics are taken out.
     """
 
     # A compiled model's objectives differ in these.
@@ -99,13 +100,13 @@ class BoundObjective:
         self,
         definition: Objective,
         name: str,
-        model: Any,
+        model: ModelParts,
         seed_generator: keras.random.SeedGenerator,
         loss: LossAdapter | None = None,
     ) -> None:
         self.name = name
         self.definition = definition
-        self.whole = self.weighs = self.is_plain = False
+        self.gathers_outputs = self.weighs = self.is_without_randomness = False
         self.loss = loss or FunctionLoss(definition)
         self.kinds = self.loss.kinds
         self._roles: dict[str, Role] = {}
@@ -120,9 +121,9 @@ class BoundObjective:
 
     @property
     def regularised(self) -> list[Any]:
-        """The variables whose regularisers may be left to the update."""
-        own = [] if self.holds_penalties else self.variables
-        return [variable for variable in own if getattr(variable, "regularizer", None)]
+        """Returns the variables whose regularisers may be left to the update."""
+        candidates = [] if self.holds_penalties else self.variables
+        return [variable for variable in candidates if getattr(variable, "regularizer", None)]
 
     def before_apply(self) -> None:
         """Runs in a replica, once in each update."""
@@ -131,34 +132,34 @@ class BoundObjective:
         """Runs in a replica, once in each update, whether or not that was skipped."""
 
     @contextlib.contextmanager
-    def plain(self) -> Iterator[None]:
-        self.is_plain = True
+    def without_randomness(self) -> Iterator[None]:
+        self.is_without_randomness = True
         try:
             yield
         finally:
-            self.is_plain = False
+            self.is_without_randomness = False
 
     @contextlib.contextmanager
-    def on_whole_batch(self) -> Iterator[None]:
-        """Sets `whole` for a trial."""
-        before, self.whole = self.whole, True
+    def gathering_outputs(self) -> Iterator[None]:
+        """Sets `gathers_outputs` for a trial."""
+        before, self.gathers_outputs = self.gathers_outputs, True
         try:
             yield
         finally:
-            self.whole = before
+            self.gathers_outputs = before
 
-    def forward(self, batch: Any, training: bool) -> Any:
+    def forward(self, batch: Nest, training: bool) -> Any:
         self.penalties.take_added()
         with self.users_code():
             return self.loss.forward(batch, training)
 
-    def result(self, batch: Any, outputs: Any, training: bool) -> Any:
-        """What the loss returns."""
+    def result(self, batch: Nest, outputs: Nest, training: bool) -> Any:
+        """Returns what the loss returns."""
         with self.users_code():
             return self.loss.score(batch, outputs, training)
 
-    def score(self, batch: Any, outputs: Any, training: bool, rows: Any) -> dict[str, Term]:
-        """The terms of the loss, and then those that the model has added."""
+    def score(self, batch: Nest, outputs: Nest, training: bool, rows: Count) -> dict[str, Term]:
+        """Returns the terms of the loss, and then those that the model has added."""
         with self.penalties.watching(training) as totals:
             result = self.result(batch, outputs, training)
             found = terms.read(result, batch, rows, self.kinds, self.weighs)
@@ -169,45 +170,45 @@ class BoundObjective:
 
     def run(
         self,
-        batch: Any,
+        batch: Nest,
         training: bool,
-        variables: Sequence[Any] = (),
-        scale: Any = 1.0,
+        variables: Sequence[Variable] = (),
+        scale: tf.Tensor | float = 1.0,
         divisors: list[list[str]] | None = None,
-        pull: Pull | None = None,
+        output_gradients: OutputGradients | None = None,
     ) -> PassResult:
         """Runs the loss on a micro-batch, and differentiates `scale` times its totals.
 
         Args:
             divisors: The terms that share one, from a trace in which all sizes were known.
-            pull: Stands in for a whole-batch loss.
+            output_gradients: Stands in for a whole-batch loss.
         """
         rows, watched = terms.rows_of(batch), [paths.backing(v) for v in variables]
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
             tape.watch(watched)
             outputs = self.forward(batch, training)
-            if pull is None:
+            if output_gradients is None:
                 found = self.score(batch, outputs, training, rows)
             else:
                 found, (flat, form) = self._added(rows), output_forms.flatten(outputs, rows)
-        if pull is not None:
-            slopes, shares = pull(flat, form)
+        if output_gradients is not None:
+            by_output, parts = output_gradients(flat, form)
             if found and self.penalties.were_read:
                 raise UsageError(
                     "A whole-batch loss cannot read the model's losses, which come from one "
                     "micro-batch at a time. Leave them out: they are added for you."
                 )
             with tape:
-                found = pulled_terms(flat, slopes, shares, self._roles, watched, rows) | found
+                found = surrogate_terms(flat, by_output, parts, self._roles, watched, rows) | found
         return differentiate(tape, found, watched, scale, divisors)
 
     def penalty(self, training: bool) -> tf.Tensor:
         return self.penalties.of_weights(self.regularised, training)
 
-    def _added(self, rows: Any) -> dict[str, Term]:
-        """As in Keras, a tensor that is given to `add_loss` counts by its sum."""
+    def _added(self, rows: Count) -> dict[str, Term]:
+        """Returns what `add_loss` was given, as terms. As in Keras, a tensor counts by its sum."""
         added = self.penalties.take_added()
-        if self.holds_penalties and not (self.whole and self.penalties.were_read):
+        if self.holds_penalties and not (self.gathers_outputs and self.penalties.were_read):
             return {}
         for name, loss in added.items():
             self.kinds.setdefault(name, terms.kind_of_sum(loss, rows))
@@ -219,17 +220,17 @@ class BoundObjective:
 
     @contextlib.contextmanager
     def users_code(self) -> Iterator[None]:
-        """The conditions under which the model and the loss run."""
+        """Sets up random draws, variables and the strategy for the user's model and loss."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(internals.default_seed_generator(self._seed_generator))
             stack.enter_context(keras_passes.one_replica())
-            stack.enter_context(lending.on_own_copies())
+            stack.enter_context(lending.on_local_copies())
             if not _is_for_gpus():
                 stack.enter_context(keras_passes.without_cudnn())
-            if self.is_plain:
+            if self.is_without_randomness:
                 stack.enter_context(draws.made_constant())
                 stack.enter_context(keras_passes.frozen_statistics())
-            elif self.whole or self.draws_again:  # Every pass must draw the same numbers.
+            elif self.gathers_outputs or self.draws_again:  # Every pass must draw the same numbers.
                 stack.enter_context(draws.made_stateless(self._seed_generator.next))
             yield
 
@@ -238,7 +239,7 @@ def _is_for_gpus() -> bool:
     return not tf.distribute.has_strategy() or device_type(tf.distribute.get_strategy()) == "GPU"
 
 
-def _with_training(function: Callable[..., Any]) -> Callable[..., Any]:
+def _with_training(function: Callable[..., Nest]) -> Callable[..., Any]:
     converted = internals.with_autograph(function)
     if takes_training(function):
         return lambda training, *arguments: converted(*arguments, training=training)

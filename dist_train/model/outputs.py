@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from dist_train.compat.keras_passes import ATTACHMENTS
+from dist_train.compat.tensor_types import Count, Nest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +36,8 @@ class OutputForm:
         return tf.nest.pack_sequence_as(self.nest, outputs)
 
 
-def flatten(outputs: Any, rows: Any) -> tuple[list[tf.Tensor], OutputForm]:
-    """Each tensor with what Keras has attached to it. Anything else in the nest stays there."""
+def flatten(outputs: Nest, rows: Count) -> tuple[list[tf.Tensor], OutputForm]:
+    """Flattens outputs, and the masks that Keras has attached, to tensors of shape [rows, ...]."""
     flat, members, specs, others = [], [], [], []
     for position, output in enumerate(tf.nest.flatten(outputs)):
         is_tensor = isinstance(output, tf.Tensor | tf.Variable) or hasattr(output, "trainable")
@@ -52,7 +53,7 @@ def flatten(outputs: Any, rows: Any) -> tuple[list[tf.Tensor], OutputForm]:
 
 
 def wide(dtype: tf.DType) -> tf.DType:
-    """The type in which a tensor is stored and sent: one that every device and collective has."""
+    """Returns the type in which to store and send a tensor, which every device supports."""
     if dtype.is_integer:
         return tf.int64
     return tf.float64 if dtype == tf.float64 else tf.float32

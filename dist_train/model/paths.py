@@ -14,22 +14,23 @@ import keras
 import tensorflow as tf
 
 from dist_train.compat import internals
+from dist_train.compat.tensor_types import ModelParts, Optimizer, Variable
 
 
-def is_variable(value: Any) -> bool:
+def is_variable(value: ModelParts) -> bool:
     return isinstance(value, keras.Variable | tf.Variable)
 
 
-def backing(variable: Any) -> tf.Variable:
-    """The TensorFlow variable behind a Keras one, or the variable itself."""
+def backing(variable: Variable) -> tf.Variable:
+    """Returns the TensorFlow variable behind a Keras one, or the variable itself."""
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
-def walk(root: Any) -> Iterator[tuple[str, Any]]:
+def walk(root: ModelParts) -> Iterator[tuple[str, Any]]:
     """Yields each layer, module and variable under `root` once, in the order of its weights."""
     seen: set[int] = set()
 
-    def visit(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    def visit(path: str, value: ModelParts) -> Iterator[tuple[str, Any]]:
         if id(value) not in seen:
             seen.add(id(value))
             yield path, value
@@ -40,22 +41,22 @@ def walk(root: Any) -> Iterator[tuple[str, Any]]:
         yield from visit(name, member)
 
 
-def weights(root: Any) -> dict[str, Any]:
+def weights(root: ModelParts) -> dict[str, Any]:
     return {path: value for path, value in walk(root) if is_variable(value)}
 
 
-def layers(root: Any) -> dict[str, keras.Layer]:
+def layers(root: ModelParts) -> dict[str, keras.Layer]:
     return {path: value for path, value in walk(root) if isinstance(value, keras.Layer)}
 
 
-def is_named(part: Any) -> bool:
-    """Whether a layer's or a weight's name was chosen, and is not one that Keras has generated."""
+def is_named(part: keras.Layer | Variable) -> bool:
+    """Returns whether the user chose a layer's or weight's name, and Keras did not generate it."""
     stem = re.sub(r"_\d+$", "", part.name)
     return stem.replace("_", "") != type(part).__name__.lower().replace("_", "")
 
 
 def metric_variables(metric: keras.Metric) -> list[tf.Variable]:
-    """A metric's state. Keras does not list the raw `tf.Variable`s that it holds."""
+    """Returns a metric's state. Keras does not list the raw `tf.Variable`s that it holds."""
     found = list(map(backing, metric.variables))
     for value in tf.nest.flatten(list(vars(metric).values())):
         if isinstance(value, keras.Metric):
@@ -70,9 +71,9 @@ def resets_itself(metric: keras.Metric) -> bool:
 
 
 def optimizer_variables(
-    optimizer: Any, owners: Mapping[int, str]
+    optimizer: Optimizer, owners: Mapping[int, str]
 ) -> dict[str, tuple[Any, str | None]]:
-    """Names an optimizer's own variables, each with the path of the weight that it serves.
+    """Names an optimizer's variables, each with the path of the weight that it serves.
 
     Args:
         optimizer: A built optimizer.
@@ -103,7 +104,7 @@ def _numbered(name: str, counts: collections.Counter[str]) -> str:
 
 
 def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """The layers, modules and variables in a value that may be a nest of lists and dicts."""
+    """Yields the layers, modules and variables in a value that may be a nest of lists and dicts."""
     if is_variable(value) or isinstance(value, keras.Layer | tf.Module):
         yield name, value
     elif _is_a_table(value):
@@ -117,18 +118,18 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _is_a_table(value: Any) -> bool:
-    """Whether a value is a long run of numbers or text, such as a tokenizer's vocabulary."""
+    """Returns whether a value is a long run of numbers or text, such as a vocabulary."""
     if not isinstance(value, Mapping | list | tuple) or len(value) < 1000:
         return False
     first = next(iter(value.values() if isinstance(value, Mapping) else value))
     return isinstance(first, str | bytes | int | float)
 
 
-def _attributes(value: Any) -> list[tuple[str, Any]]:
+def _attributes(value: keras.Layer | tf.Module) -> list[tuple[str, Any]]:
     return list(_members("", internals.attributes(value)))
 
 
-def _children(value: Any) -> list[tuple[str, Any]]:
+def _children(value: ModelParts) -> list[tuple[str, Any]]:
     if isinstance(value, keras.Layer):
         return _layer_children(value)
     if isinstance(value, tf.Module):

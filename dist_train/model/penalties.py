@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from dist_train.compat import internals, keras_passes
+from dist_train.compat.tensor_types import ModelParts, Variable
 from dist_train.model import paths
 
 
@@ -20,7 +21,7 @@ class Penalties:
             already, by `id`.
     """
 
-    def __init__(self, owners: Any) -> None:
+    def __init__(self, owners: ModelParts) -> None:
         self.were_read = False
         self.in_the_loss: dict[bool, set[int]] = {True: set(), False: set()}
         self._owners = owners
@@ -39,8 +40,8 @@ class Penalties:
                     found[self._names.setdefault(key, f"(added{number})")] = loss
         return found
 
-    def of_weights(self, variables: Sequence[Any], training: bool) -> tf.Tensor:
-        """The sum of the weight regularisers that the loss leaves to us."""
+    def of_weights(self, variables: Sequence[Variable], training: bool) -> tf.Tensor:
+        """Returns the sum of the weight regularisers that the loss leaves to us."""
         ours = [v for v in variables if id(v) not in self.in_the_loss[training]]
         values = [variable.regularizer(variable) for variable in ours]
         return tf.add_n([tf.cast(value, tf.float32) for value in values] or [tf.zeros([])])
@@ -50,7 +51,7 @@ class Penalties:
         """Notes which penalties reach the tensors that the block puts in the yielded list."""
         read: list[tuple[tf.Tensor, Any]] = []  # Each with its variable, if it has one.
 
-        def seen(layer: keras.Layer, losses: list[Any], added: int) -> list[Any]:
+        def seen(layer: keras.Layer, losses: list[tf.Tensor], added: int) -> list[Any]:
             self.were_read = True
             regularised = [v for v in layer.trainable_weights if v.regularizer is not None]
             pairs = zip(losses, [None] * added + regularised, strict=False)
@@ -64,9 +65,9 @@ class Penalties:
             keras_passes.on_reading_losses(seen),
         ):
             yield results
-        slopes = tape.gradient(results, [loss for loss, _ in read]) if read and results else []
-        for (loss, variable), slope in zip(read, slopes, strict=False):
-            if slope is not None and variable is None:
+        gradients = tape.gradient(results, [loss for loss, _ in read]) if read and results else []
+        for (loss, variable), gradient in zip(read, gradients, strict=False):
+            if gradient is not None and variable is None:
                 self._used.append(loss)
-            elif slope is not None:
+            elif gradient is not None:
                 self.in_the_loss[training].add(id(variable))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from dist_train.compat import internals
+from dist_train.compat.tensor_types import Count, Nest
 from dist_train.errors import UsageError
 
 PER_EXAMPLE = "per example"
@@ -50,8 +51,8 @@ class Term(NamedTuple):
     role: Role = Role.LOSS
 
     @property
-    def is_own_mean(self) -> bool:
-        """Whether the loss has itself divided by the weights, which may sum to 0 on a share."""
+    def is_weighted_scalar(self) -> bool:
+        """Returns whether the loss has divided by its own weights, which may sum to 0 here."""
         is_scalar = self.values is not None and self.values.shape.rank == 0
         return is_scalar and self.divisor not in (PER_EXAMPLE, SUM) and self.role is not Role.LOG
 
@@ -62,16 +63,16 @@ def log_term(metric: str, rank: int) -> str:
 
 
 def logged_name(term: str) -> str:
-    """The inverse of `log_term`, for messages."""
+    """Returns the inverse of `log_term`, for messages."""
     return term.removeprefix("(log) ").split(" (")[0]
 
 
-def example_weights(batch: Any) -> Any:
+def example_weights(batch: Nest) -> Any:
     return batch[2] if isinstance(batch, tuple) and len(batch) == 3 else None
 
 
-def combine(rank: int, weights: Any, *masks: Any) -> Any:
-    """The product of the weights and of those masks that fit values of `rank`, or `None`."""
+def combine(rank: int, weights: tf.Tensor | None, *masks: tf.Tensor | None) -> Any:
+    """Multiplies the weights by the masks that fit values of `rank`, if there are any."""
     factors = [] if weights is None else [weights]
     factors += [m for m in masks if m is not None and (rank == 0 or m.shape.rank <= rank)]
     if len(factors) < 2:
@@ -81,6 +82,7 @@ def combine(rank: int, weights: Any, *masks: Any) -> Any:
 
 
 def weighted_sum(values: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
+    """Sums `values` of shape [rows, ...], times `weights` over their leading axes."""
     if weights is not None:
         while weights.shape.rank > values.shape.rank:
             weights = weights[..., 0]
@@ -90,9 +92,9 @@ def weighted_sum(values: tf.Tensor, weights: tf.Tensor | None) -> tf.Tensor:
 
 
 def read(
-    result: Any, batch: Any, rows: Any, kinds: Mapping[str, str], weighs: bool
+    result: Nest, batch: Nest, rows: Count, kinds: Mapping[str, str], weighs: bool
 ) -> dict[str, Term]:
-    """The terms of an objective's result, by name. A lone term's name is empty.
+    """Returns the terms of an objective's result, by name. A lone term's name is empty.
 
     Args:
         rows: The examples in the batch, as an int where that is known.
@@ -124,13 +126,13 @@ def read(
     return terms
 
 
-def rows_of(batch: Any) -> Any:
+def rows_of(batch: Nest) -> Any:
     first = tf.nest.flatten(batch)[0]
     return tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
 
 
-def kind_of_sum(summed: tf.Tensor, rows: Any) -> str:
-    """How a tensor's sum most likely adds up: as a sum if it has a row for each example."""
+def kind_of_sum(summed: tf.Tensor, rows: Count) -> str:
+    """Returns how a tensor's sum most likely adds up: as a sum if it has a row for each example."""
     length = summed.shape[0] if summed.shape.rank else 0
     return SUM if length is None or (isinstance(rows, int) and length == rows) else MEAN
 
@@ -141,7 +143,9 @@ def _extend(tensor: tf.Tensor, rank: int) -> tf.Tensor:
     return tensor
 
 
-def _scalar(name: str, value: tf.Tensor, weights: Any, rows: Any, kind: str | None) -> Term:
+def _scalar(
+    name: str, value: tf.Tensor, weights: tf.Tensor | None, rows: Count, kind: str | None
+) -> Term:
     count = tf.cast(rows, value.dtype)
     if kind == SUM:
         return Term(value, count, SUM)
@@ -151,7 +155,7 @@ def _scalar(name: str, value: tf.Tensor, weights: Any, rows: Any, kind: str | No
     return Term(tf.math.multiply_no_nan(value, weight), weight, (name,))
 
 
-def _mean(name: str, values: tf.Tensor, given: Any, rows: Any) -> Term:
+def _mean(name: str, values: tf.Tensor, given: tf.Tensor | None, rows: Count) -> Term:
     fixed = values.shape.rank is not None and values.shape[1:].is_fully_defined()
     items = math.prod(values.shape[1:]) if fixed else 1
     if given is None:

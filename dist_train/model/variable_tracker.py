@@ -10,7 +10,6 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import collectives, internals, keras_passes, variables, xla
-from dist_train.config import Config
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
@@ -37,10 +36,12 @@ class VariableTracker:
         pools_statistics: Whether a batch norm layer takes its statistics from all replicas.
     """
 
-    def __init__(self, config: Config, group: WorkerGroup, loan: Loan | None = None) -> None:
+    def __init__(
+        self, group: WorkerGroup, seed: int, precision: str, loan: Loan | None = None
+    ) -> None:
         self._precision = keras.config.dtype_policy()
-        if config.precision != "float32" and not loan:
-            self._precision = config.precision
+        if precision != "float32" and not loan:
+            self._precision = precision
         self.group, self.loan = group, loan
         self.pools_statistics: Callable[[keras.Layer], bool] = lambda layer: False
         self.merges: dict[int, str] = {}
@@ -50,13 +51,13 @@ class VariableTracker:
         self.seeds: list[tuple[tf.Variable, int]] = []
         self.seed_generator: Any = None
         if not loan:
-            keras.utils.set_random_seed(config.seed)
+            keras.utils.set_random_seed(seed)
         with self.open():
-            self.seed_generator = keras.random.SeedGenerator(config.seed % 2**31)
+            self.seed_generator = keras.random.SeedGenerator(seed % 2**31)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[None]:
-        """The scope in which variables may be made. Eager ops in it run on the host."""
+        """Opens the scope in which variables may be created. Eager ops in it run on the host."""
         policy = keras.config.dtype_policy()
         keras.config.set_dtype_policy(self._precision)
         try:
@@ -73,9 +74,9 @@ class VariableTracker:
 
     @contextlib.contextmanager
     def closed(self) -> Iterator[None]:
-        """Explains a variable that appears after the model was built, during a trace."""
+        """Refuses any variable that a trace creates after the model has been built."""
 
-        def refuse(create: Any, **options: Any) -> tf.Variable:
+        def refuse(create: variables.Creator, **options: Any) -> tf.Variable:
             raise UsageError(
                 f"The variable {options.get('name') or ''} is created anew on every call of the "
                 "model or loss. Create layers, variables and metrics once, in __init__ or build. "
@@ -85,34 +86,34 @@ class VariableTracker:
         with tf.variable_creator_scope(refuse):
             yield
 
-    def variable(self, value: Any, dtype: Any) -> tf.Variable:
-        """A variable of our own, with a copy on each replica."""
+    def variable(self, value: np.ndarray | int | list[int], dtype: tf.DType) -> tf.Variable:
+        """Returns a variable of our own, with a copy on each replica."""
         with tf.device(self.group.host):
             value = tf.constant(value, dtype)
         with self.group.strategy.scope(), collectives.broadcasting_any_type():
             return tf.Variable(value, trainable=False)
 
-    def zeros_like(self, spec: Any) -> tf.Variable:
+    def zeros_like(self, spec: tf.Variable) -> tf.Variable:
         return self.variable(np.zeros(spec.shape, spec.dtype.as_numpy_dtype), spec.dtype)
 
     def is_summed(self, variable: tf.Variable) -> bool:
         return self.merges.get(id(variable)) == "sum"
 
     def is_per_replica(self, variable: tf.Variable) -> bool:
-        """True of metrics' variables, whose copies differ until they are read."""
+        """Returns whether a variable's copies differ until it is read, as a metric's do."""
         return id(variable) in self._of_metrics
 
     def writes_stay(self, variable: tf.Variable) -> bool:
-        """Whether a micro-batch writes straight to its replica's copy, with no reduce."""
+        """Returns whether a micro-batch writes straight to its replica's copy, with no reduce."""
         return self.is_per_replica(variable) and self.merges.get(id(variable)) != "mean"
 
     def note_metric(self, variables: Iterable[tf.Variable]) -> None:
         self._of_metrics.update(map(id, variables))
 
-    def keep_seeds(self, model: Any, stored: list[int]) -> list[int]:
-        """What tells a model's random layers apart. It becomes `stored`, if that fits."""
-        own = {id(paths.backing(variable)) for variable in model.variables}
-        positions = [n for n, (state, _) in enumerate(self.seeds) if id(state) in own]
+    def keep_seeds(self, model: keras.Model, stored: list[int]) -> list[int]:
+        """Returns what tells a model's random layers apart. It becomes `stored`, if that fits."""
+        of_model = {id(paths.backing(variable)) for variable in model.variables}
+        positions = [n for n, (state, _) in enumerate(self.seeds) if id(state) in of_model]
         for position, seed in zip(positions, stored, strict=False):
             self.seeds[position] = self.seeds[position][0], seed
         return [self.seeds[position][1] for position in positions]
@@ -121,7 +122,7 @@ class VariableTracker:
         """Takes in variables that were made before the run. Returns whether any was new."""
         known = self._known()
         new = {id(v): v for v in map(paths.backing, found) if id(v) not in known}
-        for variable in sorted(new.values(), key=variables.birth):
+        for variable in sorted(new.values(), key=variables.creation_order):
             if self.group.replicas > 1 and not self.loan:
                 raise UsageError(
                     f"The variable {variable.name.partition(':')[0]} was made outside "
@@ -130,7 +131,7 @@ class VariableTracker:
                 )
             self._take(variable, variable.synchronization, variable.aggregation)
         if self.loan:  # Checkpoints number the variables that have no path in this order.
-            self.made.sort(key=self.loan.birth)
+            self.made.sort(key=self.loan.creation_order)
         return bool(new)
 
     @contextlib.contextmanager
@@ -142,7 +143,7 @@ class VariableTracker:
         def on_use(variable: tf.Variable) -> None:
             if id(variable) not in known:
                 known.add(id(variable))
-                if variables.stands_alone(variable) and variables.birth(variable) < began:
+                if variables.stands_alone(variable) and variables.creation_order(variable) < began:
                     with tf.init_scope():
                         used.append((variable, variable.read_value()))
 

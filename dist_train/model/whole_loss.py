@@ -1,19 +1,20 @@
 """A loss on the outputs of a whole batch, and each micro-batch's part of its gradient."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import Count, Gradient, Nest, Variable
 from dist_train.model import outputs as output_forms
 from dist_train.model import paths, terms
 from dist_train.model.outputs import OutputForm
 from dist_train.model.terms import Role, Term
 
-_PULLED = "(pulled)"  # A term whose value is 0, and whose gradient is a whole-batch loss's.
+_SURROGATE = "(pulled)"  # A term whose value is 0, and whose gradient is a whole-batch loss's.
 
 
-class Shares(NamedTuple):
+class WholeBatchLoss(NamedTuple):
     """What each example carries of a whole-batch loss, so that it adds up like any other.
 
     Attributes:
@@ -27,20 +28,28 @@ class Shares(NamedTuple):
     changes: Sequence[tf.Tensor] = ()
 
 
-# From a micro-batch's flat outputs to the slope of the batch's summed loss by each, and `Shares`.
-Pull = Callable[[list[tf.Tensor], OutputForm], tuple[Sequence[tf.Tensor], Shares]]
+# Takes a micro-batch's flat outputs. Returns the gradient of the batch's summed loss with respect
+# to each output, in that output's shape, and the rest of what the loss has computed.
+OutputGradients = Callable[
+    [list[tf.Tensor], OutputForm], tuple[Sequence[tf.Tensor], WholeBatchLoss]
+]
 
 
 def score(
     loss: Callable[..., dict[str, Term]],
-    batch: Any,
+    batch: Nest,
     flat: Sequence[tf.Tensor],
     form: OutputForm,
     training: bool,
-    variables: Sequence[Any],
-    scale: Any = 1.0,
-) -> tuple[list[tf.Tensor], Shares]:
-    """A `Pull` for the outputs of the whole batch. `scale` keeps 16-bit slopes in range."""
+    variables: Sequence[Variable],
+    scale: tf.Tensor | float = 1.0,
+) -> tuple[list[tf.Tensor], WholeBatchLoss]:
+    """Computes the loss on a whole batch, and returns what `OutputGradients` describes.
+
+    Args:
+        flat: The outputs of every example, each of shape [examples, ...].
+        scale: Keeps 16-bit gradients in range while they are computed.
+    """
     rows, watched = terms.rows_of(flat), [paths.backing(v) for v in variables]
     count = tf.cast(rows, tf.float32)
     flat = [tf.cast(output, output_forms.wide(output.dtype)) for output in flat]
@@ -53,46 +62,52 @@ def score(
             for term in found.values()
         ]
         total = tf.add_n([tf.zeros([]), *(tf.cast(mean, tf.float32) for mean in means)]) * scale
-    slopes, gradients = tape.gradient(total, [floats, watched]) if watched else ([], [])
+    output_gradients, gradients = tape.gradient(total, [floats, watched]) if watched else ([], [])
 
     def per_example(term: Term) -> tuple[tf.Tensor, tf.Tensor]:
         total, weight = (tf.cast(part, tf.float32) for part in term[:2])
         return total if term.divisor == terms.SUM else total / count, weight / count
 
-    def unscaled(slope: Any, factor: Any = 1.0) -> tf.Tensor:
-        return tf.convert_to_tensor(slope) * tf.cast(factor / scale, slope.dtype)
+    def unscaled(gradient: Gradient, factor: tf.Tensor | float = 1.0) -> tf.Tensor:
+        return tf.convert_to_tensor(gradient) * tf.cast(factor / scale, gradient.dtype)
 
-    by_output = dict(zip(map(id, floats), slopes, strict=True))
+    by_output = dict(zip(map(id, floats), output_gradients, strict=True))
     return [
         () if by_output.get(id(output)) is None else unscaled(by_output[id(output)], count)
         for output in flat
-    ], Shares(
+    ], WholeBatchLoss(
         {name: per_example(term) for name, term in found.items()},
-        {n: unscaled(slope) for n, slope in enumerate(gradients) if slope is not None},
+        {n: unscaled(gradient) for n, gradient in enumerate(gradients) if gradient is not None},
     )
 
 
-def pulled_terms(
+def surrogate_terms(
     flat: Sequence[tf.Tensor],
-    slopes: Sequence[Any],
-    shares: Shares,
+    output_gradients: Sequence[tf.Tensor],
+    parts: WholeBatchLoss,
     roles: Mapping[str, Role],
-    watched: Any,
-    rows: Any,
+    watched: Sequence[tf.Variable],
+    rows: Count,
 ) -> dict[str, Term]:
-    """A micro-batch's part of a whole-batch loss."""
+    """Returns a micro-batch's part of a whole-batch loss."""
     count = tf.cast(rows, tf.float32)
-    pairs = [pair for pair in zip(flat, slopes, strict=True) if watched and tf.is_tensor(pair[1])]
-    pairs = [(output, slope) for output, slope in pairs if output.dtype.is_floating]
-    pairs += [(watched[n], g * tf.cast(count, g.dtype)) for n, g in shares.gradients.items()]
-    products = (tf.reduce_sum(tf.cast(value, slope.dtype) * slope) for value, slope in pairs)
+    pairs = [
+        pair
+        for pair in zip(flat, output_gradients, strict=True)
+        if watched and tf.is_tensor(pair[1])
+    ]
+    pairs = [(output, gradient) for output, gradient in pairs if output.dtype.is_floating]
+    pairs += [(watched[n], g * tf.cast(count, g.dtype)) for n, g in parts.gradients.items()]
+    products = (
+        tf.reduce_sum(tf.cast(value, gradient.dtype) * gradient) for value, gradient in pairs
+    )
     pulled = tf.add_n([tf.zeros([]), *(tf.cast(product, tf.float32) for product in products)])
     found = {
         name: Term(t * count, w * count, None, role=roles[name])
-        for name, (t, w) in shares.terms.items()
+        for name, (t, w) in parts.terms.items()
     }
     return found | {
-        _PULLED: Term(
+        _SURROGATE: Term(
             pulled - tf.stop_gradient(pulled), count, terms.PER_EXAMPLE, role=Role.PENALTY
         )
     }

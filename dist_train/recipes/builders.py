@@ -40,7 +40,7 @@ class UciDigits(_LabelledImages):
 
     side = 8
 
-    def _split_generators(self, downloads: Any) -> dict[str, Any]:
+    def _split_generators(self, downloads: tfds.download.DownloadManager) -> dict[str, Any]:
         table = importlib.resources.files("dist_train.recipes") / "uci_digits/digits.csv.gz"
         lines = gzip.decompress(table.read_bytes()).decode().splitlines()
         rows = np.loadtxt(lines, np.uint8, delimiter=",")
@@ -52,7 +52,7 @@ class FashionMnistFiles(_LabelledImages):
 
     side = 28
 
-    def __init__(self, folder: str, **options: Any) -> None:
+    def __init__(self, folder: str, **options: str) -> None:
         self._paths = {
             split: [
                 _find(folder, f"{stem}-{part}-ubyte") for part in ("images-idx3", "labels-idx1")
@@ -65,7 +65,7 @@ class FashionMnistFiles(_LabelledImages):
         digest = zlib.crc32(repr(sizes).encode() + labels)
         super().__init__(config=tfds.core.BuilderConfig(name=f"{digest:08x}"), **options)
 
-    def _split_generators(self, downloads: Any) -> dict[str, Any]:
+    def _split_generators(self, downloads: tfds.download.DownloadManager) -> dict[str, Any]:
         return {
             split: self._generate_examples(_read_idx(images, 16), _read_idx(labels, 8))
             for split, (images, labels) in self._paths.items()

@@ -5,6 +5,7 @@
 docs/recipes/contrastive.md has the result.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -15,7 +16,7 @@ from dist_train.recipes.builders import FashionMnistFiles
 
 
 def views(image: tf.Tensor, label: tf.Tensor, seed: tf.Tensor) -> dict[str, tf.Tensor]:
-    """The label is only for the score."""
+    """Returns the label is only for the score."""
     padded = tf.pad(tf.cast(image, tf.float32) / 255, [[3, 3], [3, 3], [0, 0]])
 
     def view(seed: tf.Tensor) -> tf.Tensor:
@@ -46,19 +47,20 @@ def contrastive(width: int = 32, lr: float = 5e-3, files: str | None = None) -> 
     matched = keras.metrics.Mean(name="match_accuracy")
     alike = keras.metrics.Mean(name="neighbour_accuracy")
 
-    def embed(batch: Any) -> Any:
+    def embed(batch: Mapping[str, tf.Tensor]) -> Any:
+        """Embeds both views of each image. The label is used only for the score."""
         return encoder(batch["first"]), encoder(batch["second"])
 
-    def info_nce(batch: Any, embedded: Any) -> tf.Tensor:
-        """Each first view has to pick its own second view out of the whole batch's."""
+    def info_nce(batch: Mapping[str, tf.Tensor], embedded: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Returns the loss of picking each first view's second view out of the whole batch."""
         first, second = (tf.cast(part, tf.float32) for part in embedded)
         logits = tf.matmul(first, second, transpose_b=True) * tf.exp(log_scale)
-        own = tf.range(tf.shape(logits)[0])
-        matched.update_state(tf.cast(tf.argmax(logits, 1, tf.int32) == own, tf.float32))
-        nearest_other = tf.argmax(logits - 1e4 * tf.eye(tf.size(own)), 1)
+        matching = tf.range(tf.shape(logits)[0])
+        matched.update_state(tf.cast(tf.argmax(logits, 1, tf.int32) == matching, tf.float32))
+        nearest_other = tf.argmax(logits - 1e4 * tf.eye(tf.size(matching)), 1)
         same = tf.gather(batch["label"], nearest_other) == batch["label"]
         alike.update_state(tf.cast(same, tf.float32))
-        return tf.nn.sparse_softmax_cross_entropy_with_logits(own, logits)
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(matching, logits)
 
     data = FashionMnistFiles(files) if files else "fashion_mnist"
     parts = {"encoder": encoder, "log_scale": log_scale}

@@ -5,8 +5,6 @@
 docs/recipes/gan.md has the result.
 """
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
@@ -38,13 +36,13 @@ def gan(noise: int = 16, width: int = 128, lr: float = 1e-3) -> dt.Task:
     def judge(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         return tf.cast(critic(tf.concat([images, labels], 1)), tf.float32)
 
-    def critic_loss(batch: Any) -> tf.Tensor:
+    def critic_loss(batch: tuple[tf.Tensor, ...]) -> tf.Tensor:
         images, labels = _prepare(*batch)
         return tf.nn.softplus(-judge(images, labels)) + tf.nn.softplus(
             judge(imagine(labels), labels)
         )
 
-    def generator_loss(batch: Any) -> tf.Tensor:
+    def generator_loss(batch: tuple[tf.Tensor, ...]) -> tf.Tensor:
         images, labels = _prepare(*batch)
         made = imagine(labels)
         pixel_error.update_state(images, made)

@@ -8,8 +8,8 @@ from dist_train.errors import UsageError
 ON_PRETRAINED = ("lora", "pretrained_classifier")
 
 
-def from_preset(kind: str, preset: str, **options: Any) -> Any:
-    """One of `keras_hub.models`, from a preset's name, an `hf://` address or a folder."""
+def from_preset(kind: str, preset: str, **options: int | str) -> Any:
+    """Loads a KerasHub task of the class named `kind` from a preset."""
     try:
         import keras_hub
     except ImportError as error:

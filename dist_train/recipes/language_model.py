@@ -21,15 +21,15 @@ _WORDS = (
 )
 
 
-def _generated_lines() -> list[bytes]:
+def _generated_lines() -> list[str]:
     random = np.random.default_rng(0)
     choices = ([random.choice(words) for words in _WORDS] for _ in range(4000))
-    return [" ".join(filter(None, words)).encode() for words in choices]
+    return [" ".join(filter(None, words)) for words in choices]
 
 
-def _encode(lines: list[bytes], length: int) -> tuple[np.ndarray, ...]:
-    """Inputs, next bytes and token masks, padded to one length so that a TPU can take them."""
-    ended = [line + b"\n" for line in lines]
+def _encode(lines: list[str], length: int) -> tuple[np.ndarray, ...]:
+    """Returns inputs, next bytes and token masks as [lines, length], which a TPU can take."""
+    ended = [line.encode() + b"\n" for line in lines]
     pieces = [line[at : at + length] for line in ended for at in range(0, len(line), length)]
     targets = np.zeros((len(pieces), length), "int32")
     for row, piece in zip(targets, pieces, strict=True):
@@ -39,7 +39,7 @@ def _encode(lines: list[bytes], length: int) -> tuple[np.ndarray, ...]:
 
 
 def transformer(length: int, width: int, blocks: int, dropout: float = 0.0) -> keras.Model:
-    """Padding comes last and attention is causal, so no real token sees any."""
+    """Builds a causal transformer. Padding comes last, so no real token attends to it."""
     tokens = keras.Input((length,), dtype="int32")
     places = keras.ops.cumsum(keras.ops.ones_like(tokens), axis=1) - 1
     x = keras.layers.Embedding(_START + 1, width, name="bytes")(tokens)

@@ -15,7 +15,7 @@ from dist_train.recipes.texts import read_lines
 
 
 def _python_reference() -> list[str]:
-    """The paragraphs of prose in Python's language reference, which comes with Python."""
+    """Returns the paragraphs of prose in Python's language reference, which comes with Python."""
     pages = pydoc_data.topics.topics.values()
     paragraphs = (each for page in pages for each in page.split("\n\n") if each[:1].isalpha())
     return list(dict.fromkeys(" ".join(each.split()) for each in paragraphs if len(each) > 150))
@@ -29,11 +29,7 @@ def lora(
     length: int = 48,
     lr: float = 5e-3,
 ) -> dt.Task:
-    lines = (
-        [line.decode(errors="replace") for line in read_lines(text)]
-        if text
-        else _python_reference()
-    )
+    lines = read_lines(text) if text else _python_reference()
     if len(lines) < 10:
         raise dt.UsageError(f"text={text} is too short. Give ten lines or more, each one example.")
     model = hub.from_preset("CausalLM", preset)

@@ -5,8 +5,6 @@
 docs/recipes/low_rank.md has the result.
 """
 
-from typing import Any
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -41,7 +39,7 @@ def low_rank(rank: int = 16, cutoff: float = 0.05, lr: float = 1e-2) -> dt.Task:
     y = x @ truth + 0.01 * random.normal(size=x.shape)
     model = Factored(rank)
 
-    def truncate(runner: Any, event: dt.Event) -> None:
+    def truncate(runner: dt.Runner, event: dt.Event) -> None:
         if event.kind != "epoch":
             return
         u, values, vt = np.linalg.svd(model.left.numpy() @ model.right.numpy())

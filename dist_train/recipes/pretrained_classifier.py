@@ -38,7 +38,7 @@ def pretrained_classifier(
         if isinstance(layer, keras.layers.BatchNormalization):
             layer.trainable = False
 
-    def unfreeze(runner: Any, event: dt.Event) -> None:
+    def unfreeze(runner: dt.Runner, event: dt.Event) -> None:
         if event.kind == "epoch" and event.epoch == head_epochs and not runner.is_complete:
             runner.rebuild({"unfrozen_at": event.step}, fresh_optimizer=True)
 

@@ -8,6 +8,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from dist_train.cluster import monitor
 from dist_train.errors import UsageError
 from dist_train.report import plots, sweep_results
@@ -35,14 +37,14 @@ def write(workdir: str | Sequence[str], to: str | None = None) -> str:
     home = folders[0] if len(folders) == 1 else None
     if home and (described := sweep_files.stored_sweep(home.path) or home.description()):
         is_sweep = "space" in described
-        title = f"{'Sweep of ' * is_sweep}{described['task'].rpartition('/')[2]}"
+        title = f"{'Sweep of ' if is_sweep else ''}{described['task'].rpartition('/')[2]}"
         lines = [home.path, monitor.run_summary(home)]
         sections = _sweep_sections(home) if is_sweep else _run_sections(home)
-        for heading, facts in _facts(described).items():
-            sections |= {heading: _table([("name", "value"), *facts.items()])} if facts else {}
+        for heading, values in _info(described).items():
+            sections |= {heading: _table([("name", "value"), *values.items()])} if values else {}
     else:
         runs = [run for folder in folders for run in _runs_in(folder)]
-        title = f"{len(runs)} run{'s' * (len(runs) > 1)}"
+        title = f"{len(runs)} run{'s' if len(runs) > 1 else ''}"
         parent = os.path.commonprefix([run.path for run in runs]).rpartition("/")[0]  # noqa: RUF071
         lines = [parent]
         sections = _comparison({run.path[len(parent) + 1 :]: run for run in runs})
@@ -72,15 +74,15 @@ def _runs_in(folder: Workdir) -> list[Workdir]:
     with files.explained("read", folder.path):
         below = [] if folder.description() else files.listdir(folder.path)
     runs = [
-        own for own in (folder, *(Workdir(folder / name) for name in below)) if own.description()
+        run for run in (folder, *(Workdir(folder / name) for name in below)) if run.description()
     ]
     if not runs:
         raise UsageError(f"{folder.path} holds no run, and neither do its folders. Check the path.")
     return runs
 
 
-def _facts(described: Mapping[str, Any]) -> dict[str, dict[str, str]]:
-    made_with = {"the task's commit": described.get("commit"), **described.get("versions", {})}
+def _info(described: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    made_with = {"the task's commit": described["commit"], **described["versions"]}
     return {
         "Parameters": {n: str(v) for n, v in parameters.decode(described["params"]).items()},
         "Settings": {n: str(v) for n, v in described["config"].items() if v is not None},
@@ -89,7 +91,7 @@ def _facts(described: Mapping[str, Any]) -> dict[str, dict[str, str]]:
 
 
 def _curves(folder: Workdir) -> dict[tuple[str, str], list[tuple[float, float]]]:
-    """Each score's points, by its name and split."""
+    """Returns each score's points, by its name and split."""
     found: dict[tuple[str, str], list[tuple[float, float]]] = {}
     for record in folder.records():
         for name, value in records.scores(record).items():
@@ -145,11 +147,13 @@ def _comparison(runs: Mapping[str, Workdir]) -> dict[str, str]:
         last, state = sweep_results.latest(run).get(name), monitor.how_it_stands(run)
         outcomes.append((label, name, best.get("score"), best.get("step"), last, state))
         settings[label] = {"task": described["task"].rpartition("/")[2]}
-        settings[label] |= {n: v for own in _facts(described).values() for n, v in own.items()}
+        settings[label] |= {n: v for values in _info(described).values() for n, v in values.items()}
         for (name, split), points in _curves(run).items():
             charts.setdefault(f"{split} {name}", {})[label] = points
-    names = dict.fromkeys(name for own in settings.values() for name in own if name != "workdir")
-    rows = [(name, *(own.get(name) for own in settings.values())) for name in names]
+    names = dict.fromkeys(
+        name for values in settings.values() for name in values if name != "workdir"
+    )
+    rows = [(name, *(values.get(name) for values in settings.values())) for name in names]
     differing = [row for row in rows if len(set(row[1:])) > 1]
     return {
         "Scores": _table([("run", "score", "best", "at step", "last", "state"), *outcomes]),
@@ -162,9 +166,9 @@ def _sweep_sections(folder: Workdir) -> dict[str, str]:
     trials, score = sweep_results.ranked(folder)
     charts: dict[str, dict[str, plots.Curve]] = {}
     for trial in trials[:_TRIALS_DRAWN]:
-        own = Workdir(trial["workdir"])
+        run = Workdir(trial["workdir"])
         for split, name in (("eval", score), ("train", "loss"), ("train", "examples_per_second")):
-            points = [(r["step"], r[name]) for r in own.records(split) if r.get(name) is not None]
+            points = [(r["step"], r[name]) for r in run.records(split) if r.get(name) is not None]
             if points:
                 charts.setdefault(f"{split} {name}", {})[
                     f"{trial['number']}: {sweep_results.label(trial)}"
@@ -182,7 +186,7 @@ def _moment(seconds: float) -> str:
     return datetime.datetime.fromtimestamp(seconds, datetime.UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
-def _image(figure: Any, description: str) -> str:
+def _image(figure: Figure, description: str) -> str:
     encoded = base64.b64encode(plots.render(figure, "svg")).decode()
     return f'<img alt="{html.escape(description)}" src="data:image/svg+xml;base64,{encoded}">'
 

@@ -42,7 +42,7 @@ def _spans_decades(values: Sequence[float]) -> bool:
 def curves(
     charts: Mapping[str, Mapping[str, Curve]], marks: Sequence[tuple[str, int]] = ()
 ) -> Figure:
-    """A panel for each chart, with its lines by label and a rule for each `(kind, step)`."""
+    """Draws a panel for each chart, with a vertical line for each `(kind, step)`."""
     figure, panels = _panels(len(charts))
     labels = dict.fromkeys(label for lines in charts.values() for label in lines)
     colors = {label: f"C{index}" for index, label in enumerate(labels)}
@@ -58,7 +58,9 @@ def curves(
                 label=_plain(label),
             )
         for kind, (label, color, style) in _MARKS.items():
-            for index, step in enumerate(sorted({step for own, step in marks if own == kind})):
+            for index, step in enumerate(
+                sorted({step for marked, step in marks if marked == kind})
+            ):
                 panel.axvline(
                     step, color=color, linestyle=style, linewidth=1, label=None if index else label
                 )
@@ -75,7 +77,7 @@ def curves(
 def scores_against_parameters(
     points: Mapping[str, Sequence[tuple[Any, float, str]]], score: str
 ) -> Figure:
-    """A panel for each parameter, from its `(value, score, state)` in every trial."""
+    """Returns a panel for each parameter, from its `(value, score, state)` in every trial."""
     figure, panels = _panels(len(points))
     for panel, (name, trials) in zip(panels, points.items(), strict=True):
         numeric = all(type(value) in (int, float) for value, _, _ in trials)
@@ -85,8 +87,8 @@ def scores_against_parameters(
             for label, (value, y, state) in zip(labels, trials, strict=True)
         ]
         for state, marker in (("finished", "o"), ("pruned", "x")):
-            if own := [(x, y) for x, y, its in placed if its == state]:
-                panel.plot(*zip(*own, strict=True), marker, label=state)
+            if in_state := [(x, y) for x, y, its in placed if its == state]:
+                panel.plot(*zip(*in_state, strict=True), marker, label=state)
         values = sorted({x for x, _, state in placed if state == "finished"})
         if numeric and (len(points) == 1 or len(values) < len(placed) / 2):
             medians = [

@@ -27,27 +27,30 @@ def label(trial: Trial) -> str:
 
 
 def latest(run: Workdir) -> dict[str, Any]:
-    """The last value of each score. A hook's come in records of their own."""
+    """Returns the last value of each score. A hook's come in records of their own."""
     found = run.records("eval") or run.records("train")
     return {name: value for record in found for name, value in record.items()}
 
 
 def best(run: Workdir, monitor: str, mode: str) -> dict[str, Any] | None:
-    """The `step` and `score` of a run's best evaluation, or of its best record if it has none."""
-    own, sign = run.records("eval") or run.records("train"), hooks.sign(monitor, mode)
-    scored = [record for record in own if isinstance(record.get(monitor), int | float)]
+    """Returns the `step` and `score` of a run's best evaluation, or else of its best record."""
+    history, sign = run.records("eval") or run.records("train"), hooks.sign(monitor, mode)
+    scored = [record for record in history if isinstance(record.get(monitor), int | float)]
     found = min(scored, key=lambda record: sign * record[monitor], default=None)
     return found and {"step": found["step"], "score": found[monitor]}
 
 
 def by_choice(trial: Trial, rank_by: str | None) -> dict[str, Any]:
-    """A trial whose `score` is the one that ranks it."""
+    """Returns a trial whose `score` is the one that ranks it."""
     is_by_best = rank_by == "best" and trial.get("best")
     return {**trial, "score": trial["best"]["score"]} if is_by_best else dict(trial)
 
 
 def ranked(sweep: Workdir) -> tuple[list[dict[str, Any]], str]:
-    """The trials, best first, and the score that ranks them. Pruned ones follow finished ones."""
+    """Returns the trials, best first, and the score that ranks them.
+
+    Pruned ones follow finished ones.
+    """
     stored = sweep_files.stored_sweep(sweep.path) or {}
     config = stored["config"]
     sign = hooks.sign(config["monitor"], config["monitor_mode"])
@@ -57,7 +60,7 @@ def ranked(sweep: Workdir) -> tuple[list[dict[str, Any]], str]:
     ]
     for trial in (trial for trial in trials if "scores" in trial and "best" not in trial):
         trial["best"] = best(Workdir(trial["workdir"]), config["monitor"], config["monitor_mode"])
-    trials = [by_choice(trial, stored["search"].get("rank_by")) for trial in trials]
+    trials = [by_choice(trial, stored["search"]["rank_by"]) for trial in trials]
     trials.sort(
         key=lambda t: (
             t.get("score") is None,
@@ -69,7 +72,7 @@ def ranked(sweep: Workdir) -> tuple[list[dict[str, Any]], str]:
 
 
 def rows(trials: Sequence[Trial], monitor: str) -> list[list[Any]]:
-    """A header, and a row for each trial."""
+    """Returns a header, and a row for each trial."""
     swept = list(dict.fromkeys(name for trial in trials for name in trial["values"]))
     scores = list(dict.fromkeys(name for trial in trials for name in trial.get("scores", ())))
     return [
@@ -94,7 +97,7 @@ def table(trials: Sequence[Trial], monitor: str, rank_by: str) -> str:
     cells = list(zip(*(shortened(column, 70) for column in columns), strict=True))
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
-    return "\n".join([f"Ranked by {'best ' * (rank_by == 'best')}{monitor}:", *lines])
+    return "\n".join([f"Ranked by {'best ' if rank_by == 'best' else ''}{monitor}:", *lines])
 
 
 def figure(trials: Sequence[Trial], monitor: str) -> Any:

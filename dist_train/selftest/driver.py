@@ -88,7 +88,7 @@ def _work(parent: Connection, config: Config, steps: str, first: int) -> None:
 
 
 def _wait_for_other_workers(config: Config) -> None:
-    """A step that fails on one worker then fails on all, and they go on from the same one."""
+    """Waits until every worker has reached this point."""
     if hardware.worker_count() > 1:
         from dist_train.distribute import strategy, worker_group
 

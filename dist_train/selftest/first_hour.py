@@ -41,7 +41,7 @@ def _group(config: Config) -> WorkerGroup:
 
 
 def _small(config: Config, **settings: object) -> tuple[Config, int]:
-    """A config for a short run, and a number of examples that ends in a short batch."""
+    """Returns a config for a short run, and a number of examples that ends in a short batch."""
     group = _group(config)
     size, last = 4 * group.replicas, 2 * group.replicas - (not group.policy.static_shapes)
     chosen = {"batch_size": size, "accumulation_steps": 2, "epochs": 1} | settings
@@ -135,7 +135,7 @@ def export_and_reload(config: Config) -> str:
 
 
 def keras_script(config: Config) -> str:
-    """A script that trains, saves, reloads and evaluates, against Keras's own `fit`."""
+    """Returns a script that trains, saves, reloads and evaluates, against Keras's own `fit`."""
     settings, count = _small(config)
     y, options = sample_models.labels(count), {"batch_size": settings.batch_size, "verbose": 0}
 

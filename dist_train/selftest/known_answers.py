@@ -52,7 +52,7 @@ def runner(
 
 
 def copies(made: Runner) -> list[float]:
-    """The first weight on every replica of this process."""
+    """Returns the first weight on every replica of this process."""
     variable = next(iter(made.weights.values())).value
     return [part.numpy() for part in made.strategy.experimental_local_results(variable)]
 

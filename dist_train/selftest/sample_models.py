@@ -35,7 +35,7 @@ def convolutional(count: int) -> Sample:
 
 
 def recurrent(count: int) -> Sample:
-    """Its sequences are padded, and its table is large enough for a sparse gradient."""
+    """Builds a model with a large embedding and a recurrent layer."""
     random = np.random.default_rng(0)
     is_real = np.arange(6) < random.integers(1, 7, (count, 1))
     tokens = (random.integers(1, 50, (count, 6)) * is_real).astype("int32")
@@ -44,7 +44,7 @@ def recurrent(count: int) -> Sample:
 
 
 def narrow(count: int) -> Sample:
-    """A frozen layer in bfloat16, and one in int8 with a LoRA adapter."""
+    """Returns a frozen layer in bfloat16, and one in int8 with a LoRA adapter."""
     frozen, adapted = layers.Dense(16, dtype="bfloat16", trainable=False), layers.Dense(16, "tanh")
     model, x = _ending_in_classes(_normal(count, 8), frozen, adapted)
     adapted.quantize("int8")

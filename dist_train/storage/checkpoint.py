@@ -14,8 +14,8 @@ import numpy as np
 
 from dist_train.errors import DamagedError, UsageError
 from dist_train.host import console
-from dist_train.storage import files
-from dist_train.storage.workdir import Workdir, check_format
+from dist_train.storage import files, migrate
+from dist_train.storage.workdir import Workdir
 
 MANIFEST = "manifest.json"
 INDEX, DATA = "tensors.index", "tensors.data-00000-of-00001"
@@ -37,14 +37,14 @@ class Checkpoint:
 
 
 def order(name: str) -> tuple[int, int]:
-    """A checkpoint's step, and its rank among those saved at that step."""
+    """Returns a checkpoint's step, and its rank among those saved at that step."""
     match = _NAME.fullmatch(name)
     assert match
     return int(match[1]), int(match[2] or 0)
 
 
 def folders(workdir: Workdir) -> dict[str, list[str]]:
-    """Each folder that is named like a checkpoint, oldest first, with the files in it."""
+    """Returns each folder that is named like a checkpoint, oldest first, with the files in it."""
     with files.explained("list", workdir / "checkpoints"):
         found = sorted(filter(_NAME.fullmatch, files.listdir(workdir / "checkpoints")), key=order)
         return {name: files.listdir(workdir / f"checkpoints/{name}") for name in found}
@@ -55,7 +55,7 @@ def is_committed(inside: list[str]) -> bool:
 
 
 def names(workdir: Workdir) -> list[str]:
-    """The committed checkpoints that are not known to be damaged, oldest first."""
+    """Returns the committed checkpoints that are not known to be damaged, oldest first."""
     return [name for name, inside in folders(workdir).items() if is_committed(inside)]
 
 
@@ -65,44 +65,42 @@ def digest(manifest: Mapping[str, Any]) -> str:
 
 
 def index_digest(folder: str) -> str:
-    """The index holds every tensor's checksum, so its own ties a manifest to its tensors."""
+    """Returns the checksum of a bundle's index, which holds every tensor's checksum."""
     return hashlib.sha256(files.read(files.join(folder, INDEX))).hexdigest()
 
 
 def read_manifest(path: str) -> dict[str, Any]:
     try:
-        manifest: dict[str, Any] = files.read_json(files.join(path, MANIFEST))
-        check_format(manifest, path)
+        manifest = migrate.check(files.read_json(files.join(path, MANIFEST)), path)
         whole = manifest["sha256"] == digest(manifest)
     except (DamagedError, KeyError, TypeError):
         raise DamagedError("its manifest is unreadable") from None
     if not whole:
         raise DamagedError("its manifest does not match its checksum")
-    return manifest
+    return migrate.manifest(manifest)
 
 
 def read(path: str) -> Checkpoint:
     """Loads one checkpoint. `DamagedError` means that its bytes were read, and are wrong."""
     manifest = read_manifest(path)
     tensors = _read_bundle(path, manifest)
-    for store, facts in manifest.get("frozen", {}).items():
+    for store, entry in manifest["frozen"].items():
         try:
-            tensors |= _read_bundle(files.join(path.rpartition("/")[0], store), facts)
+            tensors |= _read_bundle(files.join(path.rpartition("/")[0], store), entry)
         except DamagedError as error:
             raise DamagedError(f"for its frozen weights in {store}, {error}") from None
     return Checkpoint(path, manifest, tensors)
 
 
-def _read_bundle(path: str, facts: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def _read_bundle(path: str, entry: Mapping[str, Any]) -> dict[str, np.ndarray]:
     import tensorflow as tf
 
     with files.explained("read", path), _plain_copy(path) as folder:
-        # Format 1 has no such digest.
-        if facts.get("index_sha256", found := index_digest(folder)) != found:
+        if entry["index_sha256"] not in (None, index_digest(folder)):
             raise DamagedError("its tensors are not those that its manifest was written for")
         try:  # TensorFlow checks each tensor against its CRC.
             reader = tf.train.load_checkpoint(os.path.join(folder, "tensors"))
-            return {name: np.asarray(reader.get_tensor(name)) for name in facts["tensors"]}
+            return {name: np.asarray(reader.get_tensor(name)) for name in entry["tensors"]}
         except (tf.errors.OpError, ValueError, RuntimeError, IndexError) as error:
             for _ in files.chunks(os.path.join(folder, DATA)):
                 pass  # TensorFlow reports a failed read as damage. This raises if it was one.
@@ -111,7 +109,10 @@ def _read_bundle(path: str, facts: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 @contextlib.contextmanager
 def _plain_copy(path: str) -> Iterator[str]:
-    """The tensors in a local folder with a plain name. TensorFlow takes a path for a pattern."""
+    """Yields the tensors in a local folder with a plain name.
+
+    TensorFlow takes a path for a pattern.
+    """
     is_plain = not set(tempfile.gettempdir()) & set("*?[\\")
     with tempfile.TemporaryDirectory(dir=None if is_plain else "/tmp") as folder:
         for name in (INDEX, DATA):
@@ -127,7 +128,7 @@ def _plain_copy(path: str) -> Iterator[str]:
 
 
 def latest(workdir: Workdir) -> Checkpoint | None:
-    """The newest whole checkpoint. Nothing is written."""
+    """Returns the newest whole checkpoint. Nothing is written."""
     listed = folders(workdir)
     damaged: list[str] = []
     for name, inside in reversed(listed.items()):
@@ -148,7 +149,7 @@ def latest(workdir: Workdir) -> Checkpoint | None:
             "another workdir."
         )
     unexplained = [name for name, inside in listed.items() if inside and INCOMPLETE not in inside]
-    if unexplained and not _was_cut_short_in_format_1(workdir):
+    if unexplained and not _may_be_unmarked_save(workdir):
         raise UsageError(
             f"{workdir / 'checkpoints'} holds {', '.join(unexplained[-3:])} without a usable "
             f"{MANIFEST}. If the run was copied, copy those files too. Otherwise train in another "
@@ -157,14 +158,14 @@ def latest(workdir: Workdir) -> Checkpoint | None:
     return None
 
 
-def _was_cut_short_in_format_1(workdir: Workdir) -> bool:
-    """Format 1 did not mark a save in progress, so only the status tells of one."""
+def _may_be_unmarked_save(workdir: Workdir) -> bool:
+    """Returns whether the run was killed while it was saving, without a mark to say so."""
     unfinished = workdir.last_status().get("state") in ("running", "failed")
-    return unfinished and (workdir.description() or {}).get("format") == 1
+    return bool(unfinished and (run := workdir.description()) and not run["marks_saves"])
 
 
 def choose(workdir: Workdir, which: str) -> Checkpoint:
-    """The `latest` or `best` checkpoint, or one by step or name."""
+    """Returns the `latest` or `best` checkpoint, or one by step or name."""
     if which not in ("latest", "best"):
         available = names(workdir)
         name = [n for n in available if which in (n, str(order(n)[0]))][-1:]
@@ -189,7 +190,7 @@ def choose(workdir: Workdir, which: str) -> Checkpoint:
 
 
 def find(path: str) -> Checkpoint:
-    """The checkpoint at `path`, or the latest in the workdir at `path`."""
+    """Returns the checkpoint at `path`, or the latest in the workdir at `path`."""
     parent, _, name = files.absolute(path).rpartition("/checkpoints/")
     if _NAME.fullmatch(name):
         return choose(Workdir(parent), name)

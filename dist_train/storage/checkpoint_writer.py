@@ -6,12 +6,15 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dist_train.errors import DamagedError
 from dist_train.host import console
 from dist_train.storage import checkpoint, files, frozen_stores
 from dist_train.storage.checkpoint import DAMAGED, INCOMPLETE, MANIFEST
 from dist_train.storage.frozen_stores import Frozen, Stores
-from dist_train.storage.workdir import FORMAT, Workdir, storage_errors
+from dist_train.storage.migrate import FORMAT
+from dist_train.storage.workdir import Workdir, storage_errors
 
 _OUR_FILES = re.compile(r"tensors\.(index|data-).*|manifest\.json.*|INCOMPLETE")
 
@@ -47,7 +50,7 @@ class Writer:
             inside = files.listdir(workdir / "checkpoints")
         self._stores = set(filter(frozen_stores.NAME.fullmatch, inside))
         # What a damaged checkpoint needs cannot be known, and it may yet be rescued.
-        if any(DAMAGED in own for own in listed.values()):
+        if any(DAMAGED in names for names in listed.values()):
             self._stores.clear()
 
     @property
@@ -63,14 +66,14 @@ class Writer:
             self._stores.clear()
 
     def next_name(self, step: int) -> str:
-        """A new name. A step can be saved twice, and the first save must outlive the second's."""
+        """Returns an unused name. A step may be saved twice, and the first save must survive."""
         rank = self._ranks[step] = self._ranks.get(step, -1) + 1
         return f"step-{step:09d}" + (f".{rank}" if rank else "")
 
     def save(
         self,
         name: str,
-        tensors: Mapping[str, Any],
+        tensors: Mapping[str, np.ndarray],
         manifest: Mapping[str, Any],
         before_commit: Callable[[], None] = lambda: None,
         frozen: Mapping[str, Frozen] | None = None,
@@ -101,8 +104,8 @@ class Writer:
     def _write(
         self,
         name: str,
-        tensors: Mapping[str, Any],
-        frozen: Mapping[str, tuple[str, Any]],
+        tensors: Mapping[str, np.ndarray],
+        frozen: Mapping[str, tuple[str, np.ndarray]],
         manifest: Mapping[str, Any],
         before_commit: Callable[[], None],
     ) -> None:
@@ -125,8 +128,8 @@ class Writer:
                 whole["index_sha256"] = digest
             except OSError:
                 with contextlib.suppress(OSError):  # On a full disk, this gives the space back.
-                    for own in [store] * bool(frozen) + [name]:
-                        self._remove(own)
+                    for folder in ([store] if frozen else []) + [name]:
+                        self._remove(folder)
                 raise
             sealed = whole | {"sha256": checkpoint.digest(whole)}
             files.write_json(files.join(path, MANIFEST), sealed)
@@ -159,7 +162,7 @@ class Writer:
                 self._stores.remove(store)
 
     def _is_ours(self, name: str) -> bool:
-        """Whether the checkpoint has a whole manifest. Only ours can."""
+        """Returns whether the checkpoint has a whole manifest. Only ours can."""
         if name not in self._manifests:
             with contextlib.suppress(DamagedError):
                 self._manifests[name] = _needs(checkpoint.read_manifest(self._path(name)))
@@ -169,7 +172,7 @@ class Writer:
         return self._manifests[name].best if self._is_ours(name) else None
 
     def _remove(self, name: str) -> None:
-        """The mark goes last. A file that a user has put in the folder stays, with the folder."""
+        """Removes a checkpoint's files, its mark last. A user's own file stays, with the folder."""
         path = self._path(name)
         inside = files.listdir(path)
         for file in sorted(filter(_OUR_FILES.fullmatch, inside), key=INCOMPLETE.__eq__):
@@ -187,10 +190,10 @@ def _is_leftover(inside: list[str]) -> bool:
 
 def _needs(manifest: Mapping[str, Any]) -> _Needs:
     best = (manifest["progress"]["best"] or {}).get("checkpoint")
-    return _Needs(best, list(manifest.get("frozen", ())))
+    return _Needs(best, list(manifest["frozen"]))
 
 
-def _save_bundle(folder: str, tensors: Mapping[str, Any]) -> str:
+def _save_bundle(folder: str, tensors: Mapping[str, np.ndarray]) -> str:
     """Returns the checksum of its index."""
     import tensorflow as tf
 

@@ -92,7 +92,7 @@ def makedirs(path: str) -> None:
 
 
 def listdir(path: str) -> list[str]:
-    """The names in a directory, sorted. A missing directory has none."""
+    """Returns the names in a directory, sorted. A missing directory has none."""
     if not is_remote(path):
         try:
             return sorted(os.listdir(path))
@@ -137,7 +137,7 @@ def remove(path: str) -> None:
 
 
 def chunks(path: str) -> Iterator[bytes]:
-    """A file's content, read to its end and not to a size that may have been cached."""
+    """Yields a file's content, read to its end and not to a size that may have been cached."""
     with contextlib.ExitStack() as stack:
         opener = stack.enter_context(tensorflow_errors(path)).GFile if is_remote(path) else open
         file = stack.enter_context(opener(path, "rb"))
@@ -151,7 +151,7 @@ def read(path: str) -> bytes:
 
 
 def append(path: str, content: bytes) -> None:
-    """On an object store, this sends the whole file again."""
+    """Appends to a file. On an object store, that sends the whole file again."""
     if not is_remote(path):
         with open(path, "ab") as file:
             file.write(content)
@@ -195,13 +195,13 @@ def replacing(path: str) -> Iterator[str]:
     folder, _, name = path.rpartition("/")
     makedirs(folder or "/")
     beside = None if is_remote(path) else folder or "/"
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as own:
-        yield os.path.join(own, name)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=beside) as scratch:
+        yield os.path.join(scratch, name)
         if beside:
-            os.replace(os.path.join(own, name), path)
+            os.replace(os.path.join(scratch, name), path)
         else:
             with tensorflow_errors(path) as gfile:
-                gfile.copy(os.path.join(own, name), path, overwrite=True)
+                gfile.copy(os.path.join(scratch, name), path, overwrite=True)
 
 
 def sync(path: str) -> None:
@@ -215,7 +215,7 @@ def sync(path: str) -> None:
 
 
 def read_json(path: str) -> Any:
-    """A JSON file's content, or `None` if there is no such file."""
+    """Returns a JSON file's content, or `None` if there is no such file."""
     with explained("read", path):
         try:
             content = read(path)
@@ -234,5 +234,5 @@ def write_json(path: str, value: Any, durable: bool = True) -> None:
 
 
 def _is_bucket(path: str) -> bool:
-    """Cloud Storage has no folders to make, and an upload appears whole or not at all."""
+    """Returns whether a path is in Cloud Storage, which has no folders and atomic uploads."""
     return path.startswith("gs://")

@@ -26,17 +26,17 @@ class Frozen(NamedTuple):
 def divide(
     frozen: Mapping[str, Frozen], trusted: Stores, folder: str
 ) -> tuple[Stores, dict[str, Frozen]]:
-    """What the next checkpoint can take from stores that are known to be whole, and the rest."""
+    """Splits frozen weights into those that trusted stores already hold, and the rest."""
     kept: Stores = {}
-    for store, facts in trusted.items():
+    for store, entry in trusted.items():
         same = {
             name: fingerprint
-            for name, fingerprint in facts["tensors"].items()
+            for name, fingerprint in entry["tensors"].items()
             if name in frozen and frozen[name].fingerprint == fingerprint
         }
         if same and files.exists(files.join(folder, store, DATA)):
-            kept[store] = facts | {"tensors": same}
-    taken = {name for facts in kept.values() for name in facts["tensors"]}
+            kept[store] = entry | {"tensors": same}
+    taken = {name for entry in kept.values() for name in entry["tensors"]}
     return kept, {name: weight for name, weight in frozen.items() if name not in taken}
 
 

@@ -33,19 +33,23 @@ class RunIdentity:
         return cls(**stored)
 
     def diff(self, stored: "RunIdentity") -> dict[str, str]:
-        """What is known to differ from a stored run: a line for each aspect, by its key."""
+        """Returns what is known to differ from a stored run: a line for each aspect, by its key."""
         found = {
             name: line
             for name, value in self.settings.items()
             for line in parameters.differences(stored.settings, {name: value})
         }
-        changed = [n for n, own in self.data.items() if not _agree(own, stored.data.get(n, own))]
+        changed = [
+            n for n, digest in self.data.items() if not _agree(digest, stored.data.get(n, digest))
+        ]
         if self.made_with == stored.made_with:
-            changed += [n for n, own in self.code.items() if own != stored.code.get(n, own)]
+            changed += [
+                n for n, digest in self.code.items() if digest != stored.code.get(n, digest)
+            ]
         return {name: f"{name}: changed" for name in changed} | found
 
     def is_comparable(self, stored: "RunIdentity") -> bool:
-        """Whether an empty `diff` shows that two runs are the same."""
+        """Returns whether an empty `diff` shows that two runs are the same."""
         has_same_aspects = self.data.keys() == stored.data.keys()
         return self.is_certain and self.made_with == stored.made_with and has_same_aspects
 

@@ -41,7 +41,7 @@ def write(path: str, parts: Iterable[Columns]) -> int:
 
 
 def _npz(path: str, parts: Iterator[Columns]) -> None:
-    """An archive holds one array after another, so each waits in a file until it is whole."""
+    """Writes an .npz file. It holds one array after another, so each is spooled to disk first."""
     with contextlib.ExitStack() as stack:
         spools: dict[str, Any] = {}
         forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}

@@ -2,9 +2,18 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
+
+
+class Best(TypedDict):
+    """A run's best evaluation, and the checkpoint that holds its weights."""
+
+    step: int
+    monitor: str
+    score: float
+    checkpoint: NotRequired[str]
 
 
 @dataclasses.dataclass
@@ -38,9 +47,9 @@ class Window:
         self.norm_sums[objective] = [before[0] + float(total), before[1] + float(count)]
 
     def norms(self) -> dict[str, float]:
-        """The mean norm of each objective's gradient, over the updates that were applied."""
+        """Returns the mean norm of each objective's gradient over the applied updates."""
         return {
-            f"{name}_" * (len(self.norm_sums) > 1) + "gradient_norm": float(
+            (f"{name}_" if len(self.norm_sums) > 1 else "") + "gradient_norm": float(
                 np.float32(total / count)
             )
             for name, (total, count) in self.norm_sums.items()
@@ -54,7 +63,7 @@ class Window:
             sums[1] += float(weight)
 
     def losses(self) -> dict[str, float]:
-        """`loss`, and its parts where there are several."""
+        """Returns `loss`, and its parts where there are several."""
         parts, whole = {}, 0.0
         for objective, terms in self.sums.items():
             means = {
@@ -82,7 +91,6 @@ class Progress:
         firing: The event whose hooks are being called: its `kind`, its `metrics`, and how many
             hooks have returned as `done`.
         evaluated_at: The step of the last evaluation.
-        best: The best evaluation so far: its `step`, `monitor` and `score`.
         stopped_under: The `[steps, epochs]` in force when a hook stopped the run.
         stopped_by: Why it did.
         records: The lines of metrics.jsonl that belong to this point.
@@ -95,7 +103,7 @@ class Progress:
     pending: list[str] = dataclasses.field(default_factory=list)
     firing: dict[str, Any] | None = None
     evaluated_at: int | None = None
-    best: dict[str, Any] | None = None
+    best: Best | None = None
     stopped_under: list[int | None] | None = None
     records: int = 0
     stopped_by: str | None = None
@@ -104,7 +112,7 @@ class Progress:
 
     @property
     def epoch(self) -> int:
-        """Finished epochs. The cursor counts only passes over the data."""
+        """Returns the number of finished epochs. The cursor counts only passes over the data."""
         return self.cursor.epoch + self.epochs_cut
 
     def end_epoch(self, with_the_data: bool) -> None:

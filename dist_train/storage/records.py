@@ -12,6 +12,7 @@ from typing import Any
 
 from dist_train.errors import UsageError
 from dist_train.storage import files
+from dist_train.storage.progress import Best
 
 METRICS = "metrics.jsonl"
 SEGMENTS = "metrics.segments"
@@ -22,8 +23,8 @@ def scores(record: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in record.items() if name not in _POSITION}
 
 
-def checked_scores(given: Any) -> dict[str, float]:
-    """A user's own scores, as a record holds them."""
+def checked_scores(given: Mapping[str, float]) -> dict[str, float]:
+    """Returns a user's own scores, as a record holds them."""
     try:
         found = {name: float(value) for name, value in given.items()}
     except (AttributeError, TypeError, ValueError):
@@ -33,12 +34,12 @@ def checked_scores(given: Any) -> dict[str, float]:
     return found
 
 
-def describe_best(best: Mapping[str, Any]) -> str:
+def describe_best(best: Best) -> str:
     return f"The best {best['monitor']} is {best['score']:.4g}, at step {best['step']}"
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as null."""
+    """Replaces NaN and infinity, which JSON lacks, with `None`."""
     if isinstance(value, dict):
         return {name: finite(member) for name, member in value.items()}
     if isinstance(value, list):
@@ -51,7 +52,7 @@ def as_line(value: Mapping[str, Any]) -> bytes:
 
 
 def as_cell(value: Any) -> Any:
-    """For a CSV file. A leading apostrophe keeps a spreadsheet from running text as a formula."""
+    """Prefixes text with an apostrophe where a spreadsheet would run it as a formula."""
     risky = isinstance(value, str) and (
         value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r")
     )
@@ -59,7 +60,7 @@ def as_cell(value: Any) -> Any:
 
 
 def parse(line: bytes, *keys: str) -> dict[str, Any] | None:
-    """The object on a line, if it has `keys`. A line may be cut short, or someone else's."""
+    """Parses a line, if it is an object with `keys`. It may be cut short, or not ours."""
     with contextlib.suppress(ValueError):
         value = json.loads(line)
         if isinstance(value, dict) and value.keys() >= set(keys):
@@ -83,7 +84,7 @@ def write_segment(folder: str, first: int, records: list[dict[str, Any]]) -> Non
     files.write(files.join(folder, SEGMENTS, f"{first:012d}"), b"".join(map(as_line, records)))
 
 
-def settle(
+def truncate(
     folder: str, count: int, before_dropping: Callable[[list[Any]], None] | None = None
 ) -> int:
     """Leaves the first `count` records in metrics.jsonl and no others. Returns how many it has.

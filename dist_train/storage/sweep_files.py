@@ -4,15 +4,13 @@ import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dist_train.storage import files
-from dist_train.storage.workdir import Workdir, check_format, storage_errors
+from dist_train.storage import files, migrate
+from dist_train.storage.workdir import Workdir, storage_errors
 
 
 def stored_sweep(workdir: str) -> dict[str, Any] | None:
-    stored: dict[str, Any] | None = files.read_json(Workdir(workdir) / "sweep.json")
-    if stored:
-        check_format(stored, workdir)
-    return stored
+    stored = files.read_json(Workdir(workdir) / "sweep.json")
+    return migrate.sweep(stored, workdir) if stored else None
 
 
 def trial_workdir(sweep: Workdir, number: int) -> Workdir:
@@ -20,7 +18,7 @@ def trial_workdir(sweep: Workdir, number: int) -> Workdir:
 
 
 def stored_trials(sweep: Workdir) -> list[dict[str, Any]]:
-    """Each trial's `number`, swept `values` and `state`, and once over its scores or error."""
+    """Returns each trial's `number`, `values` and `state`, and its scores or error."""
     with files.explained("list", sweep / "trials"):
         names = files.listdir(sweep / "trials")
     found = (files.read_json(sweep / f"trials/{name}/trial.json") for name in names)
@@ -29,7 +27,7 @@ def stored_trials(sweep: Workdir) -> list[dict[str, Any]]:
 
 
 def free_numbers(sweep: Workdir) -> Iterator[int]:
-    """The numbers whose folders are absent or empty, lowest first."""
+    """Yields the numbers whose folders are absent or empty, lowest first."""
     for number in itertools.count():
         with files.explained("list", path := trial_workdir(sweep, number).path):
             is_free = not files.listdir(path)

@@ -13,9 +13,9 @@ from typing import Any
 import filelock
 
 from dist_train.errors import DamagedError, DivergedError, Interrupted, UsageError
-from dist_train.storage import files, records
+from dist_train.storage import files, migrate, records
+from dist_train.storage.migrate import FORMAT
 
-FORMAT = 3
 # What a run, a sweep or a Keras program writes beside its record. Without that record, these are
 # someone else's.
 _RESERVED = {
@@ -35,16 +35,8 @@ _BEAT_SECONDS = 2.0
 _SILENT_SECONDS = 5 * _BEAT_SECONDS
 
 
-def check_format(stored: dict[str, Any], path: str) -> None:
-    if stored["format"] > FORMAT:
-        raise UsageError(
-            f"{path} has format {stored['format']}, and this dist_train reads up to {FORMAT}. "
-            "Upgrade dist_train."
-        )
-
-
 def is_locked(path: str) -> bool:
-    """Whether a live process holds the lock file at `path`. Nothing is written."""
+    """Returns whether a live process holds the lock file at `path`. Nothing is written."""
     try:
         with open(path, "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -71,28 +63,26 @@ class Workdir:
         return files.join(self.path, name)
 
     def call(self, number: int) -> "Workdir":
-        """In a Keras program's workdir, the run of one call of `fit`. The first is number 1."""
+        """Returns the folder of one call of `fit` in a Keras program's workdir, counting from 1."""
         return Workdir(self / f"fit-{number:03d}")
 
     def calls(self) -> list["Workdir"]:
         with files.explained("read", self.path):
             inside = files.listdir(self.path)
         every = (self.call(number) for number in itertools.count(1))
-        made = itertools.takewhile(lambda own: own.path.rpartition("/")[2] in inside, every)
+        made = itertools.takewhile(lambda call: call.path.rpartition("/")[2] in inside, every)
         return list(made) if "program.json" in inside else []
 
     def description(self) -> dict[str, Any] | None:
-        """The run's task, parameters and config, or `None` if nothing has run here."""
+        """Returns the run's task, parameters and config, or `None` if nothing has run here."""
         try:
             stored = files.read_json(self / "run.json")
-            if stored is not None:
-                check_format(stored, self.path)
+            return None if stored is None else migrate.description(stored, self.path)
         except (DamagedError, KeyError, TypeError):
             raise UsageError(
                 f"{self / 'run.json'} is damaged. Move it away, and give the task "
                 "and its flags again to resume from the checkpoints."
             ) from None
-        return stored
 
     def required_description(self) -> dict[str, Any]:
         description = self.description()
@@ -109,7 +99,7 @@ class Workdir:
             )
 
     def describe(
-        self, task: str, params: dict[str, Any], config: dict[str, Any], **made_with: Any
+        self, task: str, params: dict[str, object], config: dict[str, Any], **made_with: Any
     ) -> None:
         with storage_errors(self.path):
             stored = {
@@ -222,9 +212,9 @@ class Workdir:
         over = threading.Event()
 
         def report(state: str) -> None:
-            own = {"state": state, "pid": os.getpid(), "host": socket.gethostname()}
+            process = {"state": state, "pid": os.getpid(), "host": socket.gethostname()}
             with contextlib.suppress(OSError):  # The run's real writes report a full disk.
-                status = {**self.status, **own, "updated": time.time()}
+                status = {**self.status, **process, "updated": time.time()}
                 files.write_json(self / "status.json", status, durable=False)
 
         def beat() -> None:

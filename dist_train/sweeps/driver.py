@@ -15,7 +15,8 @@ from dist_train.host import console, hardware, signals
 from dist_train.report import sweep_results
 from dist_train.storage import files, sweep_files
 from dist_train.storage.identity import RunIdentity
-from dist_train.storage.workdir import FORMAT, Workdir, storage_errors
+from dist_train.storage.migrate import FORMAT
+from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.sweeps import parallel, plan, search
 from dist_train.sweeps import trial as trials
 from dist_train.task import loading
@@ -42,7 +43,7 @@ def sweep(
     config: Config,
     grid: Mapping[str, Any],
     *,
-    params: Mapping[str, Any] | None = None,
+    params: Mapping[str, object] | None = None,
     **how: Any,
 ) -> list[dict[str, Any]]:
     """Trains a task once for each setting, or resumes the sweep in `config.workdir`.
@@ -66,10 +67,10 @@ def sweep(
 class _Sweep:
     def __init__(
         self,
-        task: Any,
+        task: str | loading.TaskFunction,
         config: Config,
         space: Mapping[str, Any],
-        params: Mapping[str, Any],
+        params: Mapping[str, object],
         how: plan.Search,
     ) -> None:
         if not config.workdir:
@@ -150,7 +151,7 @@ class _Sweep:
         return listed
 
     def _values(self, trial: Mapping[str, Any]) -> dict[str, Any]:
-        """A stored trial's values as the caller gave them, objects included."""
+        """Returns a stored trial's values as the caller gave them, objects included."""
         return {
             name: self._space[name][self._stored_space[name].index(value)]
             if parameters.is_opaque(value) and value in self._stored_space[name]
@@ -162,7 +163,7 @@ class _Sweep:
         return plan.apply(self._function, values, self._params, self._config)
 
     def _describe(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        """The sweep's record, and the trials to forget. Refuses to mix two studies."""
+        """Returns the sweep's record, and the trials to forget. Refuses to mix two studies."""
         from dist_train.frontend import identities
 
         identity = identities.of_function(self._function)
@@ -184,7 +185,7 @@ class _Sweep:
         if was := sweep_files.stored_sweep(self._folder.path):
             changes = parameters.differences(self._identity(was), self._identity(now))
             if not changes and not self._config.allow_changes:
-                self._check_edits(identity, RunIdentity.from_json(was.get("content", {})), known)
+                self._check_edits(identity, RunIdentity.from_json(was["content"]), known)
         else:  # The record is lost, but each trial has its own.
             changes = [
                 f"trial {trial['number']}: {change}"
@@ -238,7 +239,7 @@ class _Sweep:
         given = stored["space"].keys() | stored["params"].keys()
         fixed |= {
             f"the default of {name}": value
-            for name, value in stored.get("defaults", {}).items()
+            for name, value in stored["defaults"].items()
             if name not in given
         }
         return fixed | {
@@ -249,7 +250,7 @@ class _Sweep:
         }
 
     def _to_run(self) -> Iterator[dict[str, Any]]:
-        """Unfinished trials, and then new ones, each recorded before it starts."""
+        """Yields the unfinished trials and then new ones, recording each before it starts."""
         how, known = self._how, sweep_files.stored_trials(self._folder)
         for trial in known:
             if trial["state"] not in plan.OVER or (how.retry_failed and trial["state"] == "failed"):

@@ -46,9 +46,9 @@ def run(waiting: Iterator[dict[str, Any]], sweep: Workdir, config: Config, count
 
 
 def check(sweep: Workdir, trial: Mapping[str, Any]) -> None:
-    """`trials.check` in a process of its own, since this one must not take the devices."""
+    """Runs `trials.check` in a child process, since this one must not take the devices."""
     command = [sys.executable, "-m", trials.__name__, sweep.path, str(trial["number"]), "check"]
-    environment = process.own_environment(*filter(os.path.isdir, sys.path))
+    environment = process.child_environment(*filter(os.path.isdir, sys.path))
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode == errors.BAD_INPUT:
         raise UsageError(done.stdout.strip())

@@ -70,7 +70,7 @@ class Range:
 
 
 def config_field(function: loading.TaskFunction, name: str) -> str | None:
-    """The config field that a swept name means, or `None` if it is the task's parameter."""
+    """Returns the config field that a swept name means, or `None` if it is the task's parameter."""
     known = parameters.declared(function)
     field = name.removeprefix(_CONFIG)
     if name not in known and field in FIELDS and field != "workdir":
@@ -98,14 +98,14 @@ def grid(space: Mapping[str, Any]) -> list[dict[str, Any]]:
 def apply(
     function: loading.TaskFunction,
     values: Mapping[str, Any],
-    params: Mapping[str, Any],
+    params: Mapping[str, object],
     config: Config,
 ) -> tuple[dict[str, Any], Config]:
-    """One trial's parameters and config."""
+    """Returns one trial's parameters and config."""
     fields = {name: config_field(function, name) for name in values}
     settings = merge(dataclasses.asdict(config), {f: values[n] for n, f in fields.items() if f})
-    own = {name: values[name] for name, field in fields.items() if not field}
-    return parameters.complete(function, {**params, **own}), Config(**settings)
+    swept = {name: values[name] for name, field in fields.items() if not field}
+    return parameters.complete(function, {**params, **swept}), Config(**settings)
 
 
 def encode_space(space: Mapping[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def optuna() -> Any:
 def suggest(
     space: Mapping[str, Any], method: str, seed: int, trials: Sequence[Mapping[str, Any]], sign: int
 ) -> dict[str, Any]:
-    """The next trial's values. `space` and the result are in stored form."""
+    """Returns the next trial's values. `space` and the result are in stored form."""
     library = optuna()
     spans = {name: _distribution(values) for name, values in space.items()}
     sampler = library.samplers.RandomSampler if method == "random" else library.samplers.TPESampler
@@ -53,7 +53,7 @@ def suggest(
 
 
 def should_prune(costs: Mapping[int, float], finished: Sequence[Mapping[int, float]]) -> bool:
-    """Whether a trial's costs by step lag the median of the finished trials'."""
+    """Returns whether a trial's costs by step lag the median of the finished trials'."""
     library = optuna()
     study = library.create_study(pruner=library.pruners.MedianPruner(_FIRST_TRIALS))
     for curve in filter(None, finished):

@@ -8,6 +8,7 @@ from typing import Any
 
 from dist_train import errors, hooks, runtime
 from dist_train.config import Config
+from dist_train.hooks import RunnerView
 from dist_train.host import console, secrets, signals
 from dist_train.report import sweep_results
 from dist_train.storage import files, sweep_files
@@ -20,21 +21,21 @@ from dist_train.task import params as parameters
 class Pruner:
     """A hook that ends a trial which is behind the others."""
 
-    def __init__(self, sweep: Workdir, own: Workdir, config: Config) -> None:
+    def __init__(self, sweep: Workdir, trial: Workdir, config: Config) -> None:
         self._sweep = sweep
-        self._own = own
+        self._trial = trial
         self._monitor = config.monitor
         self._sign = hooks.sign(config.monitor, config.monitor_mode)
         self.pruned = False
 
-    def __call__(self, runner: Any, event: hooks.Event) -> None:
+    def __call__(self, runner: RunnerView, event: hooks.Event) -> None:
         if event.kind != "eval" or runner.is_complete:
             return
         done = [
             t["number"] for t in sweep_files.stored_trials(self._sweep) if t["state"] == "finished"
         ]
         others = [self._costs(sweep_files.trial_workdir(self._sweep, number)) for number in done]
-        if search.should_prune(self._costs(self._own), others):
+        if search.should_prune(self._costs(self._trial), others):
             self.pruned = True
             runner.stop("it fell behind the other trials")
 
@@ -50,8 +51,8 @@ class Pruner:
 
 
 def run(
-    task: Any,
-    params: Mapping[str, Any],
+    task: str | loading.TaskFunction,
+    params: Mapping[str, object],
     config: Config,
     trial: Mapping[str, Any],
     prune: bool,
@@ -65,8 +66,8 @@ def run(
     pruner = Pruner(sweep, folder, config)
     result: dict[str, Any]
     try:
-        own = dataclasses.replace(config, workdir=folder.path, quiet=True)
-        runner = Runner(task, own, params, hooks=[pruner] if prune else [])
+        trial_config = dataclasses.replace(config, workdir=folder.path, quiet=True)
+        runner = Runner(task, trial_config, params, hooks=[pruner] if prune else [])
         runner.train()
         last = sweep_results.latest(folder)
         scores = {

@@ -82,7 +82,7 @@ class Task:
 
     @property
     def is_compiled(self) -> bool:
-        """Whether the model's own `compile` says how to train it."""
+        """Returns whether the model's own `compile` says how to train it."""
         described = self.objectives or self.optimizer is not None or self.loss is not None
         return not described and bool(getattr(self.model, "compiled", False))
 

@@ -34,7 +34,7 @@ _FORMS = "A task is file.py:function, module:function or a recipe's name"
 
 
 def load(task: str | TaskFunction) -> TaskFunction:
-    """The function that `task` is or names. Errors in the user's own module pass through."""
+    """Returns the function that `task` is or names. Errors in its module pass through."""
     if not isinstance(task, str):
         if not callable(task):
             raise UsageError(
@@ -50,10 +50,10 @@ def load(task: str | TaskFunction) -> TaskFunction:
     try:
         function = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
-        own = [
+        defined = [
             n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__
         ]
-        raise UsageError(f"{source} has no function {name!r}. {suggest(name, own)}") from None
+        raise UsageError(f"{source} has no function {name!r}. {suggest(name, defined)}") from None
     if not callable(function):
         raise UsageError(
             f"{task} is a {type(function).__name__}, not a function that returns a Task."
@@ -81,7 +81,7 @@ def check(task: str) -> None:
 
 
 def reference(task: str | TaskFunction) -> str:
-    """The name under which a workdir records a task."""
+    """Returns the name under which a workdir records a task."""
     if isinstance(task, str):
         source, _, name = task.rpartition(":")
         return f"{os.path.abspath(source)}:{name}" if source.endswith(".py") else task
@@ -97,19 +97,19 @@ def reference(task: str | TaskFunction) -> str:
 
 
 def source_file(function: TaskFunction) -> str | None:
-    """The file of a task function's module."""
+    """Returns the file of a task function's module."""
     while isinstance(function, functools.partial):
         function = function.func
     return getattr(sys.modules.get(function.__module__), "__file__", None)
 
 
 def is_plain(task: str | TaskFunction) -> bool:
-    """Whether `reference` says all there is to say, as it does not of a partial or an object."""
+    """Returns whether `reference` identifies the task fully, as it does not for a partial."""
     return isinstance(task, str) or inspect.isfunction(task)
 
 
 def identity(task: str) -> str:
-    """What stays the same when a task's code moves to another folder or machine."""
+    """Returns what stays the same when a task's code moves to another folder or machine."""
     source, _, name = task.rpartition(":")
     stem = os.path.basename(source)[:-3] if source.endswith(".py") else source.rpartition(".")[2]
     return f"{stem}:{name}" if stem else name
@@ -142,7 +142,7 @@ def _from_file(path: str) -> Any:
 
 
 def _look_first_in(folder: str) -> None:
-    """As for a script, a task's neighbours win over installed packages and other tasks' own."""
+    """Puts a task's folder first on the import path, as Python does for a script."""
     for name, module in list(sys.modules.items()):
         home = os.path.dirname(getattr(module, "__dict__", {}).get("__file__") or "")
         if home in _task_folders - {folder} and os.path.exists(f"{folder}/{name}.py"):

@@ -10,20 +10,21 @@ import pathlib
 import re
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dist_train.config import TRUTH
 from dist_train.errors import UsageError, suggest
 from dist_train.host import secrets
+from dist_train.task.loading import TaskFunction
 
 SECRET = {"$object": "a secret"}
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def complete(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` with the function's defaults filled in. Unknown and missing names are errors."""
+def complete(function: TaskFunction, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Fills in the function's defaults. Unknown and missing names are errors."""
     known = declared(function)
     for name in given:
         _parameter(function, name)
@@ -39,19 +40,19 @@ def complete(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str
     return values | {name: pathlib.Path(values[name]).expanduser() for name in paths}
 
 
-def declared(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def declared(function: TaskFunction) -> dict[str, inspect.Parameter]:
     return {n: p for n, p in inspect.signature(function).parameters.items() if p.kind in _NAMED}
 
 
-def defaults(function: Callable[..., Any]) -> dict[str, Any]:
-    """The function's default values, in stored form."""
+def defaults(function: TaskFunction) -> dict[str, Any]:
+    """Returns the function's default values, in stored form."""
     known = declared(function).items()
     return {
         name: encode(each.default, name) for name, each in known if each.default is not each.empty
     }
 
 
-def unknown(function: Callable[..., Any], names: Iterable[str]) -> list[str]:
+def unknown(function: TaskFunction, names: Iterable[str]) -> list[str]:
     return [] if takes_any(function) else [n for n in names if n not in declared(function)]
 
 
@@ -61,12 +62,12 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     return [f"{name}: {before[name]!r} before, {now[name]!r} now" for name in shared]
 
 
-def takes_any(function: Callable[..., Any]) -> bool:
+def takes_any(function: TaskFunction) -> bool:
     parameters = inspect.signature(function).parameters.values()
     return any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
 
 
-def parse(function: Callable[..., Any], name: str, text: str) -> Any:
+def parse(function: TaskFunction, name: str, text: str) -> Any:
     """Reads a typed value, as the type that the parameter's annotation or default shows."""
     parameter = _parameter(function, name)
     if _is_path(parameter) and text.lower() not in ("none", "null"):
@@ -119,7 +120,7 @@ def split(text: str) -> list[str]:
 
 
 def encode(value: Any, name: str = "") -> Any:
-    """A JSON form that `decode` reverses. Other objects keep only enough to be compared.
+    """Returns a JSON form that `decode` reverses. Other objects keep only enough to be compared.
 
     A secret is not kept at all, so it has to be given again, and may then be another.
     """
@@ -161,18 +162,18 @@ def decode(stored: Any) -> Any:
 
 
 def is_opaque(stored: Any) -> bool:
-    """Whether an encoded value holds an object that `decode` cannot bring back."""
+    """Returns whether an encoded value holds an object that `decode` cannot bring back."""
     if isinstance(stored, dict):
         return "$object" in stored or any(map(is_opaque, stored.values()))
     return isinstance(stored, list) and any(map(is_opaque, stored))
 
 
 def revive(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """The stored parameters that can be brought back."""
+    """Returns the stored parameters that can be brought back."""
     return {name: decode(value) for name, value in stored.items() if not is_opaque(value)}
 
 
-def _parameter(function: Callable[..., Any], name: str) -> inspect.Parameter | None:
+def _parameter(function: TaskFunction, name: str) -> inspect.Parameter | None:
     known = declared(function)
     if name not in known and not takes_any(function):
         raise UsageError(f"The task has no parameter {name!r}. {suggest(name, known)}")
@@ -192,12 +193,12 @@ def _takes_only_paths(parameter: inspect.Parameter | None) -> bool:
     )
 
 
-def takes_only_integers(function: Callable[..., Any], name: str) -> bool:
+def takes_only_integers(function: TaskFunction, name: str) -> bool:
     return _types(_parameter(function, name)) - {types.NoneType} == {int}
 
 
 def _types(parameter: inspect.Parameter | None) -> set[type]:
-    """The plain types that a parameter takes, or none if it does not say."""
+    """Returns the plain types that a parameter takes, or none if it does not say."""
     plain = {bool, int, float, str, tuple, list, dict, types.NoneType}
     if parameter is None:
         return set()

@@ -17,7 +17,7 @@ class Length:
 
     @contextlib.contextmanager
     def known(self) -> Iterator[None]:
-        """The time in which `total_steps` answers with this. Replicas' threads see it too."""
+        """Makes `total_steps` return this length in the block, on the replicas' threads too."""
         _lengths.append(self)
         try:
             yield
@@ -29,7 +29,7 @@ _lengths: list[Length] = []
 
 
 def length(config: Config, updates_per_pass: int | None, is_endless: bool) -> Length:
-    """The length of a run on data of which one pass takes `updates_per_pass`, if that is known."""
+    """Returns a run's length, given the updates in one pass over the data if that is known."""
     epochs = 1 if config.steps is None and config.epochs is None else config.epochs
     cut, by_epochs = config.steps_per_epoch, None
     if epochs is not None and updates_per_pass:
@@ -42,7 +42,10 @@ def length(config: Config, updates_per_pass: int | None, is_endless: bool) -> Le
 
 
 def total_steps() -> int:
-    """Inside a task function or its schedule: the updates that the run plans to make."""
+    """Returns the number of updates that the run plans to make.
+
+    Call it in a task function, or in the `__call__` of a learning rate schedule.
+    """
     if not _lengths:
         raise UsageError(
             "total_steps() knows a run only inside its task function, or in the __call__ of its "

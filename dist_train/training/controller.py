@@ -10,11 +10,12 @@ from typing import Any
 import tensorflow as tf
 
 from dist_train import hooks
-from dist_train.engine import caveats
+from dist_train.engine import batch_norm_notes
 from dist_train.engine.engine import Engine
 from dist_train.errors import DivergedError, Error, Interrupted, StorageError
+from dist_train.hooks import RunnerView
 from dist_train.host import console, signals
-from dist_train.storage.progress import Window
+from dist_train.storage.progress import Best, Window
 from dist_train.storage.records import finite
 from dist_train.training.display import Display, Meter
 from dist_train.training.run_files import RunFiles
@@ -50,7 +51,7 @@ class Controller:
         has_bar = not run.listener.shows_progress
         self._display = Display(self._cursor.step, self._last_step, quiet, has_bar)
 
-    def train(self, runner: Any) -> list[dict[str, Any]]:
+    def train(self, runner: RunnerView) -> list[dict[str, Any]]:
         files = self._files
         files.set_status(step=self._cursor.step, last_step=self._last_step, finished=False)
         files.set_status(ending=None, best=self._progress.best)
@@ -69,21 +70,21 @@ class Controller:
                 self._conclude()
         return self._history
 
-    def log(self, runner: Any) -> None:
+    def log(self, runner: RunnerView) -> None:
         """Records `logged`, where a program has called `runner.log` between calls of `train`."""
         with contextlib.closing(self._display), self._files.running(self._run.description):
             self._record_logged(runner)
             self._save()
             self._files.saver.finish()
 
-    def _loop(self, runner: Any) -> None:
+    def _loop(self, runner: RunnerView) -> None:
         progress = self._progress
         while True:
             self._raise_events(runner)
             # Workers differ only in their clocks and signals, and settle those here.
             stopped = progress.stopped_under is not None
-            own = signals.stop_requested.is_set(), self._files.saver.is_overdue(), stopped
-            asked, overdue, any_stopped = self._group.gather(own).max(axis=0)
+            local = signals.stop_requested.is_set(), self._files.saver.is_overdue(), stopped
+            asked, overdue, any_stopped = self._group.gather(local).max(axis=0)
             if any_stopped and not stopped:
                 runner.stop("a hook stopped it on another worker")
             over = self._schedule.is_over(progress) and not progress.pending
@@ -105,7 +106,7 @@ class Controller:
             raise Interrupted
 
     def _advance(self) -> None:
-        """One call of the compiled loop."""
+        """Calls the compiled loop once, with the listener's events before and after it."""
         cursor, progress, listener = self._cursor, self._progress, self._run.listener
         progress.stopped_under = None
         self._together(listener.begin)
@@ -155,7 +156,7 @@ class Controller:
             self._run.follow_changed_model()
         return self._run.engine
 
-    def _raise_events(self, runner: Any) -> None:
+    def _raise_events(self, runner: RunnerView) -> None:
         """Works through the pending events. A signal during an evaluation leaves it pending."""
         run, progress, cursor = self._run, self._progress, self._cursor
         self._call_hooks(runner)  # Those that a failure or a save has left to do.
@@ -178,11 +179,11 @@ class Controller:
             if run.hooks.hooks:
                 progress.firing = {"kind": kind, "metrics": values, "done": 0}
             # The best is saved as it was scored, before a hook can change it.
-            if kind == "eval" and (best := run.beats_best(values)):
+            if kind == "eval" and (best := run.monitors.new_best(values)):
                 self._save(best)
             self._call_hooks(runner)
 
-    def _call_hooks(self, runner: Any) -> None:
+    def _call_hooks(self, runner: RunnerView) -> None:
         if firing := self._progress.firing:
             step, self._unsaved = self._cursor.step, True
             event = hooks.Event(firing["kind"], step, self._progress.epoch, firing["metrics"])
@@ -192,22 +193,22 @@ class Controller:
                 self._record_logged(runner)
             self._progress.firing = None
 
-    def _call_hook(self, position: int, runner: Any, event: hooks.Event) -> None:
+    def _call_hook(self, position: int, runner: RunnerView, event: hooks.Event) -> None:
         hook = self._run.hooks.hooks[position]
         if event.kind in hooks.kinds_of(hook):
             self._run.traced.remember(self._run.engine)
             hook(runner, event)
             self._run.traced.check(self._run.engine)
 
-    def _record_logged(self, runner: Any) -> None:
-        """The chief's scores count, so that a hook need not compute them on every worker."""
+    def _record_logged(self, runner: RunnerView) -> None:
+        """Records what a hook has logged. Only the chief's scores count."""
         scores, self.logged = self._group.from_chief(self.logged), {}
         if scores:
             event = hooks.Event("log", self._cursor.step, self._progress.epoch, scores)
             self._record("eval", scores)
             for position in range(len(self._run.hooks.hooks)):
                 self._together(self._call_hook, position, runner, event)
-            if best := self._run.beats_best(scores):
+            if best := self._run.monitors.new_best(scores):
                 self._save(best)
 
     def _with_listener(self, event: Callable[..., Any], *arguments: Any) -> Any:
@@ -259,7 +260,7 @@ class Controller:
         return bool(self._group.gather([signals.stop_requested.is_set()]).any())
 
     def _save_if_resumable(self, is_over: bool) -> None:
-        """A checkpoint that could not be resumed would take the place of one that can."""
+        """Saves, unless this checkpoint could not be resumed and would displace one that can."""
         obstacle = self._run.obstacle_to_resuming() if self._config.workdir else None
         if is_over or not self._group.gather([bool(obstacle)]).any():
             self._save()
@@ -269,7 +270,7 @@ class Controller:
                 "to an earlier one"
             )
 
-    def _save(self, best: dict[str, Any] | None = None) -> None:
+    def _save(self, best: Best | None = None) -> None:
         if not self._run.listener.is_restorable:
             return
         self._run.save(self._files.saver, best)
@@ -281,7 +282,7 @@ class Controller:
         self._files.set_status(finished=True, ending=ending)
         if self._history:
             self._display.conclude(self._cursor.step, ending, self._progress.best)
-        self._run.check_that_monitors_were_logged()
+        self._run.monitors.check_logged(self._run.engine)
 
     def _record_training(self) -> dict[str, Any]:
         engine, window = self._run.engine, self._progress.window
@@ -307,5 +308,5 @@ class Controller:
     def _announce(self) -> None:
         engine = self._run.engine
         self._display.say(engine.describe())
-        for text in caveats.of_batch_norm(engine.program, engine.pipeline):
+        for text in batch_norm_notes.describe(engine.program, engine.pipeline):
             self._run.notices.note(text)

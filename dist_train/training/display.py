@@ -8,6 +8,7 @@ from typing import Any
 from tqdm import tqdm
 
 from dist_train.host import console
+from dist_train.storage.progress import Best
 from dist_train.storage.records import describe_best, scores
 
 _LINE_SECONDS = 30
@@ -47,7 +48,7 @@ class Display:
             self._line(step, f"train  loss {loss:.4g}  {self._pace}")
 
     def record(self, record: Mapping[str, Any], is_routine: bool) -> None:
-        """A routine training record, as at the end of a short epoch, is shown once a second."""
+        """Shows a record. Routine ones, as at the end of short epochs, come once a second."""
         is_last = record["step"] == self._last_step
         is_due = is_last or not is_routine or time.monotonic() - self._shown > 1
         shown = {n: v for n, v in scores(record).items() if isinstance(v, float | int)}
@@ -58,10 +59,10 @@ class Display:
         elif is_due and not self._on_terminal:
             self._line(record["step"], f"train  {text}  {self._pace}")
 
-    def conclude(self, step: int, ending: str, best: Mapping[str, Any] | None) -> None:
+    def conclude(self, step: int, ending: str, best: Best | None) -> None:
         if self._shows_steps:
             of_best = f" {describe_best(best)}." if best else ""
-            self.say(f"Finished at step {step}, since {ending}.{of_best}")
+            self.say(f"Finished at step {step}: {ending}.{of_best}")
 
     def say(self, message: str) -> None:
         if not self._quiet:

@@ -17,7 +17,7 @@ from dist_train.training.listener import Listener, ListenerState
 
 
 @dataclasses.dataclass(frozen=True)
-class Situation:
+class ResumePoint:
     """Where a run stands, and what its listener had stored there."""
 
     progress: Progress
@@ -40,8 +40,8 @@ class Frontend(abc.ABC):
     source_file: str | None
     has_own_batches = False
 
-    def start(self, situation: Situation) -> None:  # noqa: B027
-        """Comes once, before the first program is built."""
+    def start(self, resume_point: ResumePoint) -> None:  # noqa: B027
+        """Runs once, before the first program is built."""
 
     @abc.abstractmethod
     def build(
@@ -49,7 +49,7 @@ class Frontend(abc.ABC):
     ) -> Program: ...
 
     @abc.abstractmethod
-    def listener(self, engine: Engine, situation: Situation) -> Listener: ...
+    def listener(self, engine: Engine, config: Config, resume_point: ResumePoint) -> Listener: ...
 
     def let_go(self, engine: Engine) -> None:
         """Readies the model of `engine` to be built again, since a callback has changed it."""

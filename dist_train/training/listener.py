@@ -30,7 +30,7 @@ class Pacing:
 
 
 class Listener:
-    """Hears nothing. A subclass overrides what it needs.
+    """Receives a run's events. This base class ignores them all.
 
     Attributes:
         is_active: Whether its methods run the user's code, and want to hear of epochs.
@@ -46,30 +46,30 @@ class Listener:
     has_changed_model, is_restorable = False, True
 
     def begin(self) -> None:
-        """Comes before the first update that this process makes."""
+        """Runs before the first update that this process makes."""
 
     def before_updates(self) -> int | None:
         """Returns how many updates may be made before the next event, if there is a limit."""
         return None
 
     def after_updates(self, stats: UpdateStats, ends_epoch: bool) -> None:
-        """Comes after each call of the compiled loop."""
+        """Runs after each call of the compiled loop."""
 
     def evaluate(self, evaluation: Evaluation) -> Scores | None:
         return evaluation(None)
 
     def end_epoch(self) -> None:
-        """Comes after the epoch's evaluation."""
+        """Runs after the epoch's evaluation."""
 
     def end(self) -> bool:
-        """The run is complete. Returns whether that is news."""
+        """Runs when the run is complete. Returns False if it had run already."""
         return False
 
     def asks_to_stop(self) -> bool:
         return False
 
     def obstacle_to_resuming(self) -> str | None:
-        """Why a run could not go on exactly from a checkpoint of this moment, or `None`."""
+        """Returns why a run could not go on exactly from a checkpoint of this moment, or `None`."""
         return None
 
     def save(self, tensors: dict[str, np.ndarray]) -> ListenerState:

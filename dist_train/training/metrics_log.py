@@ -28,7 +28,7 @@ class MetricsLog:
         self._writers: dict[str, Any] = {}
         with storage_errors(workdir.path):  # Later records are about to be made again.
             self._shown: dict[str, int] = files.read_json(workdir / _SHOWN) or {}
-            self.count = records.settle(workdir.path, count, self._note_shown)
+            self.count = records.truncate(workdir.path, count, self._note_shown)
 
     def record(self, record: dict[str, Any]) -> None:
         self._workdir.add_line(records.METRICS, record)
@@ -46,7 +46,7 @@ class MetricsLog:
                 self._writers.popitem()[1].close()
 
     def _note_shown(self, dropped: list[dict[str, Any]]) -> None:
-        """TensorBoard has these already, and cannot forget them."""
+        """Notes the steps that TensorBoard has already, so that they are not written twice."""
         for record in dropped:
             for key in (f"{record['split']}/{name}" for name in records.scores(record)):
                 self._shown[key] = max(record["step"], self._shown.get(key, -1))
@@ -102,7 +102,7 @@ class RemoteMetricsLog(MetricsLog):
         # Every record that a checkpoint counts is in a segment, and segments are read too.
         with contextlib.suppress(OSError):
             self.flush()
-            records.settle(self._workdir.path, self.count)
+            records.truncate(self._workdir.path, self.count)
 
     def _send_now_and_then(self) -> None:
         began = time.monotonic()

@@ -5,14 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_train.config import Config
-from dist_train.engine.program import Plan, Program
+from dist_train.engine.engine import Engine
+from dist_train.engine.named_variables import WEIGHTS
+from dist_train.engine.program import Program
 from dist_train.errors import UsageError
 from dist_train.storage import checkpoint
 from dist_train.storage.identity import RunIdentity
+from dist_train.storage.progress import Progress
 from dist_train.task import loading
 from dist_train.task import params as parameters
 from dist_train.training.frontend import Frontend
 from dist_train.training.notices import Notices
+from dist_train.training.schedule import Schedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,22 +34,22 @@ class Start:
     changes: tuple[str, ...] = ()
 
 
-def identity(frontend: Frontend, params: Mapping[str, Any], config: Config) -> dict[str, Any]:
-    """The settings that decide what a run learns, as opposed to how fast."""
-    facts = {
+def identity(frontend: Frontend, params: Mapping[str, object], config: Config) -> dict[str, Any]:
+    """Returns the settings that decide what a run learns, as opposed to how fast."""
+    settings = {
         "task": loading.identity(frontend.name),
         "seed": config.seed,
         "batch_size": config.batch_size,
     }
-    facts["steps_per_epoch"] = config.steps_per_epoch
+    settings["steps_per_epoch"] = config.steps_per_epoch
     if config.batch_size is None and not frontend.has_own_batches:
-        facts["accumulation_steps"] = config.accumulation_steps  # It sets the size of an update.
+        settings["accumulation_steps"] = config.accumulation_steps  # It sets the size of an update.
     else:
-        facts["shuffle"] = config.shuffle
-    return facts | {"params": parameters.encode(dict(params))}
+        settings["shuffle"] = config.shuffle
+    return settings | {"params": parameters.encode(dict(params))}
 
 
-def plan(
+def starting_point(
     frontend: Frontend,
     given: Mapping[str, Any],
     config: Config,
@@ -81,14 +85,8 @@ def plan(
     return Start(first, first | rebuilt | changed, tuple(changes))
 
 
-def kept_plan(manifest: Mapping[str, Any]) -> Plan:
-    """The choices of a stored run. One that it does not name is as it was before it could."""
-    first = {"skips_passes": False, "has_lanes": False, "batch_norm": "local"}
-    return Plan(**first | manifest.get("plan", {})) if manifest else Plan()
-
-
 def content(program: Program, function: loading.TaskFunction) -> dict[str, object]:
-    """The part of a manifest by which `check_edits` knows the task."""
+    """Returns the part of a manifest by which `check_edits` knows the task."""
     return {
         "content": program.identity and dataclasses.asdict(program.identity),
         "definition": _defaults(function),
@@ -97,35 +95,68 @@ def content(program: Program, function: loading.TaskFunction) -> dict[str, objec
 
 
 def check_edits(
-    manifest: Mapping[str, Any], program: Program, function: loading.TaskFunction, notices: Notices
+    manifest: Mapping[str, Any],
+    program: Program,
+    function: loading.TaskFunction,
+    notices: Notices,
+    allows_changes: bool,
 ) -> None:
     """Refuses to go on with a task whose code, flags or data are not those of a checkpoint."""
     if not (now := program.identity):
         return
-    definition = manifest.get("definition", {})
-    if manifest.get("content"):
-        stored = RunIdentity.from_json(manifest["content"])
-    else:
-        stored = RunIdentity(definition)
+    stored = RunIdentity.from_json(manifest["content"])
     if stored.made_with != now.made_with:
         notices.note("The run was stored by other versions, so edits to its code cannot be seen.")
     edits = now.diff(stored)
-    planned = manifest.get("planned_steps"), program.length.steps
+    planned = manifest["planned_steps"], program.length.steps
     if planned[0] and planned[0] != planned[1]:
         edits = {name: line for name, line in edits.items() if "optimizer" not in name}
         notices.warn(
             f"total_steps() was {planned[0]} and is now {planned[1]}, so a schedule that uses it "
             "is stretched, and its rate jumps here"
         )
-    if edits and not program.config.allow_changes:
+    if edits and not allows_changes:
         listed = "\n  ".join(edits.values())
         raise UsageError(
             f"The task has been edited since the last checkpoint:\n  {listed}\n"
             "Undo that, use another workdir, or set allow_changes to go on with the edited task."
         )
-    if defaults := parameters.differences(definition, _defaults(function)):
+    if defaults := parameters.differences(manifest["definition"], _defaults(function)):
         listed = "\n  ".join(defaults)
         notices.note(f"The run keeps the parameters that it began with, though:\n  {listed}")
+
+
+def check_resumable(obstacle: str | None, progress: Progress, config: Config) -> None:
+    """Refuses a checkpoint that was saved with an `obstacle` to going on exactly from it."""
+    if obstacle and not Schedule(config).is_complete(progress) and not config.allow_changes:
+        raise UsageError(
+            f"The run in {config.workdir} cannot go on exactly from step {progress.cursor.step}, "
+            f"since {obstacle}. Set allow_changes to go on all the same, or use another workdir."
+        )
+
+
+def check_tensors(
+    engine: Engine, stored: checkpoint.Checkpoint, fix: str, prefix: str = WEIGHTS
+) -> None:
+    """Refuses a checkpoint whose tensors under `prefix` have other names or shapes."""
+    found = engine.state.differences(stored.tensors, prefix)
+    # The loss scale comes and goes with the precision, which a resume may change.
+    if differences := [line for line in found if "/loss_scale" not in line]:
+        listed = "\n  ".join(differences[:10])
+        raise UsageError(f"The task no longer builds what {stored.path} holds:\n  {listed}\n{fix}")
+
+
+def check_fit(engine: Engine, stored: checkpoint.Checkpoint, progress: Progress) -> None:
+    """Refuses a checkpoint that does not fit the model, the optimizer or the workers' data."""
+    fix = "Use another workdir, or set allow_changes to keep what still fits."
+    check_tensors(engine, stored, fix)
+    check_tensors(engine, stored, fix, "optimizer/")
+    shards = stored.manifest["shards"]
+    if progress.cursor.position and engine.pipeline.source.shards != shards:
+        raise UsageError(
+            f"This epoch's per_worker data was divided among {shards} workers. Resume with "
+            "as many, or set allow_changes to repeat or miss some of it."
+        )
 
 
 def _defaults(function: loading.TaskFunction) -> dict[str, object]:

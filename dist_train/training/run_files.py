@@ -38,7 +38,7 @@ class RunFiles:
 
     def __init__(self, config: Config, group: WorkerGroup) -> None:
         self.workdir = Workdir(config.workdir) if config.workdir else None
-        self._own = self.workdir if group.is_chief else None
+        self._writable = self.workdir if group.is_chief else None
         self._config = config
         self._group = group
         self._log: MetricsLog | None = None
@@ -48,10 +48,10 @@ class RunFiles:
         self._status: dict[str, Any] = {}
         self._made_with: dict[str, Any] = {}
         self.saver = Saver(self.workdir, config, group)
-        self.profiler = Profiler(self._own)
+        self.profiler = Profiler(self._writable)
 
     def load(self) -> checkpoint.Checkpoint | None:
-        """The checkpoint to resume from, if the workdir may be used. Nothing is written."""
+        """Returns the checkpoint to resume from, if the workdir may be used. Nothing is written."""
         if workdir := self.workdir:
             lock.on_chief(
                 lambda: workdir.check_available("run", lambda: bool(checkpoint.names(workdir))),
@@ -61,35 +61,37 @@ class RunFiles:
 
     @contextlib.contextmanager
     def running(self, run: Description) -> Iterator[None]:
-        """The time in which a runner changes its run. Saves have ended when it does."""
+        """Locks the workdir and opens its logs. Every save has ended when the block does."""
         with contextlib.ExitStack() as stack:
 
             def begin() -> None:
-                if not (own := self._own):
+                if not (workdir := self._writable):
                     self._track(run)
                     return
-                stack.enter_context(own.locked())
+                stack.enter_context(workdir.locked())
                 stack.enter_context(self.saver.writing())
                 params = parameters.encode(run.first_params)
                 self._made_with = self._made_with or {
                     "versions": provenance.versions(),
                     "commit": provenance.commit(run.source_file),
                 }
-                own.describe(
+                workdir.describe(
                     run.name,
                     params,
                     dataclasses.asdict(self._config),
                     level=run.level,
                     **self._made_with,
                 )
-                stack.enter_context(own.running(signals.stop_requested.set))
-                log = stack.enter_context(contextlib.closing(open_log(own, run.progress.records)))
+                stack.enter_context(workdir.running(signals.stop_requested.set))
+                log = stack.enter_context(
+                    contextlib.closing(open_log(workdir, run.progress.records))
+                )
                 self._log, self.saver.before_commit = log, log.flush
                 run.progress.records = log.count
                 self._track(run)
 
             lock.on_chief(begin, self._group)
-            if not self._own:
+            if not self._writable:
                 stack.enter_context(self.saver.writing())
             stack.callback(self.saver.wait)
             stack.callback(self.profiler.switch, False)
@@ -109,22 +111,22 @@ class RunFiles:
         for tracker in self._trackers:
             tracker.record(record)
 
-    def mark(self, kind: str, step: int, **facts: Any) -> None:
+    def mark(self, kind: str, step: int, **fields: Any) -> None:
         """Notes something that happened to the run, for `dist-train report`."""
-        if self._own:
-            self._own.add_line(
-                "events.jsonl", {"kind": kind, "step": step, "time": time.time(), **facts}
+        if self._writable:
+            self._writable.add_line(
+                "events.jsonl", {"kind": kind, "step": step, "time": time.time(), **fields}
             )
 
     def record_notices(self, notices: Notices, step: int) -> None:
         while notices.unrecorded:
             self.mark("notice", step, text=notices.unrecorded.pop(0))
 
-    def mark_when_running(self, kind: str, step: int, **facts: Any) -> None:
-        self._marks.append({"kind": kind, "step": step, **facts})
+    def mark_when_running(self, kind: str, step: int, **fields: Any) -> None:
+        self._marks.append({"kind": kind, "step": step, **fields})
 
-    def set_status(self, **facts: Any) -> None:
-        self._status = self._status | facts
+    def set_status(self, **fields: Any) -> None:
+        self._status = self._status | fields
         if self.workdir:
             self.workdir.status = self._status
 
@@ -139,12 +141,14 @@ class RunFiles:
     def _track(self, run: Description) -> None:
         if self._trackers or not (self._tracked and self._group.is_chief):
             return
-        own, settings = self._own, dataclasses.asdict(self._config)
+        workdir, settings = self._writable, dataclasses.asdict(self._config)
         settings |= {f"params.{name}": v for name, v in parameters.encode(run.first_params).items()}
         settings |= {"task": run.name, "commit": self._made_with.get("commit")}
-        name = "/".join(own.path.split("/")[-2:]) if own else run.name.rpartition("/")[2]
-        earlier = own.records() if own else []
-        self._trackers = [trackers.Tracker(k, own, name, settings, earlier) for k in self._tracked]
+        name = "/".join(workdir.path.split("/")[-2:]) if workdir else run.name.rpartition("/")[2]
+        earlier = workdir.records() if workdir else []
+        self._trackers = [
+            trackers.Tracker(k, workdir, name, settings, earlier) for k in self._tracked
+        ]
 
     def _close_trackers(self, is_complete: bool) -> None:
         while self._trackers:

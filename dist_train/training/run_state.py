@@ -3,11 +3,10 @@
 import copy
 import dataclasses
 import functools
-import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dist_train import hooks as hooking
@@ -22,11 +21,12 @@ from dist_train.engine.program import Plan
 from dist_train.errors import UsageError
 from dist_train.host import console
 from dist_train.storage import checkpoint
-from dist_train.storage.progress import Progress
+from dist_train.storage.progress import Best, Progress
 from dist_train.task import loading
 from dist_train.task import params as parameters
 from dist_train.training import resume
-from dist_train.training.frontend import Frontend, Situation
+from dist_train.training.frontend import Frontend, ResumePoint
+from dist_train.training.monitors import Monitors
 from dist_train.training.notices import Notices
 from dist_train.training.run_files import Description
 from dist_train.training.saving import Saver
@@ -40,7 +40,7 @@ class RunState:
     def __init__(
         self,
         frontend: Frontend,
-        params: Mapping[str, Any],
+        params: Mapping[str, object],
         config: Config,
         group: WorkerGroup,
         hooks: Sequence[hooking.Hook],
@@ -50,42 +50,42 @@ class RunState:
         self.config = config
         self.group = group
         self._frontend, self._function = frontend, frontend.function
-        start = resume.plan(frontend, params, config, stored)
-        self.first_params, self.params, self.changes = (
-            start.first_params,
-            start.params,
-            start.changes,
-        )
+        start = resume.starting_point(frontend, params, config, stored)
+        self.first_params, self.params = start.first_params, start.params
+        self.changes = start.changes
         manifest = copy.deepcopy(stored.manifest) if stored else {}
         self.progress = Progress.from_json(manifest["progress"]) if stored else Progress()
         given = None
         if config.init_from and not stored:
             given = functools.partial(self._first_weights, checkpoint.find(config.init_from))
         carried = stored.tensors if stored else {}
-        earlier = [] if self.changes else [manifest.get("choices"), memory_note]
-        plan = resume.kept_plan(manifest)
-        plan.whole = {} if self.changes else plan.whole
-        self._check_resumable(manifest.get("obstacle"))
-        situation = Situation(self.progress, manifest.get("callbacks", {}), carried)
-        frontend.start(situation)
+        earlier = [manifest["choices"] if stored else None, memory_note]
+        plan = Plan(**manifest["plan"]) if stored else Plan()
+        if self.changes:
+            earlier, plan.whole = [], {}
+        if stored:
+            resume.check_resumable(manifest["obstacle"], self.progress, config)
+        resume_point = ResumePoint(self.progress, manifest["callbacks"] if stored else {}, carried)
+        frontend.start(resume_point)
         self.engine = self._build(self.params, carried, given, earlier, plan)
         self.notices, self.traced = Notices(group.is_chief, config.quiet), TracedValues()
         if stored:
-            self._check_fit(stored)
+            program, allows_changes = self.engine.program, config.allow_changes
+            if not allows_changes:
+                resume.check_fit(self.engine, stored, self.progress)
             if not self.changes:
-                resume.check_edits(manifest, self.engine.program, self._function, self.notices)
+                resume.check_edits(manifest, program, self._function, self.notices, allows_changes)
             other_task = manifest["identity"]["task"] != loading.identity(frontend.name)
             if other_task or self.engine.state.differences(stored.tensors, WEIGHTS):
                 self.progress.best = None  # It was the best of another model.
-        stopper = (
-            [hooking.EarlyStopping(config.monitor, config.patience, mode=config.monitor_mode)]
-            if config.patience
-            else []
-        )
-        self.hooks = hooking.HookList([*hooks, *stopper])
-        self.hooks.use(self.engine.program.task.hooks, manifest.get("hooks", {}))
-        self._check_monitors()
-        self._adopt(self.engine, situation)
+        if patience := config.patience:
+            stopper = hooking.EarlyStopping(config.monitor, patience, mode=config.monitor_mode)
+            hooks = [*hooks, stopper]
+        self.hooks = hooking.HookList(hooks)
+        self.hooks.use(self.engine.program.task.hooks, manifest["hooks"] if stored else {})
+        self.monitors = Monitors(config.monitor, config.monitor_mode, self.progress)
+        self.monitors.check(self.engine, self.hooks, self.notices)
+        self._adopt(self.engine, resume_point)
 
     @property
     def description(self) -> Description:
@@ -95,7 +95,7 @@ class RunState:
         )
 
     def obstacle_to_resuming(self) -> str | None:
-        """Why the run could not go on exactly from a checkpoint of this moment, or `None`."""
+        """Returns why a checkpoint of this moment could not be resumed exactly, or `None`."""
         if self._disorder and self.progress.cursor.position:
             return f"{self._disorder}, so an epoch cannot go on from its middle"
         return self.listener.obstacle_to_resuming()
@@ -104,7 +104,9 @@ class RunState:
         """Builds the model again as a callback has left it. Its variables keep their values."""
         self._frontend.let_go(self.engine)
         plan = dataclasses.replace(self.engine.program.plan, whole={})
-        self._adopt(self._build(self.params, {}, None, [], plan), Situation(self.progress, {}, {}))
+        self._adopt(
+            self._build(self.params, {}, None, [], plan), ResumePoint(self.progress, {}, {})
+        )
 
     def prepare(self, engine: Engine, call: Schedule | None = None) -> None:
         """Readies an engine for the run's configured end, or for `call`'s if that is later."""
@@ -115,7 +117,10 @@ class RunState:
         engine.prepare(self.progress.cursor, planned)
 
     def last_step(self, schedule: Schedule) -> int | None:
-        """The step at which `schedule` ends, if it can be known. Refuses one that cannot end."""
+        """Returns the step at which `schedule` ends, if it can be known.
+
+        Refuses one that cannot end.
+        """
         schedule.check(self.engine.pipeline)
         return schedule.last_step(self.progress, self.engine.pipeline)
 
@@ -123,35 +128,23 @@ class RunState:
         self.progress.stopped_under = [self.config.steps, self.config.epochs]
         self.progress.stopped_by = reason
 
-    def check_that_monitors_were_logged(self) -> None:
-        for monitor in sorted(self._unlogged) if self.progress.cursor.step else ():
-            hooking.read_score(self.engine.blank_scores(), monitor)
-
-    def beats_best(self, scores: Mapping[str, Any]) -> dict[str, Any] | None:
-        """The new best, if an evaluation's `scores` make one."""
-        monitor, best = self.config.monitor, self.progress.best
-        self._unlogged -= scores.keys()
-        if monitor not in scores:
-            return None
-        score = hooking.read_score(scores, monitor)
-        sign = hooking.sign(monitor, self.config.monitor_mode)
-        beaten = not best or best["monitor"] != monitor or sign * score < sign * best["score"]
-        if beaten and math.isfinite(score):
-            return {"step": self.progress.cursor.step, "monitor": monitor, "score": score}
-        return None
-
-    def save(self, saver: Saver, best: dict[str, Any] | None = None) -> None:
+    def save(self, saver: Saver, best: Best | None = None) -> None:
         """Hands a snapshot to `saver`. `best` is the score that this checkpoint is the best by."""
         name = saver.next_name(self.progress.cursor.step)
         if best:
-            self.progress.best = best | {"checkpoint": name}
+            self.progress.best = {**best, "checkpoint": name}
         if self.config.workdir:
             tensors = self.engine.state.unmerged()
             manifest = self.manifest() | {"callbacks": self.listener.save(tensors)}
             frozen = self.engine.state.frozen()
             saver.save(name, self.engine.state.snapshot(frozen) | tensors, manifest, frozen)
 
-    def rebuild(self, params: Mapping[str, Any], weights: Any, fresh_optimizer: bool) -> None:
+    def rebuild(
+        self,
+        params: Mapping[str, object],
+        weights: Sequence[np.ndarray | None] | Mapping[str, np.ndarray | None] | None,
+        fresh_optimizer: bool,
+    ) -> None:
         """Swaps in a new engine, once it is known to work."""
         changed = parameters.complete(self._function, self.params | dict(params))
         for name, value in params.items():
@@ -172,11 +165,11 @@ class RunState:
         self._check_schedules(engine)
         self.hooks.use(engine.program.task.hooks, self.hooks.states())
         tensors: dict[str, Any] = {}
-        self._adopt(engine, Situation(self.progress, self.listener.save(tensors), tensors))
+        self._adopt(engine, ResumePoint(self.progress, self.listener.save(tensors), tensors))
         self.params = changed
 
     def manifest(self) -> dict[str, Any]:
-        """Everything but the tensors."""
+        """Returns everything that a checkpoint holds besides its tensors."""
         return {
             "identity": resume.identity(self._frontend, self.first_params, self.config),
             "params": parameters.encode(self.params),
@@ -189,28 +182,19 @@ class RunState:
             "shards": self.engine.pipeline.source.shards,
         }
 
-    def check_weights(self, stored: checkpoint.Checkpoint, fix: str, prefix: str = WEIGHTS) -> None:
-        found = self.engine.state.differences(stored.tensors, prefix)
-        # The loss scale comes and goes with the precision, which a resume may change.
-        if differences := [line for line in found if "/loss_scale" not in line]:
-            listed = "\n  ".join(differences[:10])
-            raise UsageError(
-                f"The task no longer builds what {stored.path} holds:\n  {listed}\n{fix}"
-            )
-
     def _build(
         self,
-        params: Mapping[str, Any],
-        carried: Any,
-        given: Any,
-        earlier_choices: Sequence[object],
+        params: Mapping[str, object],
+        carried: Mapping[str, np.ndarray],
+        given: Callable[[NamedVariables], Mapping[str, np.ndarray]] | None,
+        earlier_choices: Sequence[Mapping[str, Any] | None],
         plan: Plan,
     ) -> Engine:
         program = self._frontend.build(params, self.config, self.group, plan)
-        tuned = autotune.TunedSettings.reused(earlier_choices, self.config, program.group)
+        tuned = autotune.TunedSettings.reused(earlier_choices, program.options.layout)
         return Engine(program, carried, given, tuned)
 
-    def _adopt(self, engine: Engine, situation: Situation) -> None:
+    def _adopt(self, engine: Engine, resume_point: ResumePoint) -> None:
         """Makes `engine` the run's own, unless its data cannot be shared among the workers."""
         pipeline, is_shared = engine.pipeline, self.group.size > 1
         is_read_again = self.config.self_check and (self.config.workdir or is_shared)
@@ -221,26 +205,19 @@ class RunState:
                 f"examples and miss others. {repeatability.FIX}, or use dist_train.data.per_worker."
             )
         self._disorder = self.group.from_chief(disorder or "")
-        self.engine, self.listener = engine, self._frontend.listener(engine, situation)
+        self.listener = self._frontend.listener(engine, self.config, resume_point)
+        self.engine = engine
         self.notices.of_program(engine.program)
         self.traced.remember(engine)
 
-    def _check_resumable(self, obstacle: str | None) -> None:
-        is_complete = Schedule(self.config).is_complete(self.progress)
-        if obstacle and not is_complete and not self.config.allow_changes:
-            raise UsageError(
-                f"The run in {self.config.workdir} cannot go on exactly from step "
-                f"{self.progress.cursor.step}, since {obstacle}. Set allow_changes to go on all "
-                "the same, or use another workdir."
-            )
-
     def _check_schedules(self, engine: Engine) -> None:
-        """A new phase's schedule starts at the run's step, which may be past its end."""
+        """Refuses a rebuild whose new schedule would start after its own end."""
         for old, new in zip(self.engine.optimizers, engine.optimizers, strict=False):
             steps = 0, new.updates // 2, new.updates, 2 * new.updates + 10**6
             with tf.device(self.group.host), engine.program.length.known():
                 before, rates = (
-                    [keras_passes.scheduled_rate(own.inner, n) for n in steps] for own in (old, new)
+                    [keras_passes.scheduled_rate(each.inner, n) for n in steps]
+                    for each in (old, new)
                 )
             has_run_out = rates[2] == rates[3] and len(set(rates)) > 1
             if has_run_out and (rates != before or not rates[2]):
@@ -249,19 +226,6 @@ class RunState:
                     f"has ended at {rates[2]:g}. Start it anew with rebuild(fresh_optimizer=True), "
                     "or make it longer."
                 )
-
-    def _check_fit(self, stored: checkpoint.Checkpoint) -> None:
-        if self.config.allow_changes:
-            return
-        fix = "Use another workdir, or set allow_changes to keep what still fits."
-        self.check_weights(stored, fix)
-        self.check_weights(stored, fix, "optimizer/")
-        shards = stored.manifest["shards"]
-        if self.progress.cursor.position and self.engine.pipeline.source.shards != shards:
-            raise UsageError(
-                f"This epoch's per_worker data was divided among {shards} workers. Resume with "
-                "as many, or set allow_changes to repeat or miss some of it."
-            )
 
     def _first_weights(
         self, source: checkpoint.Checkpoint, state: NamedVariables
@@ -276,30 +240,3 @@ class RunState:
         if left := [name for name in names if name not in fitting]:
             console.warn(f"init_from has nothing that fits {', '.join(left)}, so they start fresh")
         return {name: stored[name] for name in fitting}
-
-    def _check_monitors(self) -> None:
-        stoppers = [hook for hook in self.hooks.hooks if isinstance(hook, hooking.EarlyStopping)]
-        of_ours = any(each.monitor == "loss" for each in stoppers) or not self.hooks.may_log
-        if stoppers and of_ours and not self.engine.can_evaluate:
-            raise UsageError("Early stopping watches evaluations, but the task has no eval_data.")
-        watched = {(self.config.monitor, self.config.monitor_mode)}
-        self._unlogged: set[str] = set()  # Monitors that only a hook can log, and none has yet.
-        for monitor, mode in sorted(watched | {(each.monitor, each.mode) for each in stoppers}):
-            ours = {"loss": 0.0} if monitor == "loss" else self.engine.blank_scores()
-            if monitor in ours or not self.hooks.may_log:
-                hooking.read_score(ours, monitor)
-            elif not self.progress.cursor.step:
-                self._unlogged.add(monitor)
-                self.notices.note(
-                    f"No score is named {monitor!r} unless a hook logs it. The others are "
-                    f"{', '.join(ours)}."
-                )
-            if mode != "auto" or hooking.direction(monitor):
-                continue
-            kind = type(self.engine.program.metrics.get(monitor)).__name__
-            better = hooking.direction(re.sub("(?<=[a-z])(?=[A-Z][a-z])", "_", kind))
-            if better != "min":
-                raise UsageError(
-                    f"The name {monitor!r} does not tell which way is better. Say which with "
-                    "monitor_mode, or EarlyStopping's mode."
-                )

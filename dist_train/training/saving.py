@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
@@ -33,7 +35,7 @@ class Saver:
         return self._newest is None
 
     def load(self) -> checkpoint.Checkpoint | None:
-        """The latest checkpoint, which every worker must see."""
+        """Returns the latest checkpoint, which every worker must see."""
         if not self._workdir:
             return None
         stored = checkpoint.latest(self._workdir)
@@ -45,12 +47,12 @@ class Saver:
             )
         if stored:
             self._newest, self._damaged = stored.name, stored.damaged
-            self._trusted = stored.manifest.get("frozen", {})
+            self._trusted = stored.manifest["frozen"]
         return stored
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """The time in which saves are made. Refuses if someone else has saved since `load`."""
+        """Allows saves in the block. Refuses if another process has saved since `load`."""
         self._saved_at = time.monotonic()
         if not (self._workdir and self._group.is_chief):
             yield
@@ -82,7 +84,7 @@ class Saver:
     def save(
         self,
         name: str,
-        tensors: Mapping[str, Any],
+        tensors: Mapping[str, np.ndarray],
         manifest: Mapping[str, Any],
         frozen: Mapping[str, Frozen],
     ) -> None:

@@ -32,7 +32,7 @@ class Schedule:
             )
 
     def is_complete(self, progress: Progress) -> bool:
-        """Whether the run has reached its configured end, or a hook has ended it."""
+        """Returns whether the run has reached its configured end, or a hook has ended it."""
         cursor, steps = progress.cursor, self._config.steps
         return (
             progress.stopped_under == [steps, self._config.epochs]
@@ -41,12 +41,12 @@ class Schedule:
         )
 
     def ending(self, progress: Progress) -> str:
-        """Why a complete run has ended."""
+        """Returns why a complete run has ended."""
         steps, epochs = self._config.steps, self._epochs
         if steps is not None and progress.cursor.step >= steps:
-            return f"it made its {steps} step{'s' * (steps != 1)}"
+            return f"{steps} of {steps} steps"
         if epochs is not None and progress.epoch >= epochs:
-            return f"it made its {epochs} epoch{'s' * (epochs != 1)}"
+            return f"{epochs} of {epochs} epochs"
         return progress.stopped_by or "a hook stopped it"
 
     def is_over(self, progress: Progress) -> bool:
@@ -55,7 +55,7 @@ class Schedule:
         return progress.stopped_under is not None or progress.cursor.step >= self._until
 
     def last_step(self, progress: Progress, pipeline: InputPipeline) -> int | None:
-        """The step at which this call will end, where that can be known."""
+        """Returns the step at which this call will end, where that can be known."""
         if self._until is not None:
             return self._until
         ends = [] if self._config.steps is None else [self._config.steps]
@@ -73,7 +73,7 @@ class Schedule:
         return min(ends, default=None)
 
     def updates_to_next_event(self, progress: Progress) -> int:
-        """The compiled loop stops at the end of the data by itself."""
+        """Returns the compiled loop stops at the end of the data by itself."""
         config, step = self._config, progress.cursor.step
         intervals = filter(None, (config.log_every, config.eval_every, config.checkpoint_every))
         marks = (config.steps if self._until is None else self._until, *config.profile_window)
@@ -82,13 +82,16 @@ class Schedule:
         return min(gaps + [interval - step % interval for interval in intervals])
 
     def cuts_epoch(self, progress: Progress) -> bool:
-        """Whether the epoch ends here though the data goes on. `fit` ends it when it stops, too."""
+        """Returns whether the epoch ends here though the data goes on.
+
+        `fit` ends it when it stops, too.
+        """
         length, step = self._config.steps_per_epoch, progress.cursor.step
         is_full = length is not None and step - progress.epoch_began >= length
         return is_full or (self._pacing.evaluates_after is not None and self.is_over(progress))
 
     def due(self, progress: Progress, epoch_ended: bool, can_evaluate: bool) -> list[str]:
-        """The events to raise now that the run has reached its present step."""
+        """Returns the events to raise now that the run has reached its present step."""
         config, step, over = self._config, progress.cursor.step, self.is_over(progress)
         evaluate = step % config.eval_every == 0 if config.eval_every else epoch_ended
         evaluate = evaluate or (over and self.is_complete(progress))

@@ -14,11 +14,11 @@ class TracedValues:
         self._harmless: set[str] = set()
 
     def remember(self, engine: Engine) -> None:
-        self._values = layers.traced_facts(engine.program.task, bool(engine.train_loop))
+        self._values = layers.traced_constants(engine.program.task, bool(engine.train_loop))
 
     def check(self, engine: Engine) -> None:
         """Refuses to go on with a loop that a change has made stale."""
-        now = layers.traced_facts(engine.program.task, True)
+        now = layers.traced_constants(engine.program.task, True)
         changed = [name for name, old in self._values.items() if now.get(name) != old]
         changed = [name for name in changed if name not in self._harmless]
         if not changed:
@@ -27,10 +27,11 @@ class TracedValues:
         if not is_structural and _traces_alike(engine):  # Such as a counter that is only read.
             self._harmless.update(changed)
             return
+        listed = ", ".join(changed[:3]) + (" and more" if len(changed) > 3 else "")
         raise UsageError(
-            f"{', '.join(changed[:3])}{' and more' * (len(changed) > 3)} changed after training "
-            "was compiled, and would have no effect. Make the change a parameter of the task and "
-            "call runner.rebuild(), or keep a number in a variable."
+            f"{listed} changed after training was compiled, and would have no effect. Make the "
+            "change a parameter of the task and call runner.rebuild(), or keep a number in a "
+            "variable."
         )
 
 
@@ -44,7 +45,7 @@ def _traces_alike(engine: Engine) -> bool:
 
 
 def _contents(analysis: GraphAnalysis) -> list[tuple[str, bytes]]:
-    """Each op with its value if it is a constant. Names differ from one trace to the next."""
+    """Lists each op, with its value if it is a constant. Names differ between traces."""
     found = nodes(analysis.graph)
     return sorted(
         (node.op, node.attr["value"].SerializeToString() if node.op == "Const" else b"")

@@ -41,7 +41,7 @@ class _Mlflow:
     """The server and the experiment come from MLflow's own environment variables."""
 
     def __init__(
-        self, state: dict[str, Any], name: str, settings: Mapping[str, Any], _: Any
+        self, state: dict[str, Any], name: str, settings: Mapping[str, Any], _: str | None
     ) -> None:
         import mlflow
         import requests
@@ -113,7 +113,7 @@ _CLIENTS: dict[str, Any] = {"mlflow": _Mlflow, "wandb": _Wandb}
 
 
 def named(config: Config) -> list[str]:
-    """The trackers that a config asks for. One that is not installed is refused."""
+    """Returns the trackers that a config asks for. One that is not installed is refused."""
     names = list(dict.fromkeys(re.findall(r"\w+", config.trackers or "")))
     for name in (name for name in names if importlib.util.find_spec(name) is None):
         raise UsageError(f"trackers={name} needs its package. Run `pip install {name}`.")
@@ -207,7 +207,7 @@ class _Sender(threading.Thread):
             later = " Start the run again to send them." if self._path else ""
             console.warn(f"{self._kind} has not taken the last {len(self.waiting)} scores.{later}")
 
-    def _send(self, client: Any) -> None:
+    def _send(self, client: _Mlflow | _Wandb) -> None:
         last = self._state["last"]
         self._note()
         while count := min(len(self.waiting), _MOST_AT_ONCE):

@@ -1,1 +1,1 @@
-"""One update: accumulate on each replica, reduce once, apply once."""
+"""One update: accumulate on each replica, reduce once, apply once. Read step.py first."""

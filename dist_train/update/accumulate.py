@@ -1,219 +1,244 @@
-"""Accumulate: each replica sums over its micro-batches, and talks only for batch norm."""
+"""Accumulate: each replica runs its micro-batches in a graph loop, and adds up the results.
 
-import functools
+`MicroBatch.add` is one forward and backward pass, and `Accumulator.sum_and_pack` is the loop around
+it. backends.py says how each kind of device feeds that loop.
+"""
+
+import abc
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
-import numpy as np
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import Count, Gradient
 from dist_train.data.batching import ReplicaBatch
-from dist_train.distribute.local_context import LocalReplicaContext
+from dist_train.model.outputs import OutputForm
+from dist_train.model.whole_loss import WholeBatchLoss
 from dist_train.update.context import UpdateContext
 from dist_train.update.cpu import onednn
-from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls
-from dist_train.update.micro_batch import Added, MicroBatch, Shared, add_or_stand_in
-from dist_train.update.reduce import Sums
-from dist_train.update.shared_trace import SharedTrace
+from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls, Factors, LoopState
+from dist_train.update.reduce import Slices, Sums, change_dtype, sum_dtype
 from dist_train.update.slices import SliceArrays
 
-Packed = tuple[list[tf.Tensor], list[Any]]  # The buffers of sums, and each sparse gradient.
+Packed = tuple[list[tf.Tensor], list[Slices]]  # The buffers of sums, and each sparse gradient.
+Scorer = Callable[[list[tf.Tensor]], tuple[Sequence[tf.Tensor], WholeBatchLoss]]
+_Result = TypeVar("_Result")
+
+
+class StepInputs(NamedTuple):
+    """What a micro-batch needs besides its data.
+
+    Attributes:
+        step: The number of the update, which seeds its random draws.
+        whole_loss_parts: A `WholeBatchLoss`, if the loss has been computed on the whole batch.
+        is_real: Empty, or one flag that is false for the stand-in of an empty micro-batch.
+    """
+
+    step: tf.Tensor
+    whole_loss_parts: WholeBatchLoss | tuple[()] = ()
+    is_real: tuple[tf.Tensor, ...] = ()
+
+
+class MicroBatchResult(NamedTuple):
+    """The new sums, and the outputs of a micro-batch that are stacked instead of summed."""
+
+    sums: Sums
+    slices: list[Slices]
+    factors: list[Factors]
 
 
 class Packer(Protocol):
+    """Gives `Sums` their shapes, and lays them out in buffers."""
+
     @property
     def specs(self) -> Sums: ...
 
-    def zeros(self, leaves: Sequence[tf.Tensor] = ()) -> Sums:
-        """The sums before the first micro-batch of `leaves`."""
+    def zeros(self, leaves: Sequence[tf.Tensor] = ()) -> Sums: ...
 
     def pack(self, sums: Sums, more: tf.Tensor) -> list[tf.Tensor]: ...
 
 
-class Accumulator:
-    """Builds the graph that turns a replica's batch into packed sums, for one objective.
+class MicroBatch:
+    """Builds the graph of one micro-batch, for one objective."""
 
-    There is one loop, `_sum`. Its callers differ in how they cut out a micro-batch.
-    """
+    def __init__(self, context: UpdateContext) -> None:
+        self._context, self._analysis = context, context.analysis
+        self.deferred = DeferredMatmuls(context)
 
-    def __init__(
-        self, context: UpdateContext, packer: Packer, micro_batch: MicroBatch | None = None
-    ) -> None:
-        self._context = context
-        self._analysis = context.analysis
-        self._group = context.group
-        self._runs_ahead = context.group.policy.runs_ahead
+    def add(
+        self,
+        sums: Sums,
+        leaves: Sequence[tf.Tensor],
+        inputs: StepInputs,
+        number: Count,
+        score: Scorer | None = None,
+    ) -> MicroBatchResult:
+        """Runs the forward and backward pass, and adds the results to `sums`.
+
+        Args:
+            leaves: The micro-batch's flat tensors, each of shape [rows, ...].
+            number: Tells this micro-batch from all others in the update, on any replica.
+            score: Computes a whole-batch loss from the outputs. Without it, such a loss has been
+                computed already, and its gradients by the outputs are the last of `leaves`.
+        """
+        context, analysis = self._context, self._analysis
+        context.reseed(inputs.step, number)
+        before = [variable.read_value() for variable in analysis.state]
+        rows, changes_by_loss = tf.shape(leaves[0])[0], list[tf.Tensor]()
+
+        def output_gradients(
+            outputs: list[tf.Tensor], _: OutputForm
+        ) -> tuple[list[tf.Tensor], WholeBatchLoss]:
+            known = leaves[-len(outputs) :], inputs.whole_loss_parts
+            gradients, loss = score(outputs) if score else known
+            assert isinstance(loss, WholeBatchLoss)
+            changes_by_loss.extend(loss.changes)
+            return [gradient[:rows] for gradient in gradients], loss
+
+        with context.guarding_indices() as poison, context.normalizing(number, *inputs.is_real):
+            result = analysis.objective.run(
+                context.pipeline.format.assemble(leaves),
+                analysis.training,
+                analysis.variables,
+                context.loss_factor(),
+                analysis.divisor_names,
+                output_gradients if analysis.outputs else None,
+            )
+        examples = tf.cast(rows, tf.float32)
+
+        # Moving statistics are treated like gradients: every micro-batch starts from the same
+        # values, and the update applies the mean of their changes once.
+        changes = take_changes(context, before)
+        for n, variable in enumerate(analysis.state):
+            count = tf.cast(examples, changes[n].dtype)
+            if not context.tracker.is_summed(variable):
+                changes[n] *= count
+            if changes_by_loss:
+                changes[n] += changes_by_loss[n] * count
+
+        gradients = {
+            (divisor, id(variable)): gradient
+            for divisor, of_divisor in enumerate(result.gradients)
+            for variable, gradient in zip(analysis.variables, of_divisor, strict=True)
+        }
+        terms = [result.terms[name] for name in analysis.terms]
+        new = Sums(
+            examples=examples,
+            totals=sum(poison, tf.stack([tf.cast(term.total, tf.float32) for term in terms])),
+            weights=tf.stack([tf.cast(term.weight, tf.float32) for term in terms]),
+            changes=changes,
+            gradients=[gradients[divisor, id(variable)] for divisor, variable in analysis.dense],
+        )
+        added = tf.nest.map_structure(self._plus, sums, self.deferred.without(new))
+        if analysis.syncs:  # An empty micro-batch ran only to keep in step, and may hold NaNs.
+            added = tf.nest.map_structure(lambda a, b: tf.where(examples > 0, a, b), added, sums)
+        sparse = [(gradients[divisor, id(v)], sum_dtype(v)) for divisor, v in analysis.sparse]
+        slices = [(tf.cast(g.indices, tf.int64), tf.cast(g.values, dtype)) for g, dtype in sparse]
+        return MicroBatchResult(added, slices, self.deferred.factors(new.gradients))
+
+    def _plus(self, total: tf.Tensor, part: Gradient) -> tf.Tensor:
+        if isinstance(part, tf.IndexedSlices):
+            values = tf.cast(part.values, total.dtype)
+            return tf.tensor_scatter_nd_add(total, part.indices[:, None], values)
+        if self._context.group.policy.is_host:
+            part = onednn.unfused(part)
+        return tf.ensure_shape(total + tf.cast(part, total.dtype), total.shape)
+
+
+AddMicroBatch = Callable[[Sums, Count], MicroBatchResult]  # Takes the micro-batch's index.
+
+
+class Accumulator(abc.ABC):
+    """Builds the graph that turns each replica's part of a batch into packed sums."""
+
+    def __init__(self, context: UpdateContext, packer: Packer, micro_batch: MicroBatch) -> None:
+        self._context, self._analysis, self._group = context, context.analysis, context.group
         self._count = context.pipeline.layout.micro_batches
-        self._packer = packer
-        self._deferred = DeferredMatmuls(context)
-        self._slices = SliceArrays(context)
-        self._add = (micro_batch or MicroBatch(context, self._deferred)).add
-        self._functions: dict[str, SharedTrace] = {}
+        self._packer, self._slices = packer, SliceArrays(context)
+        self._add, self._deferred = micro_batch.add, micro_batch.deferred
 
-    def run(self, batch: ReplicaBatch, then: Callable[..., Any]) -> Any:
-        """Across replicas: accumulates on each, and calls `then` there with the `Packed` sums."""
-        self._functions.clear()  # `check` builds this graph again, with its random draws taken out.
-        return self._group.strategy.run(lambda own: then(*self._on_own(own)), (batch,))
+    def run(
+        self, batch: ReplicaBatch, then: Callable[[list[tf.Tensor], list[Slices]], _Result]
+    ) -> _Result:
+        """Accumulates on each replica, and returns what `then` makes of the packed sums there."""
 
-    def _on_own(self, batch: ReplicaBatch) -> Packed:
-        context = self._context
-        replica = tf.distribute.get_replica_context().replica_id_in_sync_group
-        shared = Shared(context.clock.step.read_value(), batch.shares)
-        if self._analysis.syncs:
-            in_turn = self._unrolled if context.row_counts is None else self._static
-            return in_turn(batch, shared, replica)
-        with LocalReplicaContext.here():
-            if context.row_counts is not None:
-                return self._static(batch, shared, replica)
+        def on_replica(part: ReplicaBatch) -> _Result:
+            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+            inputs = StepInputs(self._context.clock.step.read_value(), part.whole_loss_parts)
+            return then(*self._accumulate(part, inputs, replica))
 
-            def full() -> Packed:
-                # Where it costs nothing, one trace of the model serves this cut and the other.
-                static = context.always_full or (self._runs_ahead and not context.jit)
-                add = self._traced_add(batch, shared, batch.leaves[0].shape[1] if static else None)
+        return self._group.strategy.run(on_replica, (batch,))
 
-                def accumulate(*arguments: Any) -> Packed:
-                    return self._full(add, *arguments)
+    @abc.abstractmethod
+    def _accumulate(self, batch: ReplicaBatch, inputs: StepInputs, replica: tf.Tensor) -> Packed:
+        """Cuts the micro-batches out of one replica's `batch`, and adds them up."""
 
-                whole = accumulate if self._analysis.sparse else self._function("all", accumulate)
-                return whole(batch.leaves, batch.more, shared, replica)
-
-            def ragged(plan: Any = None) -> Packed:
-                flags = (tf.constant(True),) if self._analysis.pooled else ()
-                add = self._traced_add(batch, shared._replace(is_real=flags), None)
-                return self._ragged(add, batch, plan or _plan(batch), shared, replica)
-
-            varies = context.pipeline.format.varying or not self._slices.are_fixed
-            if context.always_full and not varies:
-                return full()
-            if not self._runs_ahead:
-                if varies or not context.jit:
-                    return ragged()
-                return tf.cond(_is_full(batch), full, ragged)
-            with tf.device(self._group.host):
-                plan, is_full = _plan(batch), _is_full(batch)
-            return ragged(plan) if varies else tf.cond(is_full, full, lambda: ragged(plan))
-
-    def _traced_add(self, batch: ReplicaBatch, shared: Shared, rows: int | None) -> SharedTrace:
-        leaves = [tf.TensorSpec([rows, *x.shape[2:]], x.dtype) for x in batch.leaves]
-        given = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), shared)
-        sums = self._deferred.without(self._packer.specs)
-        signature = [sums, leaves, given, tf.TensorSpec([], tf.int32)]
-        marks = onednn.function_attributes(self._context)
-        return self._function(repr(signature), self._add, signature, marks)
-
-    def _full(self, add: Any, leaves: Any, more: Any, shared: Shared, replica: Any) -> Packed:
-        """For micro-batches of one shape. XLA can compile this loop whole."""
-        leaves, shared = self._kept_here((leaves, shared))
-
-        def add_turn(sums: Sums, turn: Any) -> Added:
-            return add(sums, [leaf[turn] for leaf in leaves], shared, self._number(turn, replica))
-
-        return self._sum_and_pack(add_turn, self._count, leaves, more)
-
-    def _ragged(
-        self, add: Any, batch: ReplicaBatch, plan: Any, shared: Shared, replica: Any
+    def sum_and_pack(
+        self, add: AddMicroBatch, count: Count, leaves: Sequence[tf.Tensor], more: tf.Tensor
     ) -> Packed:
-        """For micro-batches of any shape. Each is cut to size, and empty ones are left out."""
-        batch, (order, count), shared = self._kept_here((batch, plan, shared))
+        """Calls `add` for micro-batches 0 to `count` - 1, in one `tf.while_loop`."""
 
-        def add_turn(sums: Sums, turn: Any) -> Added:
-            leaves = batch.micro_batch(order[turn], self._context.pipeline.format)
-            return add(sums, leaves, shared, self._number(order[turn], replica))
+        def loop(first: Count, end: Count, state: LoopState) -> LoopState:
+            def body(index: tf.Tensor, state: LoopState) -> tuple[tf.Tensor, LoopState]:
+                result = add(state.sums, index)
+                slices = self._slices.write(state.slices, index, result.slices)
+                factors = self._deferred.write(state.factors, index - first, result.factors)
+                return index + 1, LoopState(result.sums, slices, factors)
 
-        def meet(sums: Sums, turn: Any) -> Added:
-            def add_leaves(leaves: list[tf.Tensor], is_real: tuple[tf.Tensor]) -> Added:
-                own = shared._replace(is_real=is_real)
-                return add(sums, leaves, own, self._number(turn, replica))
+            def until(last: Count) -> LoopState:
+                start = first, state
+                return tf.while_loop(lambda n, _: n < last, body, start, parallel_iterations=1)[1]
 
-            return add_or_stand_in(self._context, batch, turn, sums, add_leaves)
-
-        if self._analysis.pooled:  # Every replica takes every turn.
-            return self._sum_and_pack(meet, self._count, batch.leaves, batch.more)
-        return self._sum_and_pack(add_turn, count, batch.leaves, batch.more)
-
-    def _static(self, batch: ReplicaBatch, shared: Shared, replica: Any) -> Packed:
-        """For a TPU, with a branch for each row count. XLA's dynamic sizes give wrong results."""
-        sizes = np.unique(np.asarray(self._context.row_counts)).tolist()
-
-        def add_turn(sums: Sums, turn: Any) -> Added:
-            def add_rows(rows: int) -> Sums:
-                leaves = [leaf[turn][:rows] for leaf in batch.leaves]
-                number = self._number(turn, replica)
-                return self._add(sums, leaves, shared, number).sums if rows else sums
-
-            branches = [functools.partial(add_rows, rows) for rows in sizes]
-            if len(branches) == 1:
-                return Added(branches[0](), [], [])
-            chosen = tf.reduce_sum(tf.cast(batch.rows[turn] > sizes, tf.int32))
-            return Added(tf.switch_case(chosen, branches), [], [])
-
-        return self._sum_and_pack(add_turn, self._count, batch.leaves, batch.more)
-
-    def _unrolled(self, batch: ReplicaBatch, shared: Shared, replica: Any) -> Packed:
-        """For user code that reaches the other replicas, which it cannot do from within a loop."""
-        sums = self._packer.zeros(batch.leaves)
-        for turn in range(self._count):
-            with tf.control_dependencies(tf.nest.flatten(sums)):  # One turn at a time.
-                leaves = batch.micro_batch(turn, self._context.pipeline.format)
-            if self._context.always_full:
-                leaves = list(map(tf.ensure_shape, leaves, (x.shape[1:] for x in batch.leaves)))
-            own = shared._replace(is_real=(batch.rows[turn] > 0,))
-            sums = self._add(sums, leaves, own, self._number(turn, replica)).sums
-        return self._packer.pack(sums, batch.more), []
-
-    def _sum_and_pack(
-        self, add: Callable[[Sums, Any], Added], count: Any, leaves: Sequence[tf.Tensor], more: Any
-    ) -> Packed:
-        sums, kept = self._sum(add, count, self._packer.zeros(leaves), self._slices.empty(count))
-        return self._packer.pack(sums, more), self._slices.joined(kept)
-
-    def _sum(self, add: Callable[[Any, Any], Added], count: Any, sums: Any, kept: Any) -> Any:
-        """Adds `count` micro-batches to `sums`, and writes what each keeps into `kept`."""
-
-        def turns(first: Any, end: Any, *carried: Any) -> Any:
-            def body(turn: Any, sums: Any, kept: Any, stacks: Any) -> Any:
-                added = add(sums, turn)
-                kept = self._slices.write(kept, turn, added.kept)
-                stacks = self._deferred.write(stacks, turn - first, added.factors)
-                return turn + 1, added.sums, kept, stacks
-
-            def until(last: Any) -> Any:
-                start = first, *carried
-                return tf.while_loop(lambda n, *_: n < last, body, start, parallel_iterations=1)[1:]
-
-            # NCCL hangs if two replicas start a reduce and batch norm's in different orders.
-            overlaps = self._group.overlaps and not (self._context.jit or self._analysis.pooled)
+            # NCCL hangs if two replicas start a reduce and a pass's collective in different orders.
+            overlaps = self._group.overlaps and not (self._context.jit or self._context.in_lockstep)
             if not overlaps or not isinstance(end, int):
                 return until(end)
             # A loop hands over all of its sums at once. With the last micro-batch outside it,
             # each buffer's reduce can start while the earlier layers are still being computed.
-            return body(tf.constant(end - 1), *(until(end - 1) if end > 1 else carried))[1:]
+            return body(tf.constant(end - 1), until(end - 1) if end > 1 else state)[1]
 
-        return self._deferred.accumulate(turns, count, sums, kept)
+        start = LoopState(self._packer.zeros(leaves), self._slices.empty(count), [])
+        end = self._deferred.accumulate(loop, count, start)
+        return self._packer.pack(end.sums, more), self._slices.joined(end.slices)
 
-    def _number(self, turn: Any, replica: Any) -> Any:
+    def _number(self, index: Count, replica: tf.Tensor) -> tf.Tensor:
         """Numbers a micro-batch among those of all replicas in the update."""
-        return turn * self._group.replicas + replica
-
-    def _kept_here(self, values: Any) -> Any:
-        """A loop takes its inputs by way of the host, unless an op on this device has made them."""
-        return tf.nest.map_structure(tf.identity, values) if self._runs_ahead else values
-
-    def _function(
-        self, key: str, body: Callable[..., Any], signature: Any = None, marks: Any = None
-    ) -> SharedTrace:
-        """`body` as a function. All replicas get the one that was first asked for by `key`."""
-        made = SharedTrace(body, self._group, self._context.jit, signature, marks)
-        return self._functions.setdefault(key, made)
+        return index * self._group.replicas + replica
 
 
-def _plan(batch: ReplicaBatch) -> tuple[tf.Tensor, tf.Tensor]:
-    """The micro-batches in order with the empty ones last, and how many are not empty."""
-    order = tf.argsort(tf.cast(batch.rows == 0, tf.int32), stable=True)
-    return order, tf.math.count_nonzero(batch.rows, dtype=tf.int32)
+def add_or_stand_in(
+    context: UpdateContext,
+    batch: ReplicaBatch,
+    index: Count,
+    sums: Sums,
+    add: Callable[[list[tf.Tensor], tuple[tf.Tensor]], MicroBatchResult],
+) -> MicroBatchResult:
+    """Runs a micro-batch that holds a collective, which a replica must join even with no rows.
+
+    Such a replica runs one stand-in row, since some kernels fail on none, and adds nothing.
+
+    Args:
+        add: Takes the leaves, and `StepInputs.is_real`.
+    """
+    is_real, metrics = batch.rows[index] > 0, context.analysis.metric_variables
+    filled = batch._replace(rows=tf.maximum(batch.rows, 1))
+    before = [variable.read_value() for variable in metrics]
+    result = add(filled.micro_batch(index, context.pipeline.format), (is_real,))
+    for variable, value in zip(metrics, before, strict=True):
+        variable.assign(tf.where(is_real, variable.read_value(), value))
+
+    def nothing() -> MicroBatchResult:
+        return MicroBatchResult(sums, *tf.nest.map_structure(tf.zeros_like, result[1:]))
+
+    return tf.cond(is_real, lambda: result, nothing)
 
 
-def _is_full(batch: ReplicaBatch) -> tf.Tensor:
-    with tf.device(batch.leaves[0].device):  # Elsewhere, asking for its shape would copy it.
-        capacity = tf.shape(batch.leaves[0])[1]
-    return tf.reduce_all(batch.rows == capacity)
+def take_changes(context: UpdateContext, before: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Restores the variables of `GraphAnalysis.state`, and returns how far each had moved."""
+    changes = []
+    for variable, value in zip(context.analysis.state, before, strict=True):
+        dtype, after = change_dtype(variable, context.group), variable.read_value()
+        exact = tf.int64 if variable.dtype.is_integer else dtype
+        changes.append(tf.cast(tf.cast(after, exact) - tf.cast(value, exact), dtype))
+        variable.assign(value)
+    return changes

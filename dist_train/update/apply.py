@@ -6,11 +6,12 @@ from typing import Any
 import tensorflow as tf
 
 from dist_train.compat import xla
+from dist_train.compat.tensor_types import Gradient, Variable
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.model import paths
 from dist_train.model.terms import Role
 from dist_train.update.context import UpdateContext
-from dist_train.update.reduce import GradientPacker, Sums, sum_dtype
+from dist_train.update.reduce import GradientPacker, Slices, Sums, sum_dtype
 from dist_train.update.shared_trace import SharedTrace
 from dist_train.update.stats import UpdateStats
 
@@ -21,26 +22,32 @@ class Applier:
     Every replica has the same sums, so all make the same decision and the same change.
     """
 
-    def __init__(
-        self, context: UpdateContext, packer: GradientPacker, may_compile: bool = True
-    ) -> None:
+    def __init__(self, context: UpdateContext, packer: GradientPacker) -> None:
         self._context = context
         self._analysis = context.analysis
         self._optimizer = context.optimizer
         self._packer = packer
         self._by_rows = bool(self._analysis.sparse) and self._optimizer.takes_rows(context.selects)
-        self._jit = may_compile and self._should_compile()
+        self._jit = context.may_compile and self._should_compile()
         # The clock's marks cost nothing inside an XLA program, but must enclose a shard's gather.
         self._apply: Callable[..., tf.Tensor] = (
             self.apply_update if self._optimizer.shards else self.marked_update
         )
         group = context.group
-        shares = len(group.devices) > 1 and not (group.policy.static_shapes or self._analysis.syncs)
-        if (self._jit or shares) and not self._by_rows:  # XLA would copy a table to change a row.
+        can_share = len(group.devices) > 1 and not (
+            group.policy.static_shapes or self._analysis.syncs
+        )
+        if (
+            self._jit or can_share
+        ) and not self._by_rows:  # XLA would copy a table to change a row.
             self._apply = SharedTrace(self._apply, group, self._jit)
 
-    def __call__(self, buffers: list[tf.Tensor], slices: list[Any]) -> tf.Tensor:
-        """In a replica: makes the update, and returns its `UpdateStats` as a vector."""
+    def __call__(self, buffers: list[tf.Tensor], slices: list[Slices]) -> tf.Tensor:
+        """Makes the update in a replica, and returns its `UpdateStats` as a vector.
+
+        `buffers` hold the sums over all replicas, and `slices` the sparse gradients of all
+        replicas.
+        """
         with tf.name_scope("apply_update"):
             if not self._by_rows:  # Slices vary in number, and XLA would compile again for each.
                 tables = (variable for _, variable in self._analysis.sparse)
@@ -54,12 +61,15 @@ class Applier:
             return stats
 
     def marked_update(
-        self, buffers: list[tf.Tensor], sparse: list[Any], is_first: Any
+        self, buffers: list[tf.Tensor], sparse: list[Slices | tf.Tensor], is_first: tf.Tensor
     ) -> tf.Tensor:
         with self._context.clock.applying(buffers):
             return self.apply_update(buffers, sparse, is_first)
 
-    def apply_update(self, buffers: list[tf.Tensor], sparse: list[Any], is_first: Any) -> tf.Tensor:
+    def apply_update(
+        self, buffers: list[tf.Tensor], sparse: list[Slices | tf.Tensor], is_first: tf.Tensor
+    ) -> tf.Tensor:
+        """Turns the sums into gradients, and applies them if they are all finite."""
         context, analysis, optimizer = self._context, self._analysis, self._optimizer
         sums, more = self._packer.unpack(buffers)
         penalty, penalty_gradients = self._penalty()
@@ -94,7 +104,7 @@ class Applier:
         else:
             tf.cond(counted, apply, context.rollback.roll_back)
         analysis.objective.after_apply()
-        diverged = optimizer.record(finite, has_weight, running) >= context.config.max_nonfinite
+        diverged = optimizer.record(finite, has_weight, running) >= context.options.max_nonfinite
         ended = more == 0
         context.clock.tick(ended | diverged, context.is_last)
         reported = penalty, tf.sqrt(squares), _totals(context, sums), sums.weights
@@ -102,8 +112,8 @@ class Applier:
         stats = UpdateStats(1, sums.examples, ~finite, ended, diverged, counted, *losses)
         return stats.vector(running)
 
-    def flat_gradients(self, buffers: list[tf.Tensor], slices: list[Any]) -> tf.Tensor:
-        """In a replica: what the optimizer would be given, end to end."""
+    def flat_gradients(self, buffers: list[tf.Tensor], slices: list[Slices]) -> tf.Tensor:
+        """Returns the gradients that the optimizer would get, joined into one vector."""
         gradients = self._gradients(self._packer.unpack(buffers)[0], slices, self._penalty()[1])
         dense = (tf.cast(tf.convert_to_tensor(gradient), tf.float32) for gradient in gradients)
         return tf.concat([tf.reshape(gradient, [-1]) for gradient in dense], 0)
@@ -114,15 +124,17 @@ class Applier:
         return [tf.where(w == 0, 1.0, w) * self._context.loss_factor() for w in weights]
 
     def _penalty(self) -> tuple[tf.Tensor, dict[int, tf.Tensor]]:
-        """The weight penalty, and its gradient for each regularised variable, by `id`."""
+        """Returns the weight penalty, and its gradient for each regularised variable, by `id`."""
         regularised = {id(v): paths.backing(v) for v in self._analysis.objective.regularised}
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(regularised)
             penalty = self._analysis.objective.penalty(training=True)
         return penalty, tape.gradient(penalty, regularised, unconnected_gradients="zero")
 
-    def _gradients(self, sums: Sums, sparse: list[Any], penalties: dict[int, Any]) -> list[Any]:
-        """Each variable's gradient of the whole objective."""
+    def _gradients(
+        self, sums: Sums, sparse: list[Slices | tf.Tensor], penalties: dict[int, tf.Tensor]
+    ) -> list[Any]:
+        """Returns each variable's gradient of the whole objective, in the variable's shape."""
         analysis, divisors = self._analysis, self._divisors(sums)
         parts: dict[int, list[Any]] = {id(v): [] for v in self._optimizer.variables}
         for (divisor, variable), total in zip(
@@ -137,10 +149,13 @@ class Applier:
             )
         for key, gradient in penalties.items():
             parts[key].append(gradient)
-        return [own[0] if len(own) == 1 else tf.add_n(own) for own in parts.values()]
+        return [
+            of_variable[0] if len(of_variable) == 1 else tf.add_n(of_variable)
+            for of_variable in parts.values()
+        ]
 
     def _should_compile(self) -> bool:
-        group, wanted = self._context.group, self._context.config.jit_compile
+        group, wanted = self._context.group, self._context.options.jit_compile
         if wanted is False or group.policy.static_shapes:
             return False
         if wanted == "auto" and not xla.is_available(group.devices[0]):
@@ -158,9 +173,9 @@ class Applier:
 
 
 def report_only(
-    context: UpdateContext, packer: GradientPacker, buffers: list[tf.Tensor], _: Any
+    context: UpdateContext, packer: GradientPacker, buffers: list[tf.Tensor], _: list[Slices]
 ) -> tf.Tensor:
-    """In a replica: the `UpdateStats` of one evaluation batch, as a vector."""
+    """Returns the `UpdateStats` of one evaluation batch as a vector. Call it in a replica."""
     sums, more = packer.unpack(buffers)
     running, penalty = context.clock.is_running(), context.analysis.objective.penalty(False)
     is_real, is_first = running & (sums.examples > 0), _is_first()
@@ -190,7 +205,7 @@ def _log(context: UpdateContext, sums: Sums, penalty: tf.Tensor, is_real: tf.Ten
 
 
 def _totals(context: UpdateContext, sums: Sums) -> tf.Tensor:
-    """The totals to report. A term that is a sum counts by its batch's size, as in Keras."""
+    """Returns the totals to report. As in Keras, a sum counts by its batch's size."""
     if not (summed := context.analysis.summed):
         return sums.totals
     is_summed = [n in summed for n in range(len(context.analysis.terms))]
@@ -198,7 +213,11 @@ def _totals(context: UpdateContext, sums: Sums) -> tf.Tensor:
 
 
 def _change(
-    context: UpdateContext, variable: Any, change: tf.Tensor, examples: Any, is_first: Any
+    context: UpdateContext,
+    variable: Variable,
+    change: tf.Tensor,
+    examples: tf.Tensor,
+    is_first: tf.Tensor,
 ) -> None:
     if not context.tracker.is_summed(variable):
         change /= tf.cast(examples, change.dtype)
@@ -215,8 +234,11 @@ def _total(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
     return tf.add_n([tf.zeros([]), *(tf.cast(tf.reduce_sum(t), tf.float32) for t in tensors)])
 
 
-def _squares(gradient: Any) -> tf.Tensor:
-    """Slices of one row are added first, with shapes that do not depend on their number."""
+def _squares(gradient: Gradient) -> tf.Tensor:
+    """Returns a gradient's squared norm.
+
+    Slices of the same row are added first, with shapes that do not depend on how many there are.
+    """
     if isinstance(gradient, tf.IndexedSlices):
         rows = tf.cast(gradient.indices, tf.float64)
         first_of_each = tf.searchsorted(tf.sort(rows), rows, out_type=tf.int64)
@@ -224,7 +246,7 @@ def _squares(gradient: Any) -> tf.Tensor:
     return 2 * tf.nn.l2_loss(tf.cast(gradient, sum_dtype(gradient)))
 
 
-def _table(slices: tuple[tf.Tensor, tf.Tensor], variable: Any) -> tf.Tensor:
+def _table(slices: tuple[tf.Tensor, tf.Tensor], variable: Variable) -> tf.Tensor:
     """Merges repeated rows before the optimizer can square them apart."""
     indices, values = slices
     merged = tf.math.unsorted_segment_sum(values, indices, variable.shape[0])

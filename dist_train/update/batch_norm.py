@@ -28,25 +28,25 @@ class StatisticsPool:
 
     @contextlib.contextmanager
     def joined_by(self, replica: tf.Tensor, is_real: tf.Tensor | None) -> Iterator[None]:
-        """The block in which one replica's forward and backward pass are traced.
+        """Pools batch norm's statistics for one replica's forward and backward pass.
 
         Args:
             is_real: False for a stand-in, which the other replicas must not notice. `None`
                 if it never is one.
         """
 
-        def find(layer: keras.Layer, own: keras_passes.Moments) -> keras_passes.Moments:
+        def find(layer: keras.Layer, moments: keras_passes.Moments) -> keras_passes.Moments:
             if not self._pools(layer):
-                return own
-            counts = tf.broadcast_to(own.count, own.mean.shape)
-            place = tf.one_hot(replica, self._replicas, dtype=own.mean.dtype)[:, None, None]
-            return _pooled(summed(place * tf.stack([counts, own.mean, own.variance])))
+                return moments
+            counts = tf.broadcast_to(moments.count, moments.mean.shape)
+            place = tf.one_hot(replica, self._replicas, dtype=moments.mean.dtype)[:, None, None]
+            return _pooled(summed(place * tf.stack([counts, moments.mean, moments.variance])))
 
         @tf.custom_gradient
         def summed(part: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
             with tapes.paused():
                 part = part if is_real is None else tf.where(is_real, part, tf.zeros_like(part))
-                return self._total(part), lambda slope: summed(slope)
+                return self._total(part), lambda gradient: summed(gradient)
 
         # A user's `tf.function` would keep the statistics that it was first traced with.
         with keras_passes.statistics_from(find), tapes.inlining_functions():
@@ -57,7 +57,7 @@ def _pooled(parts: tf.Tensor) -> keras_passes.Moments:
     """Joins the replicas' moments, given as [replica, (count, mean, variance), channel]."""
     counts, means, variances = tf.unstack(parts, axis=1)
     count = tf.reduce_sum(counts, 0)
-    shares = tf.stop_gradient(tf.math.divide_no_nan(counts, count))
-    mean = tf.reduce_sum(shares * means, 0)
-    variance = tf.reduce_sum(shares * (variances + tf.square(means - mean)), 0)
+    fractions = tf.stop_gradient(tf.math.divide_no_nan(counts, count))
+    mean = tf.reduce_sum(fractions * means, 0)
+    variance = tf.reduce_sum(fractions * (variances + tf.square(means - mean)), 0)
     return keras_passes.Moments(count, mean, variance)

@@ -41,7 +41,7 @@ class Clock:
             self._marks.assign_add(mark)
 
     def has_applied(self, count: int) -> bool:
-        """Whether, since `start`, each replica has ended `count` applies and begun no other."""
+        """Returns whether each replica has finished `count` applies and begun no other."""
         return all(part.numpy() == 2 * count for part in self._group.parts(self._marks))
 
     def is_running(self) -> tf.Tensor:

@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import internals, keras_passes
-from dist_train.config import Config
+from dist_train.compat.tensor_types import Count
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.inspection.analysis import GraphAnalysis
@@ -17,6 +16,7 @@ from dist_train.update.batch_norm import StatisticsPool
 from dist_train.update.clock import Clock
 from dist_train.update.indices import IndexGuard
 from dist_train.update.optimizer import Optimizer
+from dist_train.update.options import UpdateOptions
 from dist_train.update.rollback import StateRollback
 
 _SEED_RANGE = 2**31 - 2  # Keras folds its seeds into this range.
@@ -31,13 +31,14 @@ class UpdateContext:
         index: The objective's position in the task.
         is_last: Whether the update is whole once this objective has been applied.
         jit: Whether XLA compiles the forward and backward pass.
+        may_compile: Whether XLA may compile the optimizer's update.
         rewrites: Whether Grappler optimizes the graph before its first run.
         always_full: Whether every micro-batch is known to have `pipeline.rows` examples.
         row_counts: For a device with static shapes, the examples in each [replica, micro-batch].
         selects: Whether to compute an update that may be discarded, instead of branching.
     """
 
-    config: Config
+    options: UpdateOptions
     group: WorkerGroup
     tracker: VariableTracker
     pipeline: InputPipeline
@@ -50,13 +51,19 @@ class UpdateContext:
     index: int
     is_last: bool
     jit: bool
+    may_compile: bool
     rewrites: bool
     always_full: bool
     row_counts: np.ndarray | None
     selects: bool
 
-    def loss_factor(self) -> Any:
-        """The factor on the loss while accumulating: the loss scale, and a prescale.
+    @property
+    def in_lockstep(self) -> bool:
+        """Returns whether a pass holds collectives, so that no replica may skip a micro-batch."""
+        return bool(self.analysis.pooled)
+
+    def loss_factor(self) -> tf.Tensor | float:
+        """Returns the factor on the loss while accumulating: the loss scale, and a prescale.
 
         Sums grow with the batch. Dividing by a power of two near its size is exact, and keeps
         16-bit gradients in the range that a mean would have.
@@ -75,13 +82,13 @@ class UpdateContext:
     ) -> contextlib.AbstractContextManager[None]:
         """Decides where batch norm finds its statistics, for the micro-batch of this number."""
         if not self.analysis.pooled:
-            return keras_passes.own_statistics()
+            return keras_passes.local_statistics()
         return self.pool.joined_by(number % self.group.replicas, is_real)
 
-    def reseed(self, step: tf.Tensor, number: Any) -> None:
-        """In a replica: makes every draw a function of the seed, the step and the micro-batch."""
+    def reseed(self, step: tf.Tensor, number: Count) -> None:
+        """Makes this replica's draws a function of the seed, the step and the micro-batch."""
         index = 0 if self.analysis.objective.draws_again else self.index
-        seed = self.config.seed, 2 * index + self.analysis.training
+        seed = self.options.seed, 2 * index + self.analysis.training
         for state, identity in self.analysis.seeds:
             mixed = np.random.SeedSequence([*seed, identity % 2**63]).generate_state(1)
             words = [(int(mixed[0]) + step * 2654435761) % _SEED_RANGE]

@@ -20,13 +20,16 @@ class IndexGuard:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[list[tf.Tensor]]:
-        """In a replica: checks the ops of the block. The list then holds a number to add."""
+        """Checks the indices that the block's ops use. Call it in a replica.
+
+        The yielded list then holds a number to add to the loss: NaN for a bad index, or else 0.
+        """
         graph, poison = tf.compat.v1.get_default_graph(), []  # type: ignore[var-annotated]
         # The scope leaves out gradients, and the ops of replicas that are traced in between.
         with tf.name_scope("guarded") as scope:
             yield poison
-        own = [op for op in graph.get_operations() if op.name.startswith(scope)]
-        if lookups := list(filter(None, map(_lookup, own))):
+        guarded = [op for op in graph.get_operations() if op.name.startswith(scope)]
+        if lookups := list(filter(None, map(_lookup, guarded))):
             found, spoiled = self._found.read_value(), tf.constant(False)
             for indices, count in lookups:
                 indices, count = tf.cast(indices, tf.int64), tf.cast(count, tf.int64)
@@ -41,7 +44,7 @@ class IndexGuard:
             poison.append(tf.where(spoiled, np.nan, 0.0))
 
     def explain(self, data: str) -> None:
-        """After a loss that was not finite: raises if an index was the cause, on every worker."""
+        """Raises on every worker if a bad index is why a loss was not finite."""
         copies = self._group.parts(self._found)
         found = self._group.gather(np.stack([copy.numpy() for copy in copies])).reshape(-1, 2)
         for index, count in found[found[:, 1] > 0].astype(int):
@@ -53,8 +56,8 @@ class IndexGuard:
             )
 
 
-def _lookup(op: Any) -> tuple[tf.Tensor, Any] | None:
-    """The indices that an op of the forward pass takes, and how many places they can name."""
+def _lookup(op: tf.Operation) -> tuple[tf.Tensor, Any] | None:
+    """Returns the indices that an op looks up, and the size of the axis that they index."""
     if op.type == "SparseSoftmaxCrossEntropyWithLogits":
         shape, axis = op.inputs[0].shape, -1
     elif op.type == "GatherV2":

@@ -7,12 +7,13 @@ import keras
 import tensorflow as tf
 
 from dist_train.compat import collectives, internals, keras_passes, keras_training
-from dist_train.config import Config
+from dist_train.compat.tensor_types import Gradient, Variable
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.errors import UsageError
 from dist_train.model import layers, paths
 from dist_train.model.objective import BoundObjective
 from dist_train.model.variable_tracker import VariableTracker
+from dist_train.update.options import UpdateOptions
 from dist_train.update.sharding import OptimizerShards
 
 # A loss that still overflows at this scale has diverged.
@@ -28,34 +29,38 @@ class Optimizer:
         inner: The user's optimizer, without any `LossScaleOptimizer` around it.
         scaler: The `LossScaleOptimizer` that holds the loss scale, if there is one.
         streak: Non-finite updates in a row.
-        births: For each of `variables`, the update before which it had no slots.
+        slot_start_steps: For each of `variables`, the update before which it had no slots.
         has_history: Whether the optimizer had made updates before it came to this run.
 
     Args:
         reached: The variables that have a gradient.
-        joins: How many of the user's batches an update joins.
+        batches_per_update: How many of the user's batches an update joins.
     """
 
     def __init__(
         self,
         objective: BoundObjective,
-        reached: Sequence[Any],
-        config: Config,
+        reached: Sequence[Variable],
+        options: UpdateOptions,
         tracker: VariableTracker,
-        joins: int = 1,
+        batches_per_update: int = 1,
     ) -> None:
         given, group = objective.definition.optimizer, tracker.group
         self.scaler = given if isinstance(given, keras.optimizers.LossScaleOptimizer) else None
         self.inner = given.inner_optimizer if self.scaler else given
-        if any((each.gradient_accumulation_steps or 1) != joins for each in self.family):
+        if any(
+            (each.gradient_accumulation_steps or 1) != batches_per_update for each in self.family
+        ):
             raise UsageError(
                 "The optimizer has its own gradient_accumulation_steps, which averages means "
                 "and fails under a strategy. Remove it, and set accumulation_steps in the config."
             )
-        self._joins, self._group = joins, group
+        self._batches_per_update, self._group = batches_per_update, group
         # `fit` calls this method, so a subclass that was written for it may have changed it.
-        own = type(self.inner).apply_gradients is not keras.optimizers.Optimizer.apply_gradients
-        self._pairs_up = bool(objective.logs and own)
+        is_overridden = (
+            type(self.inner).apply_gradients is not keras.optimizers.Optimizer.apply_gradients
+        )
+        self._pairs_up = bool(objective.logs and is_overridden)
         self.has_history = bool(self.inner.built and self.updates)
         trained = {id(variable) for variable in [*reached, *objective.regularised]}
         self.variables = [v for v in objective.variables if id(v) in trained]
@@ -64,7 +69,7 @@ class Optimizer:
         with tracker.open():
             fixed_scale = self.inner.loss_scale_factor
             in_float16 = layers.computes_in_float16(objective.parts)
-            needs_scale = fixed_scale or in_float16 or config.precision == "mixed_float16"
+            needs_scale = fixed_scale or in_float16 or options.scales_loss
             if objective.logs:  # `compile` has chosen already whether to scale dynamically.
                 needs_scale = fixed_scale
             if needs_scale and objective.trains and not self.scaler:
@@ -72,8 +77,8 @@ class Optimizer:
                     self.inner, fixed_scale or 2.0**15
                 )
             self.shards = (
-                OptimizerShards(self.inner, self.variables, group, group.pack_bytes(config))
-                if config.shard_optimizer and objective.trains
+                OptimizerShards(self.inner, self.variables, group, options.pack_bytes)
+                if options.shard_optimizer and objective.trains
                 else None
             )
             self.targets = (
@@ -85,17 +90,17 @@ class Optimizer:
             served = objective.variables if serves_all else self.targets
             for optimizer in filter(None, (self.scaler, self.inner)):
                 keras_training.build_optimizer(optimizer, served)
-        self.births = [0] * len(self.variables)
+        self.slot_start_steps = [0] * len(self.variables)
         self.streak = tracker.variable(0, tf.int64)  # A GPU cannot hold an int32 variable.
 
     @property
     def family(self) -> list[Any]:
-        """The optimizer, and those that it hands variables on to."""
+        """Returns the optimizer, and those that it hands variables on to."""
         return keras_training.family(self.inner)
 
     @property
     def is_stock(self) -> bool:
-        """Whether Keras itself wrote everything that runs during `apply`."""
+        """Returns whether Keras itself wrote everything that runs during `apply`."""
         parts = [*self.family, *map(internals.learning_rate_source, self.family)]
         parts += [
             getattr(v, name, None) for v in self.variables for name in ("constraint", "regularizer")
@@ -106,18 +111,20 @@ class Optimizer:
         return tf.convert_to_tensor(self.scaler.dynamic_scale) if self.scaler else 1.0
 
     def learning_rate(self) -> float | None:
-        """The rate of the last update."""
+        """Returns the rate of the last update."""
         if (rate := getattr(self.inner, "learning_rate", None)) is None:
             return None
-        last = keras_passes.scheduled_rate(self.inner, max(self.updates * self._joins - 1, 0))
+        last = keras_passes.scheduled_rate(
+            self.inner, max(self.updates * self._batches_per_update - 1, 0)
+        )
         return float(tf.convert_to_tensor(rate)) if last is None else last
 
     @property
     def updates(self) -> int:
-        return int(self._first_copy(keras_training.counter(self.inner))) // self._joins
+        return int(self._first_copy(keras_training.counter(self.inner))) // self._batches_per_update
 
-    def apply(self, gradients: list[Any], keep: tf.Tensor | None = None) -> None:
-        """In a replica: clips and applies, with no further communication.
+    def apply(self, gradients: list[Gradient], keep: tf.Tensor | None = None) -> None:
+        """Clips and applies gradients in a replica, with no further communication.
 
         Args:
             keep: If given, everything is put back as it was where this is false.
@@ -130,21 +137,21 @@ class Optimizer:
             distinct = {id(paths.backing(v)): paths.backing(v) for v in written}.values()
             undone = [(variable, variable.read_value()) for variable in distinct]
         # Adam corrects its moments by their age, so those that began late count from then.
-        births = {
-            id(form): birth
-            for target, birth in zip(self.targets, self.births, strict=True)
+        slot_start_steps = {
+            id(form): start_step
+            for target, start_step in zip(self.targets, self.slot_start_steps, strict=True)
             for form in (target, paths.backing(target))
-            if birth
+            if start_step
         }
         ageing = [each for each in self.family if isinstance(each, _CORRECT_BY_AGE)]
         with (
             LocalReplicaContext.here(),
             collectives.local_updates(self.family),
-            keras_passes.counting_from(ageing, births),
+            keras_passes.counting_from(ageing, slot_start_steps),
         ):
             if self.shards:
                 self.shards.apply(gradients)
-            elif self._joins > 1:
+            elif self._batches_per_update > 1:
                 keras_training.apply_joined(self.inner, gradients, self.targets)
             elif self._pairs_up:
                 self.inner.apply_gradients(list(zip(gradients, self.targets, strict=True)))
@@ -154,21 +161,21 @@ class Optimizer:
             variable.assign(tf.where(keep, variable, before))
 
     def takes_rows(self, may_be_undone: bool) -> bool:
-        """Whether rows without a gradient stay as they are, so that only the others need work.
+        """Returns whether the optimizer leaves rows without a gradient unchanged.
 
         Args:
             may_be_undone: Whether a gradient of zeros also has to leave a table as it is.
         """
         inner = self.inner
         plain = type(inner) is keras.optimizers.SGD and not inner.momentum and not self.shards
-        plain = plain and self._joins == 1
+        plain = plain and self._batches_per_update == 1
         constrained = any(getattr(variable, "constraint", None) for variable in self.variables)
         if may_be_undone and (inner.weight_decay or inner.use_ema or constrained):
             return False
         return plain and not (inner.clipnorm or inner.global_clipnorm or inner.clipvalue)
 
     def record(self, finite: tf.Tensor, tried: tf.Tensor, is_real: tf.Tensor) -> tf.Tensor:
-        """In a replica: moves the loss scale after an update, and returns the streak."""
+        """Adjusts the loss scale after an update, and returns the non-finite updates in a row."""
         fault, writes = ~finite, []
         if self.scaler:
             scale, good = self.scaler.dynamic_scale.value, self.scaler.step_counter.value
@@ -183,10 +190,10 @@ class Optimizer:
             variable.assign(tf.where(is_real, value, variable))
         return streak
 
-    def _first_copy(self, variable: Any) -> Any:
+    def _first_copy(self, variable: Variable) -> Any:
         return self._group.parts(paths.backing(variable))[0].numpy()
 
-    def _target(self, variable: Any) -> Any:
+    def _target(self, variable: Variable) -> Any:
         if isinstance(variable, keras.Variable) or not isinstance(
             self.inner, _NEED_KERAS_VARIABLES
         ):
@@ -195,11 +202,11 @@ class Optimizer:
         return keras.Variable(paths.backing(variable), name=name)
 
 
-def _is_sparse(gradient: Any) -> bool:
+def _is_sparse(gradient: Gradient) -> bool:
     return isinstance(gradient, tf.IndexedSlices)
 
 
-def _zero_slices(gradient: Any, unless: tf.Tensor) -> Any:
+def _zero_slices(gradient: Gradient, unless: tf.Tensor) -> Any:
     if not _is_sparse(gradient):
         return gradient
     values = tf.where(unless, gradient.values, tf.zeros_like(gradient.values))

@@ -5,34 +5,37 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import Variable
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.update.context import UpdateContext
+
+Slices = tuple[tf.Tensor, tf.Tensor]  # A sparse gradient: indices as [n], and values as [n, ...].
 
 
 class Sums(NamedTuple):
     """Everything that adds up over micro-batches and replicas.
 
     Attributes:
-        examples: How many there were.
-        totals: Σ wℓ for each term of the loss.
-        weights: Σ w for each term.
-        changes: What the forward pass did to each variable that it writes.
-        gradients: Of the scaled totals, for each dense `(divisor, variable)`.
+        examples: The number of examples, as a scalar.
+        totals: Σ wℓ for each term of the loss, as [term].
+        weights: Σ w for each term, as [term].
+        changes: What the forward pass added to each variable that it writes, in its shape.
+        gradients: The gradient of the scaled totals, for each dense `(divisor, variable)`.
     """
 
-    examples: Any
-    totals: Any
-    weights: Any
-    changes: list[Any]
-    gradients: list[Any]
+    examples: tf.Tensor
+    totals: tf.Tensor
+    weights: tf.Tensor
+    changes: list[tf.Tensor]
+    gradients: list[tf.Tensor]
 
 
-def sum_dtype(variable: Any) -> tf.DType:
+def sum_dtype(variable: Variable) -> tf.DType:
     return tf.float64 if tf.as_dtype(variable.dtype) == tf.float64 else tf.float32
 
 
-def change_dtype(variable: Any, group: WorkerGroup) -> tf.DType:
-    """A counter's changes are summed exactly, where the device has a type for that."""
+def change_dtype(variable: Variable, group: WorkerGroup) -> tf.DType:
+    """Returns the type in which a variable's changes are summed: exact for a counter."""
     is_counter = variable.dtype.is_integer and not group.policy.static_shapes
     return tf.float64 if is_counter else sum_dtype(variable)
 
@@ -45,9 +48,9 @@ class GradientPacker:
     """
 
     def __init__(self, context: UpdateContext) -> None:
-        analysis, config, group = context.analysis, context.config, context.group
+        analysis, options, group = context.analysis, context.options, context.group
 
-        def like(variable: Any) -> tf.TensorSpec:
+        def like(variable: Variable) -> tf.TensorSpec:
             return tf.TensorSpec(variable.shape, sum_dtype(variable))
 
         per_term = tf.TensorSpec([len(analysis.terms)])
@@ -55,9 +58,9 @@ class GradientPacker:
         changes = [tf.TensorSpec(v.shape, change_dtype(v, group)) for v in analysis.state]
         self.specs = Sums(tf.TensorSpec([]), per_term, per_term, changes, gradients)
         self._group = group
-        self._limit = group.pack_bytes(config)
+        self._limit = options.pack_bytes
         self._flat = [tf.TensorSpec([]), *tf.nest.flatten(self.specs)]  # `more` goes first.
-        narrow = tf.as_dtype(config.reduce_dtype if group.replicas > 1 else "float32")
+        narrow = tf.as_dtype(options.reduce_dtype if group.replicas > 1 else "float32")
 
         self._buffers: list[tuple[tf.DType, list[int]]] = []
         filling: dict[tf.DType, tuple[list[int], int]] = {}
@@ -79,6 +82,7 @@ class GradientPacker:
         return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), self.specs)
 
     def pack(self, sums: Sums, more: tf.Tensor) -> list[tf.Tensor]:
+        """Flattens `sums` into buffers. `more` is 1 if this replica has more data, and else 0."""
         flat = [more, *tf.nest.flatten(sums)]
         buffers = []
         for dtype, members in self._buffers:
@@ -100,19 +104,24 @@ class GradientPacker:
         return tf.nest.pack_sequence_as(self.specs, rest), more
 
     def reduce(
-        self, buffers: list[tf.Tensor], slices: list[Any]
+        self, buffers: list[tf.Tensor], slices: list[Slices]
     ) -> tuple[list[tf.Tensor], list[Any]]:
-        """In a replica: sums the buffers over all replicas, and joins the sparse gradients."""
+        """Sums the buffers over all replicas, and joins their sparse gradients.
+
+        Call it in a replica.
+        """
         if self._group.replicas == 1:
             return buffers, slices
         # Joining two buffers would make the one that is ready wait for the other.
         joined = 1 if self._group.overlaps else self._limit
         options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=joined)
 
-        def across(strategy: tf.distribute.Strategy, values: list[Any]) -> list[Any]:
+        def across(strategy: tf.distribute.Strategy, values: list[tf.Tensor]) -> list[Any]:
             reduced: dict[int, Any] = {}
             for dtype in dict.fromkeys(dtype for dtype, _ in self._buffers):  # NCCL takes one.
-                indices = [n for n, (own, _) in enumerate(self._buffers) if own == dtype]
+                indices = [
+                    n for n, (buffer_dtype, _) in enumerate(self._buffers) if buffer_dtype == dtype
+                ]
                 pairs = [(values[index], values[index]) for index in indices]
                 results = strategy.extended.batch_reduce_to("SUM", pairs, options)
                 reduced |= dict(zip(indices, results, strict=True))

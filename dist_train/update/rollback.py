@@ -20,17 +20,17 @@ class StateRollback:
         self._group = group
 
     def commit(self) -> None:
-        """In a replica: the present values become the ones to go back to."""
+        """Saves this replica's present values, as the ones to go back to."""
         for variable, saved in self._pairs:
             saved.assign(variable)
 
     def roll_back(self, unless: tf.Tensor | None = None) -> None:
-        """In a replica: goes back to the committed values."""
+        """Restores this replica's committed values, except where `unless` is true."""
         for variable, saved in self._pairs:
             variable.assign(saved if unless is None else tf.where(unless, variable, saved))
 
     def roll_back_all(self) -> None:
-        """From Python: the same on every replica."""
+        """Restores the committed values on every replica. Call it eagerly."""
         for variable, saved in self._pairs:
             for part, value in zip(
                 self._group.parts(variable), self._group.parts(saved), strict=True

@@ -1,12 +1,11 @@
 """Optimizer state divided among the replicas, as in ZeRO stage 1."""
 
-from typing import Any
-
 import keras
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import internals
+from dist_train.compat.tensor_types import Gradient, Optimizer, Variable
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
 from dist_train.model import paths
@@ -35,7 +34,7 @@ class OptimizerShards:
     """
 
     def __init__(
-        self, optimizer: Any, variables: list[Any], group: WorkerGroup, pack_bytes: int
+        self, optimizer: Optimizer, variables: list[Variable], group: WorkerGroup, pack_bytes: int
     ) -> None:
         if type(optimizer) not in [getattr(keras.optimizers, name) for name in _ELEMENTWISE]:
             raise UsageError(
@@ -71,12 +70,12 @@ class OptimizerShards:
             room -= part.shape[0] * group.replicas * tf.as_dtype(dtype).size
 
     def load(self) -> None:
-        """In a replica: copies its slice of each variable into `parts`."""
+        """Copies this replica's slice of each variable into `parts`."""
         for part, variable in zip(self.parts, self._variables, strict=True):
-            part.assign(self._own(variable))
+            part.assign(self._local_slice(variable))
 
-    def apply(self, gradients: list[Any]) -> None:
-        """In a replica: updates its slices."""
+    def apply(self, gradients: list[Gradient]) -> None:
+        """Updates this replica's slices from whole gradients."""
         optimizer = self._optimizer
         # Norms need the whole gradient, so clipping cannot be left to the optimizer.
         if optimizer.clipnorm:
@@ -86,17 +85,17 @@ class OptimizerShards:
         limits = optimizer.clipnorm, optimizer.global_clipnorm
         optimizer.clipnorm = optimizer.global_clipnorm = None
         try:
-            optimizer.apply([self._own(gradient) for gradient in gradients], self.parts)
+            optimizer.apply([self._local_slice(gradient) for gradient in gradients], self.parts)
         finally:
             optimizer.clipnorm, optimizer.global_clipnorm = limits
 
     def exchange(self) -> list[tf.Tensor]:
-        """In a replica: each pack of slices from every replica, as [replica, value]."""
+        """Gathers each pack of slices from every replica, as [replica, value]."""
         packs = [tf.concat([self.parts[n] for n in pack], 0)[None] for pack in self._packs]
         return self._group.all_gather(packs)
 
     def store(self, gathered: list[tf.Tensor]) -> None:
-        """In a replica: writes the result of `exchange` back to the variables."""
+        """Writes the result of `exchange` back to this replica's variables."""
         for pack, values in zip(self._packs, gathered, strict=True):
             columns = tf.split(values, [self.parts[index].shape[0] for index in pack], axis=1)
             for index, slices in zip(pack, columns, strict=True):
@@ -104,15 +103,15 @@ class OptimizerShards:
                 flat = tf.reshape(slices, [-1])[: shape.num_elements()]
                 self._variables[index].assign(tf.reshape(flat, shape))
 
-    def read(self, slot: Any, shape: tf.TensorShape) -> np.ndarray:
-        """A slot in the shape of its variable. Every worker must ask."""
+    def read(self, slot: Variable, shape: tf.TensorShape) -> np.ndarray:
+        """Returns a slot in the shape of its variable. Every worker must ask."""
         group = self._group
         slices = [copy.read_value() for copy in group.parts(paths.backing(slot))]
         if group.size > 1:
             slices = [group.join(slices)]
         return np.concatenate(slices)[: shape.num_elements()].reshape(shape)
 
-    def write(self, slot: Any, value: Any) -> None:
+    def write(self, slot: Variable, value: np.ndarray) -> None:
         length = slot.shape[0]
         flat = np.ravel(value)
         flat = np.pad(flat, (0, length * self._group.replicas - flat.size), mode="edge")
@@ -124,7 +123,7 @@ class OptimizerShards:
     def _length(self, shape: tf.TensorShape) -> int:
         return int(-(-shape.num_elements() // self._group.replicas))
 
-    def _own(self, whole: Any) -> tf.Tensor:
+    def _local_slice(self, whole: Gradient | Variable) -> tf.Tensor:
         length = self._length(whole.shape)
         flat = tf.reshape(whole, [-1])
         flat = tf.pad(flat, [[0, length * self._group.replicas - flat.shape[0]]])

@@ -1,11 +1,12 @@
 """Traces a function on the first replica, and calls that one graph on all of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from dist_train.compat import internals, variables, xla
+from dist_train.compat.tensor_types import ConcreteFunction, Nest, SpecNest
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
@@ -24,18 +25,18 @@ class SharedTrace:
 
     def __init__(
         self,
-        body: Callable[..., Any],
+        body: Callable[..., Nest],
         group: WorkerGroup,
         jit: bool,
-        signature: Any = None,
-        marks: Any = None,
+        signature: Sequence[SpecNest] | None = None,
+        marks: Mapping[str, bool] | None = None,
     ) -> None:
         self._body, self._group, self._jit = body, group, jit
         self._signature, self._marks = signature, marks
         self._traces: dict[tuple[str, int | None], Any] = {}
 
-    def __call__(self, *arguments: Any) -> Any:
-        """In a replica."""
+    def __call__(self, *arguments: Nest) -> Any:
+        """Calls the function in a replica, tracing it if no replica has yet."""
         local = LocalReplicaContext.here()
         index = local.replica % len(self._group.devices)
         specs = self._signature or tf.nest.map_structure(_spec, arguments)
@@ -48,14 +49,14 @@ class SharedTrace:
             with local:
                 trace = self._function().get_concrete_function(*specs)
             self._check_writes(trace)
-            is_own = local.asked_which or self._is_tied(trace, index)
-            self._traces[form, index if is_own else None] = trace
+            is_specific = local.asked_which or self._is_tied(trace, index)
+            self._traces[form, index if is_specific else None] = trace
         if (form, index) in self._traces:
             local.note_asked_which()  # A function around this one belongs to the replica too.
         return trace(*arguments)
 
     def _function(self) -> Any:
-        def by_position(*arguments: Any) -> Any:
+        def by_position(*arguments: Nest) -> Any:
             return self._body(*arguments)
 
         by_position.__name__ = self._body.__name__  # Profiles and errors go by it.
@@ -63,8 +64,8 @@ class SharedTrace:
             return xla.function(by_position)
         return tf.function(by_position, autograph=False, experimental_attributes=self._marks)
 
-    def _check_writes(self, trace: Any) -> None:
-        """Every replica would write to the one copy of a variable that is not distributed."""
+    def _check_writes(self, trace: ConcreteFunction) -> None:
+        """Refuses a write to an undistributed variable, which every replica would repeat."""
         written = {id(handle) for handle in internals.written_handles(trace)}
         for variable in trace.graph.variables if len(self._group.devices) > 1 else ():
             is_lone = variables.stands_alone(variable) and id(variable.handle) in written
@@ -78,15 +79,15 @@ class SharedTrace:
         variable = internals.distributed_variable(captured)
         return captured if variable is None else self._group.parts(variable)[index].handle
 
-    def _is_tied(self, trace: Any, index: int) -> bool:
-        own = tf.DeviceSpec.from_string(self._group.devices[index])
+    def _is_tied(self, trace: ConcreteFunction, index: int) -> bool:
+        device = tf.DeviceSpec.from_string(self._group.devices[index])
         devices = {operation.device for operation in internals.operations(trace.graph)}
         named = map(tf.DeviceSpec.from_string, devices)
         return any(map(tf.is_symbolic_tensor, trace.captured_inputs)) or any(
-            (each.device_type, each.device_index or 0) == (own.device_type, own.device_index)
+            (each.device_type, each.device_index or 0) == (device.device_type, device.device_index)
             for each in named
         )
 
 
-def _spec(value: Any) -> Any:
+def _spec(value: tf.Tensor) -> Any:
     return tf.TensorSpec(value.shape, value.dtype) if tf.is_tensor(value) else value

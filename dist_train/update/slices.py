@@ -4,12 +4,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import Count
 from dist_train.update.context import UpdateContext
-from dist_train.update.reduce import sum_dtype
+from dist_train.update.reduce import Slices, sum_dtype
 
 
 class SliceArrays:
-    """An array of indices and one of values for each sparse gradient, written once per turn."""
+    """An array of indices and one of values for each sparse gradient, with an entry per pass."""
 
     def __init__(self, context: UpdateContext) -> None:
         analysis = context.analysis
@@ -23,10 +24,10 @@ class SliceArrays:
 
     @property
     def are_fixed(self) -> bool:
-        """Whether `joined` has the same shapes in every update."""
+        """Returns whether `joined` has the same shapes in every update."""
         return self._pads or not self._specs
 
-    def empty(self, count: Any) -> list[Any]:
+    def empty(self, count: Count) -> list[Any]:
         def start(spec: tf.TensorSpec) -> tf.TensorArray:
             size = self._count if self._pads else count + 1
             array = tf.TensorArray(spec.dtype, size, infer_shape=False, element_shape=spec.shape)
@@ -36,16 +37,21 @@ class SliceArrays:
 
         return list(tf.nest.map_structure(start, self._specs))
 
-    def write(self, arrays: list[Any], turn: Any, slices: list[Any]) -> list[Any]:
+    def write(
+        self,
+        arrays: list[tuple[tf.TensorArray, tf.TensorArray]],
+        index: Count,
+        slices: list[Slices],
+    ) -> list[Any]:
         def one(array: tf.TensorArray, part: tf.Tensor, spec: tf.TensorSpec) -> tf.TensorArray:
             if self._pads:  # With zeros for row 0, which change nothing.
                 filler = tf.zeros([spec.shape[0] - tf.shape(part)[0], *spec.shape[1:]], spec.dtype)
                 part = tf.ensure_shape(tf.concat([part, filler], 0), spec.shape)
-            return array.write(turn, part)
+            return array.write(index, part)
 
         return list(tf.nest.map_structure(one, arrays, slices, self._specs))
 
-    def joined(self, arrays: list[Any]) -> list[Any]:
+    def joined(self, arrays: list[tuple[tf.TensorArray, tf.TensorArray]]) -> list[Any]:
         def one(array: tf.TensorArray, spec: tf.TensorSpec) -> tf.Tensor:
             if not self._pads:
                 return array.concat()

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import tensorflow as tf
 
 
@@ -20,13 +21,13 @@ class UpdateStats(NamedTuple):
     weights: Any = ()
 
     def vector(self, is_real: tf.Tensor) -> tf.Tensor:
-        """The fields end to end, or zeros for an update that came after the clock had halted."""
+        """Joins the fields into one vector, which is zero for an update after the clock halted."""
         scalars = tf.stack([tf.cast(value, tf.float32) for value in self[:-2]])
         vector = tf.concat([scalars, self.totals, self.weights], 0)
         return tf.where(is_real, vector, tf.zeros_like(vector))
 
     @classmethod
-    def of(cls, vector: Any) -> Self:
+    def of(cls, vector: tf.Tensor | np.ndarray) -> Self:
         scalars = len(cls._fields) - 2
         middle = (vector.shape[0] + scalars) // 2
         return cls._make(

@@ -1,8 +1,8 @@
 """A loss that needs the whole batch, by gradient caching (Gao et al., 2021).
 
 A first pass collects the outputs of every micro-batch. Each replica gathers them all, computes
-the loss once, and keeps its slope by the replica's own outputs. A second pass, with the same
-random draws, pushes those slopes through the model and accumulates as for any other loss.
+the loss once, and keeps its gradient with respect to the replica's own outputs. A second pass,
+with the same random draws, backpropagates those gradients and accumulates as for any other loss.
 """
 
 import dataclasses
@@ -13,16 +13,23 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import keras_passes
+from dist_train.compat.tensor_types import Count, Gradient, Nest
 from dist_train.data.batching import ReplicaBatch
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.model import outputs as output_forms
 from dist_train.model import whole_loss
-from dist_train.model.whole_loss import Shares
-from dist_train.update.accumulate import Accumulator
+from dist_train.model.whole_loss import WholeBatchLoss
+from dist_train.update.accumulate import (
+    MicroBatch,
+    MicroBatchResult,
+    Scorer,
+    StepInputs,
+    add_or_stand_in,
+    take_changes,
+)
+from dist_train.update.backends import accumulator_for
 from dist_train.update.context import UpdateContext
-from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls
-from dist_train.update.micro_batch import Added, MicroBatch, Shared, add_or_stand_in, take_changes
-from dist_train.update.reduce import GradientPacker, Sums
+from dist_train.update.reduce import GradientPacker, Slices, Sums
 from dist_train.update.slices import SliceArrays
 
 _TOO_LARGE = (
@@ -39,53 +46,65 @@ class WholeBatch:
         self._packer = packer
         self._count = context.pipeline.layout.micro_batches
         # The gather cannot run inside an XLA function, or a branch on the row count.
-        compiled = context.config.jit_compile is True or context.row_counts is not None
+        compiled = context.options.jit_compile is True or context.row_counts is not None
         self._passes = None
         # Nor may it run beside batch norm's collectives, which are ordered only among themselves.
         beside = self._analysis.pooled and self._group.policy.runs_ahead
         if self._count > 1 or compiled or self._analysis.syncs or beside:
             forward = _with(context, dense=[], sparse=[], lookups=[], products={})
-            collector = _Collector(forward, DeferredMatmuls(forward))
-            self._passes = Accumulator(forward, collector, collector), Accumulator(context, packer)
+            collector = _Collector(forward)
+            collect = accumulator_for(forward, collector, collector)
+            self._passes = collect, accumulator_for(context, packer)
 
-    def run(self, batch: ReplicaBatch, then: Callable[..., Any]) -> Any:
-        """Across replicas: accumulates on each, and calls `then` there with the packed sums."""
+    def run(
+        self, batch: ReplicaBatch, then: Callable[[list[tf.Tensor], list[Slices]], tf.Tensor]
+    ) -> Any:
+        """Accumulates on each replica, and returns what `then` makes of the packed sums there."""
         if self._passes is None:
-            return self._group.strategy.run(lambda own: then(*self._in_one_pass(own)), (batch,))
+            return self._group.strategy.run(lambda part: then(*self._in_one_pass(part)), (batch,))
         collect, accumulate = self._passes
 
-        def with_slopes(own: ReplicaBatch, stacks: list[tf.Tensor]) -> ReplicaBatch:
-            slopes, shares = self._score(own, stacks)
-            return own._replace(leaves=(*own.leaves, *slopes), shares=shares)
+        def with_slopes(part: ReplicaBatch, stacks: list[tf.Tensor]) -> ReplicaBatch:
+            gradients, whole_loss_parts = self._score(part, stacks)
+            return part._replace(
+                leaves=(*part.leaves, *gradients), whole_loss_parts=whole_loss_parts
+            )
 
         stacks = collect.run(batch, lambda stacks, _: stacks)
         return accumulate.run(self._group.strategy.run(with_slopes, (batch, stacks)), then)
 
     def _in_one_pass(self, batch: ReplicaBatch) -> Any:
-        """With one micro-batch, the tape waits for the gather, and the model runs once."""
+        """Handles a single micro-batch, for which the tape stays open and the model runs once."""
         context = _with(self._context, products={})
         zeros, step = self._packer.zeros(), context.clock.step.read_value()
 
-        def score(flat: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], Shares]:
+        def score(flat: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], WholeBatchLoss]:
             capacity = _capacity(context, batch.leaves)
-            slopes, shares = self._score(batch, [_padded(x, capacity)[None] for x in flat])
-            return [slope[0] for slope in slopes], shares
+            gradients, whole_loss_parts = self._score(
+                batch, [_padded(x, capacity)[None] for x in flat]
+            )
+            return [gradient[0] for gradient in gradients], whole_loss_parts
 
-        def add(leaves: list[tf.Tensor], is_real: tuple[tf.Tensor, ...] = ()) -> Added:
-            shared = Shared(step, is_real=is_real)
-            micro_batch = MicroBatch(context, DeferredMatmuls(context))
-            return micro_batch.add(zeros, leaves, shared, _replica(), score)
+        def add(leaves: list[tf.Tensor], is_real: tuple[tf.Tensor, ...] = ()) -> MicroBatchResult:
+            shared = StepInputs(step, is_real=is_real)
+            return MicroBatch(context).add(zeros, leaves, shared, _replica(), score)
 
         if context.always_full:
             added = add([leaf[0] for leaf in batch.leaves])
         else:  # A replica with no examples still has to join the gather.
             added = add_or_stand_in(context, batch, 0, zeros, add)
         slices = SliceArrays(context)
-        arrays = slices.write(slices.empty(1), 0, added.kept)
+        arrays = slices.write(slices.empty(1), 0, added.slices)
         return self._packer.pack(added.sums, batch.more), slices.joined(arrays)
 
-    def _score(self, batch: ReplicaBatch, stacks: Sequence[tf.Tensor]) -> tuple[list[Any], Shares]:
-        """In a replica: from its outputs as [micro-batch, row, ...] to their slopes, likewise."""
+    def _score(
+        self, batch: ReplicaBatch, stacks: Sequence[tf.Tensor]
+    ) -> tuple[list[Any], WholeBatchLoss]:
+        """Computes the loss from every replica's outputs. Call it in a replica.
+
+        `stacks` are this replica's outputs, as [micro-batch, row, ...]. The gradients with respect
+        to them are returned in the same shapes.
+        """
         context, analysis = self._context, self._analysis
         capacity = _capacity(context, batch.leaves)
         leaves = [_padded(batch.leaves[n], capacity, axis=1) for n in analysis.scored_leaves]
@@ -99,24 +118,26 @@ class WholeBatch:
             for n, leaf in enumerate(batch.leaves)
         ]
         with LocalReplicaContext.here():
-            slopes, shares = self._on_whole(
+            gradients, whole_loss_parts = self._loss_of_whole_batch(
                 context.pipeline.format.assemble(whole), joined[: len(stacks)]
             )
 
-        def own(slope: Any, stack: tf.Tensor) -> tf.Tensor:
-            if not tf.is_tensor(slope):
-                slope = tf.zeros([tf.size(places), *stack.shape[2:]], stack.dtype)
+        def local_rows(gradient: Gradient, stack: tf.Tensor) -> tf.Tensor:
+            if not tf.is_tensor(gradient):
+                gradient = tf.zeros([tf.size(places), *stack.shape[2:]], stack.dtype)
             shape = [self._group.replicas * self._count * capacity, *stack.shape[2:]]
             spread = tf.tensor_scatter_nd_update(
-                tf.zeros(shape, slope.dtype), places[:, None], slope
+                tf.zeros(shape, gradient.dtype), places[:, None], gradient
             )
             spread = tf.reshape(spread, [-1, self._count, capacity, *stack.shape[2:]])
             return tf.gather(spread, _replica())[:, : _width(batch.leaves[0])]
 
-        return [own(*pair) for pair in zip(slopes, stacks, strict=True)], shares
+        return [local_rows(*pair) for pair in zip(gradients, stacks, strict=True)], whole_loss_parts
 
-    def _on_whole(self, batch: Any, flat: list[tf.Tensor]) -> tuple[list[Any], Shares]:
-        """Every replica computes the same. The first keeps what that did to the metrics."""
+    def _loss_of_whole_batch(
+        self, batch: Nest, flat: list[tf.Tensor]
+    ) -> tuple[list[Any], WholeBatchLoss]:
+        """Computes the same loss on every replica. Only the first updates the metrics."""
         context, analysis = self._context, self._analysis
         assert analysis.outputs
         after_the_last = self._count * self._group.replicas
@@ -124,8 +145,8 @@ class WholeBatch:
         state = [variable.read_value() for variable in analysis.state]
         metrics = [variable.read_value() for variable in analysis.metric_variables]
         scale = context.optimizer.loss_scale() if analysis.training else 1.0
-        with context.guarding_indices() as poison, keras_passes.own_statistics():
-            slopes, shares = whole_loss.score(
+        with context.guarding_indices() as poison, keras_passes.local_statistics():
+            gradients, whole_loss_parts = whole_loss.score(
                 analysis.objective.score,
                 batch,
                 flat,
@@ -143,12 +164,13 @@ class WholeBatch:
             for variable, change in zip(analysis.state, take_changes(context, state), strict=True)
         ]
         sums = {
-            name: (sum(poison, total), weight) for name, (total, weight) in shares.terms.items()
+            name: (sum(poison, total), weight)
+            for name, (total, weight) in whole_loss_parts.terms.items()
         }
-        return slopes, Shares(sums, shares.gradients, changes)
+        return gradients, WholeBatchLoss(sums, whole_loss_parts.gradients, changes)
 
     def _places(self, batch: ReplicaBatch, capacity: int | tf.Tensor) -> tf.Tensor:
-        """Where the update's examples lie among the gathered rows, in the order of the data."""
+        """Returns the positions of the update's examples among the gathered rows, in data order."""
         starts = np.arange(self._group.replicas * self._count, dtype=np.int32)
         within = np.arange(capacity) if isinstance(capacity, int) else tf.range(capacity)
         slots = starts.reshape(-1, self._count).T[..., None] * capacity + within
@@ -186,7 +208,14 @@ class _Collector(MicroBatch):
     def pack(self, sums: Sums, more: tf.Tensor) -> list[tf.Tensor]:
         return list(map(tf.convert_to_tensor, sums.gradients))
 
-    def add(self, sums: Sums, leaves: Any, shared: Shared, number: Any, score: Any = None) -> Added:
+    def add(
+        self,
+        sums: Sums,
+        leaves: Sequence[tf.Tensor],
+        shared: StepInputs,
+        number: Count,
+        score: Scorer | None = None,
+    ) -> MicroBatchResult:
         context, analysis = self._context, self._analysis
         context.reseed(shared.step, number)
         written = analysis.written
@@ -198,16 +227,16 @@ class _Collector(MicroBatch):
         analysis.objective.penalties.take_added()
         for variable, value in zip(written, before, strict=True):  # The second pass moves them.
             variable.assign(value)
-        turn = tf.reshape(number // context.group.replicas, [1, 1])
+        index = tf.reshape(number // context.group.replicas, [1, 1])
         stacks = [
-            tf.tensor_scatter_nd_update(stack, turn, _padded(output, _width(stack))[None])
+            tf.tensor_scatter_nd_update(stack, index, _padded(output, _width(stack))[None])
             for stack, output in zip(sums.gradients, flat, strict=True)
         ]
-        return Added(sums._replace(gradients=stacks), [], [])
+        return MicroBatchResult(sums._replace(gradients=stacks), [], [])
 
 
-def _with(context: UpdateContext, **facts: Any) -> UpdateContext:
-    return dataclasses.replace(context, analysis=dataclasses.replace(context.analysis, **facts))
+def _with(context: UpdateContext, **changes: Any) -> UpdateContext:
+    return dataclasses.replace(context, analysis=dataclasses.replace(context.analysis, **changes))
 
 
 def _replica() -> tf.Tensor:
@@ -215,7 +244,7 @@ def _replica() -> tf.Tensor:
 
 
 def _fixed_capacity(context: UpdateContext) -> int | None:
-    """The rows that each micro-batch sends, unless a later batch may be larger than the first."""
+    """Returns the rows that each micro-batch sends, or `None` if later batches may be larger."""
     pipeline = context.pipeline
     # A gather of any shape waits for the host, and needs the same batch on every worker.
     can_vary = pipeline.source.shards == 1 and not context.analysis.syncs
@@ -231,7 +260,7 @@ def _width(stack: tf.Tensor) -> int | tf.Tensor:
 
 
 def _padded(tensor: tf.Tensor, rows: int | tf.Tensor, axis: int = 0) -> tf.Tensor:
-    """A tensor with `rows` along `axis`. Outputs, which have them first, are also widened."""
+    """Pads a tensor to `rows` along `axis`. An output, whose axis is 0, is also widened."""
     tensor = tensor if axis else tf.cast(tensor, output_forms.wide(tensor.dtype))
     known = rows if isinstance(rows, int) else None
     if known and tensor.shape[axis] == known:

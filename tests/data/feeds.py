@@ -3,7 +3,8 @@
 import numpy as np
 from helpers import config
 
-from dist_train.data.pipeline import InputPipeline
+from dist_train.data.pipeline import DataOptions, InputPipeline
+from dist_train.data.sources import as_source
 from dist_train.distribute.strategy import create
 from dist_train.distribute.worker_group import group_of
 
@@ -11,14 +12,14 @@ from dist_train.distribute.worker_group import group_of
 def feed_of(data, replicas=2, k=2, has_lanes=True, **settings):
     settings = config(replicas, **{"batch_size": 5, "shuffle": True} | settings)
     group = group_of(create(settings))
-    return InputPipeline(
-        data, settings, group, name="data", training=True, has_lanes=has_lanes
-    ).arranged(k)
+    chosen = {name: getattr(settings, name) for name in ("seed", "batch_size", "shuffle")}
+    options = DataOptions(**chosen, has_lanes=has_lanes)
+    return InputPipeline(as_source(data), options, group, name="data", training=True).arranged(k)
 
 
 def updates(feed, epoch=0, position=0, leaf=0):
     """One leaf's real rows in each update, to the end of the epoch."""
-    shares, found = iter(feed.local_dataset(epoch, position)), []
+    shares, found = iter(feed.streams.local_dataset(epoch, position)), []
     while True:
         own = [next(shares) for _ in range(feed.layout.replicas)]
         pieces = [

@@ -133,7 +133,7 @@ def main(folder):
     ids = runner.engine.program.open(dt.data.arrays(np.arange(12)).map(note), "ids")
     feed = ids.arranged(1)
     loaded.clear()
-    list(feed.local_dataset(0, 0).take(3))
+    list(feed.streams.local_dataset(0, 0).take(3))
     found["loaded"] = sorted(loaded)
     try:
         dt.Runner(

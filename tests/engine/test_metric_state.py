@@ -84,7 +84,10 @@ def test_any_state_gives_the_whole_sets_value_in_every_epoch(with_median, capsys
     expected = {"largest": errors.max(), "least": errors.min()}
     expected |= {"raw_mae": errors.mean(), "batch_mean": errors.mean()}
     expected |= {"median": np.median(errors[:, 0])} if with_median else {}
-    assert len(runner.history) == 4 and runner.engine.program.objectives[0].whole == with_median
+    assert (
+        len(runner.history) == 4
+        and runner.engine.program.objectives[0].gathers_outputs == with_median
+    )
     for record in runner.history:
         assert {name: record[name] for name in expected} == pytest.approx(expected, rel=1e-5)
     assert not capsys.readouterr().err

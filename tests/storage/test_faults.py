@@ -112,7 +112,7 @@ def test_a_cut_line_a_foreign_line_and_segments(tmp_path):
     records.write_segment(str(tmp_path), 1, made[1:4])
     records.write_segment(str(tmp_path), 4, made[4:])
     assert records.read(str(tmp_path)) == made
-    assert records.settle(str(tmp_path), 5) == 5
+    assert records.truncate(str(tmp_path), 5) == 5
     assert records.read(str(tmp_path)) == made[:5]
     assert b"[1]\n" in (tmp_path / records.METRICS).read_bytes()
-    assert records.settle(str(tmp_path), 9) == 5
+    assert records.truncate(str(tmp_path), 9) == 5

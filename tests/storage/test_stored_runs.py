@@ -8,7 +8,7 @@ import pytest
 import stored_runs
 from processes import TESTS, contents
 
-from dist_train.storage.workdir import FORMAT
+from dist_train.storage.migrate import FORMAT
 
 
 @pytest.fixture(params=range(2, FORMAT + 1))

@@ -34,7 +34,8 @@ from processes import (
 
 import dist_train as dt
 from dist_train.storage import checkpoint
-from dist_train.storage.workdir import FORMAT, Workdir
+from dist_train.storage.migrate import FORMAT
+from dist_train.storage.workdir import Workdir
 
 
 class Crash(Exception):

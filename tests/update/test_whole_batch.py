@@ -109,7 +109,7 @@ def test_both_passes_draw_alike_and_statistics_move_once():
     two, one = (
         trained(task, config(2, 2, batch_size=8), params={"whole": x}) for x in (True, False)
     )
-    assert two.engine.program.objectives[0].whole
+    assert two.engine.program.objectives[0].gathers_outputs
     assert_close(weights(two), weights(one))
     for ours, theirs in zip(two.history, one.history, strict=True):
         assert [ours["loss"], ours["accuracy"]] == pytest.approx(

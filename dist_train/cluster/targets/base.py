@@ -44,7 +44,7 @@ class Target:
         hardware.divide_gpus(self.launch.workers, self.launch.gpus)
 
     def plan(self) -> str:
-        """What a launch would run or apply."""
+        """Returns what a launch would run or apply."""
         addresses = [f"127.0.0.1:<free port {index}>" for index in range(self.launch.workers)]
         return "\n".join(
             self.describe([sys.executable, "-m", process.AGENT], spec)
@@ -55,7 +55,7 @@ class Target:
         return self.launch.is_supervised
 
     def pinned(self) -> Launch:
-        """The launch with the client's present defaults written in, since those can change."""
+        """Returns the launch with the client's present defaults written in."""
         return self.launch
 
     def check_in_place(self) -> None:
@@ -71,7 +71,7 @@ class Target:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=process.own_environment(),
+                env=process.child_environment(),
                 start_new_session=True,
             )
         while child.poll() is None and not self.launch.state():
@@ -95,7 +95,7 @@ class Target:
                 "There is no such log yet. `dist-train status` says how the launch stands."
             )
         tails = [
-            Tail(self.launch / f"logs/{name}", f"{name[:-4]}: " * (worker is None))
+            Tail(self.launch / f"logs/{name}", (f"{name[:-4]}: " if worker is None else ""))
             for name in names
         ]
         while True:
@@ -127,11 +127,11 @@ class Target:
         ]
 
     def must_restart(self) -> bool:
-        """Whether something outside the workers has ended this attempt."""
+        """Returns whether something outside the workers has ended this attempt."""
         return False
 
     def was_preempted(self, codes: Sequence[int]) -> bool:
-        """Whether an attempt that ended with `codes` was nobody's fault."""
+        """Returns whether an attempt that ended with `codes` was nobody's fault."""
         stopped = errors.STOPPED in codes and set(codes) <= {errors.DONE, errors.STOPPED}
         return stopped or errors.UNAVAILABLE in codes
 
@@ -156,7 +156,10 @@ class Target:
         return self.launch / f"logs/worker-{worker}.log"
 
     def addresses(self, hosts: Sequence[str]) -> list[str]:
-        """A port for each worker. Random ones lie below the range that the kernel hands out."""
+        """Returns a port for each worker.
+
+        Random ones lie below the range that the kernel hands out.
+        """
         first = self.settings.port or random.randrange(20000, 30000)
         return [
             f"{f'[{host}]' if ':' in host else host}:{first + index}"
@@ -164,7 +167,7 @@ class Target:
         ]
 
     def specs(self, addresses: Sequence[str], *more: str) -> list[dict[str, Any]]:
-        """What each agent is told. Workers with the same host divide its GPUs."""
+        """Returns what each agent is told. Workers with the same host divide its GPUs."""
         hosts = [address.rpartition(":")[0] for address in addresses]
         specs = []
         for index, host in enumerate(hosts):

@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import subprocess
 from typing import Any
 
 from dist_train.cluster import process
@@ -51,7 +52,7 @@ class Gcloud:
 
     def create_command(self) -> list[str]:
         settings = self._settings
-        own = (
+        version_flags = (
             [f"--node-id={self._name}", f"--runtime-version={settings.runtime_version}"]
             if settings.queued
             else [f"--version={settings.runtime_version}"]
@@ -59,18 +60,20 @@ class Gcloud:
         return self.command(
             *(self.kind, "create", self._name, f"--accelerator-type={settings.accelerator_type}"),
             *(
-                *own,
+                *version_flags,
                 f"--labels={_LABEL}={self._owner}",
-                *["--spot"] * settings.spot,
+                *(["--spot"] if settings.spot else []),
                 *settings.option,
             ),
         )
 
     def delete_command(self) -> list[str]:
-        return self.command(self.kind, "delete", self._name, *["--force"] * self._settings.queued)
+        return self.command(
+            self.kind, "delete", self._name, *(["--force"] if self._settings.queued else [])
+        )
 
     def find(self, kind: str, timeout: float = 600) -> dict[str, Any] | None:
-        """The resource, or `None`. A listing cannot mistake an error for absence."""
+        """Returns the resource, or `None`. A listing cannot mistake an error for absence."""
         listed = json.loads(
             self._check(process.call(self.list_command(kind), timeout=timeout)) or "[]"
         )
@@ -100,7 +103,7 @@ class Gcloud:
         return all(node.get("labels", {}).get(_LABEL) == self._owner for node in nodes)
 
     def create(self) -> bool:
-        """False if the zone has no capacity now."""
+        """Creates the TPU, or returns False if the zone has no capacity now."""
         self._settings.require("accelerator_type", "runtime_version")
         done = process.call(self.create_command(), timeout=3600)
         if (
@@ -122,7 +125,7 @@ class Gcloud:
     def _call(self, command: list[str]) -> str:
         return self._check(process.call(command, timeout=3600))
 
-    def _check(self, done: Any) -> str:
+    def _check(self, done: subprocess.CompletedProcess[str]) -> str:
         if not done.returncode:
             return str(done.stdout)
         failure = f"`{shlex.join(done.args[:5])}` failed: {done.stderr[-1000:]}"

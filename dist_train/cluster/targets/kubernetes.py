@@ -98,7 +98,9 @@ class Kubernetes(Target):
         flags = ["--prefix", "--tail=-1", f"--max-log-requests={max(5, 2 * self.launch.workers)}"]
         self._job()
         if subprocess.call(
-            self._kubectl("logs", f"--selector={selector}", *flags, *["--follow"] * follow)
+            self._kubectl(
+                "logs", f"--selector={selector}", *flags, *(["--follow"] if follow else [])
+            )
         ):
             raise Unreachable("kubectl could not read the logs.")
 
@@ -118,20 +120,19 @@ class Kubernetes(Target):
         return self._objects()[0].get("Job")
 
     def _objects(self) -> tuple[dict[str, Any], list[str]]:
-        """Of the objects with the launch's name: ours by kind, and the names of the others."""
-        kinds = "job,service,configmap" + ",networkpolicy" * self.launch.has_network_policy
+        """Finds the objects with the launch's name. Returns ours by kind, and the others' names."""
+        kinds = "job,service,configmap" + (
+            ",networkpolicy" if self.launch.has_network_policy else ""
+        )
         by_kind = {
             item["kind"]: item for item in self._get(kinds, self.launch.name, "--ignore-not-found")
         }
-        # The first release marked no workdir on its objects, but its ConfigMap holds the record.
-        record = by_kind.get("ConfigMap", {}).get("data", {}).get("launch.json", "")
-        recorded = json.dumps({"workdir": self.launch.workdir})[1:-1] in record
         ours, others = {}, []
         for kind, item in by_kind.items():
             metadata = item["metadata"]
             workdir = metadata.get("annotations", {}).get(WORKDIR)
             managed = labels_of(self.launch).items() <= metadata.get("labels", {}).items()
-            if managed and (workdir == self.launch.workdir or (workdir is None and recorded)):
+            if managed and workdir == self.launch.workdir:
                 ours[kind] = item
             else:
                 others.append(f"the {kind} {metadata['name']}")

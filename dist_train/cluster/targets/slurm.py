@@ -8,7 +8,7 @@ import signal
 import sys
 import tarfile
 import time
-from typing import Any
+import types
 
 from dist_train import errors
 from dist_train.cluster import process
@@ -106,7 +106,7 @@ class Slurm(Target):
                 )
         return code
 
-    def _on_time_limit(self, *_: Any) -> None:
+    def _on_time_limit(self, *_: int | types.FrameType | None) -> None:
         self._out_of_time = True
         signals.stop_requested.set()
 
@@ -176,7 +176,7 @@ class Slurm(Target):
 
 
 def _seconds(limit: str | None) -> int:
-    """A time in sbatch's forms, or 0 where there is no limit or sbatch has to judge it."""
+    """Returns a time in sbatch's forms, or 0 where there is no limit or sbatch has to judge it."""
     found = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit or "")
     if not found:
         return 0

@@ -100,7 +100,7 @@ class Ssh(Target):
         ]
 
     def _host_name(self, host: str) -> str:
-        """The name behind an alias in the ssh config, which the other workers can use too."""
+        """Resolves an alias in the ssh config to a name that the other workers can use."""
         lines = process.call(self._ssh(host, options=["-G"])).stdout.splitlines()
         return next((line.split()[1] for line in lines if line.startswith("hostname ")), host)
 

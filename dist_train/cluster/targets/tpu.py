@@ -123,7 +123,7 @@ class Tpu(Target):
         return any(server.poll() is not None for server in self._servers) or self._is_lost()
 
     def _is_lost(self) -> bool:
-        """gcloud goes on trying to reach a preempted host, so the TPU's state is watched too."""
+        """Returns whether the TPU has been preempted, stopped or deleted."""
         if time.monotonic() - self._looked < _WATCH_SECONDS:
             return False
         try:  # The workers are not pinged meanwhile, so this must end well within their lease.

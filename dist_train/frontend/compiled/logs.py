@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from dist_train.compat import keras_training
 from dist_train.compat.patching import wrapped
+from dist_train.compat.tensor_types import Nest
 from dist_train.errors import UsageError
 from dist_train.frontend.compiled.reductions import Reductions
 from dist_train.inspection import blame
@@ -46,14 +47,14 @@ class Logs:
 
     @property
     def metrics(self) -> list[keras.Metric]:
-        """The metrics that the logs use, which the model need not hold."""
-        tallied = [tally.metric for own in self._tallies.values() for tally in own]
-        read = [metric for own in self._sources.values() for metric, _ in (own or {}).values()]
+        """Returns the metrics that the logs use, which the model need not hold."""
+        tallied = [tally.metric for group in self._tallies.values() for tally in group]
+        read = [metric for group in self._sources.values() for metric, _ in (group or {}).values()]
         return [*tallied, *(m for m in read if not hasattr(m, "metrics")), *self._last.values()]
 
     @property
     def reads_results(self) -> bool:
-        """Whether the step computes a log from a metric's result."""
+        """Returns whether the step computes a log from a metric's result."""
         return bool(self._of_results)
 
     def check(self, is_cut: bool) -> None:
@@ -72,7 +73,7 @@ class Logs:
 
     def collect(
         self,
-        step: Callable[[], Any],
+        step: Callable[[], Mapping[str, Nest] | None],
         training: bool,
         reductions: Reductions,
         *,
@@ -86,20 +87,27 @@ class Logs:
             tracks_loss: Whether the loss's tracker is left to us.
         """
         model, found = self._model, {}
-        tallies = [_Tally(keras_training.loss_tracker(model), None, BY_EXAMPLES)] * tracks_loss
+        tallies = (
+            [_Tally(keras_training.loss_tracker(model), None, BY_EXAMPLES)] if tracks_loss else []
+        )
 
-        def tally(metric: keras.metrics.Mean, value: Any, counts: int) -> None:
-            earlier = sum(own.metric.name == metric.name for own in tallies)
-            own = reductions.split(value, terms.log_term(metric.name, earlier))
-            for name, term in own.items():
+        def tally(metric: keras.metrics.Mean, value: tf.Tensor, counts: int) -> None:
+            earlier = sum(part_of.metric.name == metric.name for part_of in tallies)
+            part_of = reductions.split(value, terms.log_term(metric.name, earlier))
+            for name, term in part_of.items():
                 found[name] = term._replace(
                     values=tf.stop_gradient(term.values), role=terms.Role.LOG
                 )
-            tallies.append(_Tally(metric, list(own), counts))
+            tallies.append(_Tally(metric, list(part_of), counts))
 
-        def update(original: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
+        def update(
+            original: Callable[..., Nest],
+            metric: keras.metrics.Mean,
+            values: tf.Tensor,
+            sample_weight: tf.Tensor | None = None,
+        ) -> Any:
             counts = ONCE if sample_weight is None else None
-            if any(metric is own for own in keras_training.output_trackers(model)):
+            if any(metric is part_of for part_of in keras_training.output_trackers(model)):
                 counts = BY_EXAMPLES_IF_FULL if keras_training.KNOWS_FULL_BATCHES else ONCE
             elif metric is keras_training.loss_tracker(model) and sample_weight is not None:
                 counts = BY_EXAMPLES
@@ -113,7 +121,9 @@ class Logs:
         for (when, name), metric in self._last.items():
             if when == training:
                 tally(
-                    metric, tf.reduce_mean(tf.cast(_flat(returned)[name], tf.float32)), AS_THE_LAST
+                    metric,
+                    tf.reduce_mean(tf.cast(_flat(returned or {})[name], tf.float32)),
+                    AS_THE_LAST,
                 )
         self._tallies[training] = tallies
         return found
@@ -126,7 +136,10 @@ class Logs:
         full: int,
         is_real: tf.Tensor,
     ) -> None:
-        """In a replica: takes each term's value on the batch. `full` is a full batch's size."""
+        """Updates the logs with each term's value on the batch. Call it in a replica.
+
+        `full` is the number of examples in a full batch.
+        """
         logged = {name for tally in self._tallies[training] for name in tally.names or ()}
         of_loss = [name for name in values if name not in logged]
         sizes = {BY_EXAMPLES: examples, BY_EXAMPLES_IF_FULL: tf.where(examples == full, full, 1)}
@@ -138,17 +151,19 @@ class Logs:
                 variable.assign(tf.where(is_real, new, variable))
 
     def read(self, training: bool) -> dict[str, Any]:
-        """The logs, while the metrics hold their values over all replicas."""
+        """Returns the logs, while the metrics hold their values over all replicas."""
         if (sources := self._sources.get(training)) is None:
             return dict(self._model.get_metrics_result())
         results = {name: (metric.result(), key) for name, (metric, key) in sources.items()}
-        return {name: own if key is None else own[key] for name, (own, key) in results.items()}
+        return {
+            name: result if key is None else result[key] for name, (result, key) in results.items()
+        }
 
-    def _learn(self, step: Callable[[], Any], training: bool) -> Any:
+    def _learn(self, step: Callable[[], Mapping[str, Nest] | None], training: bool) -> Any:
         """Runs the step for the first time, eagerly, and sees where each log comes from."""
         results: dict[int, tuple[Any, keras.Metric, Any]] = {}
 
-        def result(original: Any, metric: keras.Metric) -> Any:
+        def result(original: Callable[..., Nest], metric: keras.Metric) -> Any:
             found = original(metric)
             for key, value in found.items() if isinstance(found, Mapping) else [(None, found)]:
                 results[id(value)] = value, metric, key
@@ -173,7 +188,7 @@ class Logs:
                 continue
             sources[name] = self._last.setdefault((training, name), keras.metrics.Mean(name)), None
             value = tf.convert_to_tensor(value)
-            if read and any(slope is not None for slope in tape.gradient(value, read)):
+            if read and any(gradient is not None for gradient in tape.gradient(value, read)):
                 self._of_results.append(name)
             if value.shape.num_elements() != 1:
                 self._not_scalar.append(name)
@@ -181,12 +196,12 @@ class Logs:
 
 
 def logs_of(objective: BoundObjective) -> Logs:
-    """The logs of one of a compiled model's objectives."""
+    """Returns the logs of one of a compiled model's objectives."""
     assert isinstance(objective.logs, Logs)
     return objective.logs
 
 
-def _flat(logs: Mapping[str, Any]) -> dict[str, Any]:
-    """Keras shows a dict among the logs by its own keys."""
+def _flat(logs: Mapping[str, Nest]) -> dict[str, Any]:
+    """Flattens nested logs, which Keras shows by their inner keys."""
     parts = (_flat(v) if isinstance(v, Mapping) else {name: v} for name, v in logs.items())
     return {name: value for part in parts for name, value in part.items()}

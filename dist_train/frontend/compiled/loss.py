@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from dist_train.compat import keras_passes, keras_training
 from dist_train.compat.patching import wrapped
+from dist_train.compat.tensor_types import Nest
 from dist_train.errors import UsageError
 from dist_train.frontend.compiled.logs import Logs
 from dist_train.frontend.compiled.reductions import Reductions
@@ -21,7 +22,7 @@ from dist_train.task import Objective, Task
 class CompiledObjective(BoundObjective):
     """Calls the model, its `compute_loss` and its `compute_metrics`."""
 
-    def __init__(self, task: Task, name: str, seed_generator: Any) -> None:
+    def __init__(self, task: Task, name: str, seed_generator: keras.random.SeedGenerator) -> None:
         loss = _CompiledLoss(task)
         definition = Objective(task.model, task.model.optimizer, loss.score)
         super().__init__(definition, name, task.model, seed_generator, loss)
@@ -39,11 +40,11 @@ class _CompiledLoss:
         self.holds_penalties = bool(keras_passes.overrides(task.model, "compute_loss"))
         self.reads_training = self.holds_penalties
 
-    def forward(self, batch: Any, training: bool) -> Any:
+    def forward(self, batch: Nest, training: bool) -> Any:
         x = keras.utils.unpack_x_y_sample_weight(batch)[0]
         return keras_training.call(self._model, x, training)
 
-    def score(self, batch: Any, outputs: Any, training: bool) -> dict[str, terms.Weighted]:
+    def score(self, batch: Nest, outputs: Nest, training: bool) -> dict[str, terms.Weighted]:
         model, found = self._model, {}
         batch = with_class_weights(batch, self._task.class_weight if training else None)
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
@@ -62,14 +63,14 @@ class _CompiledLoss:
         return found | logged
 
     def _penalties_left_to_us(self) -> contextlib.AbstractContextManager[None]:
-        """Keras's own `compute_loss` only adds them, which the update does once and for less."""
+        """Hides the penalties from Keras's own `compute_loss`, since the update adds them once."""
         if self.holds_penalties:
             return contextlib.nullcontext()
         return wrapped(keras.Layer, "losses", lambda *_: [tf.zeros([])])
 
 
-def with_class_weights(batch: Any, class_weight: Mapping[Any, float] | None) -> Any:
-    """The batch with each label's weight as its third member. An unlisted class weighs 1."""
+def with_class_weights(batch: Nest, class_weight: Mapping[int, float] | None) -> Any:
+    """Adds each label's weight to the batch. An unlisted class weighs 1."""
     if not class_weight:
         return batch
     x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
@@ -84,8 +85,9 @@ def with_class_weights(batch: Any, class_weight: Mapping[Any, float] | None) -> 
             f"class_weight is a dict from a class's number to its weight, not {class_weight!r}."
         ) from None
     table = np.array([given.get(label, 1.0) for label in range(max(given) + 2)], "float32")
+    given_labels = y
     if y.shape.rank > 1:
         y = y[..., 0] if y.shape[-1] == 1 else tf.argmax(y, -1)
     labels = tf.cast(tf.round(tf.cast(y, tf.float32)), tf.int64)
     unlisted = (labels < 0) | (labels > max(given))
-    return x, batch[1], tf.gather(table, tf.where(unlisted, np.int64(len(table) - 1), labels))
+    return x, given_labels, tf.gather(table, tf.where(unlisted, np.int64(len(table) - 1), labels))

@@ -1,17 +1,20 @@
-"""Takes a scalar that Keras has computed from one micro-batch apart, into terms that add up.
+"""Splits a scalar that Keras has computed from one micro-batch into terms that add up.
 
-Keras hands over one number, which may mix means over examples, means over a mask and sums. Each
-of the latter is a *part*: Keras gets its value, cut off from the gradient. The number's slope by
-a part is that part's factor, and what is left when the parts are taken out is a plain mean.
+Keras returns one number, which may mix means over examples, means over a mask and sums. We call
+each masked mean or sum a *part*, and give Keras its value behind a `stop_gradient`. The number's
+gradient with respect to a part is that part's factor. What remains after subtracting the parts is a
+plain mean.
 """
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from dist_train.compat import keras_passes, keras_training
+from dist_train.compat.tensor_types import Count
 from dist_train.model import marks, terms
 
 
@@ -30,7 +33,7 @@ class Reductions:
         kinds: The objective's, in which each new term's way of adding up is noted.
     """
 
-    def __init__(self, kinds: dict[str, str], rows: Any) -> None:
+    def __init__(self, kinds: dict[str, str], rows: Count) -> None:
         self._kinds, self._rows = kinds, rows
         self._graph = tf.compat.v1.get_default_graph()
         self._parts: dict[int, _Part] = {}
@@ -38,21 +41,21 @@ class Reductions:
 
     @property
     def is_at_top(self) -> bool:
-        """False in a branch or a graph loop, whose tensors cannot be terms."""
+        """Returns False inside a branch or a graph loop, whose tensors cannot be terms."""
         return tf.compat.v1.get_default_graph() is self._graph
 
     @contextlib.contextmanager
     def watching(self, added_losses: bool) -> Iterator[None]:
         """Makes parts of Keras's reductions, and if asked of what `add_loss` was given."""
 
-        def reduced(loss: tf.Tensor, reduction: str, divisor: Any) -> tf.Tensor:
+        def reduced(loss: tf.Tensor, reduction: str, divisor: tf.Tensor | None) -> tf.Tensor:
             if reduction != "sum" and divisor is None:
                 return loss
             return self._hold("part", loss, divisor, terms.SUM if reduction == "sum" else None)
 
-        def read(_: Any, losses: list[Any], added: int) -> list[Any]:
-            own = [tf.convert_to_tensor(loss) for loss in losses[:added]]
-            held = [self._hold("added", v, None, terms.kind_of_sum(v, self._rows)) for v in own]
+        def read(_: keras.Layer, losses: list[tf.Tensor], added: int) -> list[Any]:
+            tensors = [tf.convert_to_tensor(loss) for loss in losses[:added]]
+            held = [self._hold("added", v, None, terms.kind_of_sum(v, self._rows)) for v in tensors]
             return held + losses[added:]
 
         with (
@@ -62,8 +65,11 @@ class Reductions:
         ):
             yield
 
-    def split(self, value: Any, name: str = "") -> dict[str, terms.Weighted]:
-        """Inside `watching`: terms whose values and gradients add up to those of `value`'s sum."""
+    def split(self, value: tf.Tensor, name: str = "") -> dict[str, terms.Weighted]:
+        """Returns terms whose values and gradients add up to those of `value`'s sum.
+
+        Call it inside `watching`.
+        """
         value = tf.convert_to_tensor(value)
         if value.shape.rank != 0:
             self._kinds.setdefault(name, terms.kind_of_sum(value, self._rows))
@@ -73,21 +79,23 @@ class Reductions:
             factors = self.tape.gradient(value, [part.held for part in parts]) if parts else []
         for part, factor in zip(parts, factors, strict=True):
             if factor is not None:
-                own = f"{name} {part.label}".lstrip()
+                term_name = f"{name} {part.label}".lstrip()
                 value -= tf.cast(tf.reduce_sum(factor * part.held), value.dtype)
-                found[own] = terms.Weighted(tf.reduce_sum(factor * part.value), part.divisor)
+                found[term_name] = terms.Weighted(tf.reduce_sum(factor * part.value), part.divisor)
                 if part.kind:
-                    self._kinds.setdefault(own, part.kind)
+                    self._kinds.setdefault(term_name, part.kind)
         return {name: terms.Weighted(value)} | found
 
     def rejoined(self, value: tf.Tensor) -> tf.Tensor:
-        """A scalar with its parts joined to the gradient again."""
+        """Returns a scalar with its parts joined to the gradient again."""
         if not self._parts or value.shape.rank != 0:
             return value
-        own = self.split(value, "(rejoined)").values()
-        return tf.add_n([tf.cast(term.values, value.dtype) for term in own])
+        parts = self.split(value, "(rejoined)").values()
+        return tf.add_n([tf.cast(term.values, value.dtype) for term in parts])
 
-    def _hold(self, label: str, value: tf.Tensor, divisor: Any, kind: str | None) -> tf.Tensor:
+    def _hold(
+        self, label: str, value: tf.Tensor, divisor: tf.Tensor | None, kind: str | None
+    ) -> tf.Tensor:
         if not (self.is_at_top and value.dtype.is_floating):
             return value
         if id(value) not in self._parts:

@@ -1,8 +1,8 @@
-"""A custom `train_step` as one objective for each of its calls of an optimizer.
+"""Turns a custom `train_step` into one objective for each of its calls of an optimizer.
 
 To get a call's gradients, the step is replayed on each micro-batch from the update's starting
-state, with the same random draws. Each earlier call stands for its known result. Going on from
-the live weights instead would be off by the size of the update, wherever the step uses something
+state, with the same random draws. Earlier optimizer calls are not repeated: their results are
+assigned instead. Starting from the updated weights would be wrong wherever the step uses a value
 that it computed before an earlier call.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from dist_train.compat import keras_training
-from dist_train.config import Config
+from dist_train.compat.tensor_types import Gradient, Nest, Optimizer, Variable
 from dist_train.errors import UsageError
 from dist_train.frontend.compiled.step import AsWritten, Pass, Reached, Step
 from dist_train.frontend.compiled.survey import Apply, Survey, name_of
@@ -76,13 +76,24 @@ class Stage(Step):
         return result
 
     def on_gradient(
-        self, state: Pass, compute: Callable[[], Any], tape: Any, target: Any, sources: Any
+        self,
+        state: Pass,
+        compute: Callable[[], Nest],
+        tape: tf.GradientTape,
+        target: Nest,
+        sources: Nest,
     ) -> Any:
         if self._apply and state.gradients == self._apply.gradient:
             state.take_loss(tape, target)
         return self._given[state.gradients]
 
-    def on_apply(self, state: Pass, optimizer: Any, gradients: list[Any], variables: Any) -> None:
+    def on_apply(
+        self,
+        state: Pass,
+        optimizer: Optimizer,
+        gradients: list[Gradient],
+        variables: list[Variable],
+    ) -> None:
         if state.applies <= len(self._earlier):
             self._assign(self._earlier[state.applies - 1]._after)
         elif not self._is_last:
@@ -95,34 +106,41 @@ class Stage(Step):
 
 
 def objectives(
-    analysis: GraphAnalysis, survey: Survey, tracker: VariableTracker, config: Config, is_cut: bool
+    analysis: GraphAnalysis,
+    survey: Survey,
+    tracker: VariableTracker,
+    is_sharded: bool,
+    is_cut: bool,
 ) -> tuple[list[BoundObjective], list[BoundObjective]]:
-    """The objectives that make the step's update, and those whose optimizers it calls itself."""
+    """Returns the objectives that make the step's update.
+
+    The second result holds the objectives whose optimizers the step calls by itself.
+    """
     model = survey.task.model
     goes_on = survey.inspect(analysis, tracker)
     applies = list(survey.applies)
     if survey.faults and is_cut:
         raise survey.faults[0]
     optimizers = list({id(apply.optimizer): apply.optimizer for apply in applies}.values())
-    names = {id(own): name_of(own, model, n) for n, own in enumerate(optimizers)}
+    names = {id(optimizer): name_of(optimizer, model, n) for n, optimizer in enumerate(optimizers)}
     is_simple = len(applies) == 1 and not goes_on
-    if config.shard_optimizer and not is_simple:
+    if is_sharded and not is_simple:
         raise UsageError(
             "shard_optimizer needs a train_step that ends with its one update. Unset it."
         )
 
     if not is_cut and (survey.faults or survey.logs.reads_results or not is_simple):
         applied: list[BoundObjective] = []
-        for own in optimizers:
-            first = next(apply for apply in applies if apply.optimizer is own)
+        for optimizer in optimizers:
+            first = next(apply for apply in applies if apply.optimizer is optimizer)
             with tracker.open():
-                keras_training.build_optimizer(own, first.variables)
-            applied.append(Stage(survey, names[id(own)], (), first, True, tracker))
+                keras_training.build_optimizer(optimizer, first.variables)
+            applied.append(Stage(survey, names[id(optimizer)], (), first, True, tracker))
         return [AsWritten(survey, optimizers, tracker)], applied
     stages: list[Stage] = []
-    calls: list[Apply | None] = [*applies, *[None] * (goes_on or not applies)]
+    calls: list[Apply | None] = [*applies, *([None] if goes_on or not applies else [])]
     for position, apply in enumerate(calls):
         name = names[id(apply.optimizer)] if apply else "train_step"
-        name += f".{position}" * any(stage.name == name for stage in stages)
+        name += f".{position}" if any(stage.name == name for stage in stages) else ""
         stages.append(Stage(survey, name, stages, apply, position == len(calls) - 1, tracker))
     return list(stages), []

@@ -31,7 +31,7 @@ class KerasReporter(Reporter):
         return {"loss": window.losses()["loss"], **logs}
 
     def logs(self, metrics: MetricState, values: Values, training: bool) -> Scores:
-        """What Keras would hand the callbacks."""
+        """Returns what Keras would hand the callbacks."""
         found = metrics.under(values, lambda: self._logs[training].read(training))
         return {name: np.asarray(value, float).tolist() for name, value in found.items()}
 

@@ -1,7 +1,7 @@
 """Runs a model's own `train_step` or `test_step`, with its tape and its optimizers in our hands."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from dist_train.compat import collectives, internals, keras_training, tapes
 from dist_train.compat.patching import wrapped
+from dist_train.compat.tensor_types import Count, Gradient, Nest, Optimizer, Variable
 from dist_train.errors import UsageError
 from dist_train.frontend.compiled.logs import Logs
 from dist_train.frontend.compiled.loss import with_class_weights
@@ -17,6 +18,7 @@ from dist_train.model import paths, terms
 from dist_train.model.gradients import PassResult, differentiate
 from dist_train.model.objective import BoundObjective
 from dist_train.model.variable_tracker import VariableTracker
+from dist_train.model.whole_loss import OutputGradients
 from dist_train.task import Objective, Task
 
 
@@ -34,7 +36,12 @@ class Pass:
     """
 
     def __init__(
-        self, objective: "Step", batch: Any, watched: Sequence[Any], scale: Any, divisors: Any
+        self,
+        objective: "Step",
+        batch: Nest,
+        watched: Sequence[tf.Variable],
+        scale: tf.Tensor | float,
+        divisors: list[list[str]] | None,
     ) -> None:
         self._kinds, self._rows = objective.kinds, terms.rows_of(batch)
         self._by = watched, scale, divisors
@@ -46,7 +53,7 @@ class Pass:
     def read(self, values: dict[str, terms.Weighted]) -> dict[str, terms.Term]:
         return terms.read(values, None, self._rows, self._kinds, False)
 
-    def take_loss(self, tape: tf.GradientTape, target: Any) -> None:
+    def take_loss(self, tape: tf.GradientTape, target: Nest) -> None:
         """Differentiates on the user's tape, which knows what was computed outside its block."""
         with tapes.recording(tape):
             is_nest = tf.nest.is_nested(target)
@@ -75,8 +82,8 @@ class Step(BoundObjective):
         name: str,
         logs: Logs,
         tracker: VariableTracker,
-        variables: Sequence[Any] = (),
-        optimizer: Any = None,
+        variables: Sequence[Variable] = (),
+        optimizer: Optimizer | None = None,
     ) -> None:
         with tracker.open():  # An update of no variables needs an optimizer, and any will do.
             optimizer = optimizer or keras.optimizers.SGD()
@@ -88,17 +95,19 @@ class Step(BoundObjective):
     def variables(self) -> list[Any]:
         return list(self.definition.variables)
 
-    def score(self, batch: Any, outputs: Any, training: bool, rows: Any) -> dict[str, terms.Term]:
+    def score(
+        self, batch: Nest, outputs: Nest, training: bool, rows: Count
+    ) -> dict[str, terms.Term]:
         return self.run(batch, training).terms
 
     def run(
         self,
-        batch: Any,
+        batch: Nest,
         training: bool,
-        variables: Sequence[Any] = (),
-        scale: Any = 1.0,
+        variables: Sequence[Variable] = (),
+        scale: tf.Tensor | float = 1.0,
         divisors: list[list[str]] | None = None,
-        pull: Any = None,
+        output_gradients: OutputGradients | None = None,
     ) -> PassResult:
         model, logged = self.task.model, {}
         batch = with_class_weights(batch, self.task.class_weight if training else None)
@@ -116,17 +125,35 @@ class Step(BoundObjective):
         return state.result
 
     def on_gradient(
-        self, state: Pass, compute: Callable[[], Any], tape: Any, target: Any, sources: Any
+        self,
+        state: Pass,
+        compute: Callable[[], Nest],
+        tape: tf.GradientTape,
+        target: Nest,
+        sources: Nest,
     ) -> Any:
         return compute()
 
-    def on_apply(self, state: Pass, optimizer: Any, gradients: list[Any], variables: Any) -> None:
+    def on_apply(
+        self,
+        state: Pass,
+        optimizer: Optimizer,
+        gradients: list[Gradient],
+        variables: list[Variable],
+    ) -> None:
         raise UsageError("test_step calls an optimizer. Evaluation cannot change the weights.")
 
     def _intercepting(self, state: Pass) -> contextlib.ExitStack:
         busy: list[tf.GradientTape] = []
 
-        def gradient(original: Any, tape: Any, target: Any, sources: Any, *r: Any, **o: Any) -> Any:
+        def gradient(
+            original: Callable[..., Nest],
+            tape: tf.GradientTape,
+            target: Nest,
+            sources: Nest,
+            *r: Any,
+            **o: Any,
+        ) -> Any:
             def compute() -> Any:
                 with tapes.recording(tape):
                     whole = tf.nest.map_structure(state.reductions.rejoined, target)
@@ -144,13 +171,22 @@ class Step(BoundObjective):
             finally:
                 busy.clear()
 
-        def apply(_: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> None:
+        def apply(
+            _: Callable[..., None],
+            optimizer: Optimizer,
+            grads: Sequence[Gradient],
+            trainable_variables: Sequence[Variable] | None = None,
+        ) -> None:
             variables = trainable_variables or internals.optimized_variables(optimizer)
             state.applies += 1
             self.on_apply(state, optimizer, list(grads), list(variables))
 
-        def apply_gradients(_: Any, optimizer: Any, grads_and_vars: Any) -> Any:
-            apply(None, optimizer, *zip(*grads_and_vars, strict=True))
+        def apply_gradients(
+            _: Callable[..., None],
+            optimizer: Optimizer,
+            grads_and_vars: Iterable[tuple[Gradient, Variable]],
+        ) -> Any:
+            apply(_, optimizer, *zip(*grads_and_vars, strict=True))
             return keras_training.counter(optimizer)
 
         stack, base = contextlib.ExitStack(), keras.optimizers.Optimizer
@@ -172,12 +208,20 @@ class AsWritten(Step):
 
     writes_stay = True
 
-    def __init__(self, survey: Step, optimizers: Sequence[Any], tracker: VariableTracker) -> None:
+    def __init__(
+        self, survey: Step, optimizers: Sequence[Optimizer], tracker: VariableTracker
+    ) -> None:
         super().__init__(survey.task, "train_step", survey.logs, tracker)
-        self._optimizers = [member for own in optimizers for member in keras_training.family(own)]
+        self._optimizers = [member for each in optimizers for member in keras_training.family(each)]
 
     def _intercepting(self, state: Pass) -> contextlib.ExitStack:
-        def gradient(original: Any, tape: Any, target: Any, *arguments: Any, **options: Any) -> Any:
+        def gradient(
+            original: Callable[..., Nest],
+            tape: tf.GradientTape,
+            target: Nest,
+            *arguments: Any,
+            **options: Any,
+        ) -> Any:
             if state.reductions.is_at_top and tf.is_tensor(target):  # For our own records.
                 state.result.terms |= state.read({"": terms.Weighted(tf.reduce_sum(target))})
             return original(tape, target, *arguments, **options)

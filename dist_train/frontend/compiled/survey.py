@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from dist_train.compat import keras_training, tapes
+from dist_train.compat.tensor_types import Gradient, Nest, Optimizer, Variable
 from dist_train.errors import UsageError
 from dist_train.frontend.compiled.step import Pass, Step
 from dist_train.inspection import blame
@@ -39,7 +40,7 @@ class Apply:
 
     @property
     def changes(self) -> list[tf.Variable]:
-        """What the call writes and the step may read."""
+        """Returns what the call writes and the step may read."""
         counter = keras_training.counter(keras_training.inner(self.optimizer))
         return [paths.backing(variable) for variable in [*self.variables, counter]]
 
@@ -64,7 +65,12 @@ class Survey(Step):
         return super().run(*arguments, **options)
 
     def on_gradient(
-        self, state: Pass, compute: Callable[[], Any], tape: Any, target: Any, sources: Any
+        self,
+        state: Pass,
+        compute: Callable[[], Nest],
+        tape: tf.GradientTape,
+        target: Nest,
+        sources: Nest,
     ) -> Any:
         gradients = tf.nest.map_structure(_copy, compute())
         for gradient, source in zip(*map(tf.nest.flatten, (gradients, sources)), strict=True):
@@ -76,7 +82,13 @@ class Survey(Step):
             self._fault("gives its tape output_gradients", "Fold them into the loss")
         return gradients
 
-    def on_apply(self, state: Pass, optimizer: Any, gradients: list[Any], variables: Any) -> None:
+    def on_apply(
+        self,
+        state: Pass,
+        optimizer: Optimizer,
+        gradients: list[Gradient],
+        variables: list[Variable],
+    ) -> None:
         pairs = [pair for pair in zip(gradients, variables, strict=True) if pair[0] is not None]
         if not pairs:
             raise UsageError(
@@ -91,7 +103,7 @@ class Survey(Step):
                 "Call it on every batch, and repeat it with a Python loop",
             )
         elif any(
-            own[2] is not paths.backing(v) for own, (_, v) in zip(origins, pairs, strict=True)
+            origin[2] is not paths.backing(v) for origin, (_, v) in zip(origins, pairs, strict=True)
         ):
             self._fault(*_CHANGED)
         elif len(calls) > 1:
@@ -108,7 +120,7 @@ class Survey(Step):
         graph, outside = analysis.graph, tapes.captures(analysis.graph)
         operations, self.written = graph.get_operations(), analysis.written
 
-        def placeholders(variables: list[Any]) -> set[tf.Operation]:
+        def placeholders(variables: list[Variable]) -> set[tf.Operation]:
             ids = {id(handle) for v in variables for handle in handles(v, tracker.group)}
             return {op for op, tensor in outside.items() if id(tensor) in ids}
 
@@ -152,19 +164,19 @@ class Survey(Step):
         return next((path for path, v in weights if is_it(paths.backing(v))), "a variable")
 
 
-def _copy(gradient: Any) -> Any:
-    """A gradient that nothing but the user's code can consume."""
+def _copy(gradient: Gradient | None) -> Any:
+    """Returns a gradient that nothing but the user's code can consume."""
     if isinstance(gradient, tf.IndexedSlices):
         values = tf.identity(gradient.values)
         return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
     return gradient if gradient is None else tf.identity(gradient)
 
 
-def _stand_in(gradient: Any) -> float | None:
+def _stand_in(gradient: Gradient | None) -> float | None:
     return None if gradient is None else 0.0
 
 
-def name_of(optimizer: Any, model: keras.Model, position: int) -> str:
-    """What an optimizer is called in checkpoints: the model's attribute that holds it."""
+def name_of(optimizer: Optimizer, model: keras.Model, position: int) -> str:
+    """Returns what an optimizer is called in checkpoints: the model's attribute that holds it."""
     names = (name for name, value in vars(model).items() if value is optimizer)
     return next(names, f"optimizer_{position}")

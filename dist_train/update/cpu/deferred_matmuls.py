@@ -8,10 +8,11 @@ the space of the gradient itself.
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import tensorflow as tf
 
+from dist_train.compat.tensor_types import Count, Variable
 from dist_train.inspection.analysis import factors_of
 from dist_train.update.context import UpdateContext
 from dist_train.update.reduce import Sums
@@ -20,13 +21,25 @@ _LEAST_VALUES = 2**16  # A smaller gradient stays in the cache, and costs little
 _LEAST_SPAN = 4
 
 
+Factors = tuple[tf.Tensor, tf.Tensor]  # A as [rows, inputs], and B as [rows, outputs].
+ArrayPairs = list[tuple[tf.TensorArray, tf.TensorArray]]
+
+
+class LoopState(NamedTuple):
+    """What the accumulation loop carries: the sums, sparse gradients, and stacked factors."""
+
+    sums: Sums
+    slices: ArrayPairs
+    factors: ArrayPairs
+
+
 class DeferredMatmuls:
     """Chooses which of an objective's gradients wait, and multiplies them out."""
 
     def __init__(self, context: UpdateContext) -> None:
         analysis, pipeline = context.analysis, context.pipeline
         self._jit = context.jit and not analysis.sparse
-        self._variables: dict[int, Any] = {}  # By position in `analysis.dense`.
+        self._variables: dict[int, Variable] = {}  # By position in `analysis.dense`.
         count = most = pipeline.layout.micro_batches
         allowed = context.group.policy.is_host and not analysis.syncs
         for position, rows_per_example in analysis.products.items() if allowed else ():
@@ -39,48 +52,47 @@ class DeferredMatmuls:
         self._span = math.ceil(count / math.ceil(count / most))  # Micro-batches per product.
 
     def without(self, sums: Sums) -> Sums:
-        """`sums` with a gap for each gradient that waits."""
+        """Returns `sums` with an empty tuple in place of each deferred gradient."""
         gradients = [() if n in self._variables else g for n, g in enumerate(sums.gradients)]
         return sums._replace(gradients=gradients)
 
-    def factors(self, gradients: list[Any]) -> list[tuple[tf.Tensor, tf.Tensor]]:
-        """One micro-batch's factors. Nothing then uses the products, so they are never made."""
+    def factors(self, gradients: list[tf.Tensor]) -> list[Factors]:
+        """Returns one micro-batch's factors. The products go unused, so they are never computed."""
         # A model may build another graph for another shape, and any matrix is I · itself.
         return [
             factors_of(gradients[n]) or (tf.eye(v.shape[0], dtype=v.dtype), gradients[n])
             for n, v in self._variables.items()
         ]
 
-    def write(self, stacks: Any, index: Any, factors: Any) -> Any:
+    def write(self, stacks: ArrayPairs, index: Count, factors: list[Factors]) -> ArrayPairs:
         return tf.nest.map_structure(lambda stack, part: stack.write(index, part), stacks, factors)
 
-    def accumulate(self, turns: Callable[..., Any], count: Any, sums: Sums, kept: Any) -> Any:
+    def accumulate(
+        self, loop: Callable[[Count, Count, LoopState], LoopState], count: Count, start: LoopState
+    ) -> LoopState:
         """Runs the accumulation loop in spans, with one product per gradient after each span.
 
         Args:
-            turns: The loop. It takes a first and an end micro-batch, then `sums`, `kept` and the
-                stacks of factors, and returns the last three.
+            loop: Adds the micro-batches from a first index up to an end.
         """
         if not self._variables:
-            return turns(0, count, sums, kept, [])[:2]
+            return loop(0, count, start)
 
-        def span(first: tf.Tensor, before: Sums, kept: Any) -> Any:
+        def span(first: tf.Tensor, before: LoopState) -> tuple[tf.Tensor, LoopState]:
             end = tf.minimum(first + self._span, count)
             # A loop that XLA compiles whole needs one size, and leaves zeros after a short span.
             size = self._span if self._jit and isinstance(count, int) else end - first
-            stacks = [
-                tuple(
-                    tf.TensorArray(v.dtype, size, infer_shape=False, element_shape=[None, width])
-                    for width in v.shape
-                )
-                for v in self._variables.values()
-            ]
-            gapped, kept, stacks = turns(first, end, self.without(before), kept, stacks)
-            gradients = list(gapped.gradients)
-            for position, (inputs, errors) in zip(self._variables, stacks, strict=True):
-                product = tf.matmul(inputs.concat(), errors.concat(), transpose_a=True)
-                gradients[position] = before.gradients[position] + product
-            return end, gapped._replace(gradients=gradients), kept
 
-        carried = 0, sums, kept
-        return tf.while_loop(lambda n, *_: n < count, span, carried, parallel_iterations=1)[1:]
+            def stack(dtype: str, width: int) -> tf.TensorArray:
+                return tf.TensorArray(dtype, size, infer_shape=False, element_shape=[None, width])
+
+            shapes = ((v.dtype, *v.shape) for v in self._variables.values())
+            stacks = [(stack(dtype, m), stack(dtype, n)) for dtype, m, n in shapes]
+            after = loop(first, end, LoopState(self.without(before.sums), before.slices, stacks))
+            gradients = list(after.sums.gradients)
+            for position, (inputs, errors) in zip(self._variables, after.factors, strict=True):
+                product = tf.matmul(inputs.concat(), errors.concat(), transpose_a=True)
+                gradients[position] = before.sums.gradients[position] + product
+            return end, LoopState(after.sums._replace(gradients=gradients), after.slices, [])
+
+        return tf.while_loop(lambda n, _: n < count, span, (0, start), parallel_iterations=1)[1]

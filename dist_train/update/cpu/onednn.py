@@ -7,7 +7,7 @@ from dist_train.update.context import UpdateContext
 
 
 def function_attributes(context: UpdateContext) -> dict[str, bool]:
-    """The attributes of the function that runs one micro-batch.
+    """Returns the attributes of the function that runs one micro-batch.
 
     In a graph with a loop, TensorFlow picks oneDNN's pooling gradient only by chance, and its
     own is several times slower. A function that is not inlined has no loop around it.

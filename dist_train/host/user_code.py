@@ -25,13 +25,13 @@ def is_users(owner: type | types.ModuleType) -> bool:
 
 
 def names(code: types.CodeType) -> list[str]:
-    """The globals and attributes that a function names, in its inner functions too."""
+    """Returns the globals and attributes that a function names, in its inner functions too."""
     inner = (names(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return list(dict.fromkeys([*code.co_names, *(name for own in inner for name in own)]))
+    return list(dict.fromkeys([*code.co_names, *(name for of_inner in inner for name in of_inner)]))
 
 
 def changed_by(code: types.CodeType) -> set[str]:
-    """The globals and closures that a function assigns, appends to, or stores items in."""
+    """Returns the globals and closures that a function assigns, appends to, or stores items in."""
     found, steps = set(), list(dis.get_instructions(code))
     for step, second, third in zip(steps, steps[1:], steps[2:], strict=False):
         is_changed = (
@@ -46,7 +46,7 @@ def changed_by(code: types.CodeType) -> set[str]:
 
 
 def cells(function: types.FunctionType) -> dict[str, types.CellType]:
-    """The variables that a function takes from those around it, if they have been assigned."""
+    """Returns the cells of a function's closure that have been assigned."""
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):

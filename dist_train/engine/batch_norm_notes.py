@@ -6,7 +6,7 @@ from dist_train.model import layers
 
 
 def cut_norms(program: Program, pipeline: InputPipeline) -> dict[str, int]:
-    """The examples that each batch norm layer sees at once, if that is not the whole batch."""
+    """Returns how many examples each batch norm layer sees, if that is not the batch."""
     layout, pools = pipeline.layout, program.tracker.pools_statistics
     moved = {id(variable) for analysis in program.analyses for variable in analysis.state}
     micro_batch = -(-pipeline.examples_per_update // layout.micro_batches)
@@ -18,14 +18,12 @@ def cut_norms(program: Program, pipeline: InputPipeline) -> dict[str, int]:
     }
 
 
-def of_batch_norm(program: Program, pipeline: InputPipeline) -> list[str]:
-    said, choice = [], program.plan.batch_norm
-    if choice != program.config.batch_norm and layers.batch_norms(program.task.model):
-        said.append(f"The run keeps batch_norm={choice}, which it began with.")
-    if cut := cut_norms(program, pipeline):
-        said.append(
-            f"Batch norm in {next(iter(cut))}{' and others' * (len(cut) > 1)} takes its statistics "
-            f"from {min(cut.values())} of an update's {pipeline.examples_per_update} examples at "
-            "a time."
-        )
-    return said
+def describe(program: Program, pipeline: InputPipeline) -> list[str]:
+    """Returns a note for the user if batch norm sees less than the whole batch."""
+    if not (cut := cut_norms(program, pipeline)):
+        return []
+    others = " and others" if len(cut) > 1 else ""
+    return [
+        f"Batch norm in {next(iter(cut))}{others} takes its statistics from {min(cut.values())} "
+        f"of an update's {pipeline.examples_per_update} examples at a time."
+    ]

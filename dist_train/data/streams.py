@@ -1,0 +1,167 @@
+"""Builds the `tf.data` streams of an input pipeline, and distributes them to the replicas."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import collectives, datasets, internals
+from dist_train.compat.tensor_types import ConcreteFunction
+from dist_train.data import batching
+from dist_train.data.delivery import Delivered, Delivery, Reader
+from dist_train.data.elements import ElementFormat
+from dist_train.data.layout import BatchLayout
+from dist_train.data.order import Order, no_autograph
+from dist_train.data.sources import DatasetSource, IndexedSource, Source
+from dist_train.distribute.worker_group import WorkerGroup
+
+_MOST_PIPELINES = 4  # Each takes a quarter of a second to start.
+# An iterator's spec includes the identity of its options, so new ones would cause a trace.
+_TO_DEVICE = tf.distribute.InputOptions()
+_ON_HOST = tf.distribute.InputOptions(experimental_fetch_to_device=False)
+_ON_HOST_PER_REPLICA = tf.distribute.InputOptions(
+    experimental_fetch_to_device=False,
+    experimental_replication_mode=tf.distribute.InputReplicationMode.PER_REPLICA,
+)
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Streams:
+    """Makes iterators that start at any position of any epoch, and yield one update at a time.
+
+    Attributes:
+        sources: The opened source of each host that has data of its own, and of this one.
+        spans_epochs: Whether an iterator goes on into the next epoch, which it then reads ahead.
+        reshuffles: Whether each epoch has its own order and random draws, as in training.
+    """
+
+    group: WorkerGroup
+    sources: Mapping[int, Source]
+    format: ElementFormat
+    layout: BatchLayout
+    delivery: Delivery
+    seed: int
+    shuffle: bool
+    spans_epochs: bool
+    reshuffles: bool
+
+    def __post_init__(self) -> None:
+        group = self.group
+        self._source = self.sources[group.index]
+        self._context = tf.distribute.InputContext(group.size * len(group.hosts), group.index)
+        self._epochs: dict[tuple[int, range], ConcreteFunction] = {}
+        self._latest: dict[tuple[int, int], tf.distribute.DistributedDataset] = {}
+
+    def reader(self, epoch: int, position: int, is_brief: bool) -> Reader:
+        """Starts to read at `position` in `epoch`.
+
+        Args:
+            is_brief: Whether too little will be read to repay a pipeline for each replica.
+        """
+        with tf.device(self.group.host):
+            if (epoch, position) not in self._latest:
+                self._latest = {(epoch, position): self._distribute(epoch, position, is_brief)}
+            iterator = iter(self._latest[epoch, position])
+            announces = self.group.policy.static_shapes
+            return Reader(iterator, np.array(self.take(iterator).next_rows) if announces else None)
+
+    def take(self, iterator: tf.distribute.DistributedIterator) -> Delivered:
+        """Returns the next update's input."""
+        element, group = iterator.get_next(), self.group
+        if self._has_one_iterator():
+            element = tf.nest.map_structure(lambda p: group.per_replica(tf.unstack(p)), element)
+        return self.delivery.unwrap(element)
+
+    def local_dataset(
+        self, epoch: int, position: int, context: tf.distribute.InputContext | None = None
+    ) -> tf.data.Dataset:
+        """Returns one host's endless stream of `ReplicaBatch`es, for its replicas in turn."""
+        context = context or self._context
+        make, start = self._epoch_function(context), position
+        if self._source.shards > 1:
+            on_host = self.layout.on_host(context.input_pipeline_id, self._source.shards)
+            start = position // self.layout.stride * on_host.stride
+        epochs = tf.data.Dataset.range(epoch, 2**28 if self.spans_epochs else epoch + 1)
+
+        def one_epoch(number: tf.Tensor) -> tf.data.Dataset:
+            seeded_by = number if self.reshuffles else tf.constant(epoch, tf.int64)
+            return make(seeded_by, tf.cast(number == epoch, tf.int64) * start)
+
+        updates = epochs.flat_map(no_autograph(one_epoch))
+        # A worker that has run out joins in with empty batches until all have. Never ending
+        # also spares tf.distribute a collective per step to ask who has data.
+        idle = tf.data.Dataset.from_tensors(batching.empty_like(updates.element_spec)).repeat()
+        return updates.concatenate(idle).prefetch(2).unbatch()
+
+    def map_operations(self) -> set[str]:
+        """Returns the kinds of op in the maps that we run."""
+        graph = self._epoch_function(self._context).graph.as_graph_def()
+        return {node.op for function in graph.library.function for node in function.node_def}
+
+    def calls_python(self) -> bool:
+        """Returns whether reading the data needs the process that built the pipeline."""
+        with tf.device(self.group.host):
+            return any("PyFunc" in kind for kind in datasets.operations(self.local_dataset(0, 0)))
+
+    def _distribute(
+        self, epoch: int, position: int, is_brief: bool
+    ) -> tf.distribute.DistributedDataset:
+        group = self.group
+
+        def stream(context: tf.distribute.InputContext) -> tf.data.Dataset:
+            replicas = group.replicas // context.num_input_pipelines
+            batches = self.delivery.wrap(self.local_dataset(epoch, position, context), replicas)
+            endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+            options = tf.data.Options()
+            source = self.sources.get(context.input_pipeline_id, self._source)
+            if isinstance(source, DatasetSource):
+                options = source.dataset.options().merge(options)
+            options.deterministic = True
+            options.experimental_optimization.inject_prefetch = False
+            return batches.apply(endless).with_options(options)
+
+        if self._has_one_iterator():
+            return stream(tf.distribute.InputContext()).batch(group.replicas, drop_remainder=True)
+        options = _TO_DEVICE if len(group.hosts) == 1 else _ON_HOST
+        if group.policy.is_host:
+            # Replicas that can each look up their own rows need no thread to deal them out.
+            indexed = isinstance(self._source, IndexedSource) and not self.format.varying
+            mirrored = isinstance(group.strategy, tf.distribute.MirroredStrategy)
+            is_worth_it = group.replicas <= _MOST_PIPELINES and not is_brief
+            options = _ON_HOST_PER_REPLICA if indexed and mirrored and is_worth_it else _ON_HOST
+        with collectives.keeping_input_devices(group.strategy):
+            return group.strategy.distribute_datasets_from_function(stream, options)
+
+    def _has_one_iterator(self) -> bool:
+        """Returns whether a plain iterator feeds every replica, as is cheaper for one on a CPU.
+
+        On a pod it is needed where the data is tied to the first host: a user's `Dataset` and
+        lookup tables cannot be copied to the other hosts, and local files are not there.
+        """
+        if len(self.group.hosts) == 1 or self._source.shards > 1:
+            return self.group.replicas == 1 and self.group.policy.is_host
+        captured = self._epoch_function(self._context).captured_inputs
+        holds_resources = any(tensor.dtype in (tf.resource, tf.variant) for tensor in captured)
+        return holds_resources or self._source.reads_local_files
+
+    def _epoch_function(self, context: tf.distribute.InputContext) -> ConcreteFunction:
+        """Returns a traced function from an epoch and a position to one host's updates."""
+        host, each = context.input_pipeline_id, self.group.replicas // context.num_input_pipelines
+        shards = self._source.shards
+        replicas = range(each) if shards > 1 else range(host * each, (host + 1) * each)
+        source, layout = self.sources.get(host, self._source), self.layout.on_host(host, shards)
+        element_format, seed, shuffle = self.format, self.seed, self.shuffle
+
+        def epoch(number: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
+            # Dataset.shuffle mixes in the global seed, which another runner may have changed.
+            internals.seed_graph(seed % (2**31 - 2) + 1)
+            order = Order(seed, number, shuffle)
+            return batching.epoch_batches(source, element_format, layout, replicas, order, start)
+
+        if (host, replicas) not in self._epochs:
+            scalar = tf.TensorSpec([], tf.int64)
+            with tf.init_scope():
+                traced = tf.function(epoch, autograph=False).get_concrete_function(scalar, scalar)
+            self._epochs[host, replicas] = traced
+        return self._epochs[host, replicas]

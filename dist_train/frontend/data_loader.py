@@ -1,0 +1,66 @@
+"""Opens a task's data as input pipelines, and cuts its updates as the config asks."""
+
+import dataclasses
+
+from dist_train.config import Config
+from dist_train.data.pipeline import DataOptions, InputPipeline
+from dist_train.data.sources import as_source
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.engine.program import Plan
+from dist_train.frontend import preprocessing
+from dist_train.inspection import tpu_limits
+from dist_train.model import layers, paths
+from dist_train.task import Task
+
+
+@dataclasses.dataclass(frozen=True)
+class DataLoader:
+    """Opens any of one task's data.
+
+    Attributes:
+        is_prepared: Whether the data is to reach the model exactly as it is, as in `fit`.
+    """
+
+    task: Task
+    config: Config
+    group: WorkerGroup
+    plan: Plan
+    is_prepared: bool
+
+    def open(self, data: object, name: str, training: bool = False) -> InputPipeline:
+        """Opens `data`, which messages call `name`, with one micro-batch in each update."""
+        task, config, is_tpu = self.task, self.config, self.group.policy.static_shapes
+        source = as_source(data)
+        if training and not source.batches_per_update:
+            config.check_batch_size()
+        is_wide = any(v.dtype == "float64" for v in paths.weights(task.model).values())
+        inputs = None if task.objectives else getattr(task.model, "inputs", None)
+        has_one_input = isinstance(inputs, list) and len(inputs) == 1
+        options = DataOptions(
+            seed=config.seed,
+            batch_size=config.batch_size,
+            shuffle=config.shuffle,
+            accumulation_steps=config.accumulation_steps,
+            input_rank=len(inputs[0].shape) if inputs and has_one_input else None,
+            keep_float64=is_wide or (self.is_prepared and not is_tpu),
+            skips_passes=self.plan.skips_passes,
+            has_lanes=self.plan.has_lanes,
+        )
+        source = source if self.is_prepared else preprocessing.applied(task, source, name)
+        pipeline = InputPipeline(source, options, self.group, name=name, training=training)
+        if is_tpu:
+            tpu_limits.check_data(pipeline, on_pod=len(self.group.hosts) > 1)
+        return pipeline
+
+    def open_training(self, batches_per_update: int) -> InputPipeline:
+        """Opens `train_data`, cut into micro-batches. `accumulation_steps=auto` starts with one."""
+        config, pipeline = self.config, self.open(self.task.train_data, "train_data", training=True)
+        if size := config.micro_batch_size:
+            count = -(-pipeline.examples_per_update // (size * self.group.replicas))
+            # With pieces of a fixed size, batch norm meets the same examples on any devices.
+            norms = layers.batch_norms(self.task.model).values()
+            is_local = self.plan.batch_norm == "local"
+            has_pieces = any(not (is_local and norm.synchronized) for norm in norms)
+            return pipeline.arranged(count, piece=size if has_pieces else None)
+        steps = config.accumulation_steps
+        return pipeline.arranged(batches_per_update * (1 if isinstance(steps, str) else steps))

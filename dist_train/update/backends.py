@@ -1,0 +1,212 @@
+"""How each kind of device cuts a replica's batch into micro-batches for the accumulation loop."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat.tensor_types import Count
+from dist_train.data.batching import ReplicaBatch
+from dist_train.distribute.local_context import LocalReplicaContext
+from dist_train.update.accumulate import (
+    Accumulator,
+    MicroBatch,
+    MicroBatchResult,
+    Packed,
+    Packer,
+    StepInputs,
+    add_or_stand_in,
+)
+from dist_train.update.context import UpdateContext
+from dist_train.update.cpu import onednn
+from dist_train.update.reduce import Sums
+from dist_train.update.shared_trace import SharedTrace
+
+_Values = TypeVar("_Values")
+
+
+def accumulator_for(
+    context: UpdateContext, packer: Packer, micro_batch: MicroBatch | None = None
+) -> Accumulator:
+    """Chooses the accumulator for the context's devices."""
+    arguments = context, packer, micro_batch or MicroBatch(context)
+    if context.row_counts is not None:
+        return TpuAccumulator(*arguments)
+    if context.analysis.syncs:
+        return UnrolledAccumulator(*arguments)
+    return (GpuAccumulator if context.group.policy.runs_ahead else CpuAccumulator)(*arguments)
+
+
+class CpuAccumulator(Accumulator):
+    """Has one loop for full micro-batches, which XLA can compile whole, and one for any others."""
+
+    def __init__(self, context: UpdateContext, packer: Packer, micro_batch: MicroBatch) -> None:
+        super().__init__(context, packer, micro_batch)
+        self._traces: dict[tuple[tf.Graph, str], SharedTrace] = {}
+
+    def _accumulate(self, batch: ReplicaBatch, inputs: StepInputs, replica: tf.Tensor) -> Packed:
+        # `check` builds this graph again with its random draws taken out, so traces are per graph.
+        self._graph = tf.compat.v1.get_default_graph()
+        full = functools.partial(self._full, batch, inputs, replica)
+        ragged = functools.partial(self._ragged, batch, inputs, replica)
+        may_be_full = not self._context.pipeline.format.varying and self._slices.are_fixed
+        with LocalReplicaContext.here():
+            if may_be_full and self._context.always_full:
+                return full()
+            return self._choose(batch, full if may_be_full else None, ragged)
+
+    def _choose(
+        self,
+        batch: ReplicaBatch,
+        full: Callable[[], Packed] | None,
+        ragged: Callable[[tf.Tensor, tf.Tensor], Packed],
+    ) -> Packed:
+        """Picks one of the two loops at run time. Without XLA, the second is just as fast."""
+        if full and self._context.jit:
+            return tf.cond(_is_full(batch), full, lambda: ragged(*_nonempty_first(batch)))
+        return ragged(*_nonempty_first(batch))
+
+    def _full(self, batch: ReplicaBatch, inputs: StepInputs, replica: tf.Tensor) -> Packed:
+        """Adds micro-batches that all have the same shape."""
+        add = self._traced_add(batch, inputs, batch.leaves[0].shape[1] if self._is_static else None)
+
+        def accumulate(
+            leaves: Sequence[tf.Tensor], more: tf.Tensor, inputs: StepInputs, replica: tf.Tensor
+        ) -> Packed:
+            leaves, inputs = self._on_device((leaves, inputs))
+
+            def add_next(sums: Sums, index: Count) -> MicroBatchResult:
+                return add(sums, [x[index] for x in leaves], inputs, self._number(index, replica))
+
+            return self.sum_and_pack(add_next, self._count, leaves, more)
+
+        if self._analysis.sparse:
+            return accumulate(batch.leaves, batch.more, inputs, replica)
+        traced = self._shared("all", SharedTrace(accumulate, self._group, self._context.jit))
+        return traced(batch.leaves, batch.more, inputs, replica)
+
+    def _ragged(
+        self,
+        batch: ReplicaBatch,
+        inputs: StepInputs,
+        replica: tf.Tensor,
+        order: tf.Tensor,
+        count: tf.Tensor,
+    ) -> Packed:
+        """Adds micro-batches of any shape. Each is cut to size, and empty ones are left out."""
+        context = self._context
+        flags = (tf.constant(True),) if context.in_lockstep else ()
+        add = self._traced_add(batch, inputs._replace(is_real=flags), None)
+        batch, order, count, inputs = self._on_device((batch, order, count, inputs))
+
+        def add_next(sums: Sums, index: Count) -> MicroBatchResult:
+            leaves = batch.micro_batch(order[index], context.pipeline.format)
+            return add(sums, leaves, inputs, self._number(order[index], replica))
+
+        def add_in_lockstep(sums: Sums, index: Count) -> MicroBatchResult:
+            def add_leaves(leaves: list[tf.Tensor], is_real: tuple[tf.Tensor]) -> MicroBatchResult:
+                flagged = inputs._replace(is_real=is_real)
+                return add(sums, leaves, flagged, self._number(index, replica))
+
+            return add_or_stand_in(context, batch, index, sums, add_leaves)
+
+        if context.in_lockstep:
+            return self.sum_and_pack(add_in_lockstep, self._count, batch.leaves, batch.more)
+        return self.sum_and_pack(add_next, count, batch.leaves, batch.more)
+
+    @property
+    def _is_static(self) -> bool:
+        """Returns whether full batches get a trace of their own, and do not share short ones'."""
+        return self._context.always_full
+
+    def _on_device(self, values: _Values) -> _Values:
+        return values
+
+    def _traced_add(self, batch: ReplicaBatch, inputs: StepInputs, rows: int | None) -> SharedTrace:
+        """Returns `MicroBatch.add` as a function, for leaves of shape [rows, ...]."""
+        leaves = [tf.TensorSpec([rows, *x.shape[2:]], x.dtype) for x in batch.leaves]
+        given = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), inputs)
+        sums = self._deferred.without(self._packer.specs)
+        signature = [sums, leaves, given, tf.TensorSpec([], tf.int32)]
+        attributes = onednn.function_attributes(self._context)
+        trace = SharedTrace(self._add, self._group, self._context.jit, signature, attributes)
+        return self._shared(repr(signature), trace)
+
+    def _shared(self, key: str, trace: SharedTrace) -> SharedTrace:
+        """Returns the trace that any replica first gave under `key`."""
+        return self._traces.setdefault((self._graph, key), trace)
+
+
+class GpuAccumulator(CpuAccumulator):
+    """Takes every decision on the host, from the input alone, so that no GPU is waited for."""
+
+    def _choose(
+        self,
+        batch: ReplicaBatch,
+        full: Callable[[], Packed] | None,
+        ragged: Callable[[tf.Tensor, tf.Tensor], Packed],
+    ) -> Packed:
+        with tf.device(self._group.host):
+            nonempty, is_full = _nonempty_first(batch), _is_full(batch)
+        return tf.cond(is_full, full, lambda: ragged(*nonempty)) if full else ragged(*nonempty)
+
+    @property
+    def _is_static(self) -> bool:
+        return self._context.always_full or not self._context.jit
+
+    def _on_device(self, values: _Values) -> _Values:
+        """Copies a loop's inputs on the GPU. The loop would otherwise take them via the host."""
+        return tf.nest.map_structure(tf.identity, values)
+
+
+class TpuAccumulator(Accumulator):
+    """Has a branch for each row count, since XLA's dynamic sizes give wrong results."""
+
+    def _accumulate(self, batch: ReplicaBatch, inputs: StepInputs, replica: tf.Tensor) -> Packed:
+        sizes = np.unique(np.asarray(self._context.row_counts)).tolist()
+
+        def add_next(sums: Sums, index: Count) -> MicroBatchResult:
+            def add_rows(rows: int) -> Sums:
+                leaves = [leaf[index][:rows] for leaf in batch.leaves]
+                number = self._number(index, replica)
+                return self._add(sums, leaves, inputs, number).sums if rows else sums
+
+            branches = [functools.partial(add_rows, rows) for rows in sizes]
+            if len(branches) == 1:
+                return MicroBatchResult(branches[0](), [], [])
+            chosen = tf.reduce_sum(tf.cast(batch.rows[index] > sizes, tf.int32))
+            return MicroBatchResult(tf.switch_case(chosen, branches), [], [])
+
+        if self._analysis.syncs:
+            return self.sum_and_pack(add_next, self._count, batch.leaves, batch.more)
+        with LocalReplicaContext.here():
+            return self.sum_and_pack(add_next, self._count, batch.leaves, batch.more)
+
+
+class UnrolledAccumulator(Accumulator):
+    """Has no loop, for user code that calls `merge_call`, which cannot run inside one."""
+
+    def _accumulate(self, batch: ReplicaBatch, inputs: StepInputs, replica: tf.Tensor) -> Packed:
+        sums = self._packer.zeros(batch.leaves)
+        for index in range(self._count):
+            with tf.control_dependencies(tf.nest.flatten(sums)):  # One micro-batch at a time.
+                leaves = batch.micro_batch(index, self._context.pipeline.format)
+            if self._context.always_full:
+                leaves = list(map(tf.ensure_shape, leaves, (x.shape[1:] for x in batch.leaves)))
+            flagged = inputs._replace(is_real=(batch.rows[index] > 0,))
+            sums = self._add(sums, leaves, flagged, self._number(index, replica)).sums
+        return self._packer.pack(sums, batch.more), []
+
+
+def _nonempty_first(batch: ReplicaBatch) -> tuple[tf.Tensor, tf.Tensor]:
+    """Returns the micro-batches' indices with the empty ones last, and how many are not empty."""
+    order = tf.argsort(tf.cast(batch.rows == 0, tf.int32), stable=True)
+    return order, tf.math.count_nonzero(batch.rows, dtype=tf.int32)
+
+
+def _is_full(batch: ReplicaBatch) -> tf.Tensor:
+    with tf.device(batch.leaves[0].device):  # Elsewhere, asking for its shape would copy it.
+        capacity = tf.shape(batch.leaves[0])[1]
+    return tf.reduce_all(batch.rows == capacity)

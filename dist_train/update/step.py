@@ -1,0 +1,61 @@
+"""One objective's part of an update, from a batch to new weights.
+
+1. Each replica runs its micro-batches, and adds up their losses, loss weights and gradients
+   (accumulate.py). Nothing is divided yet, so the sums do not depend on how the batch was cut.
+2. One all-reduce adds the replicas' sums (reduce.py).
+3. Every replica divides by the whole batch's weight, and applies the same update (apply.py).
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Self, TypeVar
+
+import tensorflow as tf
+
+from dist_train.data.batching import ReplicaBatch
+from dist_train.update.accumulate import Accumulator
+from dist_train.update.apply import Applier, report_only
+from dist_train.update.backends import accumulator_for
+from dist_train.update.context import UpdateContext
+from dist_train.update.reduce import GradientPacker, Slices
+from dist_train.update.whole_batch import WholeBatch
+
+_Values = TypeVar("_Values")
+
+
+@dataclasses.dataclass(frozen=True)
+class ObjectiveStep:
+    """Builds the graph of the three stages. In evaluation, `apply` only reports the loss."""
+
+    context: UpdateContext
+    accumulator: Accumulator | WholeBatch
+    packer: GradientPacker
+    apply: Callable[[list[tf.Tensor], list[Slices]], tf.Tensor]
+
+    @classmethod
+    def build(cls, context: UpdateContext) -> Self:
+        packer, analysis = GradientPacker(context), context.analysis
+        accumulator = (WholeBatch if analysis.outputs else accumulator_for)(context, packer)
+        if analysis.training:
+            return cls(context, accumulator, packer, Applier(context, packer))
+        return cls(context, accumulator, packer, functools.partial(report_only, context, packer))
+
+    def run(self, batch: ReplicaBatch) -> tf.Tensor:
+        """Makes the update on all replicas, and returns its `UpdateStats` as a vector."""
+
+        def reduce_and_apply(buffers: list[tf.Tensor], slices: list[Slices]) -> tf.Tensor:
+            return self.apply(*self.packer.reduce(buffers, slices))
+
+        first, *others = self.context.group.parts(self.accumulator.run(batch, reduce_and_apply))
+        return after(others, first)
+
+
+def after(dependencies: Sequence[tf.Tensor | tf.Operation], values: _Values) -> _Values:
+    """Returns copies of `values`, on the same devices, that wait for `dependencies` to run."""
+
+    def wait(tensor: tf.Tensor) -> tf.Tensor:
+        with tf.device(tensor.device), tf.control_dependencies(dependencies):
+            return tf.identity(tensor)
+
+    return tf.nest.map_structure(wait, values, expand_composites=True)
