@@ -40,12 +40,12 @@ $(VENV)-tpu/installed: dist_train/cluster/requirements-tpu.txt
 	$(@D)/bin/pip install --quiet --no-compile -r $<
 	touch $@
 
-# A real Kubernetes API server, kubectl and gcloud, for the tests. It needs micromamba.
+# A real Kubernetes API server, kubectl, gcloud and an S3 server, for the tests. It needs micromamba.
 clusters: $(CLIENTS)/installed
 
 $(CLIENTS)/installed:
 	micromamba create --yes --quiet --prefix $(abspath $(@D)) --channel conda-forge \
-		kubernetes-server=1.34 kubernetes-client=1.34 etcd google-cloud-sdk=588
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd google-cloud-sdk=588 minio-server=2025
 	touch $@
 
 # Every dependency at its floor. TensorFlow 2.20 is also the newest that TPUs get, and Keras 3.15

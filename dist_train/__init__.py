@@ -7,9 +7,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from dist_train import runtime
-from dist_train.config import Config, defaults
+from dist_train.config import Config, defaults, define_flags
 from dist_train.errors import DivergedError, Interrupted, StorageError, UsageError
 from dist_train.hooks import EarlyStopping, Event
+from dist_train.host import launcher
 from dist_train.host.hardware import is_chief
 from dist_train.task import Objective, Task
 from dist_train.task.planned import total_steps
@@ -37,6 +38,7 @@ __all__ = [
     "UsageError",
     "data",
     "defaults",
+    "define_flags",
     "fit",
     "is_chief",
     "scope",
@@ -54,6 +56,8 @@ _HOMES = {
 
 # TensorFlow reads these when it is imported, which may be the program's next line.
 runtime.set_default_environment()
+if launcher.flags():  # A supervisor decides by the exit code whether to restart this program.
+    launcher.use_exit_codes()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,89 +1,18 @@
 """The settings of a run. The command line's flags are generated from this class."""
 
 import dataclasses
-import numbers
-import os
-import re
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypeVar
 
+from absl import flags
+
+from dist_train import runtime
 from dist_train.errors import UsageError, suggest
+from dist_train.host import launcher, program_flags
+from dist_train.settings import as_flag, check_settings, setting
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-TRUTH = {"true": True, "on": True, "yes": True, "1": True}
-TRUTH |= {"false": False, "off": False, "no": False, "0": False}
-
-
-@dataclasses.dataclass(frozen=True)
-class Kind:
-    """What a setting accepts: values of one type, some words, or both."""
-
-    holds: type | None = None
-    least: float = 1
-    most: float = 2**62
-    words: tuple[str, ...] = ()
-    optional: bool = False
-    pattern: str = ".+"
-
-    def describe(self) -> str:
-        plain = {
-            int: f"a whole number from {self.least:g} up",
-            float: f"a number from {self.least:g} up",
-            bool: "true, false",
-            str: "text",
-        }
-        return ", ".join([*([plain[self.holds]] if self.holds else []), *self.words])
-
-    def check(self, name: str, value: Any) -> Any:
-        """Returns the value in its plain Python form, or raises `UsageError`."""
-        if isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        if (value is None and self.optional) or (isinstance(value, str) and value in self.words):
-            return value
-        if self.holds is bool and isinstance(value, bool | str) and str(value).lower() in TRUTH:
-            return TRUTH[str(value).lower()]
-        if self.holds is str and isinstance(value, str):
-            if re.fullmatch(self.pattern, value, re.DOTALL):
-                return value
-        elif self.holds in (int, float) and not isinstance(value, bool):
-            family = numbers.Integral if self.holds is int else numbers.Real
-            number: Any = value
-            if isinstance(value, family) and self.holds is int and number > self.most:
-                raise UsageError(f"{name}={value!r} is too large. The limit is {self.most:,}.")
-            if isinstance(value, family) and number >= self.least:
-                return self.holds(number)
-        raise UsageError(f"{name}={value!r} is not valid. It takes: {self.describe()}.")
-
-    def parse(self, name: str, text: str) -> Any:
-        """Reads a value as it is typed in a flag."""
-        if self.optional and text.lower() in ("", "none"):
-            return None
-        value: Any = text
-        if self.holds in (int, float) and text not in self.words:
-            try:
-                number = float(text)
-                value = int(number) if number.is_integer() else number
-                value = int(text) if text.isdigit() else value
-            except ValueError:
-                pass
-        return self.check(name, value)
-
-
-def setting(default: Any, help: str, holds: type | None = None, **kind: Any) -> Any:
-    """Declares a dataclass field that is checked, and that becomes a flag."""
-    about = {"help": help, "kind": Kind(holds, optional=default is None, **kind)}
-    return dataclasses.field(default=default, metadata=about)
-
-
-def check_settings(settings: Any) -> None:
-    """Checks and normalises every `setting` of a frozen dataclass."""
-    for field in dataclasses.fields(settings):
-        if "kind" in field.metadata:
-            try:
-                value = field.metadata["kind"].check(field.name, getattr(settings, field.name))
-            except UsageError as error:
-                raise UsageError(f"{error} ({field.metadata['help']})") from None
-            object.__setattr__(settings, field.name, value)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -169,7 +98,9 @@ class Config:
     )
     patience: int | None = setting(None, "Stop after this many evaluations with no gain", int)
     max_nonfinite: int = setting(5, "Non-finite updates in a row that end the run", int)
-    init_from: str | None = setting(None, "Start from this workdir's or checkpoint's weights", str)
+    init_from: str | None = setting(
+        None, "Start from the weights of a workdir, a checkpoint or a Keras file", str
+    )
     allow_changes: bool = setting(
         False, "Resume even if the task, parameters, seed or batch size differ", bool
     )
@@ -182,6 +113,7 @@ class Config:
     fallback: bool = setting(
         True, "Train on one device what cannot be cut, instead of refusing it", bool
     )
+    run_eagerly: bool = setting(False, "Run a task's step eagerly on one device, to debug it", bool)
     trackers: str | None = setting(
         None,
         "Where records also go: mlflow, wandb, or mlflow,wandb",
@@ -205,6 +137,33 @@ class Config:
             raise UsageError(f"strategy={self.strategy} cannot use {hardware[0]}. Unset one.")
         if self.profile_window and self.profile_window[0] >= self.profile_window[1]:
             raise UsageError("profile_steps is a first step and a later one, as in 10,20.")
+
+    @classmethod
+    def from_flags(cls, **overrides: Any) -> Self:
+        """Builds a config from the absl flags that are named like its fields.
+
+        Those are the flags of `define_flags`, and any that the program has defined itself. From
+        here on, the program's other flags are recorded with a run and compared on a resume, and
+        an error of ours ends the program with the exit code that `dist-train` would give.
+
+        Args:
+            **overrides: Fields to set whatever the flags say.
+        """
+        launcher.use_exit_codes()
+        program_flags.record_all_but(FIELDS)
+        _check_names(overrides)
+        if not flags.FLAGS.is_parsed():
+            raise UsageError(
+                "The flags are not parsed yet. Call from_flags in main, under app.run."
+            )
+        defined = [flags.FLAGS[name] for name in FIELDS if name in flags.FLAGS]
+        defined = [flag for flag in defined if flag.value is not None or flag.present]
+        unchanged = {flag.name: flag.value for flag in defined if flag.using_default_value}
+        given = {flag.name: flag.value for flag in defined if flag.name not in unchanged}
+        config = cls(**merge(merge(unchanged, given), overrides))
+        if tpu := config.tpu or ("local" if config.strategy == "tpu" else None):
+            runtime.prepare_for_tpu_in_time(tpu)
+        return config
 
     def check_batch_size(self) -> None:
         """Refuses settings that need a `batch_size` if there is none.
@@ -233,10 +192,50 @@ def merge(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in base.items() if name not in displaced} | dict(given)
 
 
+def under_launcher(config: Config, workdir: Callable[[], str | None]) -> Config:
+    """Applies the flags of the `dist-train` command that has started this program, if one has.
+
+    Args:
+        workdir: Returns the workdir to use if `config` has none.
+    """
+    if not (given := launcher.flags()):
+        return config
+    given["workdir"] = config.workdir or workdir()
+    return Config(**merge(dataclasses.asdict(config), given))
+
+
+def define_flags(**defaults: Any) -> None:
+    """Defines an absl flag for each `Config` field that the program has not defined itself.
+
+    ```python
+    dt.define_flags(batch_size=512)
+
+    def main(argv):
+        dt.Runner(task, dt.Config.from_flags()).train()
+    ```
+
+    Args:
+        **defaults: Defaults for some of the flags, in place of `Config`'s own.
+    """
+    _check_names(defaults)
+    program_flags.record_all_but(FIELDS)
+    caller = sys._getframe(1).f_globals["__name__"]
+    module = sys.argv[0] if caller == "__main__" else caller  # --help lists the flags by module.
+    for name, field in FIELDS.items():
+        if name not in flags.FLAGS:
+            kind, default = field.metadata["kind"], defaults.get(name, field.default)
+            flag = as_flag(name, kind, kind.check(name, default), field.metadata["help"])
+            flags.DEFINE_flag(flag, flags.FLAGS, module)
+
+
+def _check_names(settings: Iterable[str]) -> None:
+    for name in set(settings) - FIELDS.keys():
+        raise UsageError(f"{name!r} is not a Config field. {suggest(name, FIELDS)}")
+
+
 def defaults(**settings: Any) -> Callable[[_Function], _Function]:
     """Gives a task function the settings that the command line uses when no flag says."""
-    for name in settings.keys() - FIELDS.keys():
-        raise UsageError(f"{name!r} is not a Config field. {suggest(name, FIELDS)}")
+    _check_names(settings)
 
     def attach(function: _Function) -> _Function:
         function.config_defaults = settings  # type: ignore[attr-defined]

@@ -49,6 +49,10 @@ class Interrupted(SystemExit):
     def __init__(self) -> None:
         super().__init__(STOPPED)
 
+    def _render_traceback_(self) -> list[str]:
+        """Gives IPython one plain line to show in place of a traceback."""
+        return ["Training was interrupted. Run the cell again to go on."]
+
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """Returns the sentence that follows "unknown name": a near match, or the choices."""

@@ -11,17 +11,22 @@ import tensorflow as tf
 
 from dist_train.compat import keras_passes, variables
 from dist_train.compat.tensor_types import ModelParts, Nest
-from dist_train.data.sources import as_source
+from dist_train.data.conversion import as_source
 from dist_train.engine import ema as averages
 from dist_train.errors import UsageError, suggest
 from dist_train.frontend import preprocessing
-from dist_train.model import paths
+from dist_train.model import paths, signatures
 from dist_train.model.objective import takes_training
+from dist_train.model.signatures import named_outputs
 from dist_train.runner import Runner
 from dist_train.storage import files
 from dist_train.storage.workdir import storage_errors
 
 _ADAPTER, _WEIGHTS = ".lora.h5", ".weights.h5"
+
+
+_OTHER_FORMATS = {".h5", ".hdf5", ".keras", ".npz", ".onnx", ".pb", ".pkl", ".pt", ".safetensors"}
+_OTHER_FORMATS |= {".ckpt", ".json", ".tflite", ".zip"}
 
 
 def export(
@@ -44,6 +49,11 @@ def export(
     """
     model, to = _choose(runner.task.model, part), files.absolute(to)
     is_file = to.endswith((".keras", _WEIGHTS, _ADAPTER))
+    if not is_file and (ending := os.path.splitext(to)[1].lower()) in _OTHER_FORMATS:
+        raise UsageError(
+            f"export does not write {ending} files. End --to in .keras or {_WEIGHTS}, or name a "
+            "folder for a SavedModel, which converters to other formats take."
+        )
     if is_file and not isinstance(model, keras.Model):
         raise UsageError(
             f"A {type(model).__name__} is not a keras.Model, so Keras has no file for it. Leave "
@@ -61,23 +71,6 @@ def export(
             return
         with storage_errors(to), files.replacing(to) as path:
             _keras_file(model, path, trainable_only)
-
-
-def named_outputs(model: keras.Layer | tf.Module, outputs: Nest) -> dict[str, Any]:
-    """Flattens outputs, and names each by its key, its layer's name or its position."""
-    return dict(zip(_output_names(model, outputs), tf.nest.flatten(outputs), strict=True))
-
-
-def _output_names(model: keras.Layer | tf.Module, outputs: Nest) -> list[str]:
-    if isinstance(outputs, Mapping):
-        found = keras.tree.flatten_with_path(dict(sorted(outputs.items())))
-        return ["_".join(map(str, path)) for path, _ in found]
-    count, layers = len(tf.nest.flatten(outputs)), {v.name: v for v in paths.layers(model).values()}
-    declared = getattr(model, "output_names", None) or []
-    if isinstance(model, keras.Sequential) and model.layers:
-        declared = [model.layers[-1].name]
-    chosen = [name for name in declared if name in layers and paths.is_named(layers[name])]
-    return chosen if len(set(chosen)) == count else [f"output_{n}" for n in range(count)]
 
 
 def _keras_file(model: keras.Model, path: str, trainable_only: bool) -> None:
@@ -128,6 +121,11 @@ def _input_spec(runner: Runner, model: keras.Layer | tf.Module) -> Any:
         batch = tf.nest.pack_sequence_as(form, pipeline.specs()[: len(tf.nest.flatten(form))])
         specs = batch[0] if isinstance(batch, tuple) else batch
 
+    # A Sequential may have inferred its input from the data, with a type that is only a guess.
+    is_declared = not isinstance(model, keras.Sequential) or bool(signatures.input_names(model))
+    if isinstance(specs, Mapping) and (names := signatures.input_names(model)) <= specs.keys():
+        specs = {name: specs[name] for name in names} or specs
+
     def finish(path: tuple[str | int, ...], spec: tf.TensorSpec) -> tf.TensorSpec:
         shape, name = tf.TensorShape([None, *spec.shape[1:]]), None
         if path and isinstance(path[-1], str):
@@ -143,6 +141,8 @@ def _input_spec(runner: Runner, model: keras.Layer | tf.Module) -> Any:
                 r"(keras_tensor|input_layer)(_\d+)?", declared_input.name
             ):
                 name = declared_input.name
+        if declared_input is not None and is_declared:
+            return tf.TensorSpec([None, *declared_input.shape[1:]], declared_input.dtype, name)
         if declared_input is not None and shape.is_compatible_with(declared_input.shape):
             shape = shape.most_specific_compatible_shape(declared_input.shape)
         return tf.TensorSpec(shape, spec.dtype, name)
@@ -192,8 +192,8 @@ def _saved_model(
     with storage_errors(to):
         files.makedirs(to.rpartition("/")[0] or "/")
         try:
-            with files.tensorflow_errors(to):
-                tf.saved_model.save(archive, to, signatures=signature)
+            with files.staged(to) as folder:
+                tf.saved_model.save(archive, folder, signatures=signature)
         except OSError:
             if is_new:  # Half an export would be taken for someone else's files next time.
                 files.remove_tree(to)

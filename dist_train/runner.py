@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from dist_train import runtime
 from dist_train.compat import cleanup, draws
-from dist_train.config import HARDWARE, Config, merge
+from dist_train.config import HARDWARE, Config, merge, under_launcher
+from dist_train.data import failures
 from dist_train.data.sources import Data
 from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import group_of
@@ -20,7 +21,7 @@ from dist_train.engine.engine import Engine
 from dist_train.errors import UsageError
 from dist_train.frontend.tasks import TaskFrontend
 from dist_train.hooks import Hook
-from dist_train.host import console
+from dist_train.host import console, launcher, signals
 from dist_train.storage import checkpoint, records
 from dist_train.storage.workdir import Workdir
 from dist_train.task import Task, loading
@@ -55,11 +56,16 @@ class Runner:
         strategy: tf.distribute.Strategy | None = None,
         hooks: Sequence[Hook] = (),
     ) -> None:
-        self._set_up(config or Config(), strategy)
+        config = config or Config()
+        if isinstance(config, Config) and not isinstance(task, Frontend):
+            config = under_launcher(config, launcher.runner_workdir)
+            for watcher in launcher.runner_watchers:
+                watcher(task, config, params or {})
+        self._set_up(config, strategy)
         config, files = self.config, self._files
         stored = files.load()
         frontend = task if isinstance(task, Frontend) else TaskFrontend(task)
-        with self._generators.in_use():
+        with self._generators.in_use(), failures.explained():
             self._run = run = RunState(
                 frontend, params or {}, config, self._group, hooks, stored, files.memory_note()
             )
@@ -98,7 +104,7 @@ class Runner:
             n: v for n, v in described["config"].items() if n not in (*HARDWARE, "collective")
         }
         overrides: dict[str, Any] = {"workdir": None, "profile_steps": None, "allow_changes": True}
-        overrides["trackers"] = None
+        overrides |= {"trackers": None, "run_eagerly": False}
         runner = cls.__new__(cls)
         runner._set_up(Config(**merge(inherited, settings) | overrides), None)
         with runner._generators.in_use():
@@ -192,21 +198,31 @@ class Runner:
         assert scores is not None
         return scores
 
-    def predict(self, data: Data | None = None, *, ema: bool = False) -> Any:
+    def predict(
+        self, data: Data | None = None, *, ema: bool = False, keep: Sequence[str] = ()
+    ) -> Any:
         """Returns the model's outputs on `data`, or on the task's `predict_data`.
 
-        The result has the structure of the outputs, with arrays of shape [examples, ...] in the
-        data's order. With `ema`, the weights' moving averages are used.
-        """
-        return predictor.joined(list(self.predictions(data, ema=ema)))
+        Args:
+            ema: Use the weights' moving averages.
+            keep: Members of each example, such as an id, to return beside its outputs.
 
-    def predictions(self, data: Data | None = None, *, ema: bool = False) -> Iterator[Any]:
+        Returns:
+            Arrays of shape [examples, ...] in the data's order, in the structure of the outputs.
+            With `keep` it is one dict of the kept members and the outputs, by name.
+        """
+        return predictor.joined(list(self.predictions(data, ema=ema, keep=keep)))
+
+    def predictions(
+        self, data: Data | None = None, *, ema: bool = False, keep: Sequence[str] = ()
+    ) -> Iterator[Any]:
         """Yields what `predict` returns a few examples at a time, for outputs that are large."""
         data = self.task.predict_data if data is None else data
         if data is None:
             raise UsageError("The task has no predict_data. Add it, or name the data to predict.")
-        with self._averages(ema):
-            yield from self.engine.predictor.stream(data, self.engine.pipeline)
+        keep = [keep] if isinstance(keep, str) else keep
+        with self._averages(ema), failures.explained():
+            yield from self.engine.predictor.stream(data, self.engine.pipeline, keep)
 
     def log(self, scores: Mapping[str, float]) -> None:
         """Records scores of your own at this step, wherever ours go. `monitor` can name them.
@@ -257,7 +273,7 @@ class Runner:
     def _working(self) -> Iterator[None]:
         """Switches from the program's global state to the run's, for the block."""
         self._run.traced.check(self.engine)
-        with self._generators.in_use(), self.engine.program.length.known():
+        with self._generators.in_use(), self.engine.program.length.known(), failures.explained():
             yield
         self._run.traced.remember(self.engine)
 
@@ -269,6 +285,7 @@ class Runner:
             raise UsageError(f"config must be a dist_train.Config, not a {type(config).__name__}.")
         if config.profile_steps and not config.workdir:
             raise UsageError("profile_steps writes its trace to the workdir. Set one.")
+        signals.start_heartbeat()
         runtime.tune_allocator()
         cleanup.collect()
         cleanup.watch(self)

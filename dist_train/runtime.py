@@ -11,6 +11,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+from dist_train.errors import UsageError
+
 _M_TRIM_THRESHOLD = -1
 _M_TOP_PAD = -2
 _M_MMAP_MAX = -4
@@ -126,6 +128,18 @@ def prepare_for_tpu(tpu: str) -> None:
         return  # Making the strategy reports the missing TPU.
     os.environ.setdefault("NEXT_PLUGGABLE_DEVICE_USE_C_API", "true")
     os.environ.setdefault("TF_PLUGGABLE_DEVICE_LIBRARY_PATH", libtpu.get_library_path())
+
+
+def prepare_for_tpu_in_time(tpu: str) -> None:
+    """Calls `prepare_for_tpu`, and raises if TensorFlow has been imported without its settings."""
+    before = set(os.environ)
+    prepare_for_tpu(tpu)
+    if "tensorflow" in sys.modules and set(os.environ) != before:
+        raise UsageError(
+            "It is too late to prepare the TPU, since TensorFlow has been imported. Start the "
+            f"program with `dist-train exec --tpu={tpu} -- python ...`, or call "
+            f'dist_train.runtime.prepare_for_tpu("{tpu}") before importing TensorFlow or Keras.'
+        )
 
 
 def holds_local_tpu() -> bool:

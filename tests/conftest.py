@@ -1,6 +1,9 @@
 import gc
 import os
+import shutil
 import signal
+import subprocess
+import sys
 
 import filelock
 import numpy as np
@@ -10,7 +13,7 @@ import dist_train  # noqa: F401  # isort: skip  (It sets the environment for Ten
 import keras
 import processes
 from keras.src.trainers import trainer
-from stand_ins import gcs
+from stand_ins import gcs, s3
 
 from dist_train.cli.main import main
 from dist_train.compat import collectives
@@ -73,14 +76,33 @@ def keras_sees_a_gpu(monkeypatch):
     monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", trainer.model_supports_jit)
 
 
+def shared_folder(tmp_path_factory):
+    """A folder that all of xdist's processes see."""
+    base = tmp_path_factory.getbasetemp()
+    return base.parent if os.environ.get("PYTEST_XDIST_WORKER") else base
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    """The folder into which a wheel of the package has been installed."""
+    shared = shared_folder(tmp_path_factory)
+    source, site, python = shared / "source", shared / "site", [sys.executable, "-m"]
+    with filelock.FileLock(shared / "wheel.lock"):
+        if not site.exists():
+            shutil.copytree(processes.ROOT / "dist_train", source / "dist_train")
+            for name in ("pyproject.toml", "README.md"):
+                shutil.copy(processes.ROOT / name, source)
+            build = "build", "--wheel", "--no-isolation", "-o", "."
+            subprocess.run([*python, *build], cwd=source, check=True)
+            install = "pip", "install", "--no-index", "--no-deps", f"--target={site}"
+            subprocess.run([*python, *install, *source.glob("*.whl")], check=True)
+    return site
+
+
 @pytest.fixture(scope="session")
 def two_worker_result(tmp_path_factory):
     """The tensors at the end of an unbroken local run of `tasks.small` on two workers."""
-    shared = (
-        tmp_path_factory.getbasetemp().parent
-        if os.environ.get("PYTEST_XDIST_WORKER")
-        else tmp_path_factory.getbasetemp()
-    )
+    shared = shared_folder(tmp_path_factory)
     with filelock.FileLock(shared / "unbroken.lock"):
         if not (shared / "unbroken").exists():
             processes.run(
@@ -120,4 +142,13 @@ def bucket():
     processes.need(gcs.is_isolated(), "a network of its own: run it under unshare --net")
     processes.need_programs("openssl")
     with gcs.serving() as serving:
+        yield serving
+
+
+@pytest.fixture
+def s3_bucket():
+    """A real S3 server. Give its `environment` to the processes that use it."""
+    processes.need(gcs.is_isolated(), "a network of its own: run it under unshare --net")
+    processes.need(s3.MINIO.exists(), "MinIO, which `make clusters` installs")
+    with s3.serving() as serving:
         yield serving

@@ -16,6 +16,7 @@ import pytest
 
 from dist_train.check import compiler
 from dist_train.storage import checkpoint
+from dist_train.storage.records import MEASURES
 from dist_train.storage.workdir import Workdir
 
 TESTS = pathlib.Path(__file__).parent
@@ -27,7 +28,7 @@ SMALL = f"--task={TESTS / 'tasks.py'}:small"
 def environment(**extra):
     return {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join([str(ROOT), str(TESTS)]),
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT, TESTS, TESTS / "quick_start"])),
         **{k: str(v) for k, v in extra.items()},
     }
 
@@ -102,7 +103,7 @@ def final_tensors(workdir):
 def records(workdir):
     """metrics.jsonl without what depends on the clock."""
     lines = (pathlib.Path(workdir) / "metrics.jsonl").read_text().splitlines()
-    timed = ("time", "examples_per_second")
+    timed = ("time", *MEASURES)
     return [{k: v for k, v in json.loads(line).items() if k not in timed} for line in lines]
 
 

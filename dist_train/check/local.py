@@ -88,10 +88,7 @@ def _run(findings: Findings, engine: Engine, cursor: Cursor) -> None:
     if skipped and (skipped == cursor.step or not engine.optimizers[0].scaler):
         findings.fault(
             "updates",
-            (
-                f"{skipped} of {cursor.step} were not finite. Look for NaNs in the data, or "
-                "lower the learning rate"
-            ),
+            (f"{skipped} of {cursor.step} were not finite. {''.join(engine.faults[:1])}"),
         )
     else:
         findings.ok(

@@ -6,20 +6,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_train import errors
-from dist_train.cli import options, training
+from dist_train.cli import flagfile, options, training
 from dist_train.cluster import monitor
 from dist_train.cluster.launch import Launch, Settings
 from dist_train.cluster.supervisor import supervise
 from dist_train.cluster.targets import target_of
 from dist_train.cluster.targets.base import Target
-from dist_train.config import FIELDS, Config, Kind
+from dist_train.config import FIELDS, Config
 from dist_train.errors import UsageError
-from dist_train.host import console, secrets, signals
-from dist_train.storage import files
+from dist_train.host import console, scripts, secrets, signals
+from dist_train.settings import Kind
+from dist_train.storage import files, sweep_files
 from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.task import loading
 
-LAUNCH = options.of_fields(Settings)
+LAUNCH = options.of_fields(Settings) | {
+    "workdir": options.text("For a program that has no --workdir flag: where its run lives")
+}
 STATUS = STOP = {"workdir": options.text("The run")}
 LOGS = STATUS | {
     "worker": options.Option("Only this worker's log", Kind(int, least=0)),
@@ -29,11 +32,16 @@ LOGS = STATUS | {
 
 def launch(given: dict[str, Any]) -> int:
     command = given.pop("command")
-    if command[:1] not in (["train"], ["run"]):
+    if not command:
         raise UsageError(
-            "End the line with what to run: dist-train launch ... -- train --task=..., or "
-            "-- run ... -- script.py"
+            "End the line with what to run: dist-train launch ... -- train --task=..., "
+            "-- run ... -- script.py, or -- python app.py"
         )
+    named = [f"--workdir={given.pop('workdir')}"] if "workdir" in given else []
+    if command[0] in ("train", "run", "exec"):
+        command = [command[0], *named, *command[1:]]
+    else:
+        command = ["exec", *named, "--", *command]
     settings = Settings(**given)
     if name := secrets.in_arguments([*command, *settings.option]):
         raise UsageError(
@@ -56,7 +64,8 @@ def launch(given: dict[str, Any]) -> int:
         raise UsageError(
             f"{workdir} is running already. End it with `dist-train stop`, or choose another."
         )
-    if settings.on in ("local", "slurm") and not files.is_remote(workdir):
+    # Only a program itself knows which kind of workdir it keeps.
+    if settings.on in ("local", "slurm") and not files.is_remote(workdir) and command[0] != "exec":
         from dist_train.storage import checkpoint
 
         kind = "program" if command[0] == "run" else "run"
@@ -74,10 +83,15 @@ def launch(given: dict[str, Any]) -> int:
 
 
 def status(given: dict[str, Any]) -> None:
+    options.require(given, "workdir")
+    if not Launch.find(given["workdir"]) and (runs := _runs_under(Workdir(given["workdir"]))):
+        width = max(map(len, runs))
+        print("\n".join(f"{name:{width}}  {_summary(run)}" for name, run in runs.items()))
+        return
     workdir, target = _find(given)
     # A launch's workdir may be out of this machine's sight, or take credentials that it lacks.
     if not target or os.path.isdir(workdir.path):
-        print(f"run: {monitor.run_summary(workdir)}")
+        print(f"run: {_summary(workdir)}")
     if target:
         print(f"launch on {target.settings.on}: {target.status()}")
 
@@ -115,12 +129,36 @@ def stop(given: dict[str, Any]) -> None:
     console.say("Stopped." if active else "Nothing was running.")
 
 
+def _summary(workdir: Workdir) -> str:
+    summary = monitor.run_summary(workdir)
+    if not sweep_files.stored_sweep(workdir.path):
+        return summary
+    from dist_train.report import sweep_results  # It loads Matplotlib.
+
+    trials, score = sweep_results.ranked(workdir)
+    summary += f", a sweep of {len(trials)} trials"
+    for best in (trial for trial in trials[:1] if trial.get("score") is not None):
+        values, result = sweep_results.label(best), sweep_results.show(best["score"])
+        summary += f". The best is trial {best['number']} ({values}), with {score} {result}."
+    return summary
+
+
+def _is_run(workdir: Workdir) -> bool:
+    records = "run.json", "sweep.json", "program.json", "lock"
+    return any(files.exists(workdir / name) for name in records)
+
+
+def _runs_under(parent: Workdir) -> dict[str, Workdir]:
+    """Returns the runs in a folder's subfolders by name, unless it is a run itself."""
+    with files.explained("read", parent.path):
+        names = [] if _is_run(parent) else files.listdir(parent.path)
+        return {name: run for name in names if _is_run(run := Workdir(parent / name))}
+
+
 def _find(given: Mapping[str, Any]) -> tuple[Workdir, Target | None]:
     options.require(given, "workdir")
     workdir, found = Workdir(given["workdir"]), Launch.find(given["workdir"])
-    if not found and not any(
-        files.exists(workdir / name) for name in ("run.json", "sweep.json", "program.json", "lock")
-    ):
+    if not found and not _is_run(workdir):
         raise UsageError(f"{workdir.path} holds no run, and none was launched into it from here.")
     return workdir, target_of(found) if found else None
 
@@ -132,10 +170,14 @@ def _describe(settings: Settings, command: list[str]) -> Launch:
         train, script = options.parse(training.RUN, flags), training.script_of(script)
         path = script[0] if settings.on == "local" else os.path.relpath(script[0], settings.code)
         ending = ["--", path, *script[1:]]
+    elif command[0] == "exec":
+        flags, program = options.divide(command[1:])
+        train = options.parse(training.RUN, flags)
+        ending = ["--", *_portable(training.program_of(program), train, settings)]
     else:
         train, ending = options.parse(training.TRAIN, command[1:]), []
     if not train.get("workdir"):
-        raise UsageError(f"A launch restarts from checkpoints, so {command[0]} needs a --workdir.")
+        raise UsageError("A launch restarts from checkpoints, so it needs a --workdir.")
     Config(**{name: value for name, value in train.items() if name in FIELDS})
     options.pairs("set", train.get("set", ()))
     workdir = train["workdir"]
@@ -160,3 +202,22 @@ def _describe(settings: Settings, command: list[str]) -> Launch:
             f"--{name}={each}" for each in (value if isinstance(value, list) else [value])
         ]
     return Launch.new(settings, arguments + ending, train["workdir"], gpus)
+
+
+def _portable(program: list[str], flags: dict[str, Any], settings: Settings) -> list[str]:
+    """Rewrites a program's line for the workers, and copies its own `--workdir` into `flags`."""
+    line, workdirs = [], []
+    remaining = iter(flagfile.expand(program))  # The workers may not have the flag files.
+    for word in remaining:
+        if word.partition("=")[0] in ("--workdir", "-workdir"):
+            workdirs.append(word.partition("=")[2] if "=" in word else next(remaining, ""))
+            word = f"--workdir={files.absolute(workdirs[-1])}"
+        line.append(word)
+    if name := secrets.in_arguments(line):
+        raise UsageError(f"The flag {name} looks like a secret. Pass it with --env or --secret.")
+    if workdirs:
+        flags["workdir"] = workdirs[-1]
+    script = 1 if scripts.is_python(line[0]) else 0
+    if settings.on != "local" and os.path.isfile(line[script]):
+        line[script] = os.path.join(".", os.path.relpath(line[script], settings.code))
+    return line

@@ -32,6 +32,11 @@ COMMANDS = {
         training.RUN,
         training.run,
     ),
+    "exec": Command(
+        "Run `-- python app.py`, a program that uses dist_train itself, with these flags",
+        training.RUN,
+        training.execute,
+    ),
     "eval": Command("Score a run's checkpoint", training.EVAL, training.evaluate),
     "predict": Command("Write a run's predictions to a file", training.PREDICT, training.predict),
     "export": Command(
@@ -47,7 +52,7 @@ COMMANDS = {
         "Test dist_train on this machine's devices", training.SELFTEST, training.selftest
     ),
     "launch": Command(
-        "Supervise `-- train ...` or `-- run ...`, here or on a cluster",
+        "Supervise `-- train ...`, `-- run ...` or any program, here or on a cluster",
         launching.LAUNCH,
         launching.launch,
     ),
@@ -88,7 +93,9 @@ def dispatch(arguments: list[str]) -> int:
         return errors.DONE if arguments else errors.BAD_INPUT
     if name not in COMMANDS:
         raise errors.UsageError(f"Unknown command {name!r}. {errors.suggest(name, COMMANDS)}")
-    our_flags, command = options.divide(rest) if name in ("launch", "run") else (rest, None)
+    our_flags, command = (
+        options.divide(rest) if name in ("launch", "run", "exec", "check") else (rest, None)
+    )
     if (_HELP - {"help"}) & set(our_flags):
         print(usage(name))
         return errors.DONE

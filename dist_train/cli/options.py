@@ -7,8 +7,8 @@ from typing import Any
 from absl import flags
 
 from dist_train.cli import flagfile
-from dist_train.config import Kind
 from dist_train.errors import UsageError, suggest
+from dist_train.settings import Kind, as_flag
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,18 +38,6 @@ def of_fields(settings: type, only: Iterable[str] | None = None) -> dict[str, Op
     }
 
 
-class _Parser(flags.ArgumentParser):
-    def __init__(self, name: str, kind: Kind) -> None:
-        self._name = name
-        self._kind = kind
-
-    def __new__(cls, name: str, kind: Kind) -> "_Parser":
-        return object.__new__(cls)
-
-    def parse(self, argument: str | bool | float) -> Any:
-        return self._kind.parse(self._name, argument) if isinstance(argument, str) else argument
-
-
 def define(options: Mapping[str, Option]) -> flags.FlagValues:
     values = flags.FlagValues()
     for name, option in options.items():
@@ -58,15 +46,7 @@ def define(options: Mapping[str, Option]) -> flags.FlagValues:
                 name, None, f"{option.help}. May be repeated", flag_values=values
             )
             continue
-        flag = flags.Flag(
-            _Parser(name, option.kind),
-            flags.ArgumentSerializer(),
-            name,
-            option.default,
-            option.help,
-            boolean=option.kind.holds is bool,
-        )
-        flags.DEFINE_flag(flag, flag_values=values)
+        flags.DEFINE_flag(as_flag(name, option.kind, option.default, option.help), values)
     return values
 
 

@@ -10,7 +10,7 @@ from dist_train import errors, runtime
 from dist_train.cli import options
 from dist_train.config import FIELDS, HARDWARE, Config, merge
 from dist_train.errors import UsageError
-from dist_train.host import compile_cache, hardware, signals
+from dist_train.host import compile_cache, hardware, program_flags, signals
 from dist_train.storage import files
 from dist_train.storage.workdir import Workdir
 from dist_train.task import loading
@@ -93,7 +93,7 @@ def task_and_config(
     function = loading.load(task)
     if not earlier:
         settings = merge(getattr(function, "config_defaults", {}), flagged)
-    params = {name: parameters.parse(function, name, value) for name, value in texts.items()}
+    params = _parsed(function, texts, earlier)
     if earlier and loading.identity(task) == loading.identity(earlier["task"]):
         # Until there is a checkpoint, only run.json knows the parameters.
         params = {
@@ -107,15 +107,24 @@ def task_and_config(
 def open_run(given: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
     options.require(given, "workdir")
     choose_plugin(settings)
-    task = given.get("task") or Workdir(given["workdir"]).required_description()["task"]
+    earlier = Workdir(given["workdir"]).required_description()
+    task = given.get("task") or earlier["task"]
     loading.check(task)
     texts = options.pairs("set", given.get("set", ()))
     start_tensorflow()
     from dist_train.runner import Runner
 
-    params = {
-        name: parameters.parse(loading.load(task), name, value) for name, value in texts.items()
-    }
+    params = _parsed(loading.load(task), texts, earlier)
     return Runner.open(
         given["workdir"], given.get("checkpoint", "latest"), task=task, params=params, **settings
     )
+
+
+def _parsed(
+    function: loading.TaskFunction, texts: Mapping[str, str], earlier: Mapping[str, Any] | None
+) -> dict[str, object]:
+    """Parses `--set`, which names the task's parameters or the flags of its absl program."""
+    declared = parameters.declared(function)
+    flags = {n: [t] for n, t in texts.items() if n not in declared and program_flags.is_defined(n)}
+    program_flags.restore((earlier["flags"] if earlier else {}) | flags)
+    return {n: parameters.parse(function, n, text) for n, text in texts.items() if n not in flags}

@@ -4,14 +4,17 @@ import collections
 import dataclasses
 import json
 import os
-import re
+import shutil
+import sys
+from collections.abc import Mapping
 from typing import Any
 
 from dist_train import errors, runtime
 from dist_train.cli import options, preparation
-from dist_train.config import HARDWARE, Config, Kind
+from dist_train.config import FIELDS, HARDWARE, Config
 from dist_train.errors import UsageError
-from dist_train.host import console, hardware, signals
+from dist_train.host import console, hardware, launcher, scripts, signals
+from dist_train.settings import Kind
 from dist_train.storage import files, sweep_files
 from dist_train.storage.workdir import Workdir
 from dist_train.sweeps.plan import Search
@@ -43,6 +46,7 @@ EVAL = _STORED | options.of_fields(Config, _SCORING)
 EVAL["ema"] = options.switch("Use the optimizer's moving averages of the weights")
 PREDICT = EVAL | {
     "to": options.text("A .npz, .csv or .jsonl file"),
+    "keep": options.Option("A member of each example, such as its id, to write beside the outputs"),
     "eval_set": options.text("One of the task's eval_sets, or eval_data. Unset: its predict_data"),
 }
 EXPORT = _STORED | {
@@ -91,14 +95,37 @@ def run(given: dict[str, Any]) -> None:
     preparation.start_worker()
     preparation.choose_plugin(given)
     with runtime.quiet_start():  # The devices are left for the script to choose.
-        from dist_train.fitting import script as scripts
+        from dist_train.fitting import script as routing
 
-    scripts.run(script, arguments, config)
+    with launcher.handing_down(given):
+        routing.run(script, arguments, config)
+
+
+def execute(given: dict[str, Any]) -> None:
+    """Replaces this process with a program, whose runners and scopes then take `given`."""
+    command = program_of(given.pop("command"))
+    Config(**given)
+    preparation.choose_plugin(given)
+    os.environ[launcher.FLAGS_VARIABLE] = json.dumps({"workdir": None} | given)
+    program = sys.executable if scripts.is_python(command[0]) else command[0]
+    os.execvp(program, [program, *command[1:]])
+
+
+def program_of(command: list[str]) -> list[str]:
+    """Checks what follows `--`, and returns it with `python` before a bare script."""
+    if not command:
+        raise UsageError("End the line with the program: -- python app.py --its=flags")
+    command = ["python", *command] if command[0].endswith(".py") else command
+    if not scripts.is_python(command[0]) and not shutil.which(command[0]):
+        raise UsageError(f"The program {command[0]} does not exist, or is not executable.")
+    if scripts.is_python(command[0]) and not "".join(command[1:2]).startswith("-"):
+        script_of(command)
+    return command
 
 
 def script_of(command: list[str]) -> list[str]:
     """Returns the script and its arguments, from what follows `--`."""
-    if command and re.fullmatch(r"python[\d.]*", os.path.basename(command[0])):
+    if command and scripts.is_python(command[0]):
         command = command[1:]
     if not command or command[0].startswith("-"):
         raise UsageError(
@@ -128,7 +155,7 @@ def predict(given: dict[str, Any]) -> None:
     runner = preparation.open_run(
         given, {name: value for name, value in given.items() if name in _SCORING}
     )
-    from dist_train.export import named_outputs
+    from dist_train.model.signatures import named_outputs
 
     task, name = runner.task, given.get("eval_set")
     sets = {
@@ -137,9 +164,12 @@ def predict(given: dict[str, Any]) -> None:
     if (name is None and task.predict_data is None) or (name and name not in sets):
         cause = f"The task has no set {name!r}" if name else "The task has no predict_data"
         raise UsageError(f"{cause}. Name a set with --eval_set. {errors.suggest(name or '', sets)}")
-    parts = runner.predictions(sets.get(name), ema=given.get("ema", False))
+    keep = [member for listed in given.get("keep", ()) for member in listed.split(",")]
+    parts = runner.predictions(sets.get(name), ema=given.get("ema", False), keep=keep)
     if runner.is_chief:
-        count = predictions.write(given["to"], (named_outputs(task.model, part) for part in parts))
+        count = predictions.write(
+            given["to"], (part if keep else named_outputs(task.model, part) for part in parts)
+        )
         console.say(f"Wrote {count:,} predictions of step {runner.step} to {given['to']}.")
     else:
         collections.deque(parts, maxlen=0)
@@ -187,9 +217,20 @@ def check(given: dict[str, Any]) -> int:
     target = compiler.Target.parse(given["target"]) if "target" in given else None
     if given.get("install_compiler"):
         compiler.install(target.platform if target else "tpu")
-        if "task" not in given:
+        if "task" not in given and not given["command"]:
             return errors.DONE
-    task, params, config = preparation.task_and_config(given, preparation.earlier_run(given))
+    task: str | loading.TaskFunction
+    params: Mapping[str, object]
+    if command := given.pop("command"):
+        from dist_train.check import program
+
+        preparation.choose_plugin(given)
+        flags = {name: value for name, value in given.items() if name in FIELDS}
+        if not scripts.is_python((command := program_of(command))[0]):
+            raise UsageError(f"Only a Python program can be checked, and {command[0]} is not one.")
+        task, params, config = program.task_of(command[1:], flags)
+    else:
+        task, params, config = preparation.task_and_config(given, preparation.earlier_run(given))
     from dist_train.check import local, offline
 
     config = dataclasses.replace(config, workdir=None, profile_steps=None, quiet=True)

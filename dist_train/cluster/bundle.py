@@ -18,7 +18,8 @@ from dist_train.errors import UsageError
 from dist_train.host import console, provenance
 from dist_train.storage import files
 
-_EXTRAS = ("hub", "mlflow", "search", "wandb")  # A machine that has a GPU adds `gpu` by itself.
+# A machine that has a GPU adds `gpu` by itself.
+_EXTRAS = ("grain", "hub", "mlflow", "s3", "search", "wandb")
 _MOST_BYTES = 200 * 2**20
 
 

@@ -7,8 +7,8 @@ import os
 import re
 from typing import Any, Self
 
-from dist_train.config import check_settings, setting
 from dist_train.errors import UsageError
+from dist_train.settings import check_settings, setting
 from dist_train.storage import files, migrate
 from dist_train.storage.workdir import is_locked
 
@@ -231,7 +231,10 @@ class Launch:
     def source(self) -> str | None:
         """Returns the file of the script or of the task, if the command names one."""
         if "--" in self.arguments:
-            return self.arguments[self.arguments.index("--") + 1]
+            words = self.arguments[self.arguments.index("--") + 1 :][:2]
+            if self.arguments[0] == "run":
+                return words[0]
+            return next((word[2:] for word in words if word.startswith("./")), None)
         tasks = (each.removeprefix("--task=") for each in self.arguments if each[:7] == "--task=")
         source = next(tasks, "").rpartition(":")[0]
         return source if source.endswith(".py") else None

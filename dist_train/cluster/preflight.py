@@ -24,8 +24,8 @@ def require_fit(launch: Launch) -> None:
     console.say(f"Checking the task for {target}. --nopreflight skips this.")
     done = subprocess.run(
         [
-            *(sys.executable, "-m", "dist_train", "check", *launch.arguments[1:]),
-            *(f"--target={target}", "--nocompile"),
+            *(sys.executable, "-m", "dist_train", "check"),
+            *launch.command(f"--target={target}", "--nocompile")[1:],
         ],
         cwd=os.path.join(launch.folder, launch.settings.code),
         env=process.child_environment(),

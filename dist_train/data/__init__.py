@@ -2,5 +2,6 @@
 
 from dist_train.data.sources import Source, arrays, dataset, per_worker
 from dist_train.data.tfds_source import tfds
+from dist_train.data.tfrecord_source import tfrecords
 
-__all__ = ["Source", "arrays", "dataset", "per_worker", "tfds"]
+__all__ = ["Source", "arrays", "dataset", "per_worker", "tfds", "tfrecords"]

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import functools
+import inspect
 import itertools
 import multiprocessing
 import random
@@ -36,6 +37,8 @@ class PythonBatches(DatasetSource):
 
     Args:
         limit: If set, an epoch has at most this many batches.
+        sends_events: Whether reading an epoch calls a `PyDataset`'s methods for epochs. Otherwise
+            the caller does, with `reach`.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class PythonBatches(DatasetSource):
         seed: int,
         limit: int | None = None,
         batches_per_update: int = 1,
+        sends_events: bool = False,
     ) -> None:
         reader: _Indexed | _Once | _Again
         if isinstance(batches, keras.utils.PyDataset):
@@ -57,9 +61,16 @@ class PythonBatches(DatasetSource):
             )
         self._batches, self._reader, self._limit = batches, reader, limit
         self._length = min(filter(None, (reader.length, limit)), default=None)
+        self._sends_events = sends_events
         self._signature: Any = None
         self.shuffles_batches = isinstance(reader, _Indexed) and reader.length is not None
         super().__init__(lambda *_: self._dataset(Order.unshuffled(), 0), True, 0)
+
+    @property
+    def functions(self) -> list[object]:
+        """Returns the loader's code. Its attributes may change as it is read."""
+        is_function = inspect.isfunction(self._batches)
+        return [self._batches if is_function else type(self._batches), *self._maps]
 
     def open(self, worker: int, workers: int) -> Source:
         first = list(itertools.islice(self._reader.read(0, range(_JUDGED)), _JUDGED))
@@ -107,6 +118,8 @@ class PythonBatches(DatasetSource):
 
     def _dataset(self, order: Order, start: Count) -> tf.data.Dataset:
         def read(epoch: np.int64, start: np.int64, permutation: np.ndarray) -> Iterator[Any]:
+            if self._sends_events:
+                self.reach(int(epoch), has_begun=True)
             first = int(start)
             indices = permutation[first:].tolist() if len(permutation) else itertools.count(first)
             for batch in self._reader.read(int(epoch), itertools.islice(indices, self._limit)):
@@ -254,7 +267,8 @@ class _Again:
 
     def read(self, epoch: int, indices: Iterable[int]) -> Iterator[Any]:
         def afresh() -> Iterator[Any]:
-            yield from self._batches
+            batches = self._batches
+            yield from batches() if inspect.isgeneratorfunction(batches) else batches
 
         once = _Once(afresh(), hash((self._seed, epoch)) % 2**32, 1)
         return once.read(0, indices)

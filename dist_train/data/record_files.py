@@ -2,17 +2,20 @@
 
 import copy
 import os
+import re
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat.tensor_types import Count, Nest
+from dist_train.data import failures
 from dist_train.data.order import Order, no_autograph, numbered
 from dist_train.data.sources import SHUFFLE_BUFFER, ArraySource, Source
 from dist_train.errors import UsageError
-from dist_train.storage import files
+from dist_train.host import signals
+from dist_train.storage import downloads, files
 
 _CACHE_BYTES = 512 * 2**20
 _FILES_AT_ONCE = 16
@@ -20,8 +23,8 @@ _LANES = (1, 2, 4, 8, 16, 48)
 _FILES_PER_LANE = 4  # A lane that starts within a file reads up to half of it for nothing.
 
 
-class FileInstruction(Protocol):
-    """The records to read from one file, as TFDS describes them."""
+class FileInstruction(NamedTuple):
+    """The records to read from one file. TFDS's instructions have the same fields."""
 
     filename: str
     skip: int
@@ -44,7 +47,10 @@ class RecordFiles(Source):
         instructions: Sequence[FileInstruction],
         decode: Callable[[tf.Tensor], Nest],
         cache: bool | None,
+        compression: str | None = None,
     ) -> None:
+        self._compression = compression
+        failures.open_files.add(self)
         self._files = [(os.fspath(i.filename), i.skip, i.take) for i in instructions]
         self._decode = decode
         self._cache = cache
@@ -66,7 +72,7 @@ class RecordFiles(Source):
         records = self.keys(Order.unshuffled(), tf.constant(0, tf.int64))
         if self._cache is not False and (cached := self._cached(records)):
             return cached.open(worker, workers)
-        opened = copy.copy(self)
+        failures.open_files.add(opened := copy.copy(self))
         opened._stand_in = records.take(1).get_single_element() if workers > 1 else None
         return opened
 
@@ -94,6 +100,14 @@ class RecordFiles(Source):
 
     def load(self, key: tf.Tensor) -> Any:
         return key if self._stand_in is None else tf.where(key == "", self._stand_in, key)
+
+    def find_damage(self) -> None:
+        for name, skip, take in self._files:
+            if (found := count_records(name, self._compression)) < skip + take:
+                raise UsageError(
+                    f"{name} has {found} records, and had {skip + take} when the run began. "
+                    "Restore it, and run again to resume."
+                )
 
     def _cached(self, records: tf.data.Dataset) -> ArraySource | None:
         examples = records.map(self._decode, num_parallel_calls=tf.data.AUTOTUNE)
@@ -123,10 +137,16 @@ class RecordFiles(Source):
         group = tf.searchsorted(group_starts, [offset], side="right")[0] - 1
 
         def read_file(name: tf.Tensor, skip: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:
-            return tf.data.TFRecordDataset(name, buffer_size=2**20).skip(skip).take(count)
+            if any(files.is_s3(each) for each, _, _ in self._files):
+                name = tf.ensure_shape(tf.numpy_function(_readable, [name], tf.string), [])
+            records = tf.data.TFRecordDataset(name, self._compression, buffer_size=2**20)
+            # A file that has lost its last records must not pass for a short one.
+            return (
+                records.skip(skip).take(count).apply(tf.data.experimental.assert_cardinality(count))
+            )
 
-        def read_group(*files: tf.Tensor) -> tf.data.Dataset:
-            listed = tf.data.Dataset.from_tensor_slices(files)
+        def read_group(*columns: tf.Tensor) -> tf.data.Dataset:
+            listed = tf.data.Dataset.from_tensor_slices(columns)
             return listed.interleave(no_autograph(read_file), cycle_length=at_once, block_length=16)
 
         def permute(index: tf.Tensor, records: tf.Tensor) -> tf.Tensor:
@@ -157,3 +177,25 @@ class RecordFiles(Source):
         cut = tf.gather(bounds, tf.searchsorted(bounds[:-1], starts, side="right")) - starts
         skips += tf.where(2 * cut > counts, counts - end, first)
         return tuple(tf.boolean_mask(part, end > first) for part in (names, skips, end - first))
+
+
+def count_records(name: str, compression: str | None) -> int:
+    """Reads a whole file, checking each record's checksum. Raises an error that names a bad one."""
+    signals.note_progress()
+    try:
+        records = tf.data.TFRecordDataset(_readable(name), compression, buffer_size=2**20)
+        return sum(len(batch) for batch in records.batch(64))
+    except (tf.errors.NotFoundError, FileNotFoundError):
+        raise UsageError(f"{name} is missing. Restore it, or leave it out of the data.") from None
+    except tf.errors.DataLossError as error:
+        cause = re.sub(r"\{\{.*?\}\} |\s*\[Op:.*", "", error.message).strip()
+        raise UsageError(
+            f"{name} is damaged or truncated: {cause}. Replace it, or leave it out of the data. "
+            'If it is compressed, give compression="GZIP" or "ZLIB".'
+        ) from None
+
+
+def _readable(name: str | bytes) -> str:
+    """Returns a path that TensorFlow can read: a file on S3 is downloaded on first use."""
+    path = os.fsdecode(name)
+    return downloads.cached(path) if files.is_s3(path) else path

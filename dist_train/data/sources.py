@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pandas
 
 SHUFFLE_BUFFER = 10_000
+KEPT = "$kept"  # The key under which members of an example travel past the model.
 
 
 class Source:
@@ -90,6 +91,17 @@ class Source:
         """Works as `keys`, but key `n` from `start` may be blank unless `wanted[n % lanes]`."""
         return self.keys(order, start)
 
+    def describe(self, order: Order, position: int) -> str:
+        """Names the element at a position of an epoch, so that the user can find it."""
+        return f"element {position} (in the order of epoch {int(order.epoch) + 1})"
+
+    def get_state(self, epoch: int, position: int) -> dict[str, Any] | None:
+        """Returns JSON that lets a resumed run seek to a position, if the source needs any."""
+        return None
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        """Takes what `get_state` has returned."""
+
     def load(self, key: tf.Tensor) -> Any:
         """Returns the element that a key stands for."""
         return key
@@ -128,6 +140,9 @@ class IndexedSource(Source):
 
     def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
         return tf.data.Dataset.from_tensor_slices(order.permutation(self.size)[start:])
+
+    def describe(self, order: Order, position: int) -> str:
+        return f"example {int(order.permutation(self.size)[position])}"
 
 
 class ArraySource(IndexedSource):
@@ -239,21 +254,6 @@ def per_worker(
     the number of workers.
     """
     return DatasetSource(make, batched, shuffle_buffer, sharded=True)
-
-
-def as_source(data: Data) -> Source:
-    if isinstance(data, Source):
-        return data
-    if isinstance(data, tf.data.Dataset):
-        return dataset(data)
-    if isinstance(data, tuple | list):
-        return arrays(*data) if len(data) != 1 else ArraySource(tuple(data))
-    if isinstance(data, dict | np.ndarray | tf.Tensor) or _is_table(data):
-        return arrays(data)
-    raise UsageError(
-        f"Data cannot be a {type(data).__name__}. Give dist_train.data.tfds(...), a tuple of "
-        "arrays, or a tf.data.Dataset (tf.data.Dataset.from_generator wraps a generator)."
-    )
 
 
 def table_values(table: "pandas.DataFrame") -> np.ndarray:

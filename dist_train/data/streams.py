@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import collectives, datasets, internals
-from dist_train.compat.tensor_types import ConcreteFunction
+from dist_train.compat.tensor_types import ConcreteFunction, Nest
 from dist_train.data import batching
 from dist_train.data.delivery import Delivered, Delivery, Reader
 from dist_train.data.elements import ElementFormat
@@ -78,10 +78,8 @@ class Streams:
     ) -> tf.data.Dataset:
         """Returns one host's endless stream of `ReplicaBatch`es, for its replicas in turn."""
         context = context or self._context
-        make, start = self._epoch_function(context), position
-        if self._source.shards > 1:
-            on_host = self.layout.on_host(context.input_pipeline_id, self._source.shards)
-            start = position // self.layout.stride * on_host.stride
+        make = self._epoch_function(context)
+        start, _ = self._start_on_host(context.input_pipeline_id, position)
         epochs = tf.data.Dataset.range(epoch, 2**28 if self.spans_epochs else epoch + 1)
 
         def one_epoch(number: tf.Tensor) -> tf.data.Dataset:
@@ -93,6 +91,27 @@ class Streams:
         # also spares tf.distribute a collective per step to ask who has data.
         idle = tf.data.Dataset.from_tensors(batching.empty_like(updates.element_spec)).repeat()
         return updates.concatenate(idle).prefetch(2).unbatch()
+
+    def elements_of_update(self, epoch: int, position: int) -> list[Nest]:
+        """Reads the source's elements for one update again, as they were before any batching."""
+        start, layout = self._start_on_host(self.group.index, position)
+
+        @tf.function(autograph=False)
+        def read() -> tf.data.Dataset:
+            elements = self._source.elements(
+                self._order(tf.constant(epoch, tf.int64)), tf.constant(start, tf.int64)
+            )
+            return elements.take(layout.stride)
+
+        with tf.device(self.group.host):
+            return list(read())
+
+    def describe(self, epoch: int, position: int, offset: int) -> str:
+        """Names element `offset` of the update that begins at `position`."""
+        order = Order(self.seed, tf.constant(epoch, tf.int64), self.shuffle)
+        start, _ = self._start_on_host(self.group.index, position)
+        with tf.device(self.group.host):
+            return self._source.describe(order, start + offset)
 
     def map_operations(self) -> set[str]:
         """Returns the kinds of op in the maps that we run."""
@@ -133,6 +152,19 @@ class Streams:
         with collectives.keeping_input_devices(group.strategy):
             return group.strategy.distribute_datasets_from_function(stream, options)
 
+    def _start_on_host(self, host: int, position: int) -> tuple[int, BatchLayout]:
+        """Converts a position to one in a host's own data, and returns that host's layout too."""
+        layout = self.layout.on_host(host, self._source.shards)
+        if self._source.shards == 1:
+            return position, layout
+        return position // self.layout.stride * layout.stride, layout
+
+    def _order(self, epoch: tf.Tensor) -> Order:
+        """Returns an epoch's order, and seeds the graph that is being traced."""
+        # Dataset.shuffle mixes in the global seed, which another runner may have changed.
+        internals.seed_graph(self.seed % (2**31 - 2) + 1)
+        return Order(self.seed, epoch, self.shuffle)
+
     def _has_one_iterator(self) -> bool:
         """Returns whether a plain iterator feeds every replica, as is cheaper for one on a CPU.
 
@@ -151,13 +183,10 @@ class Streams:
         shards = self._source.shards
         replicas = range(each) if shards > 1 else range(host * each, (host + 1) * each)
         source, layout = self.sources.get(host, self._source), self.layout.on_host(host, shards)
-        element_format, seed, shuffle = self.format, self.seed, self.shuffle
 
         def epoch(number: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
-            # Dataset.shuffle mixes in the global seed, which another runner may have changed.
-            internals.seed_graph(seed % (2**31 - 2) + 1)
-            order = Order(seed, number, shuffle)
-            return batching.epoch_batches(source, element_format, layout, replicas, order, start)
+            order = self._order(number)
+            return batching.epoch_batches(source, self.format, layout, replicas, order, start)
 
         if (host, replicas) not in self._epochs:
             scalar = tf.TensorSpec([], tf.int64)

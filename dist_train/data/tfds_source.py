@@ -15,11 +15,12 @@ import filelock
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat import tfds_downloads
 from dist_train.data.record_files import FileInstruction, RecordFiles
 from dist_train.data.sources import IndexedSource, Source
 from dist_train.errors import UsageError, suggest
 from dist_train.host import console, hardware
-from dist_train.storage import files
+from dist_train.storage import downloads, files
 
 if TYPE_CHECKING:  # Importing it takes seconds.
     from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
@@ -49,7 +50,11 @@ def tfds(
         data_dir: Where TFDS keeps prepared data.
         cache: Whether to decode once into memory. By default, if that takes under 512 MB.
     """
-    builder = _prepared(name, os.fspath(data_dir) if data_dir else None)
+    if files.is_s3(str(data_dir)):
+        raise UsageError("TFDS cannot prepare data on S3. Name a prepared dataset's folder there.")
+    is_on_s3 = files.is_s3(str(name))
+    local = _metadata_of(str(name)) if is_on_s3 else name
+    builder = _prepared(local, os.fspath(data_dir) if data_dir else None)
     info = builder.info
     try:
         instructions = list(info.splits[split].file_instructions)
@@ -58,11 +63,17 @@ def tfds(
             f"{info.name} has no split {split!r} ({error}). It has {', '.join(info.splits)}, "
             "and takes slices such as train[:90%]."
         ) from None
-    missing = [each.filename for each in instructions[-1:] if not files.exists(each.filename)]
-    if missing:
+    if is_on_s3:
+        instructions = [
+            FileInstruction(files.join(str(name), os.path.basename(i.filename)), i.skip, i.take)
+            for i in instructions
+        ]
+    folder = os.path.dirname(instructions[0].filename) if instructions else ""
+    present = set(files.listdir(folder)) if folder else set()
+    if missing := [i.filename for i in instructions if os.path.basename(i.filename) not in present]:
         raise UsageError(
             f"{info.name} is only partly prepared: {missing[0]} is missing. Remove the folder "
-            f"{builder.data_dir}, and run again to prepare it anew."
+            f"{folder}, and run again to prepare it anew."
         )
     decode = _decoder(info, features or info.supervised_keys)
     if getattr(info.file_format, "value", None) == _ARRAY_RECORD:
@@ -96,6 +107,17 @@ def _prepared(name: "str | os.PathLike[str] | DatasetBuilder", data_dir: str | N
         while not _is_whole(builder):
             time.sleep(5)
     return library.builder_from_directory(builder.data_dir)
+
+
+def _metadata_of(folder: str) -> str:
+    """Downloads the small files that describe a prepared dataset, and returns their folder."""
+    if not files.exists(described := files.join(folder, "dataset_info.json")):
+        raise UsageError(f"{folder} is not a prepared TFDS dataset: it has no dataset_info.json.")
+    local = downloads.cache_path("tfds", described)
+    files.makedirs(local)
+    for name in (name for name in files.listdir(folder) if name.endswith((".json", ".txt"))):
+        files.write(files.join(local, name), files.read(files.join(folder, name)))
+    return local
 
 
 def _mark(builder: "DatasetBuilder") -> str:
@@ -140,7 +162,8 @@ def _download(builder: "DatasetBuilder") -> None:
     files.touch(_mark(builder))
     console.say(f"Preparing {builder.name} in {builder.data_dir}. That is done once.")
     try:
-        with contextlib.redirect_stdout(None):  # It says "Downloading", even of local files.
+        # It says "Downloading", even of local files.
+        with contextlib.redirect_stdout(None), tfds_downloads.failing_quickly():
             builder.download_and_prepare()
     except requests.RequestException as error:
         raise UsageError(

@@ -130,12 +130,18 @@ class WorkerGroup:
         """Returns the chief's `value`, which must be JSON, on every worker."""
         if self.size == 1:
             return value
-        text = json.dumps(value).encode() if value else b""
-        if not (length := int(self.gather([len(text)])[0, 0])):
-            return type(value)()
-        room = 2 ** max(8, length.bit_length())  # Few sizes, and so few functions.
-        sent = self.gather(np.frombuffer(text[:room].ljust(room), np.uint8))[0]
-        return json.loads(sent.astype(np.uint8).tobytes())
+        text = self.gather_text(json.dumps(value) if value and self.is_chief else "")[0]
+        return json.loads(text) if text else type(value)()
+
+    def gather_text(self, text: str) -> list[str]:
+        """Returns every worker's `text`."""
+        sent = text.encode()
+        lengths = self.gather([len(sent)])[:, 0].astype(int)
+        if not lengths.any():
+            return [""] * self.size
+        room = 2 ** max(8, int(lengths.max()).bit_length())  # Few sizes, and so few functions.
+        rows = self.gather(np.frombuffer(sent.ljust(room), np.uint8)).astype(np.uint8)
+        return [row[:length].tobytes().decode() for row, length in zip(rows, lengths, strict=True)]
 
 
 @functools.cache

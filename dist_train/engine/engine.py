@@ -11,7 +11,7 @@ from dist_train.compat.tensor_types import Variable
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
 from dist_train.data.sources import Data
-from dist_train.engine import autotune, ema
+from dist_train.engine import autotune, diagnosis, ema, throughput
 from dist_train.engine.evaluator import AroundBatch, Evaluator
 from dist_train.engine.loop import Loop
 from dist_train.engine.metric_state import MetricState
@@ -40,6 +40,7 @@ class Engine:
         train_loop: The loop that made, or will make, the current update.
         is_warm: Whether the training loop has run, and so has been compiled.
         is_whole: False after a failure in the middle of an update.
+        faults: Explains the first update that was not finite, and any that ended a divergence.
         is_torn: Whether that failure came while an optimizer was writing, which cannot be undone.
     """
 
@@ -55,6 +56,7 @@ class Engine:
         cleanup.watch(self)
         compile_cache.prune()
         self.program, self.is_whole, self.is_torn = program, True, False
+        self.faults: list[str] = []
         self.options, self.group = program.options, program.group
         self.pipeline = program.train_pipeline
         if not any(each.outputs for each in program.analyses):  # A whole batch keeps its order.
@@ -80,6 +82,7 @@ class Engine:
 
         self.builder = StepBuilder(program, self.optimizers)
         self.evaluator = Evaluator(program, self.metrics, self.builder, self.tuned)
+        self._throughput = throughput.Throughput(program)
         self.predictor = Predictor(program, self.metrics)
         self.recut(self.pipeline.layout.micro_batches)
 
@@ -153,8 +156,10 @@ class Engine:
                 f"train_data was empty in epoch {cursor.epoch + 1}. A generator function "
                 "must start afresh each time that it is called."
             )
-        cursor.move(int(last.updates), self.pipeline.layout.stride, bool(last.ended))
-        overran = failure is not None or any(stats.diverged for stats in every)
+        stride, epoch = self.pipeline.layout.stride, cursor.epoch
+        last_position = cursor.position + (int(last.updates) - 1) * stride
+        cursor.move(int(last.updates), stride, bool(last.ended))
+        overran = failure is not None or any(stats.halted for stats in every)
         stale = overran or (last.ended and not self.pipeline.spans_epochs)
         self._reader_at = None if stale else (cursor.epoch, cursor.position)
         window.updates += int(last.updates)
@@ -167,6 +172,13 @@ class Engine:
             self.builder.rollback.roll_back_all()
         elif any(stats.skipped for stats in every):
             self.builder.guard.explain(self.pipeline.name)
+            for step in (
+                step for step, stats in zip(loop.steps, every, strict=True) if stats.halted
+            ):
+                self.builder.clock.pass_over_faults()
+                cause = diagnosis.explain(step.context, epoch, last_position)
+                self.faults.append(f"Step {cursor.step} was not finite: {cause}")
+                break
         return every, failure
 
     def evaluate(
@@ -232,6 +244,13 @@ class Engine:
             f"{self.pipeline.rows} examples per replica. jit_compile is "
             f"{'on' if tuned.jit else 'off'}: {tuned.reason}."
         )
+
+    def measures(self, examples_per_second: float) -> dict[str, float]:
+        """Returns a rate in each unit that applies, and the peak memory."""
+        rates = {"examples_per_second": examples_per_second}
+        rates |= self._throughput.of(examples_per_second)
+        rounded = {name: float(f"{rate:.5g}") for name, rate in rates.items()}
+        return rounded | throughput.peak_memory(self.group)
 
     def updates_per_call(self) -> int:
         return self.tuned.updates_per_call(self.options.steps_per_loop) if self.is_warm else 1

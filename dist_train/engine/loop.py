@@ -106,7 +106,7 @@ class Loop:
             batch = after([recorded], batch)
             if not self._group.policy.runs_ahead:
                 stats = UpdateStats.of(vector)
-                go_on &= stats.ended + stats.diverged == 0
+                go_on &= stats.ended + stats.halted == 0
         # On a GPU the clock halts the run, and the input only spares it needless updates.
         if delivered.more is not None and self._context.pipeline.source.shards == 1:
             go_on &= delivered.more

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import keras_training
-from dist_train.compat.tensor_types import Variable
+from dist_train.compat.tensor_types import ModelParts, Variable
 from dist_train.engine import frozen
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
@@ -92,6 +92,10 @@ class NamedVariables:
             scalars |= {"loss_scale": scaler.dynamic_scale, "loss_scale_steps": scaler.step_counter}
         self._name(f"optimizer/{objective}/", scalars.items())
         return set() if optimizer.has_history else self.variables.keys() - before
+
+    @property
+    def model(self) -> ModelParts:
+        return self._program.task.model
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.variables[self.owners[name] if name in self._shards else name].shape)

@@ -10,14 +10,17 @@ import tensorflow as tf
 from dist_train.compat import internals
 from dist_train.compat.tensor_types import ArrayNest, Nest, SpecNest
 from dist_train.data.batching import ReplicaBatch
+from dist_train.data.conversion import as_source
 from dist_train.data.elements import peek
 from dist_train.data.pipeline import InputPipeline
-from dist_train.data.sources import Data, as_source
+from dist_train.data.sources import Data
 from dist_train.distribute.local_context import LocalReplicaContext
+from dist_train.engine import kept_members
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
 from dist_train.errors import UsageError
 from dist_train.host import signals
+from dist_train.model import signatures
 from dist_train.model.objective import takes_training
 
 
@@ -32,7 +35,7 @@ class Predictor:
         self._program, self._group, self._metrics = program, program.group, metrics
         self._functions: dict[Any, Any] = {}
 
-    def stream(self, data: Data, training: InputPipeline) -> Iterator[Any]:
+    def stream(self, data: Data, training: InputPipeline, keep: Sequence[str]) -> Iterator[Any]:
         """Yields nests of arrays. An output whose length varies is an array of arrays."""
         group, model = self._group, self._program.task.model
         if not callable(model):
@@ -40,25 +43,38 @@ class Predictor:
                 f"The task's model is a {type(model).__name__}, which cannot be called, so it has "
                 "no predictions. Make it a Keras model whose call gives them."
             )
-        pipeline = self._open(data, training)
+        pipeline = self._open(data, training, keep)
         reader, held = pipeline.reader(), self._metrics.values()
         key = reader.spec, repr(pipeline.format.spec), pipeline.layout
         if key not in self._functions:
-            self._functions[key] = self._trace(pipeline, key[0])
+            self._functions[key] = self._trace(pipeline, key[0], bool(keep))
         (function, forms), more = self._functions[key], True
         try:
             while more:
                 with tf.device(group.host):
-                    flat, rows, more = function(reader.iterator)
+                    flat, kept, rows, more = function(reader.iterator)
                 signals.note_progress()
                 rows = group.gather(np.ravel(rows)).ravel().astype(int)
-                yield _real_rows(flat, rows, forms[0], pipeline.format.kept_whole)
+                outputs = _real_rows(flat, rows, forms[0], pipeline.format.kept_whole)
+                members = {name: kept_members.joined(kept[name], rows, group) for name in keep}
+                named = signatures.named_outputs(model, outputs) if keep else {}
+                for name in members.keys() & named.keys():
+                    raise UsageError(
+                        f"{name!r} names both an output and a kept member. Rename one."
+                    )
+                yield members | named if keep else outputs
         finally:
             self._metrics.put(held)  # A layer may update a metric whenever it is called.
 
-    def _open(self, data: Data, training: InputPipeline) -> InputPipeline:
+    def _open(self, data: Data, training: InputPipeline, keep: Sequence[str]) -> InputPipeline:
         source, x = as_source(data), keras.utils.unpack_x_y_sample_weight(training.format.spec)[0]
-        if isinstance(x, tuple) and not self._program.preprocesses:
+        if keep:
+            declared = signatures.input_names(self._program.task.model)
+            inputs = (declared & x.keys() or x.keys()) if isinstance(x, dict) else ()
+            source = kept_members.set_apart(
+                source, keep, () if self._program.preprocesses else inputs
+            )
+        elif isinstance(x, tuple) and not self._program.preprocesses:
             given = peek(source.open(0, 1), 1, "The data").spec
             if _structure(given) == _structure(x):  # Several inputs, and not inputs and labels.
                 source = source.map(lambda *inputs: (inputs,))
@@ -70,7 +86,9 @@ class Predictor:
         whole = pipeline.format.kept_whole
         return pipeline.arranged(1, self._group.replicas * (1 if whole else training.most_rows))
 
-    def _trace(self, pipeline: InputPipeline, spec: tf.TypeSpec) -> tuple[Any, list[Any]]:
+    def _trace(
+        self, pipeline: InputPipeline, spec: tf.TypeSpec, keeps: bool
+    ) -> tuple[Any, list[Any]]:
         program, group, model = self._program, self._group, self._program.task.model
         forms: list[Any] = []
 
@@ -88,8 +106,10 @@ class Predictor:
         def predict(iterator: tf.distribute.DistributedIterator) -> Any:
             batch = pipeline.streams.take(iterator).batch
             flat = group.strategy.run(forward, (batch,))
+            kept = kept_members.leaves_of(batch.leaves, pipeline.format.spec) if keeps else {}
             return (
                 list(map(self._from_all, flat)),
+                {name: group.parts(leaf) for name, leaf in kept.items()},
                 group.parts(batch.rows),
                 group.parts(batch.more)[0],
             )

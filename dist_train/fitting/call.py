@@ -19,14 +19,14 @@ from dist_train.frontend import callback_group, fallback, fit_call, identities
 from dist_train.frontend.fit_arguments import FitArguments
 from dist_train.frontend.fit_callbacks import FitCallbacks
 from dist_train.frontend.fit_data import FitData
-from dist_train.host import console
+from dist_train.host import console, launcher
 from dist_train.inspection import blame
 from dist_train.inspection.levels import Level
 from dist_train.model import layers
 from dist_train.runner import Runner
-from dist_train.storage import checkpoint
 from dist_train.storage.progress import Progress
 from dist_train.storage.workdir import Workdir
+from dist_train.training import init_from
 
 _SEED_STRIDE = 1_000_003  # Each call shuffles and draws anew.
 # The config's settings that decide a call's result, besides those that `fit` is given too.
@@ -60,6 +60,8 @@ def in_place_of_keras(
     if scope.is_fitting or not getattr(model, "compiled", False):
         # A callback trains a model of its own, or Keras has an error to report.
         return keras_training.keras_fit(model, *arguments, **options)
+    for watcher in launcher.runner_watchers:
+        watcher(None, scope.config, {})
     given = FitArguments(*arguments, **options).under(scope.config)  # type: ignore[arg-type]
     group = _group(model, scope)
     with scope.fitting(), callback_group.used_once(given.callbacks):
@@ -116,7 +118,7 @@ class _Call:
             settings["batch_norm"] = config.batch_norm
         if config.init_from:
             with contextlib.suppress(UsageError):  # A run that has begun no longer needs it.
-                settings["init_from"] = checkpoint.find(config.init_from).manifest["sha256"][:12]
+                settings["init_from"] = init_from.fingerprint(config.init_from)
         with variables.outside_any_strategy(), tf.device(self._group.host):
             identity = identities.of_call(self._model, self._given, self._data, settings)
         limits = {"epochs": self._given.epochs, "steps": config.steps}

@@ -14,12 +14,12 @@ import tensorflow as tf
 
 from dist_train import runtime
 from dist_train.compat import keras_training, variables
-from dist_train.config import Config
+from dist_train.config import Config, under_launcher
 from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import WorkerGroup, group_of
 from dist_train.errors import UsageError
 from dist_train.fitting.calls import Calls
-from dist_train.host import hardware
+from dist_train.host import hardware, launcher, signals
 
 
 class _Here(threading.local):
@@ -55,6 +55,9 @@ class Scope:
                 "shard_optimizer is for tasks: a sharded optimizer could not be saved with the "
                 "model, or used by the next call of fit. Unset it."
             )
+        if config.run_eagerly:
+            raise UsageError("run_eagerly is for tasks. Give it to model.compile() instead.")
+        signals.start_heartbeat()
         self.config, self._strategy = config, strategy
         if config.workdir and not keras_training.is_seeded():
             runtime.seed_python_if_untouched(config.seed)
@@ -114,7 +117,13 @@ def scope(
         config: The devices, the accumulation and the workdir.
         strategy: A ready strategy, in place of the one that `config` describes.
     """
-    with Scope(config or Config(), strategy).entered():
+    config, outer = config or Config(), _here.scope
+    if isinstance(config, Config):
+        config = under_launcher(config, lambda: launcher.flags().get("workdir"))
+    inner = Scope(config, strategy)
+    if outer and outer.config.workdir == config.workdir:  # It holds the lock, and counts the calls.
+        inner.calls = outer.calls
+    with inner.entered():
         yield
 
 
@@ -140,4 +149,4 @@ def scope_of(model: keras.Model) -> Scope:
 
 @functools.cache
 def _default_scope() -> Scope:
-    return Scope(Config())
+    return Scope(under_launcher(Config(), lambda: launcher.flags().get("workdir")))

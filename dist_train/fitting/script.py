@@ -1,9 +1,6 @@
 """`dist-train run`: an unchanged Keras script, inside the scope."""
 
 import contextlib
-import os
-import runpy
-import sys
 from collections.abc import Iterator, Sequence
 
 import keras
@@ -13,26 +10,17 @@ from dist_train.config import Config
 from dist_train.fitting import call
 from dist_train.fitting.scope import Scope
 from dist_train.frontend import saving
-from dist_train.host import console, hardware
+from dist_train.host import console, hardware, launcher, scripts
 
 
 def run(script: str, arguments: Sequence[str], config: Config) -> None:
     """Runs a script as `python script arguments` would, with `Model.fit` routed to ours."""
-    before = sys.argv, list(sys.path)
-    sys.argv = [script, *arguments]
-    sys.path.insert(0, os.path.dirname(os.path.abspath(script)))
-    try:
-        with routed(config) as scope:
-            # Every worker, and every rerun, must split and shuffle its data alike.
-            keras.utils.set_random_seed(config.seed)
-            try:
-                runpy.run_path(script, run_name="__main__")
-            except SystemExit as ending:  # As from absl's app.run.
-                if ending.code:
-                    raise
-    finally:
-        sys.argv, sys.path[:] = before
-    if not scope.calls.count and not hardware.worker_index():
+    trained: list[object] = []
+    with routed(config), launcher.watching_runners(lambda task, *_: trained.append(task)):
+        # Every worker, and every rerun, must split and shuffle its data alike.
+        keras.utils.set_random_seed(config.seed)
+        scripts.run_as_main([script, *arguments])
+    if not trained and hardware.is_chief():
         console.warn(
             f"{script} never called Model.fit, so it ran on one device and no checkpoint was "
             "saved. To distribute a loop of your own, describe its loss with dist_train.Objective"

@@ -3,8 +3,8 @@
 import dataclasses
 
 from dist_train.config import Config
+from dist_train.data.conversion import as_source
 from dist_train.data.pipeline import DataOptions, InputPipeline
-from dist_train.data.sources import as_source
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine.program import Plan
 from dist_train.frontend import preprocessing
@@ -30,7 +30,7 @@ class DataLoader:
     def open(self, data: object, name: str, training: bool = False) -> InputPipeline:
         """Opens `data`, which messages call `name`, with one micro-batch in each update."""
         task, config, is_tpu = self.task, self.config, self.group.policy.static_shapes
-        source = as_source(data)
+        source = as_source(data, config.seed)
         if training and not source.batches_per_update:
             config.check_batch_size()
         is_wide = any(v.dtype == "float64" for v in paths.weights(task.model).values())

@@ -11,9 +11,10 @@ from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.model import paths
 from dist_train.model.objective import BoundObjective
 from dist_train.model.variable_tracker import VariableTracker
+from dist_train.storage import records
 from dist_train.task import Task
 
-_RESERVED = ("step", "split", "epoch", "loss", "time", "examples_per_second", "learning_rate")
+_RESERVED = ("step", "split", "epoch", "loss", "time", "learning_rate", *records.MEASURES)
 
 
 def in_reach(

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dist_train.compat.tensor_types import ModelParts
+from dist_train.compat.tensor_types import ModelParts, Nest
 from dist_train.data.elements import peek
 from dist_train.data.order import no_autograph
-from dist_train.data.sources import Source
+from dist_train.data.sources import KEPT, Source
 from dist_train.errors import UsageError
 from dist_train.task import Task
 
@@ -44,4 +44,10 @@ def applied(task: Task, source: Source, name: str) -> Source:
                     "model.preprocessor = None."
                 )
             return source
-    return source.map(no_autograph(lambda *element: prepare(*element)))
+
+    def prepared(*element: Nest) -> Nest:
+        if isinstance(element[-1], dict) and KEPT in element[-1]:  # It is no label.
+            return keras.utils.unpack_x_y_sample_weight(prepare(element[0]))[0], element[-1]
+        return prepare(*element)
+
+    return source.map(no_autograph(prepared))

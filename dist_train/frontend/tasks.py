@@ -6,9 +6,10 @@ from collections.abc import Mapping
 
 import keras
 
-from dist_train.compat import keras_structure, keras_training
+from dist_train.compat import keras_passes, keras_structure, keras_training
 from dist_train.config import Config
-from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.distribute import strategy as strategies
+from dist_train.distribute.worker_group import WorkerGroup, group_of
 from dist_train.engine.engine import Engine
 from dist_train.engine.program import Plan, Program
 from dist_train.errors import UsageError
@@ -39,6 +40,8 @@ class TaskFrontend(Frontend):
                 f"Keras's global policy is {policy}, but the config has precision="
                 f"{config.precision}. Keep one."
             )
+        if config.run_eagerly:
+            return self._attempt(params, *_for_debugging(config, group), plan)
         return fallback.at_first_right_level(
             lambda config, group: self._attempt(params, config, group, plan),
             config,
@@ -62,12 +65,18 @@ class TaskFrontend(Frontend):
     ) -> Program:
         def call(length: planned.Length) -> tuple[Task, Builder]:
             tracker = VariableTracker(group, config.seed, config.precision)
+            tracker.runs_eagerly = config.run_eagerly
             keras_structure.number_metrics_afresh()
             with tracker.open(), length.known(), keras_training.noting_compiles():
                 task = self.function(**params)
             if not isinstance(task, Task):
                 raise UsageError(
                     f"The task function returned a {type(task).__name__}, not a dist_train.Task."
+                )
+            if config.run_eagerly and keras_passes.overrides(task.model, "train_step"):
+                raise UsageError(
+                    "run_eagerly cannot run a model's own train_step. To debug that, compile the "
+                    "model with run_eagerly=True and call its fit."
                 )
             return task, Builder(task, tracker, config, plan)
 
@@ -89,4 +98,29 @@ class TaskFrontend(Frontend):
             if data is not None:
                 builder.add_evaluation(name, data)
         variable_tracker.claim(parts)
-        return dataclasses.replace(builder.program(), identity=identity)
+        program = builder.program()
+        program.notes.extend(_adapter_notes(task))
+        return dataclasses.replace(program, identity=identity)
+
+
+def _for_debugging(config: Config, group: WorkerGroup) -> tuple[Config, WorkerGroup]:
+    """Returns a config and a device on which each batch runs whole, as it was written."""
+    if group.size > 1 or group.policy.static_shapes:
+        raise UsageError("run_eagerly needs one process on a CPU or a GPU. Set cpu_devices=1.")
+    steps = 1 if config.batch_size else config.accumulation_steps  # Or it sets the batch's size.
+    whole = dataclasses.replace(config, accumulation_steps=steps, micro_batch_size=None)
+    whole = dataclasses.replace(whole, jit_compile=False, self_check=False)
+    return whole, group_of(strategies.one_device(group.devices[0]))
+
+
+def _adapter_notes(task: Task) -> list[str]:
+    """Warns before training if a KerasHub model trains more than its LoRA adapter can hold."""
+    trained = task.model.trainable_weights if hasattr(task.model, "backbone") else []
+    others = [weight.path for weight in trained if "lora_kernel" not in weight.name]
+    if len(others) in (0, len(trained)):
+        return []
+    return [
+        f"{len(others)} weights train besides the LoRA adapter, such as {others[0]}. So this run "
+        "can be exported as .weights.h5, and not as .lora.h5. For an adapter alone, set "
+        'weight.trainable = "lora_kernel" in weight.name for each trainable weight.'
+    ]

@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 import keras
 import tensorflow as tf
 
 from dist_train.compat import draws, internals, keras_passes, tapes, xla
+from dist_train.compat import variables as lending
 from dist_train.compat.tensor_types import Gradient, Variable
+from dist_train.data import samples
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.model import layers, whole_loss
 from dist_train.model import terms as loss_terms
+from dist_train.model.gradients import PassResult
 from dist_train.model.objective import BoundObjective
 from dist_train.model.outputs import OutputForm
 from dist_train.model.variable_tracker import VariableTracker
@@ -67,25 +70,25 @@ class GraphAnalysis:
     divisors: list[list[int]]
     summed: list[int]
     averaged: list[int]
-    outputs: OutputForm | None
-    scored_leaves: list[int]
-    dense: list[tuple[int, Any]]
-    sparse: list[tuple[int, Any]]
-    lookups: list[int]
-    pads_slices: bool
-    products: dict[int, float]
+    weighted_scalars: list[int]
+    dense: list[tuple[int, Variable]]
     captured: list[tf.Variable]
-    kept_on_host: str | None
-    state: list[tf.Variable]
     metric_variables: list[tf.Variable]
     seeds: list[tuple[tf.Variable, int]]
-    syncs: bool
-    pooled: list[keras.Layer]
-    nested: list[keras.Layer]
-    weighted_scalars: list[int]
     graph: tf.Graph
-    operations: set[str]
     xla_objection: Callable[[], str | None]
+    outputs: OutputForm | None = None
+    scored_leaves: Sequence[int] = ()
+    sparse: Sequence[tuple[int, Variable]] = ()
+    lookups: Sequence[int] = ()
+    pads_slices: bool = False
+    products: Mapping[int, float] = dataclasses.field(default_factory=dict)
+    kept_on_host: str | None = None
+    state: Sequence[tf.Variable] = ()
+    syncs: bool = False
+    pooled: Sequence[keras.Layer] = ()
+    nested: Sequence[keras.Layer] = ()
+    operations: Set[str] = frozenset()
 
     @property
     def draws_statefully(self) -> bool:
@@ -94,12 +97,12 @@ class GraphAnalysis:
 
     @property
     def written(self) -> list[tf.Variable]:
-        return self.state + self.metric_variables
+        return [*self.state, *self.metric_variables]
 
     @property
     def reached(self) -> list[Any]:
         """Returns the variables that have a gradient."""
-        return [variable for _, variable in self.dense + self.sparse]
+        return [variable for _, variable in (*self.dense, *self.sparse)]
 
     @property
     def divisor_names(self) -> list[list[str]]:
@@ -109,13 +112,15 @@ class GraphAnalysis:
     def largest(self) -> int:
         """Returns the most values in one tensor of the pass, as far as shapes are known."""
         outputs = (tensor for op in self.graph.get_operations() for tensor in op.outputs)
-        return max(tensor.shape.num_elements() or 0 for tensor in outputs)
+        return max((tensor.shape.num_elements() or 0 for tensor in outputs), default=0)
 
 
 def analyse(
     objective: BoundObjective, pipeline: InputPipeline, training: bool, tracker: VariableTracker
 ) -> GraphAnalysis:
     """Traces `objective` on one full micro-batch of `pipeline`, without running it."""
+    if tracker.runs_eagerly:
+        return _run_eagerly(objective, pipeline, training, tracker)
     return on_first_replica(lambda: _trace(objective, pipeline, training, tracker), tracker.group)
 
 
@@ -201,7 +206,6 @@ def _trace(
     with tracker.closed():
         function = tf.function(run, autograph=False).get_concrete_function(*specs)
     result, scored_leaves, *form = results.pop()
-    terms, divided_by = list(result.terms), [term.divisor for term in result.terms.values()]
     pads_slices = group.size > 1 or (
         group.policy.runs_ahead and (group.replicas > 1 or pipeline.is_bounded)
     )
@@ -234,11 +238,7 @@ def _trace(
         pipeline=pipeline,
         training=training,
         variables=variables,
-        terms=terms,
-        roles=[term.role for term in result.terms.values()],
-        divisors=[[terms.index(name) for name in names] for names in result.divisors],
-        summed=[n for n, item in enumerate(divided_by) if item == loss_terms.SUM],
-        averaged=[n for n, item in enumerate(divided_by) if item == loss_terms.PER_EXAMPLE],
+        **_of_terms(result),
         outputs=form[0] if form else None,
         scored_leaves=scored_leaves,
         dense=dense,
@@ -254,13 +254,50 @@ def _trace(
         syncs=local.asked_to_sync and group.replicas > 1,
         pooled=pooled,
         nested=[norm for norm in pooled if is_nested(norm.moving_mean.value)],
-        weighted_scalars=[
-            n for n, term in enumerate(result.terms.values()) if term.is_weighted_scalar
-        ],
         graph=function.graph,
         operations={node.op for node in nodes(function.graph)},
         xla_objection=xla_objection,
     )
+
+
+def _run_eagerly(
+    objective: BoundObjective, pipeline: InputPipeline, training: bool, tracker: VariableTracker
+) -> GraphAnalysis:
+    """Describes a pass that is never traced. Its writes to variables take effect at once."""
+    variables, used = objective.variables if training else [], set()
+    batch = pipeline.format.assemble(samples.micro_batch(pipeline, min(pipeline.rows, 2)))
+    state = {id(v): (v, v.read_value()) for v in tracker.made if not v.trainable}
+    with tracker.eagerly(tracker.group.devices[0]), lending.watching(lambda v: used.add(id(v))):
+        result = objective.run(batch, training, variables)
+    for variable, value in state.values():
+        variable.assign(value)
+    gradients = enumerate(zip(variables, each, strict=True) for each in result.gradients)
+    return GraphAnalysis(
+        objective=objective,
+        pipeline=pipeline,
+        training=training,
+        variables=variables,
+        **_of_terms(result),
+        dense=[(divisor, v) for divisor, pairs in gradients for v, g in pairs if g is not None],
+        captured=[variable for variable in tracker.made if id(variable) in used],
+        metric_variables=[variable for key, (variable, _) in state.items() if key in used],
+        seeds=tracker.seeds,
+        graph=tf.function(lambda: None).get_concrete_function().graph,
+        xla_objection=lambda: "the step runs eagerly",
+    )
+
+
+def _of_terms(result: PassResult) -> dict[str, Any]:
+    """Returns the fields of `GraphAnalysis` that describe the loss's terms."""
+    names, terms = list(result.terms), list(enumerate(result.terms.values()))
+    return {
+        "terms": names,
+        "roles": [term.role for _, term in terms],
+        "divisors": [[names.index(name) for name in shared] for shared in result.divisors],
+        "summed": [n for n, term in terms if term.divisor == loss_terms.SUM],
+        "averaged": [n for n, term in terms if term.divisor == loss_terms.PER_EXAMPLE],
+        "weighted_scalars": [n for n, term in terms if term.is_weighted_scalar],
+    }
 
 
 def _given_to_functions(graph: tf.Graph) -> list[tf.Tensor]:
@@ -277,9 +314,9 @@ def _is_used(tensor: tf.Tensor) -> bool:
     return any(op.type != "Identity" or _is_used(op.outputs[0]) for op in tensor.consumers())
 
 
-def sources(tensor: tf.Tensor, follows: Callable[[tf.Operation], bool]) -> Iterator[Any]:
-    """Yields the ops behind a tensor, as far back as `follows` lets the search go."""
-    seen, waiting = set(), [tensor.op]
+def sources(tensors: Sequence[tf.Tensor], follows: Callable[[tf.Operation], bool]) -> Iterator[Any]:
+    """Yields the ops behind some tensors, as far back as `follows` lets the search go."""
+    seen, waiting = set(), [tensor.op for tensor in tensors]
     while waiting:
         if (op := waiting.pop()) not in seen:
             seen.add(op)
@@ -289,7 +326,7 @@ def sources(tensor: tf.Tensor, follows: Callable[[tf.Operation], bool]) -> Itera
 
 def reads_values(tensor: tf.Tensor, inputs: set[tf.Operation]) -> bool:
     """Returns whether a tensor depends on the values, and not just shapes, of `inputs`."""
-    behind = sources(tensor, lambda op: op.type not in _READS_NO_VALUES)
+    behind = sources([tensor], lambda op: op.type not in _READS_NO_VALUES)
     return any(op in inputs for op in behind)
 
 

@@ -33,6 +33,7 @@ class VariableTracker:
         merges: By `id`, how a variable's changes on parts of a batch make up its change on the
             whole: `sum`, `mean`, `max` or `min`. With `first`, one replica sees every example.
         loan: Holds the variables of a script's model. A task's own are made on the replicas.
+        runs_eagerly: Whether the model's passes are never traced, so that they can be debugged.
         pools_statistics: Whether a batch norm layer takes its statistics from all replicas.
     """
 
@@ -44,6 +45,7 @@ class VariableTracker:
             self._precision = precision
         self.group, self.loan = group, loan
         self.pools_statistics: Callable[[keras.Layer], bool] = lambda layer: False
+        self.runs_eagerly = False
         self.merges: dict[int, str] = {}
         self._of_metrics: set[int] = set()
         self._first_values: dict[int, tf.Tensor] | None = None

@@ -11,7 +11,7 @@ import numpy as np
 import dist_train as dt
 from dist_train.recipes.texts import read_lines
 
-_START = 257  # Bytes are 1 to 256, and 0 is padding.
+START = 257  # Bytes are 1 to 256, and 0 is padding.
 _WORDS = (
     ("the", "one", "that", "every"),
     ("", "small", "quiet", "very patient", "rather forgetful"),
@@ -21,7 +21,7 @@ _WORDS = (
 )
 
 
-def _generated_lines() -> list[str]:
+def generated_lines() -> list[str]:
     random = np.random.default_rng(0)
     choices = ([random.choice(words) for words in _WORDS] for _ in range(4000))
     return [" ".join(filter(None, words)) for words in choices]
@@ -34,7 +34,7 @@ def _encode(lines: list[str], length: int) -> tuple[np.ndarray, ...]:
     targets = np.zeros((len(pieces), length), "int32")
     for row, piece in zip(targets, pieces, strict=True):
         row[: len(piece)] = np.frombuffer(piece, np.uint8).astype("int32") + 1
-    inputs = np.pad(targets[:, :-1], [(0, 0), (1, 0)], constant_values=_START)
+    inputs = np.pad(targets[:, :-1], [(0, 0), (1, 0)], constant_values=START)
     return inputs, targets, (targets > 0).astype("float32")
 
 
@@ -42,7 +42,7 @@ def transformer(length: int, width: int, blocks: int, dropout: float = 0.0) -> k
     """Builds a causal transformer. Padding comes last, so no real token attends to it."""
     tokens = keras.Input((length,), dtype="int32")
     places = keras.ops.cumsum(keras.ops.ones_like(tokens), axis=1) - 1
-    x = keras.layers.Embedding(_START + 1, width, name="bytes")(tokens)
+    x = keras.layers.Embedding(START + 1, width, name="bytes")(tokens)
     x = x + keras.layers.Embedding(length, width, name="places")(places)
     for _ in range(blocks):
         normal = keras.layers.LayerNormalization()(x)
@@ -50,7 +50,7 @@ def transformer(length: int, width: int, blocks: int, dropout: float = 0.0) -> k
         x = x + attention(normal, normal, use_causal_mask=True)
         wide = keras.layers.Dense(4 * width, "relu")(keras.layers.LayerNormalization()(x))
         x = x + keras.layers.Dense(width)(wide)
-    head = keras.layers.Dense(_START + 1, name="head")
+    head = keras.layers.Dense(START + 1, name="head")
     return keras.Model(tokens, head(keras.layers.LayerNormalization()(x)))
 
 
@@ -63,7 +63,7 @@ def language_model(
     lr: float = 3e-3,
     dropout: float = 0.0,
 ) -> dt.Task:
-    data = _encode(read_lines(text) if text else _generated_lines(), length)
+    data = _encode(read_lines(text) if text else generated_lines(), length)
     if len(data[0]) < 2:
         raise dt.UsageError(
             f"text={text} is too short to train and evaluate on. Give a longer one."

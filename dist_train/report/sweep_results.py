@@ -26,6 +26,14 @@ def label(trial: Trial) -> str:
     return ", ".join(f"{name}={show(value) or None}" for name, value in _values(trial).items())
 
 
+def outcome(trial: Trial, monitor: str) -> str:
+    """Describes how a trial has ended, in one line."""
+    if "scores" not in trial:
+        return f"trial {trial['number']} {trial['state']}: {trial['error']}"
+    ending = f"{trial['state']} at step {trial['scores'].get('step', 0)}"
+    return f"trial {trial['number']} {ending}: {monitor} {show(trial['score'])}"
+
+
 def latest(run: Workdir) -> dict[str, Any]:
     """Returns the last value of each score. A hook's come in records of their own."""
     found = run.records("eval") or run.records("train")

@@ -6,8 +6,7 @@ import hashlib
 import json
 import os
 import re
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -95,7 +94,11 @@ def read(path: str) -> Checkpoint:
 def _read_bundle(path: str, entry: Mapping[str, Any]) -> dict[str, np.ndarray]:
     import tensorflow as tf
 
-    with files.explained("read", path), _plain_copy(path) as folder:
+    with files.explained("read", path), contextlib.ExitStack() as stack:
+        for name in (name for name in (INDEX, DATA) if not files.exists(files.join(path, name))):
+            raise DamagedError(f"it has no {name}")
+        copies = files.local_copies([files.join(path, name) for name in (INDEX, DATA)])
+        folder = os.path.dirname(stack.enter_context(copies)[0])
         if entry["index_sha256"] not in (None, index_digest(folder)):
             raise DamagedError("its tensors are not those that its manifest was written for")
         try:  # TensorFlow checks each tensor against its CRC.
@@ -105,26 +108,6 @@ def _read_bundle(path: str, entry: Mapping[str, Any]) -> dict[str, np.ndarray]:
             for _ in files.chunks(os.path.join(folder, DATA)):
                 pass  # TensorFlow reports a failed read as damage. This raises if it was one.
             raise DamagedError(str(error).splitlines()[0]) from None
-
-
-@contextlib.contextmanager
-def _plain_copy(path: str) -> Iterator[str]:
-    """Yields the tensors in a local folder with a plain name.
-
-    TensorFlow takes a path for a pattern.
-    """
-    is_plain = not set(tempfile.gettempdir()) & set("*?[\\")
-    with tempfile.TemporaryDirectory(dir=None if is_plain else "/tmp") as folder:
-        for name in (INDEX, DATA):
-            source, target = files.join(path, name), os.path.join(folder, name)
-            if not files.exists(source):
-                raise DamagedError(f"it has no {name}")
-            if files.is_remote(path):
-                with open(target, "wb") as file:
-                    file.writelines(files.chunks(source))
-            else:
-                os.symlink(source, target)
-        yield folder
 
 
 def latest(workdir: Workdir) -> Checkpoint | None:

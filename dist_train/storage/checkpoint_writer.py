@@ -197,10 +197,9 @@ def _save_bundle(folder: str, tensors: Mapping[str, np.ndarray]) -> str:
     """Returns the checksum of its index."""
     import tensorflow as tf
 
-    prefix = files.join(folder, "tensors")
-    with files.tensorflow_errors(prefix), tf.device("/CPU:0"):
+    with files.staged(folder) as writable, tf.device("/CPU:0"):
         tf.raw_ops.SaveV2(
-            prefix=prefix,
+            prefix=files.join(writable, "tensors"),
             tensor_names=list(tensors),
             shape_and_slices=[""] * len(tensors),
             tensors=[tf.convert_to_tensor(value) for value in tensors.values()],

@@ -1,4 +1,4 @@
-"""The file layer under every workdir: the local disk, or a URL such as `gs://`.
+"""The file layer under every workdir: the local disk, `gs://` or `s3://`.
 
 Errors keep their kind. An absent file raises `FileNotFoundError`, a forbidden one
 `PermissionError`, and a store that does not answer `UnavailableError`. No other error is ever
@@ -7,6 +7,8 @@ do not have to import TensorFlow.
 """
 
 import contextlib
+import errno
+import glob
 import json
 import os
 import posixpath
@@ -14,10 +16,11 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dist_train.errors import DamagedError, StorageError, UnavailableError
+from dist_train.storage import s3
 
 _CHUNK = 2**22
 
@@ -56,6 +59,45 @@ def tensorflow_errors(path: str) -> Iterator[Any]:
         raise OSError(message) from None
 
 
+def _remote(path: str) -> contextlib.AbstractContextManager[Any]:
+    """Opens the client for a URL. Each has the methods of `tf.io.gfile` that are used here."""
+    return s3.client(path) if is_s3(path) else tensorflow_errors(path)
+
+
+def is_s3(path: str) -> bool:
+    """Returns whether a path is on S3, which TensorFlow cannot read or write by itself."""
+    return path.startswith("s3://")
+
+
+@contextlib.contextmanager
+def staged(folder: str) -> Iterator[str]:
+    """Yields a folder for TensorFlow to write in, whose files are in `folder` after the block."""
+    with (
+        tempfile.TemporaryDirectory() if is_s3(folder) else contextlib.nullcontext(folder) as local
+    ):
+        with tensorflow_errors(folder):
+            yield local
+        for parent, _, names in os.walk(local) if is_s3(folder) else ():
+            for source in (os.path.join(parent, name) for name in names):
+                with _remote(folder) as store:
+                    store.copy(source, join(folder, os.path.relpath(source, local)), overwrite=True)
+
+
+@contextlib.contextmanager
+def local_copies(paths: Sequence[str]) -> Iterator[list[str]]:
+    """Yields the files in one local folder with a plain name, which TensorFlow's patterns need."""
+    is_plain = not set(tempfile.gettempdir()) & set("*?[\\")
+    with tempfile.TemporaryDirectory(dir=None if is_plain else "/tmp") as folder:
+        copies = [os.path.join(folder, path.rpartition("/")[2]) for path in paths]
+        for source, target in zip(paths, copies, strict=True):
+            if is_remote(source):
+                with open(target, "wb") as file:
+                    file.writelines(chunks(source))
+            else:
+                os.symlink(source, target)
+        yield copies
+
+
 @contextlib.contextmanager
 def explained(action: str, path: str) -> Iterator[None]:
     """Gives an `OSError` a message with its cause and its fix."""
@@ -64,8 +106,11 @@ def explained(action: str, path: str) -> Iterator[None]:
     except StorageError:
         raise
     except OSError as error:
-        forbidden = isinstance(error, PermissionError)
-        fix = "Get permission for it" if forbidden else "Free some space or fix the access"
+        fix = "Check the path and the store"
+        if isinstance(error, PermissionError):
+            fix = "Get permission for it"
+        elif error.errno in (errno.ENOSPC, errno.EDQUOT) or not is_remote(path):
+            fix = "Free some space or fix the access"
         raise StorageError(
             f"Could not {action} {path}: {error}. Earlier checkpoints are whole. {fix}, and run "
             "again to resume."
@@ -75,12 +120,29 @@ def explained(action: str, path: str) -> Iterator[None]:
 def exists(path: str) -> bool:
     try:
         if is_remote(path):
-            with tensorflow_errors(path) as gfile:
+            with _remote(path) as gfile:
                 return bool(gfile.exists(path))
         os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
         return False
     return True
+
+
+def version(path: str) -> tuple[int, int]:
+    """Returns a file's size, and the time of its last change in nanoseconds."""
+    if not is_remote(path):
+        return (local := os.stat(path)).st_size, local.st_mtime_ns
+    with _remote(path) as gfile:
+        return (found := gfile.stat(path)).length, found.mtime_nsec
+
+
+def matching(pattern: str) -> list[str]:
+    """Returns the paths that match a shell pattern, sorted."""
+    if not is_remote(pattern):
+        return sorted(filter(os.path.isfile, glob.glob(pattern, recursive=True)))
+    with contextlib.suppress(FileNotFoundError), _remote(pattern) as gfile:
+        return sorted(gfile.glob(pattern))
+    return []
 
 
 def makedirs(path: str) -> None:
@@ -99,8 +161,10 @@ def listdir(path: str) -> list[str]:
         except (FileNotFoundError, NotADirectoryError):
             return []
     for _ in range(3):
-        with contextlib.suppress(FileNotFoundError), tensorflow_errors(path) as gfile:
+        with contextlib.suppress(FileNotFoundError), _remote(path) as gfile:
             return sorted(name.rstrip("/") for name in gfile.listdir(path))
+        if is_s3(path):
+            return []
         # TensorFlow's listing calls every failure "not found". `stat` tells them apart.
         try:
             with tensorflow_errors(path) as gfile:
@@ -116,7 +180,7 @@ def remove_tree(path: str) -> None:
         if not is_remote(path):
             shutil.rmtree(path)
             return
-        with tensorflow_errors(path) as gfile:
+        with _remote(path) as gfile:
             gfile.rmtree(path)
 
 
@@ -132,14 +196,14 @@ def remove(path: str) -> None:
         if not is_remote(path):
             os.remove(path)
             return
-        with tensorflow_errors(path) as gfile:
+        with _remote(path) as gfile:
             gfile.remove(path)
 
 
 def chunks(path: str) -> Iterator[bytes]:
     """Yields a file's content, read to its end and not to a size that may have been cached."""
     with contextlib.ExitStack() as stack:
-        opener = stack.enter_context(tensorflow_errors(path)).GFile if is_remote(path) else open
+        opener = stack.enter_context(_remote(path)).GFile if is_remote(path) else open
         file = stack.enter_context(opener(path, "rb"))
         while len(chunk := file.read(_CHUNK)) == _CHUNK:
             yield chunk
@@ -169,7 +233,7 @@ def write(path: str, content: bytes, durable: bool = True) -> None:
     partial = path if _is_bucket(path) else f"{path}.{uuid.uuid4().hex[:8]}.partial"
     try:
         if is_remote(path):
-            with tensorflow_errors(path) as gfile:
+            with _remote(path) as gfile:
                 with gfile.GFile(partial, "wb") as file:
                     file.write(content)
                 if partial != path:
@@ -200,7 +264,7 @@ def replacing(path: str) -> Iterator[str]:
         if beside:
             os.replace(os.path.join(scratch, name), path)
         else:
-            with tensorflow_errors(path) as gfile:
+            with _remote(path) as gfile:
                 gfile.copy(os.path.join(scratch, name), path, overwrite=True)
 
 
@@ -234,5 +298,5 @@ def write_json(path: str, value: Any, durable: bool = True) -> None:
 
 
 def _is_bucket(path: str) -> bool:
-    """Returns whether a path is in Cloud Storage, which has no folders and atomic uploads."""
-    return path.startswith("gs://")
+    """Returns whether a path is in an object store, which has atomic uploads and no folders."""
+    return path.startswith(("gs://", "s3://"))

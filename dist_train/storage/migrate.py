@@ -28,6 +28,7 @@ def check(stored: Record, path: str) -> Record:
 def manifest(stored: Record) -> Record:
     """Upgrades a checkpoint's manifest, whose checksum has been verified."""
     absent = dict.fromkeys(["index_sha256", "choices", "obstacle", "planned_steps", "level"])
+    absent |= {"flags": {}, "data": None}
     stored = absent | {"frozen": {}, "hooks": {}, "callbacks": {}, "definition": {}} | stored
     # Before format 3, a task was known by its `definition` alone.
     content = stored.get("content") or {"settings": stored["definition"]}
@@ -38,10 +39,10 @@ def description(stored: Record, path: str) -> Record:
     """Upgrades run.json."""
     # Format 1 did not mark a save in progress, so only the status can tell of one.
     defaults = {"commit": None, "versions": {}, "level": None, "marks_saves": stored["format"] > 1}
-    return defaults | check(stored, path)
+    return defaults | {"flags": {}} | check(stored, path)
 
 
 def sweep(stored: Record, path: str) -> Record:
     """Upgrades sweep.json."""
     stored = {"content": {}, "defaults": {}, "commit": None, "versions": {}} | check(stored, path)
-    return stored | {"search": {"rank_by": "last"} | stored["search"]}
+    return {"flags": {}} | stored | {"search": {"rank_by": "last"} | stored["search"]}

@@ -44,10 +44,14 @@ def _npz(path: str, parts: Iterator[Columns]) -> None:
     """Writes an .npz file. It holds one array after another, so each is spooled to disk first."""
     with contextlib.ExitStack() as stack:
         spools: dict[str, Any] = {}
+        texts: dict[str, list[str]] = {}
         forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         for part in parts:
             for name, array in part.items():
-                _require_fixed(name, array, takes_text=False)
+                _require_fixed(name, array)
+                if array.dtype == object:  # The longest text sets the type, so they wait in memory.
+                    texts.setdefault(name, []).extend(np.vectorize(_text, [object])(array).tolist())
+                    continue
                 if name not in spools:
                     spools[name] = stack.enter_context(
                         tempfile.TemporaryFile(dir=os.path.dirname(path))
@@ -56,6 +60,9 @@ def _npz(path: str, parts: Iterator[Columns]) -> None:
                 spools[name].write(array.tobytes())
                 forms[name] = array.dtype, (forms[name][1][0] + len(array), *array.shape[1:])
         with zipfile.ZipFile(path, "w") as archive:
+            for name, listed in texts.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, np.array(listed, str))
             for name, (dtype, shape) in forms.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
@@ -69,7 +76,7 @@ def _csv(path: str, parts: Iterator[Columns]) -> None:
         writer = csv.writer(file)
         for number, part in enumerate(parts):
             for name, array in part.items():
-                _require_fixed(name, array, takes_text=True)
+                _require_fixed(name, array)
             tables = {name: array.reshape(len(array), -1) for name, array in part.items()}
             if not number:
                 writer.writerow(
@@ -96,9 +103,9 @@ def _text(value: Any) -> Any:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 
-def _require_fixed(name: str, array: np.ndarray, takes_text: bool) -> None:
-    if array.dtype == object and not (takes_text and isinstance(array.flat[0], bytes)):
-        raise UsageError(f"The output {name!r} is text, or varies in length. Write it to .jsonl.")
+def _require_fixed(name: str, array: np.ndarray) -> None:
+    if array.dtype == object and not isinstance(array.flat[0], bytes | str):
+        raise UsageError(f"The output {name!r} varies in length. Write it to .jsonl.")
 
 
 _WRITERS = {".npz": _npz, ".csv": _csv, ".jsonl": _jsonl}

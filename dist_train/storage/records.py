@@ -16,6 +16,8 @@ from dist_train.storage.progress import Best
 
 METRICS = "metrics.jsonl"
 SEGMENTS = "metrics.segments"
+# The scores that describe the machine's work, and differ from one run to the next.
+MEASURES = ("examples_per_second", "tokens_per_second", "flops_per_second", "mfu", "peak_memory")
 _POSITION = ("step", "epoch", "split", "time")
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from dist_train import hooks
 from dist_train.config import Config
 from dist_train.errors import UsageError
-from dist_train.host import console, hardware, signals
+from dist_train.host import console, hardware, program_flags, signals
 from dist_train.report import sweep_results
 from dist_train.storage import files, sweep_files
 from dist_train.storage.identity import RunIdentity
@@ -172,6 +172,7 @@ class _Sweep:
             "task": loading.reference(self._task),
             "params": parameters.encode(dict(self._params)),
             "config": dataclasses.asdict(self._config),
+            "flags": program_flags.recorded(),
             "space": self._stored_space,
             "defaults": parameters.defaults(self._function),
             "content": dataclasses.asdict(identity),
@@ -184,6 +185,7 @@ class _Sweep:
             return now, known
         if was := sweep_files.stored_sweep(self._folder.path):
             changes = parameters.differences(self._identity(was), self._identity(now))
+            changes += program_flags.differences(was["flags"], program_flags.recorded())
             if not changes and not self._config.allow_changes:
                 self._check_edits(identity, RunIdentity.from_json(was["content"]), known)
         else:  # The record is lost, but each trial has its own.

@@ -12,9 +12,11 @@ from dist_train.cluster import process
 from dist_train.cluster.process import Worker
 from dist_train.config import Config
 from dist_train.errors import UsageError
-from dist_train.host import hardware, signals
+from dist_train.host import console, hardware, signals
+from dist_train.report import sweep_results
 from dist_train.storage import files, sweep_files
 from dist_train.storage.workdir import Workdir
+from dist_train.sweeps import plan
 from dist_train.sweeps import trial as trials
 
 
@@ -39,6 +41,7 @@ def run(waiting: Iterator[dict[str, Any]], sweep: Workdir, config: Config, count
                     del running[slot]
                     worker.end()
                     _note_exit(sweep, trial, code)
+                    _show_outcome(sweep, trial["number"], config)
     finally:
         for _, worker in running.values():
             worker.end()
@@ -62,6 +65,12 @@ def _start(sweep: Workdir, trial: Mapping[str, Any], gpus: str | None) -> Worker
     }
     log = os.devnull if files.is_remote(folder.path) else folder / "log.txt"
     return Worker.here(spec, log, paths=[path for path in sys.path if os.path.isdir(path)])
+
+
+def _show_outcome(sweep: Workdir, number: int, config: Config) -> None:
+    for trial in [] if config.quiet else sweep_files.stored_trials(sweep):
+        if trial["number"] == number and trial["state"] in plan.OVER:
+            console.say(sweep_results.outcome(trial, config.monitor))
 
 
 def _note_exit(sweep: Workdir, trial: Mapping[str, Any], code: int) -> None:

@@ -5,8 +5,9 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
-from dist_train.config import FIELDS, Config, check_settings, merge, setting
+from dist_train.config import FIELDS, Config, merge
 from dist_train.errors import UsageError, suggest
+from dist_train.settings import check_settings, setting
 from dist_train.task import loading
 from dist_train.task import params as parameters
 

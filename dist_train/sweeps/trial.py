@@ -9,9 +9,9 @@ from typing import Any
 from dist_train import errors, hooks, runtime
 from dist_train.config import Config
 from dist_train.hooks import RunnerView
-from dist_train.host import console, secrets, signals
+from dist_train.host import console, program_flags, secrets, signals
 from dist_train.report import sweep_results
-from dist_train.storage import files, sweep_files
+from dist_train.storage import files, records, sweep_files
 from dist_train.storage.workdir import Workdir, storage_errors
 from dist_train.sweeps import plan, search
 from dist_train.task import loading
@@ -58,6 +58,7 @@ def run(
     prune: bool,
 ) -> None:
     """Trains or resumes a trial. `config` is the trial's own, with the sweep's workdir."""
+    from dist_train.frontend.tasks import TaskFrontend
     from dist_train.runner import Runner
 
     assert config.workdir
@@ -67,13 +68,14 @@ def run(
     result: dict[str, Any]
     try:
         trial_config = dataclasses.replace(config, workdir=folder.path, quiet=True)
-        runner = Runner(task, trial_config, params, hooks=[pruner] if prune else [])
+        runner = Runner(TaskFrontend(task), trial_config, params, hooks=[pruner] if prune else [])
         runner.train()
         last = sweep_results.latest(folder)
         scores = {
             n: v
             for n, v in last.items()
-            if n not in ("split", "time", "epoch") and not isinstance(v, list)
+            if n not in ("split", "time", "epoch", *records.MEASURES[1:])
+            and not isinstance(v, list)
         }
         state = "pruned" if pruner.pruned else "finished"
         result = {"state": state, "score": scores.get(config.monitor), "scores": scores}
@@ -86,7 +88,10 @@ def run(
         with storage_errors(folder.path):
             files.write(folder / "error.txt", secrets.redacted(traceback.format_exc()).encode())
         console.warn(f"trial {trial['number']} {state}; {folder / 'error.txt'} has the traceback")
-    sweep_files.store_trial(sweep, {"number": trial["number"], "values": trial["values"], **result})
+    result = {"number": trial["number"], "values": trial["values"], **result}
+    sweep_files.store_trial(sweep, result)
+    if not config.quiet and "score" in result:
+        console.say(sweep_results.outcome(result, config.monitor))
 
 
 def check(
@@ -96,11 +101,12 @@ def check(
     trial: Mapping[str, Any],
 ) -> None:
     """Refuses a task that no longer builds what a stored trial was trained on."""
+    from dist_train.frontend.tasks import TaskFrontend
     from dist_train.runner import Runner
 
     assert config.workdir
     folder = sweep_files.trial_workdir(Workdir(config.workdir), trial["number"])
-    Runner(task, dataclasses.replace(config, workdir=folder.path, quiet=True), params)
+    Runner(TaskFrontend(task), dataclasses.replace(config, workdir=folder.path, quiet=True), params)
 
 
 def main(workdir: str, number: str, action: str = "run") -> None:
@@ -113,6 +119,7 @@ def main(workdir: str, number: str, action: str = "run") -> None:
     with runtime.quiet_start():
         import tensorflow  # noqa: F401
     function = loading.load(stored["task"])
+    program_flags.restore(stored["flags"])
     # The sweep has chosen this process's GPUs already.
     base = Config(**stored["config"] | {"workdir": workdir, "gpus": None})
     params, config = plan.apply(

@@ -25,6 +25,7 @@ RECIPES = (
     "low_rank",
     "microbatch",
     "pretrained_classifier",
+    "text_mixture",
 )
 
 CALL_OF_FIT = "dist_train.fitting.call:_run.<locals>.keras_fit"  # Its name in a workdir.

@@ -13,9 +13,9 @@ import typing
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dist_train.config import TRUTH
 from dist_train.errors import UsageError, suggest
 from dist_train.host import secrets
+from dist_train.settings import TRUTH
 from dist_train.task.loading import TaskFunction
 
 SECRET = {"$object": "a secret"}

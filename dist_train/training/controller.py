@@ -137,19 +137,23 @@ class Controller:
             if ended := bool(stats.ended) or self._schedule.cuts_epoch(progress):
                 progress.end_epoch(bool(stats.ended))
             progress.pending = self._due(ended)
+        for fault in [] if stats.diverged else engine.faults[:1]:
+            self._run.notices.warn(f"{fault}. That update was skipped")
         if stats.diverged and progress.stopped_under is None:
             self._record_training()
             raise DivergedError(
                 f"The run diverged at step {cursor.step}: {self._config.max_nonfinite} updates in "
-                "a row were not finite, and none of them was applied. Lower the learning rate, "
-                "clip the gradients, or look for NaNs in the data."
+                "a row were not finite, and none of them was applied. "
+                + " ".join(f"{fault}." for fault in engine.faults[-1:])
             )
         if warm:
             engine.observe(stats.updates, seconds)
             self._meter.add(stats.examples, seconds, engine.seconds_waited())
         loss = progress.window.losses()["loss"]
         self._files.set_status(step=cursor.step, loss=finite(loss))
-        self._display.advance(cursor.step, loss, stats.examples / seconds, stats.updates / seconds)
+        if not self._display.is_silent:
+            measures = engine.measures(stats.examples / seconds)
+            self._display.advance(cursor.step, loss, measures, stats.updates / seconds)
 
     def _current_engine(self) -> Engine:
         if self._run.listener.has_changed_model:
@@ -294,7 +298,7 @@ class Controller:
                     f"{window.skipped} non-finite updates were skipped by step {self._cursor.step}"
                 )
         self._progress.window = Window()
-        return self._record("train", values | self._meter.take())
+        return self._record("train", values | self._meter.take(engine))
 
     def _record(self, split: str, values: dict[str, Any]) -> dict[str, Any]:
         position = {"step": self._cursor.step, "epoch": self._progress.epoch, "split": split}

@@ -2,16 +2,24 @@
 
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from tqdm import tqdm
 
+from dist_train.engine.engine import Engine
 from dist_train.host import console
 from dist_train.storage.progress import Best
-from dist_train.storage.records import describe_best, scores
+from dist_train.storage.records import MEASURES, describe_best, scores
 
 _LINE_SECONDS = 30
+_FORMS: dict[str, Callable[[float], str]] = {
+    "examples_per_second": lambda n: f"{n:,.0f} examples/s" if n >= 100 else f"{n:.3g} examples/s",
+    "tokens_per_second": lambda n: f"{n:,.0f} tokens/s",
+    "flops_per_second": lambda n: tqdm.format_sizeof(n, "FLOP/s"),
+    "mfu": lambda n: f"{n:.0%} MFU",
+    "peak_memory": lambda n: f"{n / 2**30:.2f} GiB",
+}
 
 
 class Display:
@@ -19,6 +27,7 @@ class Display:
 
     def __init__(self, step: int, last_step: int | None, quiet: bool, steps: bool = True) -> None:
         self._quiet, self._shows_steps = quiet, steps
+        self.is_silent = quiet or not steps
         self._last_step = last_step
         self._on_terminal = sys.stderr.isatty()
         self._shown = time.monotonic()
@@ -35,9 +44,9 @@ class Display:
         )
 
     def advance(
-        self, step: int, loss: float, examples_per_second: float, updates_per_second: float
+        self, step: int, loss: float, measures: Mapping[str, float], updates_per_second: float
     ) -> None:
-        self._pace = f"{examples_per_second:,.0f} examples/s"
+        self._pace = ", ".join(_FORMS[name](value) for name, value in measures.items())
         if self._last_step and step < self._last_step:
             self._pace += (
                 f", {tqdm.format_interval((self._last_step - step) / updates_per_second)} left"
@@ -52,7 +61,7 @@ class Display:
         is_last = record["step"] == self._last_step
         is_due = is_last or not is_routine or time.monotonic() - self._shown > 1
         shown = {n: v for n, v in scores(record).items() if isinstance(v, float | int)}
-        shown.pop("examples_per_second", None)
+        shown = {name: value for name, value in shown.items() if name not in MEASURES}
         text = "  ".join(f"{name} {value:.4g}" for name, value in shown.items())
         if record["split"] == "eval":
             self._line(record["step"], f"eval   {text}")
@@ -99,11 +108,8 @@ class Meter:
                     "data, map it in parallel, or move preprocessing into the model."
                 )
 
-    def take(self) -> dict[str, float]:
-        speed = (
-            {"examples_per_second": round(self._examples / self._seconds, 1)}
-            if self._seconds
-            else {}
-        )
+    def take(self, engine: Engine) -> dict[str, float]:
+        """Returns the measures for a record, and starts afresh."""
+        found = engine.measures(self._examples / self._seconds) if self._seconds else {}
         self._examples = self._seconds = 0.0
-        return speed
+        return found

@@ -33,7 +33,7 @@ class MetricsLog:
     def record(self, record: dict[str, Any]) -> None:
         self._workdir.add_line(records.METRICS, record)
         self.count += 1
-        self._to_tensorboard([record])
+        self._to_tensorboard([record], self._workdir / "tensorboard")
 
     def flush(self) -> None:
         """Makes the records as lasting as a checkpoint that counts them. Any thread may call."""
@@ -52,13 +52,13 @@ class MetricsLog:
                 self._shown[key] = max(record["step"], self._shown.get(key, -1))
         files.write_json(self._workdir / _SHOWN, self._shown)
 
-    def _to_tensorboard(self, batch: list[dict[str, Any]]) -> None:
+    def _to_tensorboard(self, batch: list[dict[str, Any]], folder: str) -> None:
         path = self._workdir.path
         with storage_errors(path), files.tensorflow_errors(path), tf.device("/CPU:0"):
             for split in dict.fromkeys(record["split"] for record in batch):
                 if split not in self._writers:
                     self._writers[split] = tf.summary.create_file_writer(
-                        self._workdir / f"tensorboard/{split}",
+                        files.join(folder, split),
                         max_queue=10**6,
                         filename_suffix=f".{uuid.uuid4().hex[:8]}.v2",
                     )
@@ -92,9 +92,15 @@ class RemoteMetricsLog(MetricsLog):
             records.write_segment(self._workdir.path, self._sent, batch)
             self._sent += len(batch)
             del self._waiting[: len(batch)]
-            with contextlib.suppress(OSError):  # TensorBoard's copy is not worth a run.
-                self._to_tensorboard(batch)
-            super().close()  # An event file that stayed open would be sent whole each time.
+            # TensorBoard's copy is not worth a run.
+            with (
+                contextlib.suppress(OSError),
+                files.staged(self._workdir / "tensorboard") as folder,
+            ):
+                try:
+                    self._to_tensorboard(batch, folder)
+                finally:
+                    super().close()  # An event file that stayed open would be sent whole each time.
 
     def close(self) -> None:
         self._closed.set()

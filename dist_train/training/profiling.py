@@ -1,7 +1,10 @@
 """The TensorFlow profiler, for the updates in `profile_steps`."""
 
+import contextlib
+
 import tensorflow as tf
 
+from dist_train.storage import files
 from dist_train.storage.workdir import Workdir
 
 
@@ -10,12 +13,13 @@ class Profiler:
 
     def __init__(self, workdir: Workdir | None) -> None:
         self._workdir = workdir
-        self._on = False
+        self._on, self._trace = False, contextlib.ExitStack()
 
     def switch(self, on: bool) -> None:
         if self._workdir and on != self._on:
             self._on = on
             if on:
-                tf.profiler.experimental.start(self._workdir / "tensorboard")
+                folder = self._trace.enter_context(files.staged(self._workdir / "tensorboard"))
+                self._trace.enter_context(tf.profiler.experimental.Profile(folder))
             else:
-                tf.profiler.experimental.stop()
+                self._trace.close()

@@ -9,6 +9,7 @@ from dist_train.engine.engine import Engine
 from dist_train.engine.named_variables import WEIGHTS
 from dist_train.engine.program import Program
 from dist_train.errors import UsageError
+from dist_train.host import program_flags
 from dist_train.storage import checkpoint
 from dist_train.storage.identity import RunIdentity
 from dist_train.storage.progress import Progress
@@ -74,6 +75,8 @@ def starting_point(
     changed = {n: first[n] for n, v in now["params"].items() if was["params"].get(n, v) != v}
     changes = parameters.differences(was["params"], now["params"])
     changes += parameters.differences(_without(["params"], was), now)
+    if not frontend.has_own_batches:  # A call of `fit` is matched by the flags that it reads.
+        changes += program_flags.differences(stored.manifest["flags"], program_flags.recorded())
     changes += [f"{name}: a parameter before, and none now" for name in removed]
     if changes and not config.allow_changes:
         raise UsageError(

@@ -8,7 +8,7 @@ from typing import Any
 
 from dist_train.config import Config
 from dist_train.distribute.worker_group import WorkerGroup
-from dist_train.host import provenance, signals
+from dist_train.host import program_flags, provenance, signals
 from dist_train.storage import checkpoint, files
 from dist_train.storage.progress import Progress
 from dist_train.storage.workdir import Workdir
@@ -80,6 +80,7 @@ class RunFiles:
                     params,
                     dataclasses.asdict(self._config),
                     level=run.level,
+                    flags=program_flags.recorded(),
                     **self._made_with,
                 )
                 stack.enter_context(workdir.running(signals.stop_requested.set))
@@ -143,6 +144,7 @@ class RunFiles:
             return
         workdir, settings = self._writable, dataclasses.asdict(self._config)
         settings |= {f"params.{name}": v for name, v in parameters.encode(run.first_params).items()}
+        settings |= {f"flags.{n}": ",".join(v) for n, v in program_flags.recorded().items()}
         settings |= {"task": run.name, "commit": self._made_with.get("commit")}
         name = "/".join(workdir.path.split("/")[-2:]) if workdir else run.name.rpartition("/")[2]
         earlier = workdir.records() if workdir else []

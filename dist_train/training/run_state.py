@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -19,12 +18,12 @@ from dist_train.engine.engine import Engine
 from dist_train.engine.named_variables import WEIGHTS, NamedVariables
 from dist_train.engine.program import Plan
 from dist_train.errors import UsageError
-from dist_train.host import console
+from dist_train.host import program_flags
 from dist_train.storage import checkpoint
 from dist_train.storage.progress import Best, Progress
 from dist_train.task import loading
 from dist_train.task import params as parameters
-from dist_train.training import resume
+from dist_train.training import init_from, resume
 from dist_train.training.frontend import Frontend, ResumePoint
 from dist_train.training.monitors import Monitors
 from dist_train.training.notices import Notices
@@ -55,9 +54,10 @@ class RunState:
         self.changes = start.changes
         manifest = copy.deepcopy(stored.manifest) if stored else {}
         self.progress = Progress.from_json(manifest["progress"]) if stored else Progress()
+        self.notices, self.traced = Notices(group.is_chief, config.quiet), TracedValues()
         given = None
         if config.init_from and not stored:
-            given = functools.partial(self._first_weights, checkpoint.find(config.init_from))
+            given = init_from.loader(config.init_from, self.notices)
         carried = stored.tensors if stored else {}
         earlier = [manifest["choices"] if stored else None, memory_note]
         plan = Plan(**manifest["plan"]) if stored else Plan()
@@ -68,8 +68,9 @@ class RunState:
         resume_point = ResumePoint(self.progress, manifest["callbacks"] if stored else {}, carried)
         frontend.start(resume_point)
         self.engine = self._build(self.params, carried, given, earlier, plan)
-        self.notices, self.traced = Notices(group.is_chief, config.quiet), TracedValues()
         if stored:
+            if manifest["data"] and not self.changes and not config.allow_changes:
+                self.engine.pipeline.source.set_state(manifest["data"])
             program, allows_changes = self.engine.program, config.allow_changes
             if not allows_changes:
                 resume.check_fit(self.engine, stored, self.progress)
@@ -170,6 +171,7 @@ class RunState:
 
     def manifest(self) -> dict[str, Any]:
         """Returns everything that a checkpoint holds besides its tensors."""
+        cursor = self.progress.cursor
         return {
             "identity": resume.identity(self._frontend, self.first_params, self.config),
             "params": parameters.encode(self.params),
@@ -178,6 +180,8 @@ class RunState:
             "plan": dataclasses.asdict(self.engine.program.plan),
             "hooks": self.hooks.states(),
             **resume.content(self.engine.program, self._function),
+            "flags": program_flags.recorded(),
+            "data": self.engine.pipeline.source.get_state(cursor.epoch, cursor.position),
             "obstacle": self.obstacle_to_resuming(),
             "shards": self.engine.pipeline.source.shards,
         }
@@ -226,17 +230,3 @@ class RunState:
                     f"has ended at {rates[2]:g}. Start it anew with rebuild(fresh_optimizer=True), "
                     "or make it longer."
                 )
-
-    def _first_weights(
-        self, source: checkpoint.Checkpoint, state: NamedVariables
-    ) -> dict[str, Any]:
-        stored = source.tensors
-        names = [name for name in state.variables if name.startswith(WEIGHTS)]
-        fitting = [
-            name for name in names if name in stored and stored[name].shape == state.shape(name)
-        ]
-        if not fitting:
-            raise UsageError(f"No weight in {source.path} fits this model. Check init_from.")
-        if left := [name for name in names if name not in fitting]:
-            console.warn(f"init_from has nothing that fits {', '.join(left)}, so they start fresh")
-        return {name: stored[name] for name in fitting}

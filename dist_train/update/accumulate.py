@@ -140,7 +140,7 @@ class MicroBatch:
         if isinstance(part, tf.IndexedSlices):
             values = tf.cast(part.values, total.dtype)
             return tf.tensor_scatter_nd_add(total, part.indices[:, None], values)
-        if self._context.group.policy.is_host:
+        if self._context.group.policy.is_host and tf.is_symbolic_tensor(part):
             part = onednn.unfused(part)
         return tf.ensure_shape(total + tf.cast(part, total.dtype), total.shape)
 

@@ -104,12 +104,16 @@ class Applier:
         else:
             tf.cond(counted, apply, context.rollback.roll_back)
         analysis.objective.after_apply()
-        diverged = optimizer.record(finite, has_weight, running) >= context.options.max_nonfinite
+        streak = optimizer.record(finite, has_weight, running)
+        # Under loss scaling, only the gradients overflow in the ordinary way, and not the loss.
+        is_fault = (streak > 0) | ~tf.math.is_finite(tf.reduce_sum(totals))
+        diverged = streak >= context.options.max_nonfinite
+        halted = diverged | (is_fault & context.clock.stops_at_fault())
         ended = more == 0
-        context.clock.tick(ended | diverged, context.is_last)
+        context.clock.tick(ended | halted, context.is_last)
         reported = penalty, tf.sqrt(squares), _totals(context, sums), sums.weights
         losses = (tf.where(counted, v, tf.zeros_like(v)) for v in reported)
-        stats = UpdateStats(1, sums.examples, ~finite, ended, diverged, counted, *losses)
+        stats = UpdateStats(1, sums.examples, ~finite, ended, halted, diverged, counted, *losses)
         return stats.vector(running)
 
     def flat_gradients(self, buffers: list[tf.Tensor], slices: list[Slices]) -> tf.Tensor:
@@ -138,7 +142,7 @@ class Applier:
         analysis, divisors = self._analysis, self._divisors(sums)
         parts: dict[int, list[Any]] = {id(v): [] for v in self._optimizer.variables}
         for (divisor, variable), total in zip(
-            analysis.dense + analysis.sparse, sums.gradients + sparse, strict=True
+            [*analysis.dense, *analysis.sparse], sums.gradients + sparse, strict=True
         ):
             indices, values = total if isinstance(total, tuple) else (None, total)
             # XLA fuses a product into each of the optimizer's passes, but writes a quotient out.
@@ -187,7 +191,7 @@ def report_only(
             _change(context, variable, change, tf.maximum(sums.examples, 1), is_first)
     context.clock.tick(more == 0, context.is_last)
     losses = penalty, 0, _totals(context, sums), sums.weights
-    return UpdateStats(1, sums.examples, 0, more == 0, 0, 1, *losses).vector(running)
+    return UpdateStats(1, sums.examples, 0, more == 0, 0, 0, 1, *losses).vector(running)
 
 
 def _is_first() -> tf.Tensor:

@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat import xla
 from dist_train.compat.tensor_types import Count
 from dist_train.data.batching import ReplicaBatch
 from dist_train.distribute.local_context import LocalReplicaContext
@@ -32,6 +33,8 @@ def accumulator_for(
 ) -> Accumulator:
     """Chooses the accumulator for the context's devices."""
     arguments = context, packer, micro_batch or MicroBatch(context)
+    if context.tracker.runs_eagerly:
+        return EagerAccumulator(*arguments)
     if context.row_counts is not None:
         return TpuAccumulator(*arguments)
     if context.analysis.syncs:
@@ -198,6 +201,28 @@ class UnrolledAccumulator(Accumulator):
             flagged = inputs._replace(is_real=(batch.rows[index] > 0,))
             sums = self._add(sums, leaves, flagged, self._number(index, replica)).sums
         return self._packer.pack(sums, batch.more), []
+
+
+class EagerAccumulator(Accumulator):
+    """Runs the micro-batches in Python, where `print` and a debugger see their values."""
+
+    def _accumulate(self, batch: ReplicaBatch, inputs: StepInputs, replica: tf.Tensor) -> Packed:
+        context, given = self._context, (batch, inputs)
+
+        def accumulate(*flat: tf.Tensor) -> list[tf.Tensor]:
+            batch, inputs = tf.nest.pack_sequence_as(given, flat)
+            sums = self._packer.zeros(batch.leaves)
+            with context.tracker.eagerly(self._group.devices[0]), xla.functions_run_eagerly():
+                for index in np.flatnonzero(batch.rows).tolist():
+                    leaves = batch.micro_batch(index, context.pipeline.format)
+                    sums = self._add(sums, leaves, inputs, index).sums
+            return self._packer.pack(sums, batch.more)
+
+        blank = self._packer.pack(self._packer.zeros(), batch.more)
+        buffers = tf.py_function(accumulate, tf.nest.flatten(given), [each.dtype for each in blank])
+        return [
+            tf.ensure_shape(new, old.shape) for new, old in zip(buffers, blank, strict=True)
+        ], []
 
 
 def _nonempty_first(batch: ReplicaBatch) -> tuple[tf.Tensor, tf.Tensor]:

@@ -13,13 +13,14 @@ class Clock:
     """Lets an epoch's end or a divergence land on the right update without the host knowing.
 
     The host may already have queued later updates. Those run, change nothing and report nothing.
-    Every method but `has_applied` runs in a replica.
+    Every method but `has_applied` and `pass_over_faults` runs in a replica.
     """
 
     def __init__(self, tracker: VariableTracker) -> None:
         self.step = tracker.variable(0, tf.int64)
         self._last_step = tracker.variable(0, tf.int64)
         self._marks = tracker.variable(0, tf.int64)  # One as an apply begins, and one as it ends.
+        self._stops_at_fault = tracker.variable(1, tf.int64)
         self._group = tracker.group
 
     def start(self, step: tf.Tensor, count: tf.Tensor) -> None:
@@ -43,6 +44,14 @@ class Clock:
     def has_applied(self, count: int) -> bool:
         """Returns whether each replica has finished `count` applies and begun no other."""
         return all(part.numpy() == 2 * count for part in self._group.parts(self._marks))
+
+    def stops_at_fault(self) -> tf.Tensor:
+        """Returns whether a non-finite update is to halt the loop, so that it can be examined."""
+        return self._stops_at_fault.read_value() > 0
+
+    def pass_over_faults(self) -> None:
+        for part in self._group.parts(self._stops_at_fault):
+            part.assign(0)
 
     def is_running(self) -> tf.Tensor:
         return self.step.read_value() <= self._last_step.read_value()

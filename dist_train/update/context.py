@@ -74,7 +74,7 @@ class UpdateContext:
         return self.optimizer.loss_scale() * prescale
 
     def guarding_indices(self) -> contextlib.AbstractContextManager[list[tf.Tensor]]:
-        is_checked = self.group.policy.is_host and not self.jit
+        is_checked = (self.group.policy.is_host and not self.jit) or self.tracker.runs_eagerly
         return contextlib.nullcontext([]) if is_checked else self.guard.watching()
 
     def normalizing(

@@ -13,6 +13,7 @@ class UpdateStats(NamedTuple):
     examples: Any = 0
     skipped: Any = 0  # Not finite.
     ended: Any = 0  # The last of its epoch.
+    halted: Any = 0  # The last of its call, since it was not finite.
     diverged: Any = 0
     counted: Any = 0  # Part of the reported loss.
     penalty: Any = 0

@@ -3,8 +3,8 @@
 import numpy as np
 from helpers import config
 
+from dist_train.data.conversion import as_source
 from dist_train.data.pipeline import DataOptions, InputPipeline
-from dist_train.data.sources import as_source
 from dist_train.distribute.strategy import create
 from dist_train.distribute.worker_group import group_of
 

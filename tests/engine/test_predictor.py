@@ -11,6 +11,8 @@ from helpers import config, regression, regression_data
 from processes import TESTS, finish, start_group
 
 import dist_train as dt
+from dist_train.export import export
+from dist_train.storage import predictions
 
 X, Y = regression_data(23)
 
@@ -69,3 +71,28 @@ def test_the_command_writes_each_format_and_two_workers_write_the_same(tmp_path,
     assert "Wrote 5 " in cli("predict", workdir, f"--to={tmp_path / 'a.csv'}", "--eval_set=few")
     assert "Did you mean 'few'" in cli("predict", workdir, "--to=a.csv", "--eval_set=fw", code=2)
     assert "picks the format" in cli("predict", workdir, "--to=a.txt", code=2)
+
+
+def test_kept_members_come_back_beside_their_outputs_and_never_reach_the_model(tmp_path):
+    def task():
+        age = keras.Input((1,), name="age")
+        model = keras.Model({"age": age}, keras.layers.Dense(1, name="risk")(age))
+        data = {"age": np.arange(8)}, np.ones(8)
+        return dt.Task(model=model, optimizer=keras.optimizers.SGD(), loss="mse", train_data=data)
+
+    runner = dt.Runner(task, config(2, batch_size=4))
+    data = {"age": np.arange(7), "name": np.array(list("=bcdéfg")), "row": np.arange(7) + 2**40}
+    found = runner.predict(data, keep=["name", "row", "age"])
+    assert list(found) == ["name", "row", "age", "risk"]
+    assert all(found[name].tolist() == data[name].tolist() for name in data)
+    np.testing.assert_allclose(found["risk"], runner.task.model({"age": data["age"]}), rtol=1e-6)
+    predictions.write(str(tmp_path / "a.npz"), [found])
+    assert np.load(tmp_path / "a.npz")["name"].tolist() == data["name"].tolist()
+    with pytest.raises(dt.UsageError, match="Did you mean 'name'"):
+        runner.predict(data, keep=["nam"])
+
+    export(runner, str(tmp_path / "model"))  # It takes what the model declares, and not the data.
+    (spec,) = tf.saved_model.load(tmp_path / "model").signatures["serving_default"].inputs[:1]
+    assert (spec.shape, spec.dtype) == ((None, 1), tf.float32)
+    with pytest.raises(dt.UsageError, match=r"does not write \.h5"):
+        export(runner, str(tmp_path / "model.h5"))

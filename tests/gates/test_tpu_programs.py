@@ -13,11 +13,12 @@ import dist_train as dt
 from dist_train.fitting.call import in_place_of_keras
 from dist_train.recipes import RECIPES
 from dist_train.recipes.hub import ON_PRETRAINED
+from dist_train.storage.records import MEASURES
 from dist_train.task import loading
 
 pytestmark = pytest.mark.slow
 
-NOT_SCORES = ("split", "time", "examples_per_second")
+NOT_SCORES = ("split", "time", *MEASURES)
 
 
 def assert_same_run(actual, expected, tolerance=1e-5):
@@ -119,6 +120,7 @@ def test_every_recipe(tpu, recipe, fashion_files):
         "fashion_mnist": {"files": fashion_files},
         "language_model": {"blocks": 1, "length": 8, "width": 8},
         "microbatch": {"width": 16},
+        "text_mixture": {"blocks": 1, "length": 16, "width": 8},
     }.get(recipe, {})
     function = loading.load(recipe)
     sizes = {n: function.config_defaults.get(n) for n in ("batch_size", "accumulation_steps")}

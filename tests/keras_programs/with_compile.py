@@ -1,5 +1,6 @@
-"""Programs that leave the step to Keras. None of them knows of dist_train."""
+"""Programs that leave the step to Keras. Only one of them asks dist_train anything."""
 
+import dist_train as dt  # isort: skip
 import math
 import os
 import signal
@@ -306,11 +307,12 @@ def long_enough_to_kill():
     """Shuffles, drops out and writes files. A worker dies once, in the epoch that KILL_AT names."""
 
     def each_epoch(epoch, logs):
-        with open("epochs.txt", "a") as file:
+        if dt.is_chief():
+            with open("epochs.txt", "a") as file:
+                print(epoch, file=file)
+        with open(partial := f"latest.{os.getpid()}", "w") as file:
             print(epoch, file=file)
-        with open("latest.partial", "w") as file:
-            print(epoch, file=file)
-        os.replace("latest.partial", "latest.txt")
+        os.replace(partial, "latest.txt")
         if str(epoch) == os.environ.get("KILL_AT") and not os.path.exists("killed"):
             os.makedirs("killed", exist_ok=True)
             os.kill(os.getpid(), signal.SIGKILL)

@@ -1,6 +1,7 @@
 """Every recipe runs from an installed wheel, outside the checkout, on two replicas."""
 
 import gzip
+import itertools
 import json
 import os
 import subprocess
@@ -9,9 +10,10 @@ import sys
 import numpy as np
 import pytest
 from helpers import assert_close, config, trained
+from processes import TESTS
 
 import dist_train as dt
-from dist_train.recipes import RECIPES
+from dist_train.recipes import RECIPES, text_mixture
 from dist_train.recipes.hub import ON_PRETRAINED
 
 pytestmark = pytest.mark.slow
@@ -45,7 +47,7 @@ def fake_fashion_files(folder):
 
 
 def test_recipes_from_a_wheel(tmp_path, wheel):
-    variables = os.environ | {"PYTHONPATH": str(wheel)}
+    variables = os.environ | {"PYTHONPATH": f"{wheel}:{TESTS / 'quick_start'}"}
     digits = [
         wheel / "bin/dist-train",
         "train",
@@ -68,6 +70,7 @@ def test_recipes_from_a_wheel(tmp_path, wheel):
         "language_model": [plain, "--steps=20", "--set=blocks=1"],
         "low_rank": [],
         "microbatch": [plain, "--steps=60", "--set=width=64", "--set=lr=0.003"],
+        "text_mixture": [plain, "--steps=20", "--set=blocks=1", "--set=length=32"],
     }
     assert sorted([*flags, "digits", *ON_PRETRAINED]) == list(RECIPES)
     subprocess.run(
@@ -79,6 +82,7 @@ def test_recipes_from_a_wheel(tmp_path, wheel):
     assert scores["contrastive"]["neighbour_accuracy"] == 1
     assert scores["autoencoder"]["loss"] < 0.06  # Guessing zero scores 0.6.
     assert scores["language_model"]["loss"] < np.log(258) / 2
+    assert scores["text_mixture"]["sentences/loss"] < scores["text_mixture"]["reference/loss"] < 4
     assert scores["microbatch"]["loss"] < 0.4  # Guessing zero scores 0.56.
     assert 0 < scores["gan"]["pixel_error"] < 0.4
     assert scores["low_rank"]["loss"] < 2e-4  # The noise alone is 1e-4.
@@ -107,3 +111,20 @@ def test_the_language_models_curves_coincide_on_a_users_text(tmp_path):
     assert_close(many, one)
     with pytest.raises(dt.UsageError, match="cannot be read"):
         dt.Runner("language_model", config(batch_size=4), {"text": "missing.txt"})
+
+
+def test_a_mixture_follows_its_weights_and_no_packed_document_sees_another(tmp_path):
+    for letter in "ab":
+        (tmp_path / letter).write_text("\n".join(letter * (2 + n % 7) for n in range(100)))
+    sources = {str(tmp_path / "a"): 3, str(tmp_path / "b"): 1}
+    task = text_mixture.text_mixture(sources, length=24, width=8, blocks=1)
+    rows = list(itertools.islice(task.train_data, 200))
+    counts = [sum((targets == ord(c) + 1).sum() for _, targets, _ in rows) for c in "ab"]
+    assert counts[0] / counts[1] == pytest.approx(3, rel=0.1)
+    assert list(task.eval_sets) == list(sources)
+
+    x = next(x for x, *_ in rows if x["segments"].max() > 2)
+    second = x["segments"] == 2
+    alone = {name: np.pad(v[second], (0, (~second).sum())) for name, v in x.items()}
+    packed, apart = (task.model({n: v[None] for n, v in each.items()})[0] for each in (x, alone))
+    np.testing.assert_allclose(packed[second], apart[: second.sum()], atol=1e-5)

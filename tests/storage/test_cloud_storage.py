@@ -1,22 +1,35 @@
-"""A gs:// workdir, through TensorFlow's real client and an emulator that injects faults."""
+"""A workdir in a bucket, with injected faults: gs:// on an emulator, and s3:// on MinIO."""
 
 import json
 import subprocess
 import sys
 
 import pytest
+import tensorflow as tf
+from data.feeds import feed_of, updates
 from helpers import assert_identical
 from processes import SMALL, TESTS, environment, final_tensors, finish, records, run, start
 
+import dist_train as dt
+from dist_train.storage import s3
+
 pytestmark = pytest.mark.slow
 QUICK_RETRIES = {"GCS_RETRY_CONFIG_INIT_DELAY_TIME_US": 1000, "GCS_RETRY_CONFIG_MAX_RETRIES": 2}
-WORKDIR = "--workdir=gs://b/run [1]"
+QUICK_RETRIES |= {"AWS_MAX_ATTEMPTS": 2, "AWS_RETRY_MODE": "standard"}
 
 
 @pytest.fixture
-def remote(bucket):
+def store(request):
+    """A bucket, with the flag for a workdir in it."""
+    scheme = getattr(request, "param", "gs")
+    bucket = request.getfixturevalue("bucket" if scheme == "gs" else "s3_bucket")
+    return bucket, f"--workdir={scheme}://bkt/run [1]"
+
+
+@pytest.fixture
+def remote(store):
     """Like `cli`, in one process that has the emulator's environment."""
-    variables = environment(**bucket.environment, **QUICK_RETRIES)
+    variables = environment(**store[0].environment, **QUICK_RETRIES)
     command = [sys.executable, TESTS / "storage/cloud_cases.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=variables, **pipes) as child:
@@ -32,16 +45,18 @@ def remote(bucket):
 
 def download(bucket, folder):
     for name, content in bucket.objects.items():
-        path = folder / name.removeprefix("b/run [1]/")
+        path = folder / name.removeprefix("bkt/run [1]/")
         path.parent.mkdir(parents=True, exist_ok=True)
         if not name.endswith("/"):
             path.write_bytes(content)
     return folder
 
 
-def test_outages_and_refusals_lose_nothing(bucket, remote, cli, tmp_path):
+@pytest.mark.parametrize("store", ["gs", "s3"], indirect=True)
+def test_outages_and_refusals_lose_nothing(store, remote, cli, tmp_path):
+    bucket, workdir = store
     flags = SMALL, "--checkpoint_every=2", "--keep_checkpoints=2", "--eval_every=12"
-    remote("train", *flags, WORKDIR, "--steps=6")
+    remote("train", *flags, workdir, "--steps=6")
 
     def committed():
         return sorted(name for name in bucket.objects if name.endswith("manifest.json"))
@@ -55,23 +70,23 @@ def test_outages_and_refusals_lose_nothing(bucket, remote, cli, tmp_path):
         ("read .*manifest", 403, 1, "permission"),
     ]:
         bucket.fail(pattern, status)
-        output = remote("train", WORKDIR, "--steps=12", code=code)
+        output = remote("train", workdir, "--steps=12", code=code)
         assert message in output and "damaged" not in output and "elete" not in output
         assert bucket.objects == before, pattern
 
     # Listings that fail while old checkpoints are being removed never cost the new one.
     def listings_fail(request):
-        saved = "b/run [1]/checkpoints/step-000000008/manifest.json" in bucket.objects
+        saved = "bkt/run [1]/checkpoints/step-000000008/manifest.json" in bucket.objects
         return 503 if saved and request.verb == "list" and "checkpoints" in request.name else None
 
     bucket.fault = listings_fail
-    assert "could not be removed yet" in remote("train", WORKDIR, "--steps=8")
+    assert "could not be removed yet" in remote("train", workdir, "--steps=8")
     assert "step-000000008" in committed()[-1]
     bucket.fail("write .*step-000000010/manifest", 503)
-    remote("train", WORKDIR, "--steps=12", code=69)
-    bucket.fail("", 429, times=2)
-    assert "Resuming from step 8" in remote("train", WORKDIR, "--steps=12")
-    assert remote("status", WORKDIR).startswith("run: finished at step 12")
+    remote("train", workdir, "--steps=12", code=69)
+    bucket.fail("", 429, times=2 if "gs:" in workdir else 1)  # As often as each may retry.
+    assert "Resuming from step 8" in remote("train", workdir, "--steps=12")
+    assert remote("status", workdir).startswith("run: finished at step 12")
 
     cli("train", *flags, f"--workdir={tmp_path}/local")
     fetched = download(bucket, tmp_path / "fetched")
@@ -80,19 +95,47 @@ def test_outages_and_refusals_lose_nothing(bucket, remote, cli, tmp_path):
     assert steps == [2, 4, 6, 8, 10, 12]
 
 
-def test_a_record_each_update_costs_no_request(bucket, remote):
-    remote("train", SMALL, WORKDIR, "--steps=300", "--log_every=1", "--eval_every=300")
+def test_a_record_each_update_costs_no_request(store, remote):
+    bucket, workdir = store
+    remote("train", SMALL, workdir, "--steps=300", "--log_every=1", "--eval_every=300")
     written = [request for request in bucket.requests if request.verb in ("write", "copy")]
-    metrics = bucket.objects["b/run [1]/metrics.jsonl"]
+    metrics = bucket.objects["bkt/run [1]/metrics.jsonl"]
     assert len(metrics.splitlines()) == 301 and len(written) < 60
     assert sum(request.size for request in written if "metrics" in request.name) == 2 * len(metrics)
+
+
+def test_s3_holds_data_exports_and_predictions_too(s3_bucket, prepared, tmp_path, monkeypatch, cli):
+    for name, value in (s3_bucket.environment | {"XDG_CACHE_HOME": str(tmp_path)}).items():
+        monkeypatch.setenv(name, value)
+    s3._client.cache_clear()
+    s3_bucket.store.put(f"{prepared['tfrecord']}/", "bkt/numbers/", recursive=True)
+    assert sorted(ids_in(dt.data.tfds("s3://bkt/numbers", cache=False))) == list(range(23))
+    records = dt.data.tfrecords("s3://bkt/numbers/*tfrecord*", lambda r: (tf.strings.length(r),))
+    assert len(ids_in(records)) == 23
+
+    run = "--workdir=s3://bkt/run"
+    cli("train", SMALL, run, "--steps=4", "--profile_steps=1,2")
+    cli("export", run, "--to=s3://bkt/model")
+    cli("predict", run, "--eval_set=eval_data", "--to=s3://bkt/scores.csv")
+    assert "loaded 4 of 4" in cli("train", SMALL, "--init_from=s3://bkt/run", "--steps=0")
+    objects = s3_bucket.objects
+    assert (
+        len(objects["bkt/scores.csv"].splitlines()) == 10 and "bkt/model/saved_model.pb" in objects
+    )
+    assert all(any(part in name for name in objects) for part in ("tfevents", "xplane"))
+    output = cli("train", SMALL, "--workdir=s3://nowhere/run", code=1)
+    assert "bucket does not exist" in output and "space" not in output
+
+
+def ids_in(source):
+    return [n for update in updates(feed_of(source, 1, 1)) for n in update]
 
 
 def test_a_dataset_whose_preparation_was_killed_is_prepared_again(bucket):
     program = [
         "-c",
         "import dist_train as dt, datasets\n"
-        "print('SIZE', dt.data.tfds(datasets.Numbers(data_dir='gs://b/data')).size)",
+        "print('SIZE', dt.data.tfds(datasets.Numbers(data_dir='gs://bkt/data')).size)",
     ]
 
     def kill_before_the_shards_are_in_place(request):
@@ -104,7 +147,7 @@ def test_a_dataset_whose_preparation_was_killed_is_prepared_again(bucket):
     bucket.fault = kill_before_the_shards_are_in_place
     first = start(program=program, env=bucket.environment)
     finish(first, -9)
-    assert "b/data/numbers/1.0.0/dataset_info.json" in bucket.objects
+    assert "bkt/data/numbers/1.0.0/dataset_info.json" in bucket.objects
     bucket.fault = lambda request: None
     assert "SIZE 23" in run(program=program, env=bucket.environment)
     assert not any(name.endswith(".preparing") for name in bucket.objects)

@@ -28,7 +28,7 @@ class Kubernetes(Target):
         ):
             raise UsageError(
                 f"The workdir {workdir} would vanish with its pod. Give --volume and a workdir "
-                f"under {mount}, or a gs:// workdir."
+                f"under {mount}, or a gs:// or s3:// workdir."
             )
 
     def plan(self) -> str:

@@ -42,10 +42,10 @@ class Tpu(Target):
             raise UsageError(
                 "One process drives a whole TPU. Choose its size with --accelerator_type."
             )
-        if not self.launch.workdir.startswith("gs://"):
+        if not files.is_remote(self.launch.workdir):
             raise UsageError(
                 f"The workdir {self.launch.workdir} would be lost with the TPU, which is deleted "
-                "after a preemption and at the end. Use a gs:// workdir."
+                "after a preemption and at the end. Use a gs:// or s3:// workdir."
             )
         if any(option.startswith(("--labels", "--async")) for option in self.settings.option):
             raise UsageError(
@@ -72,7 +72,7 @@ class Tpu(Target):
         return self.launch.with_settings(project=self.settings.project or Gcloud.default_project())
 
     def check_in_place(self) -> None:
-        is_task = self.launch.arguments[0] == "train"  # A script cannot be checked unless it runs.
+        is_task = self.launch.arguments[0] != "run"  # A script cannot be checked unless it runs.
         if is_task and self.settings.preflight and preflight.is_pod(self.settings.accelerator_type):
             preflight.require_fit(self.launch)
 

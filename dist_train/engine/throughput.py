@@ -1,0 +1,136 @@
+"""Measures of a run's speed and memory, besides its examples per second."""
+
+import contextlib
+import functools
+import math
+import os
+import re
+
+import keras
+import tensorflow as tf
+
+from dist_train.compat import internals
+from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.engine.program import Program
+from dist_train.host import hardware
+from dist_train.inspection.analysis import GraphAnalysis, sources
+from dist_train.model import paths
+
+# The makers' figures for dense 16-bit matrix products, in TFLOP/s for one TensorFlow device.
+_PEAKS = {
+    r"H100 (PCIe)": 756,
+    r"H100 NVL|H200 NVL": 835,
+    r"H[12]00": 989,
+    r"A100": 312,
+    r"V100": 125,
+    r"\bL4\b": 121,
+    r"\bT4\b": 65,
+    r"^v4-": 275,
+    r"^v5(litepod|e)-": 197,
+    r"^v5p-": 459,
+    r"^v6e-": 918,
+}
+
+
+class Throughput:
+    """Converts examples per second into other units, from the shapes in a program's graph."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+
+    def of(self, examples_per_second: float) -> dict[str, float]:
+        """Returns those of `tokens_per_second`, `flops_per_second` and `mfu` that apply."""
+        found = {}
+        if self._tokens_per_example:
+            found["tokens_per_second"] = examples_per_second * self._tokens_per_example
+        if self._flops_per_example:
+            found["flops_per_second"] = examples_per_second * self._flops_per_example
+            if self._peak_flops:
+                found["mfu"] = found["flops_per_second"] / self._peak_flops
+        return found
+
+    @functools.cached_property
+    def _tokens_per_example(self) -> int | None:
+        """Returns the length of the first input of shape [rows, length] that feeds an embedding."""
+        layers = paths.layers(self._program.task.model).values()
+        if not any(isinstance(layer, keras.layers.Embedding) for layer in layers):
+            return None
+        pipeline = self._program.train_pipeline
+        inputs = keras.utils.unpack_x_y_sample_weight(pipeline.format.spec)[0]
+        shapes = pipeline.format.shapes[: len(tf.nest.flatten(inputs))]
+        specs = zip(tf.nest.flatten(inputs), shapes, strict=True)
+        return next(
+            (shape[0] for spec, shape in specs if spec.dtype.is_integer and shape.rank == 1), None
+        )
+
+    @functools.cached_property
+    def _flops_per_example(self) -> float | None:
+        counts = [flops(analysis) for analysis in self._program.analyses]
+        return (
+            None
+            if None in counts
+            else sum(filter(None, counts)) / self._program.train_pipeline.rows
+        )
+
+    @functools.cached_property
+    def _peak_flops(self) -> float | None:
+        group, layers = self._program.group, paths.layers(self._program.task.model).values()
+        name = os.environ.get("TPU_ACCELERATOR_TYPE", "") if group.policy.static_shapes else ""
+        if group.policy.runs_ahead and any(v.compute_dtype.endswith("float16") for v in layers):
+            for gpu in tf.config.get_visible_devices("GPU")[:1]:
+                name = tf.config.experimental.get_device_details(gpu).get("device_name", "")
+        peak = next((peak for pattern, peak in _PEAKS.items() if re.search(pattern, name)), None)
+        return peak and peak * 1e12 * group.replicas
+
+
+def peak_memory(group: WorkerGroup) -> dict[str, int]:
+    """Returns the most bytes used so far, by the process on CPUs or else on any device."""
+    if group.policy.is_host:
+        return {"peak_memory": hardware.peak_memory()}
+    with contextlib.suppress(ValueError):  # A pod's chips are on other hosts, and keep no count.
+        return {
+            "peak_memory": max(
+                tf.config.experimental.get_memory_info(d)["peak"] for d in group.devices
+            )
+        }
+    return {}
+
+
+def flops(analysis: GraphAnalysis) -> int | None:
+    """Counts the products and convolutions of one micro-batch's forward and backward pass.
+
+    Returns `None` if a size is unknown, or if any lies in a loop, a branch or another function.
+    """
+    graph = analysis.graph
+    inner = (op for called in internals.called_graphs(graph) for op in internals.operations(called))
+    if any(_multiplications(op) != 0 for op in inner):
+        return None
+    counts = [_multiplications(op) for op in set(sources(graph.outputs, lambda _: True))]
+    return None if None in counts else 2 * sum(filter(None, counts))
+
+
+def _multiplications(op: tf.Operation) -> int | None:
+    is_convolution = bool(re.match(r"(Depthwise)?Conv(\d|$)", op.type))
+    if not (is_convolution or "MatMul" in op.type or op.type == "Einsum"):
+        return 0
+    if not all(tensor.shape.is_fully_defined() for tensor in (*op.inputs, op.outputs[0])):
+        return None
+    first, result = op.inputs[0].shape, op.outputs[0].shape
+    if is_convolution:
+        # Both gradients cost what the forward op does: a kernel's worth for each output pixel.
+        kernel = result if "Filter" in op.type else op.inputs[1].shape
+        output = op.inputs[2].shape if "Backprop" in op.type else result
+        channels = math.prod(kernel[-2:]) if "Depthwise" in op.type else kernel[-1]
+        return int(output.num_elements() // channels * kernel.num_elements())
+    if op.type != "Einsum":
+        is_transposed = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
+        return int(result.num_elements() * first[-2 if is_transposed else -1])
+    sizes: dict[str | int, int] = {}
+    for letters, tensor in zip(
+        re.split(",|->", op.get_attr("equation").decode()), op.inputs, strict=False
+    ):
+        before, _, after = letters.partition("...")
+        unnamed = range(len(before) + len(after) - tensor.shape.rank, 0)
+        for axis, size in zip([*before, *unnamed, *after], tensor.shape, strict=True):
+            sizes[axis] = max(size, sizes.get(axis, 1))
+    return math.prod(sizes.values()) if len(op.inputs) > 1 else 0
