@@ -71,6 +71,21 @@ class Config:
     shard_optimizer: bool = setting(
         False, "Divide the optimizer's state and work among the replicas", bool
     )
+    shard_weights: bool = setting(
+        False, "Divide large weights, their gradients and the optimizer among the replicas", bool
+    )
+    recompute: bool | str = setting(
+        False,
+        "Recompute activations in the backward pass; text names the layers that are the blocks",
+        bool,
+        or_text=True,
+    )
+    trim_padding: bool | str = setting(
+        "auto",
+        "Skip the padding of sequences; auto does so where it is exact",
+        bool,
+        words=("auto",),
+    )
     precision: str = setting(
         "float32", "The Keras dtype policy", words=("float32", "mixed_bfloat16", "mixed_float16")
     )

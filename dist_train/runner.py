@@ -65,7 +65,7 @@ class Runner:
         config, files = self.config, self._files
         stored = files.load()
         frontend = task if isinstance(task, Frontend) else TaskFrontend(task)
-        with self._generators.in_use(), failures.explained():
+        with self._generators.in_use(), failures.explained(), _advising_to_shard(config):
             self._run = run = RunState(
                 frontend, params or {}, config, self._group, hooks, stored, files.memory_note()
             )
@@ -221,7 +221,7 @@ class Runner:
         if data is None:
             raise UsageError("The task has no predict_data. Add it, or name the data to predict.")
         keep = [keep] if isinstance(keep, str) else keep
-        with self._averages(ema), failures.explained():
+        with self._averages(ema), failures.explained(), self._leaving_weights_whole():
             yield from self.engine.predictor.stream(data, self.engine.pipeline, keep)
 
     def log(self, scores: Mapping[str, float]) -> None:
@@ -261,7 +261,7 @@ class Runner:
         cleanup.collect()
         is_idle = self._controller is None
         with self._files.running(self._run.description) if is_idle else contextlib.nullcontext():
-            with self._generators.in_use():
+            with self._generators.in_use(), self._leaving_weights_whole():
                 self._run.rebuild(params, weights, fresh_optimizer)
             self._files.mark("rebuild", self.step, params=parameters.encode(params))
             if self._controller:
@@ -273,9 +273,25 @@ class Runner:
     def _working(self) -> Iterator[None]:
         """Switches from the program's global state to the run's, for the block."""
         self._run.traced.check(self.engine)
-        with self._generators.in_use(), self.engine.program.length.known(), failures.explained():
+        with (
+            self._generators.in_use(),
+            self.engine.program.length.known(),
+            failures.explained(),
+            self._leaving_weights_whole(),
+        ):
             yield
         self._run.traced.remember(self.engine)
+
+    @contextlib.contextmanager
+    def _leaving_weights_whole(self) -> Iterator[None]:
+        """Joins any sharded weights after the block, unless a failure may have lost a worker."""
+        is_in_step = self._group.size == 1
+        try:
+            yield
+            is_in_step = True
+        finally:
+            if is_in_step:
+                self.engine.state.join()
 
     def _averages(self, wanted: bool) -> contextlib.AbstractContextManager[None]:
         return averages.swapped_in(self.engine.state) if wanted else contextlib.nullcontext()
@@ -316,3 +332,15 @@ class Runner:
     def _say(self, message: str) -> None:
         if self._group.is_chief and not self.config.quiet:
             console.say(message)
+
+
+@contextlib.contextmanager
+def _advising_to_shard(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError as error:
+        fix = (
+            "Use more devices" if config.shard_weights else "Set shard_weights, on several devices"
+        )
+        error.add_note(f"The model and its optimizer do not fit, before any batch has run. {fix}.")
+        raise

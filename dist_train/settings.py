@@ -24,6 +24,7 @@ class Kind:
     words: tuple[str, ...] = ()
     optional: bool = False
     pattern: str = ".+"
+    or_text: bool = False  # Whether a switch also takes any other text.
 
     def describe(self) -> str:
         plain = {
@@ -42,7 +43,7 @@ class Kind:
             return value
         if self.holds is bool and isinstance(value, bool | str) and str(value).lower() in TRUTH:
             return TRUTH[str(value).lower()]
-        if self.holds is str and isinstance(value, str):
+        if (self.holds is str or self.or_text) and isinstance(value, str):
             if re.fullmatch(self.pattern, value, re.DOTALL):
                 return value
         elif self.holds in (int, float) and not isinstance(value, bool):

@@ -48,7 +48,9 @@ def compare(
         findings.ok("exactness", "train_step runs as it is written, on the whole batch")
         return
     device = group.host if group.policy.static_shapes else group.devices[0]
-    alone = dataclasses.replace(config, shard_optimizer=False, self_check=False)
+    alone = dataclasses.replace(
+        config, shard_optimizer=False, shard_weights=False, self_check=False, trim_padding=False
+    )
     if config.batch_size:
         alone = dataclasses.replace(alone, accumulation_steps=1, micro_batch_size=None)
     coarsest = [config.precision.removeprefix("mixed_"), config.reduce_dtype]
@@ -88,6 +90,7 @@ def compare(
 
 def _distance(engine: Engine, alone: Program, plain: bool = False) -> tuple[float, str]:
     """Returns the relative distance between the two gradients, and the worst variables."""
+    engine.state.join()
     for weight, theirs in zip(alone.weights.values(), engine.program.weights.values(), strict=True):
         weight.assign(engine.group.parts(paths.backing(theirs))[0])
     ours = _reduced_gradients(engine)
@@ -117,6 +120,7 @@ def _named(
 def _reduced_gradients(engine: Engine) -> dict[str, np.ndarray]:
     """Returns the gradients that the optimizer would get, from the code that trains."""
     assert engine.train_loop
+    engine.state.split()
     found: dict[str, np.ndarray] = {}
     batch = engine.pipeline.streams.take(engine.pipeline.reader().iterator).batch
     for step in engine.train_loop.steps[: 1 if engine.program.objectives[0].logs else None]:

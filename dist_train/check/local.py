@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from dist_train.check import exactness
 from dist_train.check.findings import Findings, size
+from dist_train.check.memory import report_estimates
 from dist_train.config import Config
 from dist_train.data import repeatability
 from dist_train.distribute import strategy as strategies
@@ -50,8 +51,11 @@ def check(
         findings.note("task", text)
     if disorder := repeatability.disorder(pipeline):
         findings.fault("data", f"{disorder}. {repeatability.FIX}")
+    why = program.why_untrimmed
+    findings.ok("padding", f"not trimmed, since {why}" if why else "trimmed, with the same update")
     exactness.compare(findings, engine, function, params, config)
     _run(findings, engine, cursor)
+    report_estimates(findings, engine)
     if not group.policy.static_shapes:
         if obstacle := autotune.xla_obstacle(engine.program.analyses):
             findings.note("XLA", f"not usable: {obstacle}")

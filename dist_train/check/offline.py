@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from dist_train.check import compiler, tracing
 from dist_train.check.findings import Findings, size
+from dist_train.check.memory import report_estimates
 from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
 from dist_train.engine import autotune
@@ -47,6 +48,7 @@ def check(
         engine = tracing.build(function, complete(function, params), config, target)
         if _suits_xla(findings, engine, config, target):
             _compile_all(findings, engine, target, compiles)
+        report_estimates(findings, engine, target)
     except TpuLimitError as error:
         findings.fault(error.topic, str(error))
     return findings.conclude()

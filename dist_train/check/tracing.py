@@ -44,7 +44,7 @@ def build(
     if target.platform == "tpu":
         group = group_of(made_up_tpu(traced))
     else:
-        changes["jit_compile"] = True
+        changes |= {"jit_compile": True, "trim_padding": False}  # The longest shape is the test.
         group = WorkerGroup(strategies.create(Config(cpu_devices=traced)), device_policy.GPU)
     config = dataclasses.replace(config, fallback=False, **changes)
     engine = Engine(TaskFrontend(function).build(params, config, group, Plan()))

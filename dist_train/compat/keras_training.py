@@ -11,9 +11,12 @@ from keras.src.backend.common import global_state
 from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.dtype_policies import dtype_policy
 from keras.src.losses import loss as reductions
+from keras.src.optimizers import base_optimizer
 from keras.src.trainers import compile_utils
+from keras.src.utils import tracking
 from packaging.version import Version
 
+from dist_train.compat import internals
 from dist_train.compat.patching import wrapped
 from dist_train.compat.tensor_types import Gradient, Nest, Optimizer, Variable
 
@@ -249,6 +252,47 @@ def build_optimizer(optimizer: Optimizer, variables: Sequence[Variable]) -> None
     if not optimizer.built:
         with with_strategy(family(optimizer), tf.distribute.get_strategy()):
             optimizer.build(list(variables))
+
+
+def slots(optimizers: Sequence[Optimizer]) -> set[int]:
+    """Returns the `id` of each variable that an optimizer keeps for one of its weights."""
+    lists = (
+        each for optimizer in optimizers for each in internals.slot_lists(inner(optimizer)).values()
+    )
+    return {id(slot) for each in lists for slot in each if isinstance(slot, keras.Variable)}
+
+
+def build_apart(
+    optimizer: Optimizer,
+    variables: Sequence[Variable],
+    add_slot: Callable[[Variable, Callable[[], keras.Variable]], keras.Variable],
+) -> None:
+    """Builds an optimizer with `add_slot(weight, create)`, which chooses each slot's device."""
+    base = base_optimizer.BaseOptimizer.add_variable_from_reference
+
+    def add(reference_variable: Variable, *rest: str, **named: str) -> keras.Variable:
+        return add_slot(
+            reference_variable, lambda: base(optimizer, reference_variable, *rest, **named)
+        )
+
+    if not optimizer.built:
+        vars(optimizer)["add_variable_from_reference"] = add
+        try:
+            optimizer.build(list(variables))
+        finally:
+            del vars(optimizer)["add_variable_from_reference"]
+
+
+def twin_of(optimizer: Optimizer, variables: Sequence[Variable]) -> Optimizer:
+    """Returns a built optimizer for other variables. It shares all settings and scalar state."""
+    twin, state = object.__new__(type(optimizer)), list[keras.Variable]()
+    tracker = tracking.Tracker({"variables": (lambda v: isinstance(v, keras.Variable), state)})
+    fresh = {"_trainable_variables": [], "_trainable_variables_indices": {}, "built": False}
+    vars(twin).update(vars(optimizer), **fresh, _variables=state, _tracker=tracker)
+    build_optimizer(twin, variables)
+    scalars = {n: v for n, v in vars(optimizer).items() if isinstance(v, keras.Variable)}
+    vars(twin).update(scalars, _variables=[*(v for v in state if v.shape), *scalars.values()])
+    return twin
 
 
 def apply_joined(

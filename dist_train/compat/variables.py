@@ -60,9 +60,18 @@ class Lent:
         # On one device the two forms differ in this alone, which an optimizer's slots go by.
         owned = vars(distributed) | {"_distribute_strategy": strategy}
         self._replica_form = _Form(type(distributed), owned)
-        if is_distributed(distributed):
+        self._mark_handles()
+
+    def reopen(self) -> None:
+        """Undoes `close`. Every copy gets the value that the script has left in the variable."""
+        for copy in (copy for copy in self.copies if copy is not self.original):
+            copy.assign(self.original.read_value())
+        self._mark_handles()
+
+    def _mark_handles(self) -> None:
+        if issubclass(self._replica_form.kind, tf.distribute.DistributedValues):
             for handle in [copy.handle for copy in self.copies] + [h for h, _ in self._marks]:
-                handle._distributed_container = weakref.ref(variable)
+                handle._distributed_container = weakref.ref(self.variable)
 
     def to_replicas(self) -> None:
         self._replica_form.give(self.variable)

@@ -35,7 +35,7 @@ class ReplicaBatch(NamedTuple):
         leaves: The data, stacked as [micro-batch, row, ...] and filled up to one shape.
         rows: The real rows of each micro-batch. The model never sees the others.
         extents: For batched data whose lengths vary, each micro-batch's own sizes after the
-            row axis, per varying leaf.
+            row axis, per varying leaf. For trimmed data, only each micro-batch's length.
         more: 1 if this worker has more data in this epoch, else 0.
         whole_loss_parts: What each example carries of a whole-batch loss. That loss's gradients
             with respect to the outputs then follow the data in `leaves`.
@@ -50,6 +50,8 @@ class ReplicaBatch(NamedTuple):
     def micro_batch(self, index: Count, format: ElementFormat) -> list[tf.Tensor]:
         """Returns the leaves of one micro-batch as [row, ...], without their padding."""
         leaves = [leaf[index][: self.rows[index]] for leaf in self.leaves]
+        if format.padding:  # The stand-in for an empty micro-batch needs a position too.
+            return format.padding.trimmed(leaves, tf.maximum(self.extents[0][index], 1))
         for position, extent in zip(format.varying, self.extents, strict=False):
             size = tf.concat([[self.rows[index]], extent[index]], 0)
             leaf = tf.slice(leaves[position], tf.zeros_like(size), size)
@@ -74,6 +76,25 @@ def epoch_batches(
     synchronised batch norm sees the same examples on any number of replicas. An epoch with no data
     gives one update with no rows.
     """
+    updates = _dealt_updates(source, format, layout, local_replicas, order, start)
+    if not (padding := format.padding):
+        return updates
+
+    def by_length(batch: ReplicaBatch) -> ReplicaBatch:
+        leaves, rows, lengths = padding.regrouped(batch.leaves, batch.rows)
+        return batch._replace(leaves=leaves, rows=rows, extents=(lengths,))
+
+    return updates.map(no_autograph(by_length))
+
+
+def _dealt_updates(
+    source: Source,
+    format: ElementFormat,
+    layout: BatchLayout,
+    local_replicas: range,
+    order: Order,
+    start: tf.Tensor,
+) -> tf.data.Dataset:
     if format.batched:
         blocks = _look_ahead(_stacked_batches(source, format, layout, order, start))
         return blocks.map(
@@ -83,11 +104,10 @@ def epoch_batches(
     # With fixed shapes, keys are dealt out first and each worker loads only its own. Lengths
     # that vary are padded to the longest of the whole update, which needs every example.
     deferred = not format.varying and not isinstance(source, DatasetSource)
-    bulk = None
     if deferred and isinstance(source, IndexedSource):
         permutation = order.permutation(source.size)
-        if not source.transforms:
-            bulk, start = _in_bulk(source, format, layout, local_replicas, permutation, start)
+        if not (source.transforms or format.padding):
+            return _in_bulk(source, format, layout, local_replicas, permutation, start)
         blocks = _index_blocks(permutation, source.size, layout.stride, start)
     elif deferred:
         keys = source.keys_in_lanes(order, start, layout.wanted_lanes(local_replicas, source.lanes))
@@ -114,8 +134,7 @@ def epoch_batches(
         return ReplicaBatch(leaves, rows, (), tf.fill([len(local_replicas)], more))
 
     threads = tf.data.AUTOTUNE if deferred and source.transforms else None
-    dealt = numbered(blocks).map(no_autograph(deal), num_parallel_calls=threads)
-    return dealt if bulk is None else bulk.concatenate(dealt)
+    return numbered(blocks).map(no_autograph(deal), num_parallel_calls=threads)
 
 
 def empty_like(spec: SpecNest) -> Any:
@@ -138,28 +157,36 @@ def _in_bulk(
     local_replicas: range,
     permutation: tf.Tensor,
     start: Count,
-) -> tuple[tf.data.Dataset, tf.Tensor]:
-    """Builds the batches of every update but the last, many at a time.
+) -> tf.data.Dataset:
+    """Builds the batches of many updates at a time, with their replicas along one axis.
 
-    For a small model, running a pipeline once per update would cost more than the update. The
-    second result is the position at which the last update begins.
+    For a small model, running a pipeline once per update would cost more than the update.
     """
     size = layout.stride
     values = sum(leaf.shape.num_elements() for leaf in tf.nest.flatten(format.spec))
     span = size * max(1, _BULK_VALUES // max(1, values * size))
-    last = start + tf.maximum(source.size - start - 1, 0) // size * size
 
     def deal(first: tf.Tensor) -> ReplicaBatch:
-        indices, rows = assign_full_update(layout, local_replicas)
-        keys = tf.reshape(permutation[first : tf.minimum(first + span, last)], [-1, size])
-        dealt = tf.reshape(tf.gather(keys, indices, axis=1), [-1, *indices.shape[1:]])
-        leaves = tuple(map(format.narrow, tf.nest.flatten(source.load(dealt))))
-        count = tf.shape(keys)[0]
+        keys = permutation[first : first + span]
+        earlier = (tf.size(keys) - 1) // size  # The updates before the last, which may be short.
+        full = assign_full_update(layout, local_replicas)
+        last = assign_update(layout, local_replicas, tf.size(keys) - earlier * size)
+        indices, rows = (
+            tf.concat([tf.broadcast_to(of_full, [earlier, *of_full.shape]), of_last[None]], 0)
+            for of_full, of_last in zip(full, last, strict=True)
+        )
+        starts = tf.range(earlier + 1) * size
+        dealt = tf.gather(keys, indices + starts[:, None, None, None])
+        loaded = source.load(tf.reshape(dealt, [-1, *full[0].shape[1:]]))
+        more = tf.cast(first + tf.cast(starts, tf.int64) + size < source.size, tf.float32)
         return ReplicaBatch(
-            leaves, tf.tile(rows, [count, 1]), (), tf.ones([count * len(local_replicas)])
+            leaves=tuple(map(format.narrow, tf.nest.flatten(loaded))),
+            rows=tf.reshape(rows, [-1, layout.micro_batches]),
+            extents=(),
+            more=tf.reshape(tf.tile(more[:, None], [1, len(local_replicas)]), [-1]),
         )
 
-    return tf.data.Dataset.range(start, last, span).map(no_autograph(deal)), last
+    return tf.data.Dataset.range(start, source.size, span).map(no_autograph(deal))
 
 
 def _index_blocks(permutation: tf.Tensor, total: int, size: int, start: Count) -> tf.data.Dataset:

@@ -8,6 +8,7 @@ import tensorflow as tf
 from dist_train.compat import datasets, internals
 from dist_train.compat.tensor_types import Nest, SpecNest
 from dist_train.data.order import Order
+from dist_train.data.padding import Padding
 from dist_train.data.sources import DatasetSource, Source
 from dist_train.errors import UsageError
 
@@ -20,10 +21,15 @@ class ElementFormat:
     Examples whose lengths vary get one more leaf for each varying one, which is true where
     the example is real. After padding it becomes that tensor's Keras mask.
 
+    Attributes:
+        padding: What is trimmed from each micro-batch, if anything is.
+
     Args:
         kept_whole: The elements are batches that cannot be cut, such as a graph's nodes and
             labels. Each travels as one example, with the shapes of its varying leaves.
     """
+
+    padding: Padding | None = None
 
     def __init__(self, spec: SpecNest, batched: bool, keep_float64: bool, kept_whole: bool) -> None:
         self.spec = spec
@@ -43,6 +49,17 @@ class ElementFormat:
         self.varying = [n for n, shape in enumerate(self.shapes) if not shape.is_fully_defined()]
         self._masked = [] if batched or kept_whole else self.varying
         self._inputs = len(tf.nest.flatten(spec[0])) if isinstance(spec, tuple) else self._count
+
+    @property
+    def lengths_vary(self) -> bool:
+        """Returns whether micro-batches differ in more than their number of rows."""
+        return bool(self.varying or self.padding)
+
+    @property
+    def input_leaves(self) -> list[int]:
+        """Returns the positions of the model's inputs and of their masks among the leaves."""
+        masks = enumerate(self._masked, self._count)
+        return [*range(self._inputs), *(n for n, index in masks if index < self._inputs)]
 
     def narrow(self, leaf: tf.Tensor) -> tf.Tensor:
         """Casts float64, which is NumPy's default, to float32, unless it is to be kept."""

@@ -3,15 +3,18 @@
 import copy
 import dataclasses
 import math
+import weakref
 import zlib
 
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import datasets
+from dist_train.compat.tensor_types import Nest
 from dist_train.data.delivery import Reader, delivery_for
 from dist_train.data.elements import ElementFormat, has_uneven_members, looks_batched, peek
 from dist_train.data.layout import BatchLayout, row_counts
+from dist_train.data.padding import Padding
 from dist_train.data.sources import DatasetSource, Source
 from dist_train.data.streams import Streams
 from dist_train.distribute.worker_group import WorkerGroup
@@ -48,14 +51,24 @@ class DataOptions:
     has_lanes: bool = True
 
 
+@dataclasses.dataclass
+class _Contents:
+    """The data itself, which all arrangements of one pipeline share."""
+
+    seed: int = 0
+    sources: dict[int, Source] = dataclasses.field(default_factory=dict)  # By host.
+    first: list[Nest] = dataclasses.field(default_factory=list)
+    streams: weakref.WeakKeyDictionary["InputPipeline", Streams] = dataclasses.field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+
+
 class InputPipeline:
     """Describes a source's elements and how an update is cut. Its `streams` read them.
 
     Attributes:
-        source: The opened source. With `per_worker` data, this process's first part.
         format: The structure and shapes of its elements.
         layout: How an update is divided.
-        first: The first few elements.
         spans_epochs: Whether a reader goes on into the next pass, which it then reads ahead.
         is_brief: Whether too little will be read to repay a pipeline for each replica.
     """
@@ -69,19 +82,17 @@ class InputPipeline:
         self._group, self.host = group, group.host
         self._hosts = group.size * len(group.hosts)
         self._reads_apart = False
-        self._seed = options.seed
-        self._sources: dict[int, Source] = {}  # By host, where each has its own data.
+        self._contents = contents = _Contents(options.seed)
         peeked, count = [], CHECKED_EXAMPLES if training and options.batch_size else SAMPLE_SIZE
         for index, host in enumerate(group.hosts, group.index):
             with tf.device(host):
-                opened = self._sources[index] = source.open(index, self._hosts)
+                opened = contents.sources[index] = source.open(index, self._hosts)
                 opened.skips_passes = options.skips_passes and opened.infinite
                 opened.lanes = opened.lanes if options.has_lanes else 1
                 peeked.append(peek(opened, count, name))
             if opened.shards == 1:
                 break
-        self.source = self._sources[group.index]
-        spec, self.first, is_constant = next((each for each in peeked if each.first), peeked[0])
+        spec, contents.first, is_constant = next((each for each in peeked if each.first), peeked[0])
         expected = options.batch_size is None
         seen = looks_batched(self.source, spec, next(iter(self.first), None), options.input_rank)
         self.batching_is_assumed = seen is None
@@ -105,6 +116,54 @@ class InputPipeline:
             size = int(options.accumulation_steps) if training else group.replicas
         self._arrange(self._layout(1, None if self.format.batched else size, None))
 
+    @property
+    def source(self) -> Source:
+        """Returns the opened source. With `per_worker` data, that is this process's first part."""
+        return self._contents.sources[self._group.index]
+
+    @property
+    def first(self) -> list[Nest]:
+        """Returns the first few elements."""
+        return self._contents.first
+
+    @property
+    def streams(self) -> Streams:
+        contents = self._contents
+        if self not in contents.streams:
+            contents.streams[self] = Streams(
+                group=self._group,
+                sources=contents.sources,
+                format=self.format,
+                layout=self.layout,
+                delivery=delivery_for(self._group, self.rows),
+                seed=contents.seed,
+                shuffle=self._shuffle,
+                spans_epochs=self.spans_epochs,
+                reshuffles=self._training,
+            )
+        return contents.streams[self]
+
+    def signature(self) -> tuple[object, ...]:
+        """Returns a value that is equal for pipelines which one traced loop can read."""
+        source, size = self.source, self.source.size
+        if size and not self._group.policy.static_shapes:
+            size = size % self.layout.stride == 0
+        elements = repr(self.format.spec), self.format.batched, self.element_rows, self.may_grow
+        order = self._shuffle, self.spans_epochs, source.infinite
+        return type(source), size, self.layout, elements, order
+
+    def refill(self, other: "InputPipeline | None") -> None:
+        """Gives every arrangement of this pipeline the data of `other`, or no data at all."""
+        vars(self._contents).update(vars(other._contents if other else _Contents()))
+
+    def within_data(self) -> "InputPipeline":
+        """Returns the same cut, with no room in a batch for more examples than there are."""
+        size, batch_size = self.source.size, self.layout.batch_size
+        if not (size and batch_size and size < batch_size):
+            return self
+        count = -(-size * self.layout.micro_batches // batch_size)
+        return self.arranged(count, size, self.layout.piece)
+
     def arranged(
         self, micro_batches: int, batch_size: int | None = None, piece: int | None = None
     ) -> "InputPipeline":
@@ -119,6 +178,13 @@ class InputPipeline:
             size = batch_size
         pipeline._arrange(self._layout(micro_batches, size, piece))
         return pipeline
+
+    def trimming(self, padding: Padding | None) -> "InputPipeline":
+        """Returns the same data with `padding` trimmed from each micro-batch, or with none."""
+        pipeline = copy.copy(self)
+        pipeline.format = copy.copy(self.format)
+        pipeline.format.padding = padding
+        return pipeline.arranged(self.layout.micro_batches)
 
     def read_apart(self) -> "InputPipeline":
         """Reorders the rows within each update, if that lets each host read fewer files."""
@@ -165,7 +231,8 @@ class InputPipeline:
         """Returns whether every micro-batch from `position` on has the same shape."""
         layout, size = self.layout, self.source.size
         whole = self.source.infinite or (size is not None and size % layout.stride == 0)
-        if not whole or position % layout.stride or self.format.varying or self.source.shards > 1:
+        is_uneven = self.format.lengths_vary or self.source.shards > 1
+        if not whole or position % layout.stride or is_uneven:
             return False
         if self.format.batched:
             height = tf.nest.flatten(self.format.spec)[0].shape[0]
@@ -207,17 +274,6 @@ class InputPipeline:
                 f"per_worker data needs a batch_size of at least {self.source.shards}."
             )
         self.layout = layout
-        self.streams = Streams(
-            group=self._group,
-            sources=self._sources,
-            format=self.format,
-            layout=layout,
-            delivery=delivery_for(self._group, self.rows),
-            seed=self._seed,
-            shuffle=self._shuffle,
-            spans_epochs=self.spans_epochs,
-            reshuffles=self._training,
-        )
 
     def _rows_on(self, host: int) -> int:
         layout = self.layout.on_host(host, self.source.shards)

@@ -20,8 +20,9 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat.tensor_types import ArrayNest, Count
+from dist_train.data.columns import not_dense
 from dist_train.data.order import Order
-from dist_train.data.sources import DatasetSource, Source, not_dense
+from dist_train.data.sources import DatasetSource, Source
 from dist_train.errors import UsageError
 
 _JUDGED = 2  # As in Keras, a size that these first batches share is taken to be fixed.

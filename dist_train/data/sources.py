@@ -1,23 +1,19 @@
 """Sources: data whose order is a function of the seed, the epoch and the position."""
 
 import copy
-import functools
 import inspect
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
-import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import draws, internals
 from dist_train.compat.tensor_types import Nest
+from dist_train.data import columns
 from dist_train.data.order import Order, no_autograph, numbered
 from dist_train.data.user_pipeline import UserPipeline
 from dist_train.errors import UsageError
-
-if TYPE_CHECKING:
-    import pandas
 
 SHUFFLE_BUFFER = 10_000
 KEPT = "$kept"  # The key under which members of an example travel past the model.
@@ -43,9 +39,7 @@ class Source:
     may_run_out = False  # Whether an epoch may be empty, as it may in Keras.
     skips_passes = False  # Whether endless data starts in its last pass, and not in its first.
     batch_size: int | None = None  # For examples to evaluate on, in place of training's.
-    batches_per_update: int | None = (
-        None  # If set, an update is this many batches, and micro-batches cut them.
-    )
+    batches_per_update: int | None = None  # If set, an update is this many batches.
     _maps: tuple[Callable[..., Any], ...] = ()
 
     def map(self, function: Callable[..., Nest]) -> Self:
@@ -146,14 +140,28 @@ class IndexedSource(Source):
 
 
 class ArraySource(IndexedSource):
-    """Arrays in memory. Mapped and sparse ones are read row by row, and never copied whole."""
+    """Arrays that have a row for each example. Mapped and sparse ones are never copied whole.
 
-    def __init__(self, columns: Nest) -> None:
-        self._columns = columns
+    Args:
+        floatx: The dtype that floats of any width are read as.
+    """
+
+    _in_place = False
+
+    def __init__(self, arrays: Nest, floatx: str | None = None) -> None:
+        self._columns, self._floatx = arrays, floatx
+
+    def read_in_place(self) -> Self:
+        """Returns this source with its large arrays read by Python, and not copied to tensors."""
+        source = copy.copy(self)
+        source._in_place = True
+        return source
 
     @property
     def is_at_hand(self) -> bool:
-        return not self.transforms and all(map(tf.is_tensor, tf.nest.flatten(self._columns)))
+        return not self.transforms and all(
+            map(columns.is_in_memory, tf.nest.flatten(self._columns))
+        )
 
     @property
     def arrays(self) -> object:
@@ -162,7 +170,7 @@ class ArraySource(IndexedSource):
     def open(self, worker: int, workers: int) -> Source:
         opened = copy.copy(self)
         with tf.device("/CPU:0"):
-            opened._columns = _to_columns(self._columns)
+            opened._columns = columns.converted(self._columns, self._floatx, self._in_place)
         lengths = [c.shape[0] if len(c.shape) else None for c in tf.nest.flatten(opened._columns)]
         if len(set(lengths)) != 1 or lengths[0] is None:
             raise UsageError(
@@ -172,13 +180,7 @@ class ArraySource(IndexedSource):
         return opened
 
     def load(self, key: tf.Tensor) -> Any:
-        def rows(column: np.ndarray) -> tf.Tensor:
-            if tf.is_tensor(column):
-                return tf.gather(column, key)
-            read = tf.numpy_function(functools.partial(_rows_of, column), [key], column.dtype)
-            return tf.ensure_shape(read, [*key.shape, *column.shape[1:]])
-
-        return tf.nest.map_structure(rows, self._columns)
+        return tf.nest.map_structure(lambda column: columns.rows(column, key), self._columns)
 
 
 class DatasetSource(Source):
@@ -256,35 +258,8 @@ def per_worker(
     return DatasetSource(make, batched, shuffle_buffer, sharded=True)
 
 
-def table_values(table: "pandas.DataFrame") -> np.ndarray:
-    """Returns a DataFrame as one array."""
-    if len(set(table.dtypes)) <= 1:
-        return np.asarray(table)
-    if text := [str(name) for name, kind in table.dtypes.items() if kind.kind not in "biuf"]:
-        raise UsageError(
-            f"The table's columns {', '.join(text)} are not numbers. Encode them, or give the "
-            "columns as a dict."
-        )
-    return np.asarray(table.to_numpy("float64", na_value=np.nan))
-
-
-def not_dense(member: object) -> UsageError:
-    kind = "None" if member is None else f"a {type(member).__name__}"
-    return UsageError(f"The data holds {kind}. Give dense arrays, with any padding masked.")
-
-
 def _takes_seed(function: Callable[..., Nest]) -> bool:
     return "seed" in inspect.signature(function).parameters
-
-
-def _is_table(value: object) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "to_numpy")
-
-
-def _rows_of(column: np.ndarray, at: np.ndarray) -> np.ndarray:
-    if isinstance(column, np.memmap):
-        return np.asarray(column[at])
-    return np.reshape(column[np.ravel(at)].toarray(), (*np.shape(at), *column.shape[1:]))
 
 
 def _as_tensor(value: Nest) -> Any:
@@ -298,27 +273,3 @@ def _with_lists_stacked(value: Nest) -> Any:
     if isinstance(value, dict):
         return value | {name: _with_lists_stacked(member) for name, member in value.items()}
     return tuple(map(_with_lists_stacked, value)) if type(value) is tuple else value
-
-
-def _to_columns(value: Nest) -> Any:
-    """Converts a nest of arrays. A list of arrays is a nest; a list of numbers is an array."""
-    if isinstance(value, dict):
-        return {name: _to_columns(member) for name, member in value.items()}
-    if isinstance(value, tuple) or (
-        isinstance(value, list) and value and all(getattr(v, "ndim", 0) for v in value)
-    ):
-        return tuple(map(_to_columns, value))
-    if isinstance(value, np.memmap):
-        return value
-    if value is None or isinstance(value, tf.RaggedTensor | tf.SparseTensor):
-        raise not_dense(value)
-    if hasattr(value, "tocsr"):  # One of SciPy's sparse matrices.
-        return value.tocsr()
-    value = table_values(value) if _is_table(value) else value
-    try:
-        return tf.convert_to_tensor(value if tf.is_tensor(value) else np.asarray(value))
-    except (ValueError, TypeError) as error:
-        raise UsageError(
-            f"The data holds something that is not a rectangular array ({error}). For examples "
-            "whose lengths vary, use a tf.data.Dataset."
-        ) from None

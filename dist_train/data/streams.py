@@ -145,7 +145,7 @@ class Streams:
         options = _TO_DEVICE if len(group.hosts) == 1 else _ON_HOST
         if group.policy.is_host:
             # Replicas that can each look up their own rows need no thread to deal them out.
-            indexed = isinstance(self._source, IndexedSource) and not self.format.varying
+            indexed = isinstance(self._source, IndexedSource) and not self.format.lengths_vary
             mirrored = isinstance(group.strategy, tf.distribute.MirroredStrategy)
             is_worth_it = group.replicas <= _MOST_PIPELINES and not is_brief
             options = _ON_HOST_PER_REPLICA if indexed and mirrored and is_worth_it else _ON_HOST

@@ -16,11 +16,15 @@ from dist_train.engine.program import Program
 from dist_train.engine.step_builder import StepBuilder
 from dist_train.errors import UsageError
 from dist_train.inspection.analysis import GraphAnalysis
+from dist_train.model import paths
 
 # On a CPU, fewer updates than this would not win back a compilation.
 MEASURE_FROM_UPDATES = 1000
 # Up to this many values per tensor, launching an op costs more than running it.
 _LAUNCH_BOUND = 2**17
+# With weights of more values than this, a CPU spends its time in matrix products, which XLA runs no
+# faster. Timing it would double the wait for the first update.
+_MATMUL_BOUND = 2**25
 _SIZE_FROM_VALUES = {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "DynamicPartition"}
 _MEMORY_MARGIN = 1 / 8  # A micro-batch is chosen only if one this much larger fits.
 _ENOUGH_SECONDS = 5.0  # Of timing XLA against its absence.
@@ -91,7 +95,7 @@ def resolve(
         tuned.is_too_short = True
     elif tuned.jit is None:
         long_run = (planned_updates or 0) >= MEASURE_FROM_UPDATES
-        varies = bool(pipeline.format.varying)
+        varies = pipeline.format.lengths_vary
         tuned.jit, tuned.reason = jit_by_rule(program.analyses, group, varies, long_run)
     pipeline.is_brief = tuned.is_too_short
     builder.may_compile = not tuned.is_too_short
@@ -100,10 +104,10 @@ def resolve(
     def try_update(jit: bool, count: int) -> None:
         rows = pipeline.arranged(count).rows
         padded = math.ceil(rows * (1 + _MEMORY_MARGIN)) if rows > 1 else rows
-        larger = pipeline.arranged(count, padded * count * group.replicas)
+        larger = pipeline.trimming(None).arranged(count, padded * count * group.replicas)
         # A replica that fails alone must not leave others in a collective. Another worker would
         # wait for ever, and NCCL would refuse all later ones.
-        if group.replicas > 1 and group.overlaps:
+        if group.replicas > 1 and group.overlaps and not builder.shards.weights:
             _on_every_worker(builder.dry_accumulation(larger, jit), group)
         builder.dry_update(larger, jit)
 
@@ -146,6 +150,8 @@ def xla_obstacle(analyses: Sequence[GraphAnalysis]) -> str | None:
             return "the model synchronises between replicas"
         if analysis.pooled:
             return "batch norm synchronises between replicas, as it does unless batch_norm=local"
+        if analysis.gathers_weights:
+            return "the replicas exchange sharded weights, which XLA cannot do"
         if name := analysis.kept_on_host:
             return f"TensorFlow keeps the variable {name} on the host, out of XLA's reach"
         if analysis.draws_statefully:
@@ -170,6 +176,9 @@ def jit_by_rule(
         return False, "XLA's convolutions are slow on a CPU"
     if on_cpu and not small and not long_run:
         return False, "the run is too short to try it"
+    values = sum(math.prod(v.shape) for v in paths.weights(analyses[0].objective.parts).values())
+    if on_cpu and values > _MATMUL_BOUND:
+        return False, "XLA does not speed up a large model on a CPU"
     if obstacle := xla_obstacle(analyses):
         return False, obstacle
     if small:

@@ -22,6 +22,8 @@ from dist_train.engine.reporter import Scores
 from dist_train.engine.step_builder import StepBuilder
 from dist_train.errors import UsageError
 from dist_train.host import compile_cache, console
+from dist_train.memory.estimate import Estimate, estimate
+from dist_train.memory.weight_shards import WeightShards
 from dist_train.model.objective import BoundObjective
 from dist_train.storage.progress import Cursor, Window
 from dist_train.update.optimizer import Optimizer
@@ -62,7 +64,9 @@ class Engine:
         if not any(each.outputs for each in program.analyses):  # A whole batch keeps its order.
             self.pipeline = self.pipeline.read_apart()
         self.metrics = MetricState(program.metrics, program.tracker)
-        self.state = state = NamedVariables(program, self.metrics)
+        weights = list(program.weights.values())
+        self.shards = WeightShards(weights, program.tracker, self.options.pack_bytes)
+        self.state = state = NamedVariables(program, self.metrics, self.shards.variables)
         self.tuned = tuned or autotune.TunedSettings(self.options.layout)
 
         # Weights come first, since some optimizers start their slots from them.
@@ -80,10 +84,10 @@ class Engine:
         if values:
             state.refresh_layers()
 
-        self.builder = StepBuilder(program, self.optimizers)
+        self.builder = StepBuilder(program, self.optimizers, self.shards)
         self.evaluator = Evaluator(program, self.metrics, self.builder, self.tuned)
         self._throughput = throughput.Throughput(program)
-        self.predictor = Predictor(program, self.metrics)
+        self.predictor = Predictor(program, self.metrics, self.shards)
         self.recut(self.pipeline.layout.micro_batches)
 
     def prepare(self, cursor: Cursor, planned_updates: int | None = None) -> None:
@@ -91,7 +95,8 @@ class Engine:
         if self.tuned.is_outgrown(planned_updates):
             self.recut(self.pipeline.layout.micro_batches)
             self.evaluator.loops.clear()
-        if self.train_loop:
+        self.state.split()
+        if self.train_loop and self._reader:
             return
         cleanup.collect()  # The model before this one is often let go of only now.
         size = self.pipeline.source.size
@@ -176,6 +181,7 @@ class Engine:
                 step for step, stats in zip(loop.steps, every, strict=True) if stats.halted
             ):
                 self.builder.clock.pass_over_faults()
+                self.state.join()
                 cause = diagnosis.explain(step.context, epoch, last_position)
                 self.faults.append(f"Step {cursor.step} was not finite: {cause}")
                 break
@@ -194,7 +200,7 @@ class Engine:
         if not sets:
             raise UsageError("The task has no eval_data. Add it, or call evaluate(data).")
         for name, source in sets.items():
-            if program.prepare_evaluation(source):
+            if program.prepare_evaluation(source, self.state.join):
                 self.metrics.register_new()
 
             if (of_set := self._score(source, should_stop, around_batch)) is None:
@@ -216,6 +222,21 @@ class Engine:
         self._loops: dict[bytes, Loop] = {}
         self._reader: Reader | None = None
         self._reader_at = None
+
+    def drop_data(self) -> None:
+        """Lets go of all data, and keeps the traced loops for `restart`."""
+        self._reader = self._reader_at = None
+        self.evaluator.drop_readers()
+        for pipeline in (self.pipeline, *self.program.eval_pipelines.values()):
+            pipeline.refill(None)
+
+    def restart(self, seed: int) -> None:
+        """Readies the engine for a new run, once its pipelines have been refilled."""
+        self.program.tracker.reseed(seed)
+        self.builder.draw_keys.refresh()
+        self.metrics.restart()
+        for optimizer in self.optimizers + self._step_optimizers:
+            optimizer.has_history = bool(optimizer.updates)
 
     def training_scores(self, window: Window) -> dict[str, Any]:
         """Returns the losses, the metrics and the learning rate, for a record."""
@@ -252,6 +273,20 @@ class Engine:
         rounded = {name: float(f"{rate:.5g}") for name, rate in rates.items()}
         return rounded | throughput.peak_memory(self.group)
 
+    @property
+    def sharding(self) -> str:
+        """Returns the name of the setting that divides the state, or "" if none does."""
+        if self.shards.weights:
+            return "shard_weights"
+        return "shard_optimizer" if self.options.shard_optimizer else ""
+
+    def estimate_memory(self, replicas: int | None = None) -> Estimate:
+        """Estimates one device's memory, among this engine's replicas or another number."""
+        program, slots = self.program, [self.state.variables[name] for name in self.state.owners]
+        weights, replicas = list(program.weights.values()), replicas or self.group.replicas
+        with program.tracing():
+            return estimate(program.analyses, weights, slots, program.tracker, replicas)
+
     def updates_per_call(self) -> int:
         return self.tuned.updates_per_call(self.options.steps_per_loop) if self.is_warm else 1
 
@@ -281,10 +316,9 @@ class Engine:
     def _halve_micro_batch(self, error: tf.errors.ResourceExhaustedError) -> None:
         """Recovers from a failed allocation, or raises `error` where that is not possible."""
         pipeline, layout = self.pipeline, self.pipeline.layout
-        if not self.options.finds_micro_batches:
-            error.add_note("Raise accumulation_steps, or set it to auto, to use less memory.")
-            raise error
-        if pipeline.rows == 1:
+        if not self.options.finds_micro_batches or pipeline.rows == 1:
+            recomputes = bool(self.options.recompute)
+            error.add_note(self.estimate_memory().advice(pipeline.rows, self.sharding, recomputes))
             raise error
         count = min(2 * layout.micro_batches, -(-pipeline.examples_per_update // layout.replicas))
         self.tuned.micro_batches = count
@@ -303,7 +337,7 @@ class Engine:
             inner = keras_training.inner(objective.definition.optimizer)
             batches_per_update = inner.gradient_accumulation_steps or 1
         optimizer = Optimizer(
-            objective, reached, self.options, self.program.tracker, batches_per_update
+            objective, reached, self.options, self.program.tracker, self.shards, batches_per_update
         )
         if objective.trains:
             ema.start_from_weights(self.state, self.state.add_optimizer(objective.name, optimizer))

@@ -8,8 +8,9 @@ from typing import Any
 
 from dist_train.compat import xla
 from dist_train.data.delivery import Reader
+from dist_train.data.padding import Padding
 from dist_train.data.pipeline import InputPipeline
-from dist_train.engine import autotune
+from dist_train.engine import autotune, trimming
 from dist_train.engine.loop import Loop
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
@@ -17,6 +18,7 @@ from dist_train.engine.step_builder import StepBuilder
 from dist_train.errors import UsageError
 from dist_train.host import signals
 from dist_train.inspection import decision
+from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.inspection.levels import Level
 from dist_train.storage.progress import Window
 
@@ -43,21 +45,27 @@ class Evaluator:
         # Starting a reader costs as much as hundreds of small batches, so one at its start is kept.
         self._readers = weakref.WeakKeyDictionary[InputPipeline, Reader]()
         self.loops: dict[Any, Loop] = {}
+        self._proven: dict[str, tuple[Padding | None, list[GraphAnalysis]]] = {}
 
     def arrange(self, source: InputPipeline, training: InputPipeline) -> InputPipeline:
         """Cuts `source` into micro-batches that are no larger than training's."""
         count, size = training.layout.micro_batches, training.examples_per_update
         source.is_brief = training.is_brief
-        if (
-            source.source.batch_size or source.source.batches_per_update
-        ):  # Its batches are the user's choice.
+        has_own_batches = source.source.batch_size or source.source.batches_per_update
+        if has_own_batches:
             count, size = -(-count * source.examples_per_update // size), source.examples_per_update
             count = 1 if self._program.level is Level.UNCUT else count
+        arranged = source.arranged(count, size)
+        arranged = arranged.within_data() if has_own_batches else arranged
         if source not in self._program.eval_pipelines.values():
-            return source.arranged(count, size)
+            return self._trimmed(arranged)
         if self._task_pipelines.get(source.name, (0,))[0] != count:
-            self._task_pipelines[source.name] = count, source.arranged(count, size)
+            self._task_pipelines[source.name] = count, self._trimmed(arranged)
         return self._task_pipelines[source.name][1]
+
+    def drop_readers(self) -> None:
+        self._readers.clear()
+        self._task_pipelines.clear()
 
     def loop(self, pipeline: InputPipeline, reader: Reader) -> Loop:
         program = self._program
@@ -65,7 +73,10 @@ class Evaluator:
         key = reader.spec, repr(pipeline.format.spec), cut
         if key not in self.loops:
             with program.tracing():
-                analyses = program.analyse_evaluation(pipeline)
+                if pipeline.format.padding:
+                    analyses = self._proven[_form(pipeline)][1]
+                else:
+                    analyses = program.analyse_evaluation(pipeline)
                 for whole in (analysis for analysis in analyses if analysis.outputs):
                     if obstacle := decision.gathering_obstacle(whole, pipeline):
                         raise UsageError(
@@ -101,6 +112,23 @@ class Evaluator:
             window.add(analysis.objective.name, dict.fromkeys(analysis.terms, (0, 0)))
         return self._program.reporter.scores(self._metrics, window, self._metrics.values(), False)
 
+    def _trimmed(self, pipeline: InputPipeline) -> InputPipeline:
+        """Trims the padding if training does, and if that is exact in evaluation too."""
+        program = self._program
+        if not program.train_pipeline.format.padding:
+            return pipeline
+        if _form(pipeline) not in self._proven:
+            self._builder.shards.variables.join()
+            with program.tracing():
+                analyses = program.analyse_evaluation(pipeline)
+            trimmed, analyses = trimming.for_evaluation(program, pipeline, analyses)
+            self._proven[_form(pipeline)] = trimmed.format.padding, analyses
+        return pipeline.trimming(self._proven[_form(pipeline)][0])
+
+    def _run(self, loop: Loop, reader: Reader, first: int, count: int) -> None:
+        self._builder.shards.variables.split()  # A callback may have had the weights.
+        loop.run(reader, first, count)
+
     def _losses(
         self, pipeline: InputPipeline, should_stop: Callable[[], bool], around: AroundBatch | None
     ) -> Window | None:
@@ -108,10 +136,11 @@ class Evaluator:
         while True:
             loop = self.loop(pipeline, reader)
             goes_on = True
+            run = functools.partial(self._run, loop, reader, done)
             if around:
-                goes_on = around(done, functools.partial(loop.run, reader, done))
+                goes_on = around(done, run)
             else:
-                loop.run(reader, done, max(self._tuned.updates_per_call("auto"), min(done, 4)))
+                run(max(self._tuned.updates_per_call("auto"), min(done, 4)))
             last = loop.stats(window)[-1]
             done += int(last.updates)
             if last.ended and done == 1 and not (last.examples or pipeline.source.may_run_out):
@@ -127,3 +156,7 @@ class Evaluator:
             signals.note_progress()
             if should_stop():
                 return None
+
+
+def _form(pipeline: InputPipeline) -> str:
+    return repr((pipeline.format.spec, pipeline.rows, pipeline.source.shards))

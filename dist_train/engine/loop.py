@@ -45,6 +45,7 @@ class Loop:
         self.function = tf.function(self._loop, input_signature=signature, autograph=False)
         with tf.device(group.host):
             self._concrete = self.function.get_concrete_function()
+        self._context.shards.check_unused(self._concrete.graph)
 
     def run(self, reader: Reader, first_step: int, count: int, has_effect: bool = True) -> None:
         """Makes up to `count` updates. Without `has_effect`, one update is computed and dropped."""

@@ -17,7 +17,7 @@ _Read = TypeVar("_Read")
 
 
 def _sum(copies: np.ndarray, fresh: np.ndarray) -> Any:
-    """Returns what the replicas start from counts once, as it would on one device."""
+    """Adds the copies. The value that they started from counts once, as on one device."""
     moved = copies[1:] != fresh
     return copies[0] + np.subtract(copies[1:], fresh, where=moved, out=0.0 * moved).sum(0)
 
@@ -38,6 +38,10 @@ class MetricState:
 
     def __init__(self, metrics: Mapping[str, keras.Metric], tracker: VariableTracker) -> None:
         self.by_name, self._group, self._tracker = metrics, tracker.group, tracker
+        self.restart()
+
+    def restart(self) -> None:
+        """Takes the variables' present values as those that every replica starts from."""
         self._fresh: dict[int, np.ndarray] = {}
         self.register_new()
 

@@ -13,6 +13,7 @@ from dist_train.engine import frozen
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
 from dist_train.errors import UsageError
+from dist_train.memory.split import SplitVariables
 from dist_train.model import layers, paths
 from dist_train.storage.frozen_stores import Frozen
 from dist_train.update.optimizer import Optimizer
@@ -35,11 +36,11 @@ class NamedVariables:
         owners: For each optimizer slot, the name of the weight that it serves.
     """
 
-    def __init__(self, program: Program, metrics: MetricState) -> None:
+    def __init__(self, program: Program, metrics: MetricState, weights: SplitVariables) -> None:
         self._metrics = metrics
         self._program = program
         self._group = program.group
-        self._shards: dict[str, Any] = {}
+        self._weights, self._slots = weights, list[SplitVariables]()
         self._chosen: dict[str, np.ndarray] = {}
         self._slot_starts: dict[
             str, tuple[Optimizer, int, str]
@@ -48,8 +49,8 @@ class NamedVariables:
         self.variables: dict[str, tf.Variable] = {}
         self._name(WEIGHTS, program.weights.items())
         for objective in (each for each in program.objectives if not each.logs):
-            weights = paths.weights(objective.definition.variables)
-            self._name(f"objective/{objective.name}/", weights.items())
+            trained = paths.weights(objective.definition.variables)
+            self._name(f"objective/{objective.name}/", trained.items())
         for name, metric in program.metrics.items():
             self._name(f"metric/{name}/", enumerate(metric.variables))
         named = {id(variable) for variable in self.variables.values()}
@@ -62,6 +63,7 @@ class NamedVariables:
     def add_optimizer(self, objective: str, optimizer: Optimizer) -> set[str]:
         """Names an optimizer's variables, once. Returns the names of those with no history."""
         before = set(self.variables)
+        self._slots += [optimizer.shards.slots] if optimizer.shards else []
         if any(optimizer.inner is known.inner for known, *_ in self._slot_starts.values()):
             return set()
         names = {id(variable): name for name, variable in self.variables.items()}
@@ -81,8 +83,6 @@ class NamedVariables:
                 self.variables[prefix + kind] = paths.backing(slot)
                 if owner:
                     self.owners[prefix + kind] = owner
-                    if optimizer.shards:
-                        self._shards[prefix + kind] = optimizer.shards
                 elif kind == "learning_rate":
                     self._chosen[prefix + kind + _CHOSEN] = self._program.given_rates.get(
                         id(paths.backing(slot)), slot.numpy()
@@ -97,32 +97,38 @@ class NamedVariables:
     def model(self) -> ModelParts:
         return self._program.task.model
 
+    def split(self) -> None:
+        """Moves any sharded state to the replicas, for the compiled loop."""
+        for each in (self._weights, *self._slots):
+            each.split()
+
+    def join(self, with_slots: bool = False) -> None:
+        """Makes any sharded weights whole on the host, for other code. Every worker must call."""
+        for each in (self._weights, *(self._slots if with_slots else ())):
+            each.join()
+
     def shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self.variables[self.owners[name] if name in self._shards else name].shape)
+        return tuple(self.variables[name].shape)
 
     def read(self, name: str) -> Any:
         """Returns one variable's value on the host. Later updates do not change it."""
+        self.join(with_slots=name in self.owners)
         variable = self.variables[name]
-        if name in self._shards:
-            return self._shards[name].read(variable, tf.TensorShape(self.shape(name)))
         if self._program.tracker.is_per_replica(variable):
             return self._metrics.read(variable)
         value = self._group.parts(variable)[0].read_value()
-        with tf.device(
-            self._group.host
-        ):  # On a CPU this copies nothing until the variable changes.
-            return tf.identity(value)
+        with tf.device(self._group.host):
+            return tf.identity(value)  # On a CPU this copies nothing until the variable changes.
 
     def write(self, name: str, value: np.ndarray | tf.Tensor) -> None:
+        self.join(with_slots=name in self.owners)
         variable = self.variables[name]
         value = np.asarray(value).astype(variable.dtype.as_numpy_dtype, copy=False)
-        if name in self._shards:
-            self._shards[name].write(variable, value)
-        else:
-            self._metrics.write(variable, value)
+        self._metrics.write(variable, value)
 
     def frozen(self) -> dict[str, Frozen]:
         """Returns the weights that no update changes, if they are worth storing apart."""
+        self.join()
         program, group = self._program, self._group
         changed = {id(v) for analysis in program.analyses for v in analysis.written}
         changed |= {id(self.variables[weight]) for *_, weight in self._slot_starts.values()}
@@ -178,6 +184,7 @@ class NamedVariables:
 
     def refresh_layers(self) -> None:
         """Lets layers derive their state from the weights. Call it after writing weights."""
+        self.join()
         with tf.device(self._group.host):
             layers.refresh(self._program.task.model)
 

@@ -15,11 +15,12 @@ from dist_train.data.elements import peek
 from dist_train.data.pipeline import InputPipeline
 from dist_train.data.sources import Data
 from dist_train.distribute.local_context import LocalReplicaContext
-from dist_train.engine import kept_members
+from dist_train.engine import kept_members, trimming
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
 from dist_train.errors import UsageError
 from dist_train.host import signals
+from dist_train.memory.weight_shards import WeightShards
 from dist_train.model import signatures
 from dist_train.model.objective import takes_training
 
@@ -31,7 +32,8 @@ class Predictor:
     TPU needs. Their outputs are dropped on the host.
     """
 
-    def __init__(self, program: Program, metrics: MetricState) -> None:
+    def __init__(self, program: Program, metrics: MetricState, shards: WeightShards) -> None:
+        self._shards = shards
         self._program, self._group, self._metrics = program, program.group, metrics
         self._functions: dict[Any, Any] = {}
 
@@ -51,6 +53,7 @@ class Predictor:
         (function, forms), more = self._functions[key], True
         try:
             while more:
+                self._shards.variables.split()
                 with tf.device(group.host):
                     flat, kept, rows, more = function(reader.iterator)
                 signals.note_progress()
@@ -64,6 +67,8 @@ class Predictor:
                     )
                 yield members | named if keep else outputs
         finally:
+            if not more or group.size == 1:  # After a failure, the other workers may be gone.
+                self._shards.variables.join()
             self._metrics.put(held)  # A layer may update a metric whenever it is called.
 
     def _open(self, data: Data, training: InputPipeline, keep: Sequence[str]) -> InputPipeline:
@@ -92,12 +97,24 @@ class Predictor:
         program, group, model = self._program, self._group, self._program.task.model
         forms: list[Any] = []
 
+        def call(leaves: Sequence[tf.Tensor]) -> Nest:
+            with program.objectives[0].users_code():
+                outputs = _call(model, pipeline.format.assemble(leaves))
+            program.objectives[0].penalties.take_added()
+            return outputs
+
+        padding = None
+        if program.train_pipeline.format.padding and not group.policy.static_shapes:
+            self._shards.variables.join()
+            padding = trimming.for_prediction(program, pipeline, call)
+
         def forward(batch: ReplicaBatch) -> list[tf.Tensor]:
             leaves = [leaf[0] for leaf in batch.leaves]
-            element = pipeline.format.assemble(leaves)
-            with LocalReplicaContext.here(), program.objectives[0].users_code():
-                outputs = _call(model, element)
-            program.objectives[0].penalties.take_added()
+            if padding:
+                longest = padding.rounded(tf.reduce_max(padding.real_lengths(leaves)), leaves)
+                leaves = padding.trimmed(leaves, longest)
+            with LocalReplicaContext.here():
+                outputs = call(leaves)
             flat = list(map(tf.convert_to_tensor, tf.nest.flatten(outputs)))
             forms.append(tf.nest.map_structure(tf.TensorSpec.from_tensor, outputs))
             lengths = pipeline.format.lengths(leaves)
@@ -105,7 +122,7 @@ class Predictor:
 
         def predict(iterator: tf.distribute.DistributedIterator) -> Any:
             batch = pipeline.streams.take(iterator).batch
-            flat = group.strategy.run(forward, (batch,))
+            flat = group.strategy.run(self._shards.gathering(forward), (batch,))
             kept = kept_members.leaves_of(batch.leaves, pipeline.format.spec) if keeps else {}
             return (
                 list(map(self._from_all, flat)),

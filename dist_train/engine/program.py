@@ -27,10 +27,13 @@ class EngineOptions(UpdateOptions):
 
     Attributes:
         finds_micro_batches: Whether `accumulation_steps` is `auto`.
+        bounds_rows: Whether `micro_batch_size` limits the rows of a micro-batch.
         layout: Describes the devices, batch size and precision that tuned settings hold for.
     """
 
     finds_micro_batches: bool
+    bounds_rows: bool
+    trim_padding: bool | str
     steps_per_loop: int | str
     layout: str
 
@@ -75,10 +78,12 @@ class Program:
         preprocesses: Whether `open` runs the model's own preprocessor.
         notes: What has been done to keep the result exact, where it has a cost.
         fallback: Why the run uses one device though it has more, as a message.
+        why_untrimmed: Why the training data's padding is not trimmed, if it is not.
         given_rates: Learning rates as they were before a callback set them, by the variable's `id`.
         identity: Of a task that has a workdir.
         open: Opens more data to evaluate or predict, under a name for messages.
-        prepare_evaluation: Builds a step that only evaluation uses. Returns whether it had to.
+        prepare_evaluation: Builds a step that only evaluation uses, after calling its second
+            argument, since that runs the model eagerly. Returns whether it had to.
         tracing: Every trace goes in this block, so that the graphs die with the program.
     """
 
@@ -101,10 +106,11 @@ class Program:
     preprocesses: bool
     notes: list[str]
     fallback: str | None = None
+    why_untrimmed: str | None = None
     given_rates: Mapping[int, np.ndarray] = dataclasses.field(default_factory=dict)
     identity: RunIdentity | None = None
     open: Callable[[object, str], InputPipeline]
-    prepare_evaluation: Callable[[InputPipeline], bool]
+    prepare_evaluation: Callable[[InputPipeline, Callable[[], None]], bool]
     tracing: Callable[[], contextlib.AbstractContextManager[None]]
 
     @property

@@ -9,14 +9,15 @@ import tensorflow as tf
 from dist_train.data.batching import ReplicaBatch
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
-from dist_train.distribute.replica_sum import ReplicaSum
 from dist_train.engine.loop import Loop
 from dist_train.engine.program import Program
 from dist_train.inspection import tpu_limits
 from dist_train.inspection.analysis import GraphAnalysis
+from dist_train.memory.weight_shards import WeightShards
 from dist_train.update.batch_norm import StatisticsPool
 from dist_train.update.clock import Clock
 from dist_train.update.context import UpdateContext
+from dist_train.update.draw_keys import DrawKeys
 from dist_train.update.indices import IndexGuard
 from dist_train.update.optimizer import Optimizer
 from dist_train.update.rollback import StateRollback
@@ -31,12 +32,15 @@ class StepBuilder:
         may_rewrite: Whether Grappler may optimize the loops.
     """
 
-    def __init__(self, program: Program, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(
+        self, program: Program, optimizers: Sequence[Optimizer], shards: WeightShards
+    ) -> None:
         self._program = program
         self._optimizers = optimizers
         self.may_compile = self.may_rewrite = True
         self.clock = Clock(program.tracker)
-        self._replica_sum = ReplicaSum(program.group)
+        self.draw_keys = DrawKeys(program.tracker)
+        self.shards = shards
         self.guard = IndexGuard(program.tracker)
         self.rollback = StateRollback(program.analyses, program.tracker, program.group)
 
@@ -56,10 +60,11 @@ class StepBuilder:
             is_alone: Whether batch norm keeps to its replica, in a trial whose result is dropped.
         """
         program, steps = self._program, []
-        pool = StatisticsPool(program.tracker, None if is_alone else self._replica_sum)
+        pool = StatisticsPool(program.tracker, None if is_alone else self.shards.collectives)
         for index, analysis in enumerate(analyses):
             if reader.next_rows is not None:
                 tpu_limits.check_row_counts(analysis, reader.next_rows)
+            stream = 2 * (0 if analysis.objective.draws_again else index) + analysis.training
             context = UpdateContext(
                 options=program.options,
                 group=program.group,
@@ -69,9 +74,11 @@ class StepBuilder:
                 rollback=self.rollback,
                 guard=self.guard,
                 pool=pool,
+                shards=self.shards,
                 analysis=analysis,
                 optimizer=self._optimizers[index],
-                index=index,
+                stream=stream,
+                draw_keys=self.draw_keys.of(stream, [state for state, _ in analysis.seeds]),
                 is_last=index == len(analyses) - 1,
                 jit=jit,
                 may_compile=self.may_compile,

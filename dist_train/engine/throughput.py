@@ -65,6 +65,8 @@ class Throughput:
 
     @functools.cached_property
     def _flops_per_example(self) -> float | None:
+        if self._program.train_pipeline.format.padding:  # The graph is that of the full length.
+            return None
         counts = [flops(analysis) for analysis in self._program.analyses]
         return (
             None

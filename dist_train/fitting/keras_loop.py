@@ -31,7 +31,8 @@ from dist_train.task import loading
 from dist_train.training.frontend import ResumePoint
 from dist_train.training.run_files import Description, RunFiles
 
-_OF_OUR_LOOP = ("init_from", "patience", "eval_every", "monitor", "profile_steps")
+_OF_OUR_LOOP = ["init_from", "patience", "eval_every", "monitor", "profile_steps"]
+_OF_OUR_LOOP += ["shard_optimizer", "shard_weights", "recompute"]
 
 
 def unsupported_settings(config: Config) -> list[str]:

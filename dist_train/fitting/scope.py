@@ -8,8 +8,10 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from dist_train import runtime
@@ -20,6 +22,7 @@ from dist_train.distribute.worker_group import WorkerGroup, group_of
 from dist_train.errors import UsageError
 from dist_train.fitting.calls import Calls
 from dist_train.host import hardware, launcher, signals
+from dist_train.model.variable_tracker import is_worth_sharding
 
 
 class _Here(threading.local):
@@ -50,11 +53,6 @@ class Scope:
     def __init__(self, config: Config, strategy: tf.distribute.Strategy | None = None) -> None:
         if not isinstance(config, Config):
             raise UsageError(f"config must be a dist_train.Config, not a {type(config).__name__}.")
-        if config.shard_optimizer:
-            raise UsageError(
-                "shard_optimizer is for tasks: a sharded optimizer could not be saved with the "
-                "model, or used by the next call of fit. Unset it."
-            )
         if config.run_eagerly:
             raise UsageError("run_eagerly is for tasks. Give it to model.compile() instead.")
         signals.start_heartbeat()
@@ -89,6 +87,8 @@ class Scope:
                 stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
                 keras.config.set_dtype_policy(precision)
                 stack.enter_context(keras_training.default_policy(precision))
+            if self.config.shard_weights:
+                stack.enter_context(tf.variable_creator_scope(_large_on_host))
             _here.scope = self
             _spans.append(span)
             try:
@@ -130,12 +130,11 @@ def scope(
 def scope_of(model: keras.Model) -> Scope:
     """Returns the open scope, or else the last in which the model was built or compiled."""
     compiled = keras_training.loss_tracker(model).variables if model.compiled else []
-    slot_start_steps = [
+    created_at = [
         variables.creation_order(part.value) for part in [*model.weights[:1], *compiled[:1]]
     ]
     found = (
-        [span.scope for span in _spans if span.start < at < span.end][-1:]
-        for at in slot_start_steps
+        [span.scope for span in _spans if span.start < at < span.end][-1:] for at in created_at
     )
     earlier = [scope for scopes in found for scope in scopes]
     if model in _last_used:
@@ -145,6 +144,16 @@ def scope_of(model: keras.Model) -> Scope:
         chosen.calls = earlier[0].calls  # A later phase of the same model goes on counting.
     _last_used[model] = chosen
     return chosen
+
+
+def _large_on_host(create: variables.Creator, **options: Any) -> tf.Variable:
+    """Keeps a variable that will be sharded off the first GPU, where it might not fit."""
+    with tf.init_scope(), tf.device("/CPU:0"):
+        value = options["initial_value"]
+        options["initial_value"] = value = value() if callable(value) else value
+        if is_worth_sharding(tf.TensorShape(np.shape(value))):
+            return create(**options)
+    return create(**options)
 
 
 @functools.cache

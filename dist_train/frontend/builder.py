@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ from dist_train import runtime
 from dist_train.compat import draws, internals, keras_training, variables
 from dist_train.config import Config
 from dist_train.data.pipeline import InputPipeline
+from dist_train.engine import trimming
 from dist_train.engine.program import EngineOptions, Plan, Program
 from dist_train.engine.reporter import Reporter
 from dist_train.errors import UsageError
@@ -54,6 +55,7 @@ class Builder:
         self._batches_per_update = batches_per_update
         self._data = DataLoader(task, config, self._group, plan, is_prepared)
         self._group.check_reduce_dtype(config.reduce_dtype)
+        self._shards_optimizer = config.shard_optimizer or tracker.shards_weights
         self._metrics: dict[str, keras.Metric] = {}
         self._applied: list[BoundObjective] = []
         self._eval_pipelines: dict[str, InputPipeline] = {}
@@ -94,7 +96,10 @@ class Builder:
                     f"The optimizer must be a Keras 3 optimizer such as keras.optimizers.Adam(), "
                     f"not {optimizer!r}."
                 )
-        self._tracker.adopt(v for _, part in self.parts() for v in _variables_of(part))
+        optimizers = [each.definition.optimizer for each in self._objectives]
+        slots = keras_training.slots(optimizers) if self._shards_optimizer else set()
+        state = (variable for _, part in self.parts() for variable in _variables_of(part))
+        self._tracker.adopt(variable for variable in state if id(variable) not in slots)
         if self._tracker.loan:
             self._plan.seeds = self._tracker.keep_seeds(self._task.model, self._plan.seeds)
         if self._is_cut:
@@ -106,7 +111,7 @@ class Builder:
 
     def add_evaluation(self, name: str, data: object) -> None:
         pipeline = self._data.open(data, f"eval_sets[{name!r}]" if name else "eval_data")
-        self._prepare_evaluation(pipeline)
+        self._prepare_evaluation(pipeline, lambda: None)
         self._eval_pipelines[name] = pipeline
 
     def program(self) -> Program:
@@ -117,19 +122,21 @@ class Builder:
         group, is_off = self._group, wish is False and config.jit_compile == "auto"
         devices = f"{group.replicas} {group.policy.name}"
         options = EngineOptions(
-            seed=config.seed,
             jit_compile=False if is_off else config.jit_compile,
             max_nonfinite=config.max_nonfinite,
             reduce_dtype=config.reduce_dtype,
             pack_bytes=group.pack_bytes(config.pack_megabytes),
-            shard_optimizer=config.shard_optimizer,
+            shard_optimizer=self._shards_optimizer,
+            recompute=config.recompute,
             scales_loss=config.precision == "mixed_float16",
             finds_micro_batches=config.accumulation_steps == "auto",
+            bounds_rows=bool(config.micro_batch_size),
+            trim_padding=config.trim_padding,
             steps_per_loop=config.steps_per_loop,
             layout=f"{devices}, batch {config.batch_size}, {config.precision}",
         )
         gathers = any(analysis.outputs for analysis in self._analyses)
-        return Program(
+        program = Program(
             task=task,
             options=options,
             tracker=self._tracker,
@@ -152,6 +159,7 @@ class Builder:
             prepare_evaluation=self._prepare_evaluation,
             tracing=self._tracing,
         )
+        return trimming.for_training(program)
 
     @contextlib.contextmanager
     def _tracing(self) -> Iterator[None]:
@@ -162,9 +170,10 @@ class Builder:
         ):
             yield
 
-    def _prepare_evaluation(self, pipeline: InputPipeline) -> bool:
+    def _prepare_evaluation(self, pipeline: InputPipeline, before: Callable[[], None]) -> bool:
         if self._can_evaluate:
             return False
+        before()
         with self._tracing():
             self._first_pass(pipeline, training=False)
         self._can_evaluate = True
@@ -200,6 +209,11 @@ class Builder:
     def _check_analysis(self, analysis: GraphAnalysis) -> None:
         if self._group.policy.static_shapes:
             tpu_limits.check_epoch(analysis, self.pipeline)
+        if analysis.syncs and (analysis.gathers_weights or self._config.recompute):
+            raise UsageError(
+                "The step talks to the other replicas itself, which it cannot do with "
+                "shard_weights or recompute. Unset them."
+            )
         if not analysis.terms:
             raise UsageError("The task has no loss, and the model adds none with add_loss.")
         if analysis.objective.trains and not analysis.reached:
@@ -215,9 +229,15 @@ class Builder:
         """Calls, traces and inspects the objectives, and leaves every variable as it was."""
         task, tracker = self._task, self._tracker
         objectives = self._objectives if training else self._evaluated
+        for objective in objectives:
+            objective.is_sharded = tracker.is_sharded
         with tracker.trying() as written:
             whole_rows = pipeline.examples_per_update if self._is_cut else pipeline.rows
             device = trial.call_once(objectives, pipeline, training, tracker, whole_rows)
+            if training:  # Only the model's own Keras weights can be swapped for gathered ones.
+                weights = paths.weights(task.model).values()
+                in_model = {id(v.value) for v in weights if isinstance(v, keras.Variable)}
+                tracker.replicate(v for v in tracker.made if id(v) not in in_model)
             agreed = self._group.gather([each.weighs for each in objectives]).min(0)
             for objective, weighs in zip(objectives, agreed, strict=True):
                 objective.weighs = bool(weighs)
@@ -225,7 +245,7 @@ class Builder:
             if isinstance(survey := objectives[0], Survey):
                 analysis = self._analyse(survey, pipeline, training)
                 objectives, self._applied = replay.objectives(
-                    analysis, survey, tracker, self._config.shard_optimizer, self._is_cut
+                    analysis, survey, tracker, self._shards_optimizer, self._is_cut
                 )
                 self._objectives = objectives
                 written += survey.written
@@ -247,7 +267,9 @@ class Builder:
         """Borrows the optimizers' variables, and any that a schedule or a regulariser reads."""
         objectives, tracker = self._objectives + self._applied, self._tracker
         optimizers = [each.definition.optimizer for each in objectives]
-        tracker.adopt(variable for each in optimizers for variable in _variables_of(each))
+        state = [variable for each in optimizers for variable in _variables_of(each)]
+        slots = keras_training.slots(optimizers) if self._shards_optimizer else set()
+        tracker.adopt(variable for variable in state if id(variable) not in slots)
         with tracker.borrowing_what_is_used(), tracker.eagerly(device):
             for objective in objectives:
                 objective.penalty(training=True)
@@ -258,7 +280,8 @@ class Builder:
     ) -> GraphAnalysis:
         """Traces an objective, and again if a branch uses variables that were not yet borrowed."""
         analysis = analyse(objective, pipeline, training, self._tracker)
-        if self._tracker.loan and self._tracker.adopt(variables.used_by(analysis.graph)):
+        is_stale = self._tracker.loan and self._tracker.adopt(variables.used_by(analysis.graph))
+        if self._tracker.replicate(analysis.written) or is_stale:
             return analyse(objective, pipeline, training, self._tracker)
         return analysis
 

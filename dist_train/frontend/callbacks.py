@@ -22,6 +22,9 @@ from dist_train.training.listener import Evaluation, Listener, ListenerState, Pa
 from dist_train.update.stats import UpdateStats
 
 _OF_BATCHES = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+_stock = keras.callbacks
+_ONLY_SEE_LOGS = {_stock.History, _stock.ProgbarLogger, _stock.CSVLogger, _stock.TerminateOnNaN}
+_ONLY_SEE_LOGS |= {_stock.LearningRateScheduler, _stock.ReduceLROnPlateau}
 _OF_TEST_BATCHES = ("on_test_batch_begin", "on_test_batch_end")
 
 
@@ -54,6 +57,7 @@ class KerasCallbacks(Listener):
         bars = group.of_kind(keras.callbacks.ProgbarLogger)
         self._bars = [bar for bar in bars if bar not in self._of_batches]
         self.watches_evaluations = bool(group.wanting("on_test_begin"))
+        self._may_read_weights = any(type(each) not in _ONLY_SEE_LOGS for each in group.all)
         self._is_in_batch = False
         # Whether the epoch has begun, how many have seen it end, its logs, and whether all is over.
         self._at: dict[str, Any] = {"open": False, "told": 0, "logs": {}, "ended": False}
@@ -159,7 +163,7 @@ class KerasCallbacks(Listener):
             return False
         self.begin()
         optimizer = self._model.optimizer
-        with self._handed_back():
+        with self._handed_back(is_needed=True):
             if self.progress.cursor.step and optimizer is not None and optimizer.built:
                 optimizer.finalize_variable_values(self._model.trainable_weights)
             self.group.end(self._at["logs"])
@@ -256,9 +260,11 @@ class KerasCallbacks(Listener):
                 self.group.notify(callbacks, event, *arguments)
 
     @contextlib.contextmanager
-    def _handed_back(self) -> Iterator[None]:
+    def _handed_back(self, is_needed: bool = False) -> Iterator[None]:
         """Lets the user's code read merged metrics, and write to every replica."""
-        if not (engine := self._engine):
+        if (engine := self._engine) and (is_needed or self._may_read_weights):
+            engine.state.join(with_slots=True)
+        if not engine:
             yield
         elif loan := engine.program.tracker.loan:
             changed: Values = {}

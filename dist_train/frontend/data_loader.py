@@ -5,6 +5,7 @@ import dataclasses
 from dist_train.config import Config
 from dist_train.data.conversion import as_source
 from dist_train.data.pipeline import DataOptions, InputPipeline
+from dist_train.data.sources import ArraySource
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine.program import Plan
 from dist_train.frontend import preprocessing
@@ -31,6 +32,8 @@ class DataLoader:
         """Opens `data`, which messages call `name`, with one micro-batch in each update."""
         task, config, is_tpu = self.task, self.config, self.group.policy.static_shapes
         source = as_source(data, config.seed)
+        if isinstance(source, ArraySource) and not is_tpu:  # A pod's hosts cannot call Python.
+            source = source.read_in_place()
         if training and not source.batches_per_update:
             config.check_batch_size()
         is_wide = any(v.dtype == "float64" for v in paths.weights(task.model).values())
@@ -61,6 +64,8 @@ class DataLoader:
             norms = layers.batch_norms(self.task.model).values()
             is_local = self.plan.batch_norm == "local"
             has_pieces = any(not (is_local and norm.synchronized) for norm in norms)
-            return pipeline.arranged(count, piece=size if has_pieces else None)
-        steps = config.accumulation_steps
-        return pipeline.arranged(batches_per_update * (1 if isinstance(steps, str) else steps))
+            pipeline = pipeline.arranged(count, piece=size if has_pieces else None)
+        else:
+            steps = 1 if isinstance(config.accumulation_steps, str) else config.accumulation_steps
+            pipeline = pipeline.arranged(batches_per_update * steps)
+        return pipeline.within_data() if batches_per_update == 1 else pipeline

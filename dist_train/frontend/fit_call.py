@@ -15,7 +15,7 @@ from dist_train.engine.engine import Engine
 from dist_train.engine.metric_state import Values
 from dist_train.engine.program import Plan, Program
 from dist_train.errors import UsageError
-from dist_train.frontend import fallback
+from dist_train.frontend import fallback, kept_engine
 from dist_train.frontend.builder import Builder
 from dist_train.frontend.callback_group import CallbackGroup
 from dist_train.frontend.fit_arguments import FitArguments
@@ -64,13 +64,28 @@ class FitFrontend(Frontend):
     @contextlib.contextmanager
     def lending(self) -> Iterator[None]:
         """Hands the model back when the block ends, however it does."""
-        is_in_step = self._group.size == 1  # After a failure, other workers may be gone.
+        has_failed = True
         try:
             yield
-            is_in_step = True
+            has_failed = False
         finally:
+            # After a failure, other workers may be gone.
+            engine = None if has_failed and self._group.size > 1 else self._engine
+            if engine:
+                engine.state.join(with_slots=True)
             self._is_whole = not self._engine or self._engine.is_whole
-            self._hand_back(self._engine.metrics.values() if self._engine and is_in_step else {})
+            keeps = not (has_failed or self._is_distributed) and self._is_reusable()
+            self._hand_back(engine.metrics.values() if engine else {}, keeps)
+        if engine and keeps:
+            kept_engine.keep(engine, self._config)
+
+    def kept_engine(self, config: Config, group: WorkerGroup) -> Engine | None:
+        if self._data.validates and self._data.validation is None:
+            return None
+        if engine := kept_engine.take(self._task(), config, group):
+            self._loan = engine.program.tracker.loan
+            engine.program = dataclasses.replace(engine.program, given_rates=self._rates)
+        return engine
 
     def start(self, resume_point: ResumePoint) -> None:
         """Begins the callbacks' first epoch, as Keras does before it traces the model."""
@@ -89,6 +104,7 @@ class FitFrontend(Frontend):
     def build(
         self, params: Mapping[str, object], config: Config, group: WorkerGroup, plan: Plan
     ) -> Program:
+        kept_engine.drop_all()
         if self._is_distributed and group.replicas > 1:  # Its variables cannot go to one device.
             return self._attempt(config, group, plan)
         return fallback.at_first_right_level(
@@ -105,19 +121,21 @@ class FitFrontend(Frontend):
         return bool(self.callbacks and self.callbacks.can_start_over) and self._is_whole
 
     def let_go(self, engine: Engine) -> None:
+        engine.state.join(with_slots=True)
         self._hand_back(engine.metrics.values())
 
     def _attempt(self, config: Config, group: WorkerGroup, plan: Plan) -> Program:
+        if self._is_distributed and (config.shard_optimizer or config.shard_weights):
+            raise UsageError(
+                "A model that was made under a strategy's scope is whole on every replica, so it "
+                "cannot be sharded. Make it outside that scope."
+            )
         self._hand_back({})
         self._loan = Loan(group, self._is_distributed)
-        model, data = self._model, self._data
-        task = Task(
-            model=model,
-            train_data=data.training,
-            eval_data=data.validation,
-            class_weight=self._given.class_weight,
+        model, data, task = self._model, self._data, self._task()
+        tracker = VariableTracker(
+            group, config.seed, config.precision, config.shard_weights, self._loan
         )
-        tracker = VariableTracker(group, config.seed, config.precision, self._loan)
         builder = Builder(task, tracker, config, plan, True, batches_per_update(model))
         pipeline = builder.pipeline
         plan.updates_per_pass = pipeline.updates_per_epoch
@@ -127,6 +145,20 @@ class FitFrontend(Frontend):
         if obstacle and group.replicas > 1:
             program.notes.append(f"Keras validates on one device, since {obstacle}.")
         return dataclasses.replace(program, given_rates=self._rates)
+
+    def _task(self) -> Task:
+        return Task(
+            model=self._model,
+            train_data=self._data.training,
+            eval_data=self._data.validation,
+            class_weight=self._given.class_weight,
+        )
+
+    def _is_reusable(self) -> bool:
+        engine, callbacks = self._engine, self.callbacks
+        if not (engine and callbacks) or callbacks.has_changed_model:
+            return False
+        return engine.can_evaluate == self._data.validates and kept_engine.can_keep(engine)
 
     def _add_validation(self, builder: Builder) -> str | None:
         """Returns why our loop cannot validate, if it cannot."""
@@ -145,9 +177,9 @@ class FitFrontend(Frontend):
             return levels.summary(error)
         return None
 
-    def _hand_back(self, merged: Values) -> None:
+    def _hand_back(self, merged: Values, may_reopen: bool = False) -> None:
         if self._loan:
-            self._loan.close(merged)
+            self._loan.close(merged, may_reopen)
         self._loan = self._engine = None
         # A model that a layer has built late has noted the strategy that was in use then.
         for layer in () if self._is_distributed else paths.layers(self._model).values():

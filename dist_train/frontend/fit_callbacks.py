@@ -61,7 +61,7 @@ class FitCallbacks(KerasCallbacks):
 
     def _reach(self, epoch: int, has_begun: bool) -> None:
         if isinstance(source := self._data.training, PythonBatches):
-            with self._handed_back():
+            with self._handed_back(is_needed=True):
                 source.reach(epoch, has_begun)
 
     def _validate(self, evaluation: Evaluation) -> tuple[Scores, Scores, Values | None] | None:
@@ -70,7 +70,10 @@ class FitCallbacks(KerasCallbacks):
             self._notify_validation_data("on_epoch_end")  # Keras begins an evaluation with that.
             return super()._validate(functools.partial(self._in_one_pass, evaluation))
         metrics, in_training = self._engine.metrics, dict(self._values())
-        with self._handed_back(), self.group.writing_on_chief(self.group.all) as callbacks:
+        with (
+            self._handed_back(is_needed=True),
+            self.group.writing_on_chief(self.group.all) as callbacks,
+        ):
             logs = self._keras_validation(callbacks)
         # Each worker has scored the data by itself, and all must reach the same decisions.
         logs |= self._engine.group.from_chief({n: v for n, v in logs.items() if type(v) is float})

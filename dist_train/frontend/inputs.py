@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from dist_train.compat.tensor_types import ArrayNest
 from dist_train.data import sources
+from dist_train.data.columns import table_values
 from dist_train.data.python_batches import PythonBatches
 from dist_train.data.sources import Source
 from dist_train.errors import UsageError
@@ -58,13 +59,9 @@ def of_arrays(columns: ArrayNest, batch_size: int, steps: int | None = None) -> 
     """Makes a source of arrays. As in Keras, floats of every width become `floatx`."""
 
     def prepared(column: np.ndarray) -> Any:
-        if not is_dense(column):
-            return column
-        column = column[: steps * batch_size] if steps else column
-        is_cast = column.dtype.kind == "f" and not isinstance(column, np.memmap)
-        return column.astype(keras.config.floatx(), copy=False) if is_cast else column
+        return column[: steps * batch_size] if steps and is_dense(column) else column
 
-    source = sources.ArraySource(tf.nest.map_structure(prepared, columns))
+    source = sources.ArraySource(tf.nest.map_structure(prepared, columns), keras.config.floatx())
     source.batch_size = batch_size
     return source
 
@@ -141,5 +138,5 @@ def _as_array(column: np.ndarray) -> Any:
     if hasattr(column, "tocsr"):
         return column.tocsr()
     if hasattr(column, "to_numpy"):  # Keras takes a pandas Series for a table of one column.
-        return sources.table_values(column) if column.ndim == 2 else column.to_numpy()[:, None]
+        return table_values(column) if column.ndim == 2 else column.to_numpy()[:, None]
     return np.asarray(column)

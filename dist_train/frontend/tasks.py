@@ -64,7 +64,7 @@ class TaskFrontend(Frontend):
         self, params: Mapping[str, object], config: Config, group: WorkerGroup, plan: Plan
     ) -> Program:
         def call(length: planned.Length) -> tuple[Task, Builder]:
-            tracker = VariableTracker(group, config.seed, config.precision)
+            tracker = VariableTracker(group, config.seed, config.precision, config.shard_weights)
             tracker.runs_eagerly = config.run_eagerly
             keras_structure.number_metrics_afresh()
             with tracker.open(), length.known(), keras_training.noting_compiles():
@@ -109,7 +109,7 @@ def _for_debugging(config: Config, group: WorkerGroup) -> tuple[Config, WorkerGr
         raise UsageError("run_eagerly needs one process on a CPU or a GPU. Set cpu_devices=1.")
     steps = 1 if config.batch_size else config.accumulation_steps  # Or it sets the batch's size.
     whole = dataclasses.replace(config, accumulation_steps=steps, micro_batch_size=None)
-    whole = dataclasses.replace(whole, jit_compile=False, self_check=False)
+    whole = dataclasses.replace(whole, jit_compile=False, self_check=False, recompute=False)
     return whole, group_of(strategies.one_device(group.devices[0]))
 
 

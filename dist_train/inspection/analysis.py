@@ -15,6 +15,7 @@ from dist_train.data import samples
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
+from dist_train.inspection.length_proof import LengthPowers
 from dist_train.model import layers, whole_loss
 from dist_train.model import terms as loss_terms
 from dist_train.model.gradients import PassResult
@@ -52,6 +53,7 @@ class GraphAnalysis:
         state: The written variables whose changes are reduced, such as moving statistics.
         metric_variables: The written variables that each replica keeps for itself.
         seeds: The random generators that the pass draws from.
+        gathers_weights: Whether the pass uses sharded weights.
         syncs: Whether the user's own code talks to other replicas.
         pooled: The batch norm layers that take their statistics from all replicas.
         nested: Those of them that run in a loop, a branch or a function.
@@ -59,6 +61,7 @@ class GraphAnalysis:
         graph: The traced pass.
         operations: The kinds of op in the graph.
         xla_objection: Returns why XLA cannot compile the pass, or `None`.
+        length_powers: How the results depend on the padded length, if the padding is trimmed.
     """
 
     objective: BoundObjective
@@ -85,10 +88,12 @@ class GraphAnalysis:
     products: Mapping[int, float] = dataclasses.field(default_factory=dict)
     kept_on_host: str | None = None
     state: Sequence[tf.Variable] = ()
+    gathers_weights: bool = False
     syncs: bool = False
     pooled: Sequence[keras.Layer] = ()
     nested: Sequence[keras.Layer] = ()
     operations: Set[str] = frozenset()
+    length_powers: LengthPowers = dataclasses.field(default_factory=LengthPowers)
 
     @property
     def draws_statefully(self) -> bool:
@@ -216,7 +221,11 @@ def _trace(
         for variable, gradient in zip(variables, gradients, strict=True):
             if gradient is None:
                 continue
-            if may_be_sparse and _stays_sparse(variable, gradient, pads_slices, pipeline):
+            if (
+                may_be_sparse
+                and not tracker.is_sharded(variable)
+                and _stays_sparse(variable, gradient, pads_slices, pipeline)
+            ):
                 sparse.append((divisor, variable))
                 lookups.append(-(-(gradient.values.shape[0] or 0) // pipeline.rows))
                 continue
@@ -247,7 +256,8 @@ def _trace(
         pads_slices=pads_slices,
         products=products,
         captured=captured,
-        kept_on_host=group.kept_on_host(captured),
+        kept_on_host=group.kept_on_host([v for v in captured if not tracker.is_sharded(v)]),
+        gathers_weights=any(map(tracker.is_sharded, captured)),
         state=[v for v in written if id(v) not in stays],
         metric_variables=[v for v in written if id(v) in stays],
         seeds=[seed for seed in tracker.seeds if is_captured(seed[0])],

@@ -96,7 +96,7 @@ def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request)
         # A loss's own mean is NaN on a share of no weight, and batch norm would pass that on.
         if shown.rule == NO_RULE or (analysis.pooled and n in analysis.weighted_scalars):
             role = analysis.roles[n]
-            faults.append(_Fault(_subject(name, role), role is Role.PENALTY, shown.cause))
+            faults.append(_Fault(terms.subject(name, role), role is Role.PENALTY, shown.cause))
         elif shown.rule not in (AS_ASSUMED, assumed):
             kinds[name] = shown.rule
     of_variables = zip(analysis.written, proof.variables, proof.by_model, strict=True)
@@ -169,14 +169,6 @@ def _obstacle_to_gathering(
     except UsageError as error:
         return levels.summary(error).partition(": ")[2]
     return gathering_obstacle(whole, pipeline)
-
-
-def _subject(name: str, role: Role) -> str:
-    if role is Role.LOG:
-        return f"the metric {terms.logged_name(name)!r}"
-    if role is Role.PENALTY:
-        return "a penalty from add_loss"
-    return f"the loss {name!r}" if name and name[0] != "(" else "the loss"
 
 
 def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Request) -> Proof:

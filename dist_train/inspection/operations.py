@@ -110,6 +110,9 @@ _GROUPS = [
 ]
 RULES = {name: rule for rule, names in _GROUPS for name in names.split()}
 
+# Ops that compute each entry from the same entry of their inputs, which may be broadcast.
+ELEMENTWISE = {name for _, names in _GROUPS[:4] for name in names.split()} | {"SelectV2"}
+ELEMENTWISE -= {"Squeeze", "Unpack", "Pack", "Bitcast", "LookupTableFindV2"}
 # Ops whose output has the values of their first input, perhaps in another shape or type.
 COPIES = {"Identity", "Snapshot", "StopGradient", "PreventGradient", "EnsureShape"}
 COPIES |= {"CheckNumerics", "Cast", "Reshape", "Squeeze", "ExpandDims"}

@@ -38,12 +38,13 @@ def differentiate(
     `tape` must be persistent. Each gradient has its variable's shape, and is that of `scale` times
     the group's totals.
     """
-    divisors = divisors or _by_divisor(found)
+    divisors = divisors or by_divisor(found)
     groups = ([found[name] for name in names] for names in divisors if watched)
     return PassResult(found, divisors, [_gradients(tape, t, watched, scale) for t in groups])
 
 
-def _by_divisor(found: Mapping[str, Term]) -> list[list[str]]:
+def by_divisor(found: Mapping[str, Term]) -> list[list[str]]:
+    """Groups the names of the terms that are trained."""
     names: dict[Any, list[str]] = {}
     for name, term in found.items():
         if term.divisor is not None and term.role is not terms.Role.LOG:

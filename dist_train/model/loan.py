@@ -25,6 +25,7 @@ class Loan:
         self._group, self._is_distributed = group, is_distributed
         self._lent: dict[int, Lent] = {}
         self._kept: dict[int, tf.Tensor] = {}
+        self._returned: list[tuple[Lent, bool]] = []  # Each with its `keeps_value`.
 
     def create(self, create: variables.Creator, options: Mapping[str, object]) -> tf.Variable:
         """Makes a variable as the script would have, for a layer or optimizer that builds late."""
@@ -88,11 +89,23 @@ class Loan:
             for lent in self._lent.values():
                 lent.to_replicas()
 
-    def close(self, merged: Mapping[int, np.ndarray]) -> None:
-        """Hands every variable back for good. `merged` is as in `handed_back`."""
+    def reopen(self) -> None:
+        """Lends the same variables again, to the same copies."""
+        while self._returned:
+            lent, keeps_value = self._returned.pop()
+            lent.reopen()
+            if keeps_value:
+                self._kept[id(lent.variable)] = lent.copies[0].read_value()
+            self._lent[id(lent.variable)] = lent
+            lent.to_replicas()
+
+    def close(self, merged: Mapping[int, np.ndarray], may_reopen: bool = False) -> None:
+        """Hands every variable back. `merged` is as in `handed_back`."""
         while self._lent:
             key, lent = self._lent.popitem()
             lent.close()
+            if may_reopen:
+                self._returned.append((lent, key in self._kept))
             if key in self._kept:
                 lent.original.assign(self._kept.pop(key))
             elif not variables.is_distributed(lent.original):

@@ -1,7 +1,7 @@
 """Names for ops, by which a traced step tells its inspection what the graph alone would not."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
 import tensorflow as tf
@@ -11,9 +11,13 @@ from dist_train.compat import keras_training
 HELD = "held_part"  # A part of a loss that has been taken out as a term of its own.
 ROW_BY_ROW = "row_by_row"  # Its first input has a row for each row of its other inputs.
 
+STEPS = "recurrent_steps"  # Its first input is a recurrent layer's output for its other inputs.
+MASKED_STEPS = f"{STEPS}_masked"  # The same, where the layer skips steps by its last input.
+
 _LAYERS = keras.layers
+_RECURRENT = (_LAYERS.LSTM, _LAYERS.GRU, _LAYERS.SimpleRNN)
 _KNOWN = (
-    *(_LAYERS.LSTM, _LAYERS.GRU, _LAYERS.SimpleRNN, _LAYERS.MelSpectrogram),
+    *(*_RECURRENT, _LAYERS.MelSpectrogram),
     *(_LAYERS.TextVectorization, _LAYERS.StringLookup, _LAYERS.IntegerLookup, _LAYERS.Hashing),
     *(_LAYERS.HashedCrossing, _LAYERS.CategoryEncoding, _LAYERS.Discretization),
     *(_LAYERS.AugMix, _LAYERS.AutoContrast, _LAYERS.Equalization, _LAYERS.RandAugment),
@@ -44,9 +48,43 @@ def _marked_call(layer: keras.Layer, call: Callable[[], object], arguments: obje
         # A length that only the data tells, as of unpadded text, depends on the whole batch.
         if not (output.shape[1:].is_fully_defined() and batch.is_compatible_with(output.shape[:1])):
             return output
-        marked = tf.identity_n([output, *inputs], name=ROW_BY_ROW)[0]
+        marked = _marked(output, inputs, ROW_BY_ROW)
         marked.set_shape(batch.concatenate(output.shape[1:]))
-        vars(marked).update({name: v for name, v in vars(output).items() if "keras" in name})
         return marked
 
     return tf.nest.map_structure(mark, outputs)
+
+
+def recurrent_layers() -> contextlib.AbstractContextManager[None]:
+    """Marks each output of a stock recurrent layer that the padded steps cannot reach."""
+    return keras_training.around_calls(_marked_steps)
+
+
+def _marked_steps(
+    layer: keras.Layer,
+    call: Callable[[], object],
+    arguments: tuple[Sequence[object], Mapping[str, object]],
+) -> object:
+    outputs, is_two_way = call(), type(layer) is _LAYERS.Bidirectional
+    parts = [layer.forward_layer, layer.backward_layer] if is_two_way else [layer]
+    if not all(type(part) in _RECURRENT and not part.stateful for part in parts):
+        return outputs
+    mask = arguments[1].get("mask")
+    inputs = [t for t in tf.nest.flatten(arguments) if isinstance(t, tf.Tensor) and t is not mask]
+    is_masked, first = isinstance(mask, tf.Tensor), parts[0]
+
+    def mark(output: tf.Tensor) -> tf.Tensor:
+        if output.shape.rank == 3:  # A layer that goes backwards returns the padding first.
+            is_known = not first.go_backwards and (is_masked or not is_two_way)
+        else:
+            is_known = is_masked and (first.return_sequences or not first.zero_output_for_mask)
+        name, given = (MASKED_STEPS, [*inputs, mask]) if is_masked else (STEPS, inputs)
+        return _marked(output, given, name) if is_known else output
+
+    return tf.nest.map_structure(mark, outputs)
+
+
+def _marked(output: tf.Tensor, inputs: Sequence[tf.Tensor], name: str) -> tf.Tensor:
+    marked = tf.identity_n([output, *inputs], name=name)[0]
+    vars(marked).update({key: value for key, value in vars(output).items() if "keras" in key})
+    return marked

@@ -80,6 +80,7 @@ class BoundObjective:
         gathers_outputs: Whether the loss is computed once, on the outputs of the whole batch.
         kinds: How each scalar term adds up, as `terms.read` takes it.
         parts: The layers, modules and variables that the loss may use.
+        is_sharded: Tells the weights that are whole only inside a pass, and so are penalised there.
         weighs: Whether a batch's third member, if it has one, holds weights.
         is_without_randomness: Whether random draws and batch statistics are taken out.
     """
@@ -109,6 +110,7 @@ class BoundObjective:
         self.gathers_outputs = self.weighs = self.is_without_randomness = False
         self.loss = loss or FunctionLoss(definition)
         self.kinds = self.loss.kinds
+        self.is_sharded: Callable[[Variable], bool] = lambda variable: False
         self._roles: dict[str, Role] = {}
         self.parts = [model, definition.variables]
         self.penalties = Penalties(self.parts)
@@ -122,6 +124,9 @@ class BoundObjective:
     @property
     def regularised(self) -> list[Any]:
         """Returns the variables whose regularisers may be left to the update."""
+        return [variable for variable in self._with_regularizers() if not self.is_sharded(variable)]
+
+    def _with_regularizers(self) -> list[Variable]:
         candidates = [] if self.holds_penalties else self.variables
         return [variable for variable in candidates if getattr(variable, "regularizer", None)]
 
@@ -168,6 +173,10 @@ class BoundObjective:
         self._roles |= {name: term.role for name, term in found.items()}
         return found
 
+    @property
+    def can_adjust_terms(self) -> bool:
+        return True
+
     def run(
         self,
         batch: Nest,
@@ -176,12 +185,14 @@ class BoundObjective:
         scale: tf.Tensor | float = 1.0,
         divisors: list[list[str]] | None = None,
         output_gradients: OutputGradients | None = None,
+        adjust: Callable[[str, Term], Term] = lambda name, term: term,
     ) -> PassResult:
         """Runs the loss on a micro-batch, and differentiates `scale` times its totals.
 
         Args:
             divisors: The terms that share one, from a trace in which all sizes were known.
             output_gradients: Stands in for a whole-batch loss.
+            adjust: Changes each term before it is differentiated.
         """
         rows, watched = terms.rows_of(batch), [paths.backing(v) for v in variables]
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
@@ -200,10 +211,19 @@ class BoundObjective:
                 )
             with tape:
                 found = surrogate_terms(flat, by_output, parts, self._roles, watched, rows) | found
+        with tape:
+            found = {name: adjust(name, term) for name, term in found.items()}
+            found |= self._of_sharded_weights(training, rows)
         return differentiate(tape, found, watched, scale, divisors)
 
     def penalty(self, training: bool) -> tf.Tensor:
         return self.penalties.of_weights(self.regularised, training)
+
+    def _of_sharded_weights(self, training: bool, rows: Count) -> dict[str, Term]:
+        if not (sharded := list(filter(self.is_sharded, self._with_regularizers()))):
+            return {}
+        penalty = terms.Weighted(self.penalties.of_weights(sharded, training), role=Role.PENALTY)
+        return terms.read({"(sharded)": penalty}, None, rows, {}, False)
 
     def _added(self, rows: Count) -> dict[str, Term]:
         """Returns what `add_loss` was given, as terms. As in Keras, a tensor counts by its sum."""

@@ -67,6 +67,15 @@ def logged_name(term: str) -> str:
     return term.removeprefix("(log) ").split(" (")[0]
 
 
+def subject(name: str, role: Role) -> str:
+    """Names a term in a message."""
+    if role is Role.LOG:
+        return f"the metric {logged_name(name)!r}"
+    if role is Role.PENALTY:
+        return "a penalty from add_loss"
+    return f"the loss {name!r}" if name and name[0] != "(" else "the loss"
+
+
 def example_weights(batch: Nest) -> Any:
     return batch[2] if isinstance(batch, tuple) and len(batch) == 3 else None
 

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import collectives, internals, keras_passes, variables, xla
+from dist_train.compat.tensor_types import Variable
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
@@ -23,29 +24,50 @@ _DECLARED = {
 _claimed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
+LEAST_SHARDED_VALUES = 2**16
+
+
+def is_worth_sharding(shape: tf.TensorShape) -> bool:
+    return bool(len(shape) > 1 and (shape.num_elements() or 0) >= LEAST_SHARDED_VALUES)
+
+
 class VariableTracker:
     """Makes one task's variables, and remembers what was asked of each.
 
     Attributes:
         made: The variables, in order, without the states of random generators.
+        seed: The run's seed.
         seeds: The states of random generators, each with a number that tells it apart.
         seed_generator: What unseeded `keras.random` calls draw from.
         merges: By `id`, how a variable's changes on parts of a batch make up its change on the
             whole: `sum`, `mean`, `max` or `min`. With `first`, one replica sees every example.
         loan: Holds the variables of a script's model. A task's own are made on the replicas.
+        shards_weights: Whether large variables stay on the host, to be sharded by the engine.
         runs_eagerly: Whether the model's passes are never traced, so that they can be debugged.
         pools_statistics: Whether a batch norm layer takes its statistics from all replicas.
     """
 
     def __init__(
-        self, group: WorkerGroup, seed: int, precision: str, loan: Loan | None = None
+        self,
+        group: WorkerGroup,
+        seed: int,
+        precision: str,
+        shards_weights: bool = False,
+        loan: Loan | None = None,
     ) -> None:
         self._precision = keras.config.dtype_policy()
         if precision != "float32" and not loan:
             self._precision = precision
-        self.group, self.loan = group, loan
+        self.group, self.loan, self.seed = group, loan, seed
         self.pools_statistics: Callable[[keras.Layer], bool] = lambda layer: False
-        self.runs_eagerly = False
+        self.runs_eagerly, self.shards_weights = False, shards_weights and group.replicas > 1
+        if self.shards_weights and group.policy.static_shapes:
+            raise UsageError(
+                "shard_weights does not work on a TPU, whose programs cannot hold the collectives "
+                "that gather the weights. Use shard_optimizer and recompute there."
+            )
+        self._on_host: dict[int, tf.Variable] = {}
+        self._late_loan = loan or Loan(group, is_distributed=False)
         self.merges: dict[int, str] = {}
         self._of_metrics: set[int] = set()
         self._first_values: dict[int, tf.Tensor] | None = None
@@ -98,6 +120,16 @@ class VariableTracker:
     def zeros_like(self, spec: tf.Variable) -> tf.Variable:
         return self.variable(np.zeros(spec.shape, spec.dtype.as_numpy_dtype), spec.dtype)
 
+    def is_sharded(self, variable: Variable) -> bool:
+        return id(keras_passes.behind_stand_in(paths.backing(variable))) in self._on_host
+
+    def replicate(self, found: Iterable[tf.Variable]) -> bool:
+        """Gives each replica a copy of variables that cannot be sharded. Returns if any was."""
+        waiting = [self._on_host.pop(id(v)) for v in list(found) if id(v) in self._on_host]
+        for variable in waiting:
+            self._late_loan.lend(variable)
+        return bool(waiting)
+
     def is_summed(self, variable: tf.Variable) -> bool:
         return self.merges.get(id(variable)) == "sum"
 
@@ -111,6 +143,12 @@ class VariableTracker:
 
     def note_metric(self, variables: Iterable[tf.Variable]) -> None:
         self._of_metrics.update(map(id, variables))
+
+    def reseed(self, seed: int) -> None:
+        """Takes the seeds that a new tracker of the same variables would have."""
+        self.seed = seed
+        self._first(self.seed_generator.state.value).assign([seed % 2**31, 0])
+        self.seeds = [(state, self._seed_in(state)) for state, _ in self.seeds]
 
     def keep_seeds(self, model: keras.Model, stored: list[int]) -> list[int]:
         """Returns what tells a model's random layers apart. It becomes `stored`, if that fits."""
@@ -133,7 +171,7 @@ class VariableTracker:
                 )
             self._take(variable, variable.synchronization, variable.aggregation)
         if self.loan:  # Checkpoints number the variables that have no path in this order.
-            self.made.sort(key=self.loan.creation_order)
+            self.made.sort(key=self._creation_order)
         return bool(new)
 
     @contextlib.contextmanager
@@ -186,8 +224,16 @@ class VariableTracker:
             for other in others:
                 other.assign(first)
 
+    def _creation_order(self, variable: tf.Variable) -> int:
+        if self.is_sharded(variable):
+            return variables.creation_order(variable)
+        return self._late_loan.creation_order(variable)
+
     def _first(self, variable: tf.Variable) -> tf.Variable:
         return self.group.parts(variable)[0]
+
+    def _seed_in(self, state: tf.Variable) -> int:
+        return int(np.ravel(self._first(state).read_value())[0])
 
     def _known(self) -> set[int]:
         return {id(v) for v in self.made} | {id(state) for state, _ in self.seeds}
@@ -198,7 +244,10 @@ class VariableTracker:
             # Each kind of device draws other numbers from a seed, so the host draws for all.
             with tf.init_scope(), tf.device(self.group.host):
                 options["initial_value"] = options["initial_value"]()
-        if self.loan:
+        if self._stays_on_host(tf.TensorShape(np.shape(options["initial_value"])), asked[0]):
+            with tf.init_scope(), tf.device(self.group.host):
+                variable = variables.create_undistributed(options)
+        elif self.loan:
             with tf.init_scope(), tf.device(self.group.script_device):
                 variable = self.loan.create(create, options)
         else:
@@ -212,6 +261,12 @@ class VariableTracker:
             self._take(variable, *asked)
         return variable
 
+    def _stays_on_host(
+        self, shape: tf.TensorShape, synchronization: tf.VariableSynchronization | None
+    ) -> bool:
+        is_metric = synchronization == tf.VariableSynchronization.ON_READ
+        return self.shards_weights and is_worth_sharding(shape) and not is_metric
+
     def _take(
         self,
         variable: tf.Variable,
@@ -220,11 +275,16 @@ class VariableTracker:
     ) -> None:
         name = variable.name.partition(":")[0].rpartition("/")[2]
         is_seed = name in internals.SEED_STATE_NAMES
-        if self.loan:  # A run draws from its own seed, and leaves the script's draws as they were.
+        if self._stays_on_host(variable.shape, synchronization) and not variables.is_distributed(
+            variable
+        ):
+            self._on_host[id(variable)] = variable
+        elif self.loan:
+            # A run draws from its own seed, and leaves the script's draws as they were.
             self.loan.lend(variable, keeps_value=is_seed)
         first = self._first(variable)
         if is_seed:
-            self.seeds.append((variable, int(np.ravel(first.read_value())[0])))
+            self.seeds.append((variable, self._seed_in(variable)))
             return
         self.made.append(variable)
         is_per_replica = synchronization == tf.VariableSynchronization.ON_READ

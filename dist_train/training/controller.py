@@ -200,6 +200,8 @@ class Controller:
     def _call_hook(self, position: int, runner: RunnerView, event: hooks.Event) -> None:
         hook = self._run.hooks.hooks[position]
         if event.kind in hooks.kinds_of(hook):
+            if type(hook) is not hooks.EarlyStopping:
+                self._run.engine.state.join()
             self._run.traced.remember(self._run.engine)
             hook(runner, event)
             self._run.traced.check(self._run.engine)

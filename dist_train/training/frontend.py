@@ -43,6 +43,10 @@ class Frontend(abc.ABC):
     def start(self, resume_point: ResumePoint) -> None:  # noqa: B027
         """Runs once, before the first program is built."""
 
+    def kept_engine(self, config: Config, group: WorkerGroup) -> Engine | None:
+        """Returns an earlier run's engine, if it can make this run from its start."""
+        return None
+
     @abc.abstractmethod
     def build(
         self, params: Mapping[str, object], config: Config, group: WorkerGroup, plan: Plan

@@ -67,7 +67,8 @@ class RunState:
             resume.check_resumable(manifest["obstacle"], self.progress, config)
         resume_point = ResumePoint(self.progress, manifest["callbacks"] if stored else {}, carried)
         frontend.start(resume_point)
-        self.engine = self._build(self.params, carried, given, earlier, plan)
+        kept = None if stored or given or memory_note else frontend.kept_engine(config, group)
+        self.engine = kept or self._build(self.params, carried, given, earlier, plan)
         if stored:
             if manifest["data"] and not self.changes and not config.allow_changes:
                 self.engine.pipeline.source.set_state(manifest["data"])

@@ -17,8 +17,9 @@ from dist_train.model.whole_loss import WholeBatchLoss
 from dist_train.update.context import UpdateContext
 from dist_train.update.cpu import onednn
 from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls, Factors, LoopState
-from dist_train.update.reduce import Slices, Sums, change_dtype, sum_dtype
+from dist_train.update.reduce import Slices, Sums, change_dtype, sent_dtype, sum_dtype
 from dist_train.update.slices import SliceArrays
+from dist_train.update.trimmed_pass import FullLength
 
 Packed = tuple[list[tf.Tensor], list[Slices]]  # The buffers of sums, and each sparse gradient.
 Scorer = Callable[[list[tf.Tensor]], tuple[Sequence[tf.Tensor], WholeBatchLoss]]
@@ -95,7 +96,12 @@ class MicroBatch:
             changes_by_loss.extend(loss.changes)
             return [gradient[:rows] for gradient in gradients], loss
 
-        with context.guarding_indices() as poison, context.normalizing(number, *inputs.is_real):
+        full_length = FullLength(context, leaves)
+        with (
+            context.guarding_indices() as poison,
+            context.normalizing(number, *inputs.is_real),
+            full_length.scaling_writes(),
+        ):
             result = analysis.objective.run(
                 context.pipeline.format.assemble(leaves),
                 analysis.training,
@@ -103,6 +109,7 @@ class MicroBatch:
                 context.loss_factor(),
                 analysis.divisor_names,
                 output_gradients if analysis.outputs else None,
+                full_length.term,
             )
         examples = tf.cast(rows, tf.float32)
 
@@ -121,6 +128,11 @@ class MicroBatch:
             for divisor, of_divisor in enumerate(result.gradients)
             for variable, gradient in zip(analysis.variables, of_divisor, strict=True)
         }
+        for divisor, variable in (pair for pair in analysis.dense if pair[1] in context.shards):
+            whole, dtype = gradients[divisor, id(variable)], sent_dtype(variable, context)
+            gradients[divisor, id(variable)] = context.shards.scattered(
+                whole, dtype, *inputs.is_real
+            )
         terms = [result.terms[name] for name in analysis.terms]
         new = Sums(
             examples=examples,
@@ -155,7 +167,7 @@ class Accumulator(abc.ABC):
         self._context, self._analysis, self._group = context, context.analysis, context.group
         self._count = context.pipeline.layout.micro_batches
         self._packer, self._slices = packer, SliceArrays(context)
-        self._add, self._deferred = micro_batch.add, micro_batch.deferred
+        self._add, self._deferred = context.saving_memory(micro_batch.add), micro_batch.deferred
 
     def run(
         self, batch: ReplicaBatch, then: Callable[[list[tf.Tensor], list[Slices]], _Result]
@@ -228,7 +240,11 @@ def add_or_stand_in(
         variable.assign(tf.where(is_real, variable.read_value(), value))
 
     def nothing() -> MicroBatchResult:
-        return MicroBatchResult(sums, *tf.nest.map_structure(tf.zeros_like, result[1:]))
+        # A sharded weight's sum has received the other replicas' gradients.
+        pairs = zip(context.analysis.dense, sums.gradients, result.sums.gradients, strict=False)
+        received = [new if variable in context.shards else old for (_, variable), old, new in pairs]
+        kept = sums._replace(gradients=received) if received else sums
+        return MicroBatchResult(kept, *tf.nest.map_structure(tf.zeros_like, result[1:]))
 
     return tf.cond(is_real, lambda: result, nothing)
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 from dist_train.compat import xla
 from dist_train.compat.tensor_types import Gradient, Variable
 from dist_train.distribute.local_context import LocalReplicaContext
+from dist_train.memory import split
 from dist_train.model import paths
 from dist_train.model.terms import Role
 from dist_train.update.context import UpdateContext
@@ -28,6 +29,7 @@ class Applier:
         self._optimizer = context.optimizer
         self._packer = packer
         self._by_rows = bool(self._analysis.sparse) and self._optimizer.takes_rows(context.selects)
+        self._sharded = [n for n, v in enumerate(self._optimizer.variables) if v in context.shards]
         self._jit = context.may_compile and self._should_compile()
         # The clock's marks cost nothing inside an XLA program, but must enclose a shard's gather.
         self._apply: Callable[..., tf.Tensor] = (
@@ -54,9 +56,11 @@ class Applier:
                 slices = list(map(_table, slices, tables))
             if not (shards := self._optimizer.shards):
                 return self._apply(buffers, slices, _is_first())
-            with self._context.clock.applying(buffers):
-                stats = self._apply(buffers, slices, _is_first())
-                (xla.function(shards.store) if self._jit else shards.store)(shards.exchange())
+            squares = self._sharded_squares(buffers, slices)
+            with self._context.clock.applying([*buffers, *squares]):
+                stats = self._apply(buffers, slices, _is_first(), squares)
+                if gathered := shards.exchange():
+                    (xla.function(shards.store) if self._jit else shards.store)(gathered)
                 self._context.rollback.commit()
             return stats
 
@@ -67,7 +71,11 @@ class Applier:
             return self.apply_update(buffers, sparse, is_first)
 
     def apply_update(
-        self, buffers: list[tf.Tensor], sparse: list[Slices | tf.Tensor], is_first: tf.Tensor
+        self,
+        buffers: list[tf.Tensor],
+        sparse: list[Slices | tf.Tensor],
+        is_first: tf.Tensor,
+        sharded_squares: Sequence[tf.Tensor] = (),
     ) -> tf.Tensor:
         """Turns the sums into gradients, and applies them if they are all finite."""
         context, analysis, optimizer = self._context, self._analysis, self._optimizer
@@ -76,7 +84,10 @@ class Applier:
         analysis.objective.before_apply()
 
         # A sum is finite only if all of its parts are, and takes one pass to find.
-        squares = _total(list(map(_squares, self._gradients(sums, sparse, penalty_gradients))))
+        known = dict(zip(self._sharded, sharded_squares, strict=False))
+        gradients = enumerate(self._gradients(sums, sparse, penalty_gradients))
+        each_squares = [known[n] if n in known else _squares(g) for n, g in gradients]
+        squares = _total(each_squares)
         of_loss = [role is not Role.LOG for role in analysis.roles]
         totals = sums.totals if all(of_loss) else tf.where(of_loss, sums.totals, 0.0)
         others = [penalty, totals, sums.weights, *sums.changes]
@@ -91,7 +102,7 @@ class Applier:
                 _change(context, variable, change, sums.examples, is_first)
             # Dividing here lets XLA fuse the division into the optimizer's own pass.
             gradients = self._gradients(sums, sparse, penalty_gradients)
-            optimizer.apply(gradients, keep=counted if context.selects else None)
+            optimizer.apply(gradients, each_squares, keep=counted if context.selects else None)
             if context.selects:
                 context.rollback.roll_back(unless=counted)
             _log(context, sums, penalty, counted & is_first)
@@ -119,8 +130,19 @@ class Applier:
     def flat_gradients(self, buffers: list[tf.Tensor], slices: list[Slices]) -> tf.Tensor:
         """Returns the gradients that the optimizer would get, joined into one vector."""
         gradients = self._gradients(self._packer.unpack(buffers)[0], slices, self._penalty()[1])
+        for n in self._sharded:
+            rows = self._context.shards.collectives.gather(gradients[n])
+            gradients[n] = split.from_rows(rows, self._optimizer.variables[n].shape)
         dense = (tf.cast(tf.convert_to_tensor(gradient), tf.float32) for gradient in gradients)
         return tf.concat([tf.reshape(gradient, [-1]) for gradient in dense], 0)
+
+    def _sharded_squares(self, buffers: list[tf.Tensor], slices: list[Slices]) -> list[tf.Tensor]:
+        """Returns the squared norm of each sharded gradient, of which a replica has one slice."""
+        if not self._sharded:
+            return []
+        gradients = self._gradients(self._packer.unpack(buffers)[0], slices, self._penalty()[1])
+        local = tf.stack([tf.cast(_squares(gradients[n]), tf.float32) for n in self._sharded])
+        return list(tf.unstack(self._context.shards.collectives.sum(local)))
 
     def _divisors(self, sums: Sums) -> list[tf.Tensor]:
         firsts, summed = (shared[0] for shared in self._analysis.divisors), self._analysis.summed
@@ -164,7 +186,8 @@ class Applier:
             return False
         if wanted == "auto" and not xla.is_available(group.devices[0]):
             return False
-        if group.kept_on_host(self._context.tracker.made):
+        tracker = self._context.tracker
+        if group.kept_on_host([v for v in tracker.made if not tracker.is_sharded(v)]):
             return False
 
         def apply() -> tf.Tensor:

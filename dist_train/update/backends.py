@@ -1,6 +1,7 @@
 """How each kind of device cuts a replica's batch into micro-batches for the accumulation loop."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -54,7 +55,7 @@ class CpuAccumulator(Accumulator):
         self._graph = tf.compat.v1.get_default_graph()
         full = functools.partial(self._full, batch, inputs, replica)
         ragged = functools.partial(self._ragged, batch, inputs, replica)
-        may_be_full = not self._context.pipeline.format.varying and self._slices.are_fixed
+        may_be_full = not self._context.pipeline.format.lengths_vary and self._slices.are_fixed
         with LocalReplicaContext.here():
             if may_be_full and self._context.always_full:
                 return full()
@@ -130,6 +131,10 @@ class CpuAccumulator(Accumulator):
     def _traced_add(self, batch: ReplicaBatch, inputs: StepInputs, rows: int | None) -> SharedTrace:
         """Returns `MicroBatch.add` as a function, for leaves of shape [rows, ...]."""
         leaves = [tf.TensorSpec([rows, *x.shape[2:]], x.dtype) for x in batch.leaves]
+        if padding := self._context.pipeline.format.padding:
+            leaves = [
+                tf.TensorSpec(padding.shape(n, x.shape), x.dtype) for n, x in enumerate(leaves)
+            ]
         given = tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype), inputs)
         sums = self._deferred.without(self._packer.specs)
         signature = [sums, leaves, given, tf.TensorSpec([], tf.int32)]
@@ -165,21 +170,27 @@ class GpuAccumulator(CpuAccumulator):
 
 
 class TpuAccumulator(Accumulator):
-    """Has a branch for each row count, since XLA's dynamic sizes give wrong results."""
+    """Has a branch for each shape, since XLA's dynamic sizes give wrong results."""
 
     def _accumulate(self, batch: ReplicaBatch, inputs: StepInputs, replica: tf.Tensor) -> Packed:
         sizes = np.unique(np.asarray(self._context.row_counts)).tolist()
+        padding = self._context.pipeline.format.padding
+        lengths = padding.rounded_lengths if padding else [0]
 
         def add_next(sums: Sums, index: Count) -> MicroBatchResult:
-            def add_rows(rows: int) -> Sums:
+            def add_rows(rows: int, length: int) -> Sums:
                 leaves = [leaf[index][:rows] for leaf in batch.leaves]
+                leaves = padding.trimmed(leaves, length) if padding else leaves
                 number = self._number(index, replica)
                 return self._add(sums, leaves, inputs, number).sums if rows else sums
 
-            branches = [functools.partial(add_rows, rows) for rows in sizes]
+            shapes = itertools.product(sizes, lengths)
+            branches = [functools.partial(add_rows, *shape) for shape in shapes]
             if len(branches) == 1:
                 return MicroBatchResult(branches[0](), [], [])
-            chosen = tf.reduce_sum(tf.cast(batch.rows[index] > sizes, tf.int32))
+            chosen = _position(batch.rows[index], sizes) * len(lengths)
+            if padding:
+                chosen += _position(batch.extents[0][index], lengths)
             return MicroBatchResult(tf.switch_case(chosen, branches), [], [])
 
         if self._analysis.syncs:
@@ -223,6 +234,10 @@ class EagerAccumulator(Accumulator):
         return [
             tf.ensure_shape(new, old.shape) for new, old in zip(buffers, blank, strict=True)
         ], []
+
+
+def _position(value: tf.Tensor, ascending: list[int]) -> tf.Tensor:
+    return tf.reduce_sum(tf.cast(value > ascending, tf.int32))
 
 
 def _nonempty_first(batch: ReplicaBatch) -> tuple[tf.Tensor, tf.Tensor]:

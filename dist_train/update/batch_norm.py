@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from dist_train.compat import keras_passes, tapes
-from dist_train.distribute.replica_sum import ReplicaSum
+from dist_train.distribute.replica_collectives import ReplicaCollectives
 from dist_train.model.variable_tracker import VariableTracker
 
 
@@ -19,12 +19,14 @@ class StatisticsPool:
     """Gives each batch norm layer the statistics of the whole micro-batch.
 
     Args:
-        total: Sums over the replicas. Without it, each keeps to itself, as in a trial of memory.
+        collectives: Sums over the replicas. Without it, each replica uses its own statistics.
     """
 
-    def __init__(self, tracker: VariableTracker, total: ReplicaSum | None) -> None:
+    def __init__(self, tracker: VariableTracker, collectives: ReplicaCollectives | None) -> None:
         self._pools, self._replicas = tracker.pools_statistics, tracker.group.replicas
-        self._total: Callable[[tf.Tensor], tf.Tensor] = total or tf.identity
+        self._total: Callable[[tf.Tensor], tf.Tensor] = (
+            collectives.sum if collectives else tf.identity
+        )
 
     @contextlib.contextmanager
     def joined_by(self, replica: tf.Tensor, is_real: tf.Tensor | None) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import numpy as np
 import tensorflow as tf
@@ -11,6 +13,8 @@ from dist_train.compat.tensor_types import Count
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.inspection.analysis import GraphAnalysis
+from dist_train.memory.recompute import recomputing
+from dist_train.memory.weight_shards import WeightShards
 from dist_train.model.variable_tracker import VariableTracker
 from dist_train.update.batch_norm import StatisticsPool
 from dist_train.update.clock import Clock
@@ -19,6 +23,7 @@ from dist_train.update.optimizer import Optimizer
 from dist_train.update.options import UpdateOptions
 from dist_train.update.rollback import StateRollback
 
+_Function = TypeVar("_Function", bound=Callable[..., object])
 _SEED_RANGE = 2**31 - 2  # Keras folds its seeds into this range.
 
 
@@ -28,7 +33,8 @@ class UpdateContext:
 
     Attributes:
         analysis: What the objective does to a micro-batch.
-        index: The objective's position in the task.
+        stream: Tells this objective's random draws from those of the others.
+        draw_keys: Where each of `analysis.seeds` starts in that stream.
         is_last: Whether the update is whole once this objective has been applied.
         jit: Whether XLA compiles the forward and backward pass.
         may_compile: Whether XLA may compile the optimizer's update.
@@ -46,9 +52,11 @@ class UpdateContext:
     rollback: StateRollback
     guard: IndexGuard
     pool: StatisticsPool
+    shards: WeightShards
     analysis: GraphAnalysis
     optimizer: Optimizer
-    index: int
+    stream: int
+    draw_keys: tf.Variable | None
     is_last: bool
     jit: bool
     may_compile: bool
@@ -60,7 +68,14 @@ class UpdateContext:
     @property
     def in_lockstep(self) -> bool:
         """Returns whether a pass holds collectives, so that no replica may skip a micro-batch."""
-        return bool(self.analysis.pooled)
+        return bool(self.analysis.pooled) or self.analysis.gathers_weights
+
+    def saving_memory(self, add: _Function) -> _Function:
+        """Wraps a micro-batch's pass for `recompute` and `shard_weights`, where those are on."""
+        chosen = self.analysis.training and self.options.recompute
+        is_compiled_by_xla = self.jit or self.group.policy.static_shapes
+        recomputed = recomputing(add, chosen, self.analysis.objective.parts[0], is_compiled_by_xla)
+        return cast(_Function, self.shards.gathering(recomputed))
 
     def loss_factor(self) -> tf.Tensor | float:
         """Returns the factor on the loss while accumulating: the loss scale, and a prescale.
@@ -87,11 +102,9 @@ class UpdateContext:
 
     def reseed(self, step: tf.Tensor, number: Count) -> None:
         """Makes this replica's draws a function of the seed, the step and the micro-batch."""
-        index = 0 if self.analysis.objective.draws_again else self.index
-        seed = self.options.seed, 2 * index + self.analysis.training
-        for state, identity in self.analysis.seeds:
-            mixed = np.random.SeedSequence([*seed, identity % 2**63]).generate_state(1)
-            words = [(int(mixed[0]) + step * 2654435761) % _SEED_RANGE]
+        keys = [] if self.draw_keys is None else tf.unstack(self.draw_keys.read_value())
+        for (state, _), key in zip(self.analysis.seeds, keys, strict=True):
+            words = [(key + step * 2654435761) % _SEED_RANGE]
             # A generator counts its draws in the second word, so micro-batches are spaced apart.
             words.append(tf.cast(number, tf.int64) * 2**16 % _SEED_RANGE)
             words += words[:1] * (state.shape[0] - 2)
@@ -101,5 +114,5 @@ class UpdateContext:
             replica = tf.get_static_value(
                 tf.distribute.get_replica_context().replica_id_in_sync_group
             )
-            mixed = np.random.SeedSequence([*seed, int(replica or 0)]).generate_state(1)
-            internals.seed_graph(int(mixed[0]))
+            mixer = np.random.SeedSequence([self.tracker.seed, self.stream, int(replica or 0)])
+            internals.seed_graph(int(mixer.generate_state(1)[0]))

@@ -10,11 +10,12 @@ from dist_train.compat import collectives, internals, keras_passes, keras_traini
 from dist_train.compat.tensor_types import Gradient, Variable
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.errors import UsageError
+from dist_train.memory.optimizer_shards import OptimizerShards
+from dist_train.memory.weight_shards import WeightShards
 from dist_train.model import layers, paths
 from dist_train.model.objective import BoundObjective
 from dist_train.model.variable_tracker import VariableTracker
 from dist_train.update.options import UpdateOptions
-from dist_train.update.sharding import OptimizerShards
 
 # A loss that still overflows at this scale has diverged.
 _LEAST_SCALE = 2.0**-14
@@ -43,6 +44,7 @@ class Optimizer:
         reached: Sequence[Variable],
         options: UpdateOptions,
         tracker: VariableTracker,
+        weight_shards: WeightShards,
         batches_per_update: int = 1,
     ) -> None:
         given, group = objective.definition.optimizer, tracker.group
@@ -76,18 +78,16 @@ class Optimizer:
                 self.scaler = keras.optimizers.LossScaleOptimizer(
                     self.inner, fixed_scale or 2.0**15
                 )
-            self.shards = (
-                OptimizerShards(self.inner, self.variables, group, options.pack_bytes)
-                if options.shard_optimizer and objective.trains
-                else None
-            )
-            self.targets = (
-                self.shards.parts if self.shards else list(map(self._target, self.variables))
-            )
+            self.shards: OptimizerShards | None = None
+            self.targets = list(map(self._target, self.variables))
             # Keras saves and loads a compiled model's optimizer with slots for every weight.
             is_multiple = len(self.family) > 1  # It must be given every variable that it serves.
-            serves_all = objective.logs and not (self.shards or is_multiple)
-            served = objective.variables if serves_all else self.targets
+            served = objective.variables if objective.logs and not is_multiple else self.targets
+            if options.shard_optimizer and objective.trains:
+                self.shards = OptimizerShards(
+                    self.inner, self.variables, served, tracker, weight_shards, options.pack_bytes
+                )
+                self.targets = self.shards.parts
             for optimizer in filter(None, (self.scaler, self.inner)):
                 keras_training.build_optimizer(optimizer, served)
         self.slot_start_steps = [0] * len(self.variables)
@@ -123,17 +123,20 @@ class Optimizer:
     def updates(self) -> int:
         return int(self._first_copy(keras_training.counter(self.inner))) // self._batches_per_update
 
-    def apply(self, gradients: list[Gradient], keep: tf.Tensor | None = None) -> None:
+    def apply(
+        self, gradients: list[Gradient], squares: Sequence[tf.Tensor], keep: tf.Tensor | None = None
+    ) -> None:
         """Clips and applies gradients in a replica, with no further communication.
 
         Args:
+            squares: The squared norm of each gradient.
             keep: If given, everything is put back as it was where this is false.
         """
-        undone = []
+        undone, family = [], [self.shards.twin] if self.shards else self.family
         if keep is not None:
             gradients = [_zero_slices(gradient, unless=keep) for gradient in gradients]
             written = [t for t, g in zip(self.targets, gradients, strict=True) if not _is_sparse(g)]
-            written += [v for optimizer in self.family for v in optimizer.variables]
+            written += [v for optimizer in family for v in optimizer.variables]
             distinct = {id(paths.backing(v)): paths.backing(v) for v in written}.values()
             undone = [(variable, variable.read_value()) for variable in distinct]
         # Adam corrects its moments by their age, so those that began late count from then.
@@ -143,14 +146,14 @@ class Optimizer:
             for form in (target, paths.backing(target))
             if start_step
         }
-        ageing = [each for each in self.family if isinstance(each, _CORRECT_BY_AGE)]
+        ageing = [each for each in family if isinstance(each, _CORRECT_BY_AGE)]
         with (
             LocalReplicaContext.here(),
-            collectives.local_updates(self.family),
+            collectives.local_updates(family),
             keras_passes.counting_from(ageing, slot_start_steps),
         ):
             if self.shards:
-                self.shards.apply(gradients)
+                self.shards.apply(gradients, squares)
             elif self._batches_per_update > 1:
                 keras_training.apply_joined(self.inner, gradients, self.targets)
             elif self._pairs_up:

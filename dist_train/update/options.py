@@ -12,10 +12,10 @@ class UpdateOptions:
         scales_loss: Whether the precision is `mixed_float16`.
     """
 
-    seed: int
     jit_compile: bool | str
     max_nonfinite: int
     reduce_dtype: str
     pack_bytes: int
     shard_optimizer: bool
+    recompute: bool | str
     scales_loss: bool

@@ -34,6 +34,12 @@ def sum_dtype(variable: Variable) -> tf.DType:
     return tf.float64 if tf.as_dtype(variable.dtype) == tf.float64 else tf.float32
 
 
+def sent_dtype(variable: Variable, context: UpdateContext) -> tf.DType:
+    """Returns the type in which a variable's gradient travels between the replicas."""
+    is_narrowed = sum_dtype(variable) == tf.float32 and context.group.replicas > 1
+    return tf.as_dtype(context.options.reduce_dtype) if is_narrowed else sum_dtype(variable)
+
+
 def change_dtype(variable: Variable, group: WorkerGroup) -> tf.DType:
     """Returns the type in which a variable's changes are summed: exact for a counter."""
     is_counter = variable.dtype.is_integer and not group.policy.static_shapes
@@ -51,7 +57,7 @@ class GradientPacker:
         analysis, options, group = context.analysis, context.options, context.group
 
         def like(variable: Variable) -> tf.TensorSpec:
-            return tf.TensorSpec(variable.shape, sum_dtype(variable))
+            return tf.TensorSpec(context.shards.shape_of_sum(variable), sum_dtype(variable))
 
         per_term = tf.TensorSpec([len(analysis.terms)])
         gradients = [like(variable) for _, variable in analysis.dense]
@@ -60,13 +66,17 @@ class GradientPacker:
         self._group = group
         self._limit = options.pack_bytes
         self._flat = [tf.TensorSpec([]), *tf.nest.flatten(self.specs)]  # `more` goes first.
-        narrow = tf.as_dtype(options.reduce_dtype if group.replicas > 1 else "float32")
-
         self._buffers: list[tuple[tf.DType, list[int]]] = []
         filling: dict[tf.DType, tuple[list[int], int]] = {}
-        for index, spec in enumerate(self._flat):
-            is_gradient = index >= len(self._flat) - len(gradients)
-            dtype = narrow if is_gradient and spec.dtype == tf.float32 else spec.dtype
+        self._reduced_already: set[int] = set()  # The buffers of sharded weights' gradients.
+        variables = [None] * (len(self._flat) - len(gradients)) + [v for _, v in analysis.dense]
+        for index, (spec, variable) in enumerate(zip(self._flat, variables, strict=True)):
+            if variable is not None and variable in context.shards:
+                self._reduced_already.add(len(self._buffers))
+                self._buffers.append((spec.dtype, [index]))
+                continue
+            is_gradient = variable is not None
+            dtype = sent_dtype(variable, context) if is_gradient else spec.dtype
             size = spec.shape.num_elements() * dtype.size
             if is_gradient and size >= self._limit:
                 self._buffers.append((dtype, [index]))
@@ -116,18 +126,23 @@ class GradientPacker:
         joined = 1 if self._group.overlaps else self._limit
         options = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=joined)
 
-        def across(strategy: tf.distribute.Strategy, values: list[tf.Tensor]) -> list[Any]:
-            reduced: dict[int, Any] = {}
-            for dtype in dict.fromkeys(dtype for dtype, _ in self._buffers):  # NCCL takes one.
-                indices = [
-                    n for n, (buffer_dtype, _) in enumerate(self._buffers) if buffer_dtype == dtype
-                ]
+        dtypes = {
+            n: dtype for n, (dtype, _) in enumerate(self._buffers) if n not in self._reduced_already
+        }
+
+        def across(
+            strategy: tf.distribute.Strategy, values: dict[int, tf.Tensor]
+        ) -> dict[int, tf.Tensor]:
+            reduced: dict[int, tf.Tensor] = {}
+            for dtype in dict.fromkeys(dtypes.values()):  # NCCL takes one at a time.
+                indices = [index for index in dtypes if dtypes[index] == dtype]
                 pairs = [(values[index], values[index]) for index in indices]
                 results = strategy.extended.batch_reduce_to("SUM", pairs, options)
                 reduced |= dict(zip(indices, results, strict=True))
-            return [reduced[index] for index in range(len(values))]
+            return reduced
 
         # Not `context.all_reduce`, which also builds a gradient for itself.
         context = tf.distribute.get_replica_context()
-        buffers = context.merge_call(across, (buffers,))
+        reduced = context.merge_call(across, ({index: buffers[index] for index in dtypes},))
+        buffers = [reduced.get(index, buffer) for index, buffer in enumerate(buffers)]
         return buffers, [tuple(self._group.all_gather(pair)) for pair in slices]

@@ -50,7 +50,8 @@ class WholeBatch:
         self._passes = None
         # Nor may it run beside batch norm's collectives, which are ordered only among themselves.
         beside = self._analysis.pooled and self._group.policy.runs_ahead
-        if self._count > 1 or compiled or self._analysis.syncs or beside:
+        saves_memory = self._analysis.gathers_weights or context.options.recompute
+        if self._count > 1 or compiled or self._analysis.syncs or beside or saves_memory:
             forward = _with(context, dense=[], sparse=[], lookups=[], products={})
             collector = _Collector(forward)
             collect = accumulator_for(forward, collector, collector)

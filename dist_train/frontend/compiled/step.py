@@ -95,6 +95,10 @@ class Step(BoundObjective):
     def variables(self) -> list[Any]:
         return list(self.definition.variables)
 
+    @property
+    def can_adjust_terms(self) -> bool:
+        return False  # The step differentiates them itself.
+
     def score(
         self, batch: Nest, outputs: Nest, training: bool, rows: Count
     ) -> dict[str, terms.Term]:
@@ -108,6 +112,7 @@ class Step(BoundObjective):
         scale: tf.Tensor | float = 1.0,
         divisors: list[list[str]] | None = None,
         output_gradients: OutputGradients | None = None,
+        adjust: Callable[[str, terms.Term], terms.Term] | None = None,
     ) -> PassResult:
         model, logged = self.task.model, {}
         batch = with_class_weights(batch, self.task.class_weight if training else None)

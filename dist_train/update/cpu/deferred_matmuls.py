@@ -42,6 +42,7 @@ class DeferredMatmuls:
         self._variables: dict[int, Variable] = {}  # By position in `analysis.dense`.
         count = most = pipeline.layout.micro_batches
         allowed = context.group.policy.is_host and not analysis.syncs
+        allowed = allowed and not (analysis.gathers_weights or context.options.recompute)
         for position, rows_per_example in analysis.products.items() if allowed else ():
             variable = analysis.dense[position][1]
             values = math.prod(variable.shape)

@@ -1,0 +1,78 @@
+"""Traces a function, and copies its graph op by op into the graph that is being traced."""
+
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from dist_train.compat.tensor_types import ConcreteFunction, Nest
+
+
+class GraphCopy:
+    """One copy of a traced function. A rewrite decides the order of the ops, and their inputs.
+
+    Attributes:
+        live: The ops that the results or the side effects need, in the order of their creation.
+        position: The index of each op among all of the graph's.
+        tensors: The copy of each tensor so far, by its name.
+    """
+
+    def __init__(self, function: ConcreteFunction) -> None:
+        self._function, self._into = function, tf.compat.v1.get_default_graph()
+        graph = function.graph
+        for called in graph._functions.values():
+            self._into._add_function_recursive(called)
+        for variable in graph.variables:
+            self._into.watch_variable(variable)
+        self.position = {op: n for n, op in enumerate(graph.get_operations())}
+        self.tensors = {inner.name: self._into.capture(outer) for outer, inner in graph.captures}
+        self._copies: dict[tf.Operation, tf.Operation] = {}
+        # A control dependency on an op that nothing needs would make it run.
+        live, waiting = set(), [*(tensor.op for tensor in graph.outputs), *graph.control_outputs]
+        while waiting:
+            if (op := waiting.pop()) not in live:
+                live.add(op)
+                waiting += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+        placeholders = {tensor.op for tensor in graph.inputs}
+        self.live = sorted(live - placeholders, key=self.position.__getitem__)
+
+    def clone(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+        """Creates an op like `op` on other inputs."""
+        attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
+        dtypes = [tensor.dtype for tensor in op.outputs]
+        with self._into.device(op.device):
+            new = self._into._create_op_internal(
+                op.type, list(inputs), dtypes, name=op.name, attrs=attributes, op_def=op.op_def
+            )
+        for ours, theirs in zip(new.outputs, op.outputs, strict=True):
+            ours.set_shape(theirs.shape)
+        return new
+
+    def copy(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+        """Clones `op` with its control inputs, as the op that later ones take their inputs from."""
+        with tf.control_dependencies(
+            [self._copies[c] for c in op.control_inputs if c in self._copies]
+        ):
+            new = self._copies[op] = self.clone(op, inputs)
+        self.tensors |= {old.name: ours for old, ours in zip(op.outputs, new.outputs, strict=True)}
+        return new
+
+    def results(self) -> Nest:
+        """Returns the copies of what the function returns."""
+        flat = [self.tensors[tensor.name] for tensor in self._function.graph.outputs]
+        return tf.nest.pack_sequence_as(self._function.structured_outputs, flat)
+
+
+def trace(body: Callable[..., Nest], specs: Sequence[tf.TensorSpec] = ()) -> ConcreteFunction:
+    return tf.function(body, autograph=False).get_concrete_function(*specs)
+
+
+def op_count() -> int:
+    """Returns the number of ops in the graph that is being traced, without listing them."""
+    return int(tf.compat.v1.get_default_graph().num_operations())
+
+
+def optimization_barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Returns `tensors` in a form that XLA computes together, and cannot look behind."""
+    from tensorflow.compiler.tf2xla.ops import gen_xla_ops
+
+    return list(gen_xla_ops.xla_optimization_barrier(list(tensors)))

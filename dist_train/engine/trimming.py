@@ -1,0 +1,150 @@
+"""Decides whether `Config.trim_padding` applies to training, an evaluation or a prediction."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat.tensor_types import Nest
+from dist_train.data import padding as paddings
+from dist_train.data import samples
+from dist_train.data.padding import Padding
+from dist_train.data.pipeline import InputPipeline
+from dist_train.engine.program import Program
+from dist_train.errors import UsageError
+from dist_train.inspection import length_proof
+from dist_train.inspection.analysis import GraphAnalysis
+from dist_train.inspection.length_proof import LengthPowers, Untrimmable
+from dist_train.model import gradients, layers, terms
+
+_LEAST_LENGTH = 16
+_LEAST_SAVING = 0.25  # Less would not repay a pass of varying shapes.
+
+
+def for_training(program: Program) -> Program:
+    """Returns the program with its padding trimmed, or else with the reason why it is not."""
+    wish = program.options.trim_padding
+    try:
+        if not wish:
+            raise Untrimmable("trim_padding is off")
+        pipeline, analyses = _trimmed(program, program.train_pipeline, program.analyses)
+    except Untrimmable as reason:
+        if wish is True:
+            raise UsageError(
+                f"trim_padding could change the result, since {reason}. Leave it unset, or mask "
+                "the padding in the model, the loss and the metrics."
+            ) from None
+        return dataclasses.replace(program, why_untrimmed=str(reason))
+    return dataclasses.replace(program, train_pipeline=pipeline, analyses=analyses)
+
+
+def for_evaluation(
+    program: Program, pipeline: InputPipeline, analyses: list[GraphAnalysis]
+) -> tuple[InputPipeline, list[GraphAnalysis]]:
+    """Returns both trimmed, or else as they are. The weights must be whole."""
+    try:
+        return _trimmed(program, pipeline, analyses)
+    except Untrimmable:
+        return pipeline, analyses
+
+
+def for_prediction(
+    program: Program, pipeline: InputPipeline, call: Callable[[Sequence[tf.Tensor]], Nest]
+) -> Padding | None:
+    """Returns the padding that `call`'s outputs do not depend on. The weights must be whole."""
+
+    def outputs(leaves: Sequence[tf.Tensor]) -> dict[Hashable, tuple[str, tf.Tensor]]:
+        with program.objectives[0].without_randomness():
+            return {n: ("an output", x) for n, x in enumerate(tf.nest.flatten(call(leaves)))}
+
+    try:
+        sample, padding = _find(pipeline)
+        powers = length_proof.prove(outputs, sample, padding, program.tracker)
+    except Untrimmable:
+        return None
+    return padding if padding.length and powers == LengthPowers({}, []) else None
+
+
+def _trimmed(
+    program: Program, pipeline: InputPipeline, analyses: list[GraphAnalysis]
+) -> tuple[InputPipeline, list[GraphAnalysis]]:
+    options, (sample, padding) = program.options, _find(pipeline)
+    if analyses[0].training and options.trim_padding == "auto":
+        _check_saving(sample, padding)
+    _check_program(program, pipeline, analyses)
+    proven = []
+    for analysis in analyses:
+        compute = functools.partial(_terms, analysis)
+        with program.tracing():
+            powers = length_proof.prove(compute, sample, padding, program.tracker)
+        if (powers.results or powers.variables) and not padding.length:
+            raise Untrimmable("the loss or a metric depends on each batch's padded length")
+        if powers.results and not analysis.objective.can_adjust_terms:
+            raise Untrimmable("the train_step's own loss is a mean over padded positions")
+        proven.append(dataclasses.replace(analysis, length_powers=powers))
+    is_static = program.group.policy.static_shapes or options.jit_compile is True
+    is_static |= program.prefers_xla and options.jit_compile == "auto"
+    is_bounded = options.bounds_rows or any(a.sparse and a.pads_slices for a in analyses)
+    padding = dataclasses.replace(padding, is_static=is_static, keeps_rows=is_static or is_bounded)
+    return pipeline.trimming(padding), proven
+
+
+def _find(pipeline: InputPipeline) -> tuple[Sequence[tf.Tensor], Padding]:
+    if pipeline.source.shards > 1 or pipeline.format.kept_whole:
+        raise Untrimmable("the data is per_worker, or its batches cannot be cut into examples")
+    sample = samples.examples(pipeline)
+    if not (padding := paddings.find(sample, pipeline.specs(), pipeline.format.input_leaves)):
+        raise Untrimmable("the inputs are not sequences of one padded length")
+    return sample, padding
+
+
+def _check_saving(sample: Sequence[tf.Tensor], padding: Padding) -> None:
+    length = sample[next(iter(padding.values))].shape[1]
+    if (
+        length < _LEAST_LENGTH
+        or np.mean(padding.real_lengths(sample)) > (1 - _LEAST_SAVING) * length
+    ):
+        raise Untrimmable("a sample of the data has little padding")
+
+
+def _check_program(
+    program: Program, pipeline: InputPipeline, analyses: Sequence[GraphAnalysis]
+) -> None:
+    if program.tracker.runs_eagerly:
+        raise Untrimmable("the step runs eagerly")
+    if program.batches_per_update > 1:
+        raise Untrimmable("the optimizer's gradient_accumulation_steps scores each batch apart")
+    for analysis in analyses:
+        if analysis.outputs or analysis.syncs:
+            raise Untrimmable("the loss needs the whole batch")
+        if analysis.objective.writes_stay:
+            raise Untrimmable("the step runs as it is written, on the whole batch")
+        moved = {id(variable) for variable in analysis.written}
+        for path, norm in layers.batch_norms(analysis.objective.parts).items():
+            if norm.built and id(norm.moving_mean.value) in moved:
+                raise Untrimmable(f"the batch norm {path} depends on which examples meet in it")
+
+
+def _terms(
+    analysis: GraphAnalysis, leaves: Sequence[tf.Tensor]
+) -> dict[Hashable, tuple[str, tf.Tensor]]:
+    """Traces an objective without its backward pass, and returns each term's total and weight."""
+    objective, batch = analysis.objective, analysis.pipeline.format.assemble(leaves)
+    with objective.without_randomness():
+        outputs = objective.forward(batch, analysis.training)
+        found = objective.score(batch, outputs, analysis.training, terms.rows_of(batch))
+    # Terms that share a backward pass at the full length must share their weight at any.
+    groups = [set(names) for names in gradients.by_divisor(found)]
+    for names in (found.keys() & names for names in analysis.divisor_names):
+        if names and not any(names <= group for group in groups):
+            raise ValueError("the loss's terms are averaged over different things")
+    results: dict[Hashable, tuple[str, tf.Tensor]] = {}
+    for name, term in found.items():
+        subject = terms.subject(name, term.role)
+        results |= {
+            (name, "total"): (subject, term.total),
+            (name, "weight"): (subject, term.weight),
+        }
+    return results

@@ -1,0 +1,1 @@
+"""Training with less memory on each device: sharded state, and recomputed activations."""

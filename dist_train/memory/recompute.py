@@ -1,0 +1,151 @@
+"""Recomputes activations in the backward pass, block by block, instead of keeping them.
+
+The pass is traced as usual. In the copy of its graph, the backward pass takes a block's inner
+tensors from a second copy of that block's ops, which runs only when the gradient has reached it.
+Ops with state are not repeated, so variables are written once, and random draws are the same.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import tensorflow as tf
+
+from dist_train.compat import graph_copy
+from dist_train.compat.tensor_types import ConcreteFunction, ModelParts
+from dist_train.memory.blocks import Recording
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def recomputing(
+    body: Callable[_Arguments, _Result],
+    chosen: bool | str,
+    model: ModelParts,
+    is_compiled_by_xla: bool,
+) -> Callable[_Arguments, _Result]:
+    """Wraps a function that runs a forward and a backward pass. `chosen` is `Config.recompute`."""
+
+    def rewritten(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        with (recording := Recording()).active():
+            function = graph_copy.trace(lambda: body(*arguments, **options))
+        graph = function.graph
+        plan = Plan(
+            graph, recording.blocks(graph, chosen, model), recording.backward.get(graph, ())
+        )
+        return _Rewrite(function, plan, is_compiled_by_xla).run()
+
+    rewritten.__name__ = body.__name__
+    return rewritten if chosen else body
+
+
+class Plan:
+    """Which tensors of a traced pass are dropped after the forward pass.
+
+    Attributes:
+        backward: For each op of a backward pass, the number of that pass.
+    """
+
+    def __init__(self, graph: tf.Graph, blocks: Sequence[range], backward: Sequence[range]) -> None:
+        operations = graph.get_operations()
+        self.backward = {operations[n]: k for k, span in enumerate(backward) for n in span}
+        self._repeats: dict[str, int | None] = {}
+        self._block = {operations[n]: k for k, span in enumerate(blocks) for n in span}
+
+    def block_to_repeat(self, tensor: tf.Tensor) -> int | None:
+        """Returns the block that has to run again for a tensor, or `None` if it is kept."""
+        if tensor.name not in self._repeats:
+            self._repeats[tensor.name] = self._find_block(tensor)
+        return self._repeats[tensor.name]
+
+    def _find_block(self, tensor: tf.Tensor) -> int | None:
+        op, block = tensor.op, self._block.get(tensor.op)
+        has_values = tensor.dtype not in (tf.resource, tf.variant)
+        if (
+            block is None
+            or op in self.backward
+            or op.op_def.is_stateful
+            or not (op.inputs and has_values)
+        ):
+            return None
+        is_inner = all(
+            user in self.backward or self._block.get(user) == block for user in tensor.consumers()
+        )
+        return block if is_inner else None
+
+
+class _Rewrite:
+    def __init__(self, function: ConcreteFunction, plan: Plan, is_compiled_by_xla: bool) -> None:
+        self._copy, self._plan = graph_copy.GraphCopy(function), plan
+        self._is_compiled_by_xla = is_compiled_by_xla
+        # The backward pass's tensors that still have users to come, with how many.
+        self._pending: collections.Counter[str] = collections.Counter()
+        self._repeated: dict[tuple[int, int], dict[str, tf.Tensor]] = {}
+
+    def run(self) -> Any:
+        copy, plan = self._copy, self._plan
+        uses = collections.Counter(tensor.name for op in copy.live for tensor in op.inputs)
+        for op in copy.live:
+            inputs = [self._input(tensor, op) for tensor in op.inputs]
+            copy.copy(op, inputs)
+            for name in (tensor.name for tensor in op.inputs if tensor.name in self._pending):
+                self._pending[name] -= 1
+                if not self._pending[name]:
+                    del self._pending[name]
+            if op in plan.backward and op.inputs:
+                self._pending.update(
+                    {
+                        t.name: uses[t.name]
+                        for t in op.outputs
+                        if t.dtype.is_floating and uses[t.name]
+                    }
+                )
+        return copy.results()
+
+    def _input(self, tensor: tf.Tensor, user: tf.Operation) -> tf.Tensor:
+        number = self._plan.backward.get(user)
+        block = None if number is None else self._plan.block_to_repeat(tensor)
+        if number is None or block is None or user.type == "Shape":  # That can run at once.
+            return self._copy.tensors[tensor.name]
+        if (number, block) not in self._repeated:
+            self._repeated[number, block] = self._repeat(number, block)
+        return self._repeated[number, block][tensor.name]
+
+    def _repeat(self, number: int, block: int) -> dict[str, tf.Tensor]:
+        """Copies the ops of a block that a backward pass needs, to run after the pass so far."""
+        copy, plan = self._copy, self._plan
+        users = (op for op in copy.live if plan.backward.get(op) == number and op.type != "Shape")
+        waiting = [t for op in users for t in op.inputs if plan.block_to_repeat(t) == block]
+        needed, kept = set(), {}
+        while waiting:
+            if plan.block_to_repeat(tensor := waiting.pop()) != block:
+                kept[tensor.name] = tensor
+            elif tensor.op not in needed:
+                needed.add(tensor.op)
+                waiting += tensor.op.inputs
+        values = {name: copy.tensors[name] for name in kept}
+        gradients = [copy.tensors[name] for name in self._pending]
+        activations = [n for n, t in kept.items() if t.op.type not in ("Const", "ReadVariableOp")]
+        if self._is_compiled_by_xla:  # It ignores control edges, and would merge the two copies.
+            held = [
+                name
+                for name in kept
+                if kept[name].dtype.is_floating and kept[name].op.type != "Const"
+            ]
+            barrier = graph_copy.optimization_barrier([*map(values.get, held), *gradients])
+            values |= dict(zip(held, barrier, strict=False))
+        gate = [] if self._is_compiled_by_xla else [tf.group(gradients)]
+        for op in sorted(needed, key=copy.position.__getitem__):
+            names = [tensor.name for tensor in op.inputs]
+            is_first = any(name in activations for name in names) or all(
+                name in kept for name in names
+            )
+            with tf.control_dependencies(gate if is_first else []):
+                new = copy.clone(op, [values[name] for name in names])
+            values |= {
+                old.name: ours
+                for old, ours in zip(op.outputs, new.outputs, strict=True)
+                if old.name not in kept
+            }
+        return values

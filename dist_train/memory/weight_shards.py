@@ -1,0 +1,249 @@
+"""Weights divided among the replicas, as in ZeRO stage 3.
+
+A pass is traced as usual, with a placeholder for each sharded weight. Its graph is then copied with
+a gather before each use of a weight, and a reduce-scatter after each gradient. So a weight is whole
+on a device only while it is being used, in the forward pass and again in the backward pass.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import tensorflow as tf
+
+from dist_train.compat import graph_copy, keras_passes, tapes
+from dist_train.compat.tensor_types import ConcreteFunction, Gradient, Variable
+from dist_train.distribute.replica_collectives import ReplicaCollectives
+from dist_train.errors import UsageError
+from dist_train.memory import split
+from dist_train.model.variable_tracker import LEAST_SHARDED_VALUES, VariableTracker
+
+_SCATTER = "scatter_gradient"  # The name scope of the ops that turn a gradient into rows.
+_RECEIVED = "received"  # The op in that scope which the copy replaces with a collective.
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class WeightShards:
+    """A program's sharded weights. There are none without `Config.shard_weights`.
+
+    Attributes:
+        slices: The variable of shape [length] behind each weight, by the weight's `id`.
+        variables: Moves the values between the model's own variables and the slices.
+
+    Args:
+        pack_bytes: Consecutive weights and gradients share a collective up to this size.
+    """
+
+    def __init__(
+        self, weights: Sequence[Variable], tracker: VariableTracker, pack_bytes: int
+    ) -> None:
+        self.weights = list(filter(tracker.is_sharded, weights))
+        self.replicas, self.pack_bytes = tracker.group.replicas, pack_bytes
+        self.collectives = ReplicaCollectives(tracker.group)
+        with tracker.open():
+            self.slices = {id(v): split.new_slices(v, self.replicas) for v in self.weights}
+        self.variables = split.SplitVariables(tracker.group)
+        self.variables.pairs += [(v.value, self.slices[id(v)].value) for v in self.weights]
+
+    def __contains__(self, variable: Variable) -> bool:
+        return id(variable) in self.slices
+
+    def shape_of_sum(self, variable: Variable) -> tf.TensorShape:
+        """Returns the shape in which a replica accumulates a variable's gradient."""
+        return tf.TensorShape(self.slices.get(id(variable), variable).shape)
+
+    def scattered(
+        self, gradient: Gradient, dtype: tf.DType, is_real: tf.Tensor | None = None
+    ) -> tf.Tensor:
+        """Returns this replica's slice of a gradient's sum over all replicas, as [length].
+
+        Call it inside `gathering`. The rows travel in `dtype`.
+
+        Args:
+            is_real: False if this replica has no examples, and must add nothing to the sums.
+        """
+        with tf.name_scope(_SCATTER):
+            rows = tf.cast(split.as_rows(tf.convert_to_tensor(gradient), self.replicas), dtype)
+            rows = rows if is_real is None else tf.where(is_real, rows, tf.zeros([], dtype))
+            rows = tf.identity(rows, name=_RECEIVED)
+        return tf.add_n(
+            tf.unstack(tf.cast(rows, tf.float64 if dtype == tf.float64 else tf.float32))
+        )
+
+    def gathering(self, body: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        """Wraps a function that uses the model. Every replica has to call the result together."""
+
+        def rewritten(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+            def on_whole_weights(*values: tf.Tensor) -> _Result:
+                with keras_passes.reading_instead(self.weights, values), tapes.inlining_functions():
+                    return body(*arguments, **options)
+
+            specs = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self.weights]
+            function = graph_copy.trace(on_whole_weights, specs)
+            self.check_unused(function.graph)
+            return _Rewrite(self, function).run()
+
+        rewritten.__name__ = body.__name__
+        return rewritten if self.weights else body
+
+    def check_unused(self, graph: tf.Graph) -> None:
+        """Refuses a graph that reads a sharded weight's own variable, which is empty."""
+        captured = {id(tensor) for tensor in tapes.captures(graph).values()}
+        for weight in (weight for weight in self.weights if id(weight.value.handle) in captured):
+            raise UsageError(
+                f"{weight.path} is read where it cannot be gathered, as in a whole-batch loss or "
+                "a loaded SavedModel. Use it only in the model's layers, or unset shard_weights."
+            )
+
+
+class _Rewrite:
+    """Copies one traced pass, and adds its collectives."""
+
+    def __init__(self, shards: WeightShards, function: ConcreteFunction) -> None:
+        self._shards, self._copy = shards, graph_copy.GraphCopy(function)
+        placeholders = (tensor.op for tensor in function.inputs)
+        self._weight_of = dict(zip(placeholders, shards.weights, strict=False))
+        self._derived = self._find_derived()
+        self._operations = [op for op in self._copy.live if op not in self._derived]
+        self._copied: set[tf.Operation] = set()
+        self._whole: dict[tf.Operation, tf.Tensor] = {}  # The weights that are gathered now.
+        self._waiting: list[tuple[tf.Operation, tf.Tensor]] = []  # Gradients that are not yet sent.
+
+    def run(self) -> Any:
+        packs, pack_of = self._plan_gathers()
+        gradients = sorted(
+            (self._ready_at(op), n, op) for n, op in enumerate(self._operations) if _is_received(op)
+        )
+        current, users = -1, list[tf.Operation]()
+        following = self._gather(packs[0]) if packs else {}
+        for op in self._operations:
+            while gradients and gradients[0][0] < self._copy.position[op]:
+                self._send(gradients.pop(0)[2])
+            if pack_of.get(op, current) != current:
+                # The pack after this one arrives while this one is used, and no sooner.
+                current, self._whole = current + 1, following
+                with tf.control_dependencies(users):
+                    following = self._gather(packs[current + 1]) if packs[current + 1 :] else {}
+                users = []
+            if op not in self._copied:
+                new = self._emit(op)
+                users += [new] if op in pack_of else []
+        return self._copy.results()
+
+    def _find_derived(self) -> dict[tf.Operation, set[tf.Operation]]:
+        """Finds the large tensors that depend on weights alone, each with its sharded weights.
+
+        Casts, transposes and LoRA's W + AB are such. Each use makes them anew, since the backward
+        pass would otherwise keep them whole.
+        """
+        derived, fixed = {op: {op} for op in self._weight_of}, set(self._weight_of)
+        for op in self._copy.live:
+            sources = [tensor.op for tensor in op.inputs]
+            if op.type == "ReadVariableOp" or (
+                not op.op_def.is_stateful and fixed.issuperset(sources)
+            ):
+                fixed.add(op)
+                sizes = (tensor.shape.num_elements() or 0 for tensor in op.outputs)
+                weights = set().union(*(derived.get(source, ()) for source in sources))
+                if (
+                    weights
+                    and max(sizes, default=0) >= LEAST_SHARDED_VALUES
+                    and _SCATTER not in op.name
+                ):
+                    derived[op] = weights
+        return derived
+
+    def _needs(self, op: tf.Operation) -> set[tf.Operation]:
+        if op.type == "Shape" and op.inputs[0].op in self._derived:
+            return set()
+        return set().union(*(self._derived.get(tensor.op, ()) for tensor in op.inputs))
+
+    def _plan_gathers(self) -> tuple[list[set[tf.Operation]], dict[tf.Operation, int]]:
+        """Groups consecutive uses of weights into packs. Returns those, and each user's pack."""
+        packs: list[set[tf.Operation]] = []
+        pack_of = {}
+        for op in self._operations:
+            if needed := self._needs(op):
+                joined = packs[-1] | needed if packs else needed
+                size = sum(_bytes(weight.outputs[0]) for weight in joined)
+                if packs and (joined == packs[-1] or size <= self._shards.pack_bytes):
+                    packs[-1] = joined
+                else:
+                    packs.append(needed)
+                pack_of[op] = len(packs) - 1
+        return packs, pack_of
+
+    def _gather(self, pack: set[tf.Operation]) -> dict[tf.Operation, tf.Tensor]:
+        whole, in_order = {}, sorted(pack, key=self._copy.position.__getitem__)
+        for ops in _by_dtype(in_order, lambda op: op.outputs[0]):
+            slices = [self._shards.slices[id(self._weight_of[op])].value.read_value() for op in ops]
+            rows = self._shards.collectives.gather(tf.concat(slices, 0))
+            for op, part in zip(
+                ops, _columns(rows, [each.shape[0] for each in slices]), strict=True
+            ):
+                whole[op] = split.from_rows(part, op.outputs[0].shape)
+        return whole
+
+    def _emit(self, op: tf.Operation) -> tf.Operation:
+        self._copied.add(op)
+        if op.type == "Shape" and op.inputs[0].op in self._derived:
+            shape = tf.constant(op.inputs[0].shape.as_list(), op.outputs[0].dtype)
+            self._copy.tensors[op.outputs[0].name] = shape
+            return shape.op
+        return self._copy.copy(op, list(map(self._value, op.inputs)))
+
+    def _value(self, tensor: tf.Tensor) -> tf.Tensor:
+        op = tensor.op
+        if op in self._weight_of:
+            return self._whole[op]
+        if op in self._derived:
+            return self._copy.clone(op, list(map(self._value, op.inputs))).outputs[
+                tensor.value_index
+            ]
+        if any(op is waiting for waiting, _ in self._waiting):
+            self._exchange()
+        elif tensor.name not in self._copy.tensors:  # It turns a gradient into rows.
+            self._emit(op)
+        return self._copy.tensors[tensor.name]
+
+    def _ready_at(self, op: tf.Operation) -> int:
+        """Returns the position of the last op that a gradient's rows are made from."""
+        if _SCATTER not in op.name or self._needs(op):
+            return self._copy.position[op]
+        return max((self._ready_at(tensor.op) for tensor in op.inputs), default=0)
+
+    def _send(self, received: tf.Operation) -> None:
+        self._copied.add(received)
+        self._waiting.append((received, self._value(received.inputs[0])))
+        if sum(_bytes(rows) for _, rows in self._waiting) >= self._shards.pack_bytes:
+            self._exchange()
+
+    def _exchange(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for pairs in _by_dtype(waiting, lambda pair: pair[1]):
+            rows = self._shards.collectives.transpose(tf.concat([each for _, each in pairs], 1))
+            parts = _columns(rows, [each.shape[1] for _, each in pairs])
+            self._copy.tensors |= {
+                op.outputs[0].name: part for (op, _), part in zip(pairs, parts, strict=True)
+            }
+
+
+def _is_received(op: tf.Operation) -> bool:
+    return _SCATTER in op.name and op.name.rpartition("/")[2].startswith(_RECEIVED)
+
+
+def _bytes(tensor: tf.Tensor) -> int:
+    return int(tensor.shape.num_elements() * tensor.dtype.size)
+
+
+def _columns(rows: tf.Tensor, widths: list[int]) -> list[tf.Tensor]:
+    return list(tf.split(rows, widths, axis=1)) if len(widths) > 1 else [rows]
+
+
+def _by_dtype(
+    items: Sequence[_Result], tensor_of: Callable[[_Result], tf.Tensor]
+) -> list[list[_Result]]:
+    groups: dict[tf.DType, list[_Result]] = {}
+    for item in items:
+        groups.setdefault(tensor_of(item).dtype, []).append(item)
+    return list(groups.values())
