@@ -1,4 +1,4 @@
-"""The bytes that each worker reads in an epoch of a streamed TFDS dataset, over its fair share.
+"""The bytes that each worker reads in an epoch of streamed files, over its fair share.
 
 python benchmarks/bytes_read.py
 """
@@ -17,8 +17,13 @@ import psutil
 import tensorflow_datasets as tfds
 
 EXAMPLES, VALUES = 2**13, 2**15
-# The workers, the files and the split.
-CASES = [(2, 16, "train"), (4, 16, "train"), (4, 37, "train[:90%]")]
+# The workers, the files, the reader and the split.
+CASES = [
+    (2, 16, "tfds", "train"),
+    (4, 37, "tfds", "train[:90%]"),
+    (2, 16, "tfrecords", "train"),
+    (2, 16, "grain", "train"),
+]
 
 
 class Noise(tfds.core.GeneratorBasedBuilder):
@@ -38,7 +43,19 @@ class Noise(tfds.core.GeneratorBasedBuilder):
         return ((n, {"x": random.integers(0, 256, VALUES, "uint8")}) for n in range(EXAMPLES))
 
 
-def counted(data: str = "", split: str = "", to: str = ""):
+def source(reader, folder, split):
+    if reader == "tfds":
+        return dt.data.tfds(folder, split, cache=False).map(lambda e: (e["x"], [0.0]))
+    if reader == "grain":
+        import grain
+
+        rows = grain.MapDataset.source(tfds.builder_from_directory(folder).as_data_source(split))
+        return rows.shuffle(0).map(lambda e: (e["x"], [0.0]))
+    decode = tfds.builder_from_directory(folder).info.features.deserialize_example
+    return dt.data.tfrecords(f"{folder}/*.tfrecord-*", lambda r: (decode(r)["x"], [0.0]))
+
+
+def counted(reader: str = "", data: str = "", split: str = "", to: str = ""):
     """Notes how much this process has read at the end of each epoch."""
 
     def count(runner, event):
@@ -51,19 +68,20 @@ def counted(data: str = "", split: str = "", to: str = ""):
         model=keras.Sequential([keras.layers.Rescaling(1 / 255), keras.layers.Dense(1)]),
         optimizer=keras.optimizers.SGD(1e-6),
         loss="mse",
-        train_data=dt.data.tfds(data, split, cache=False).map(lambda e: (e["x"], [0.0])),
+        train_data=source(reader, data, split),
         hooks=[count],
     )
 
 
 def main():
-    for workers, count, split in CASES:
+    for workers, count, reader, split in CASES:
         with tempfile.TemporaryDirectory() as folder:
-            builder = Noise(data_dir=folder)
+            form = "array_record" if reader == "grain" else "tfrecord"
+            builder = Noise(data_dir=folder, file_format=form)
             builder.download_and_prepare(
                 download_config=tfds.download.DownloadConfig(num_shards=count)
             )
-            values = {"data": builder.data_dir, "split": split, "to": folder}
+            values = {"reader": reader, "data": builder.data_dir, "split": split, "to": folder}
             command = [
                 *(sys.executable, "-m", "dist_train", "launch", f"--workers={workers}", "--"),
                 *("train", f"--task={__file__}:counted", f"--workdir={folder}/run"),
@@ -75,7 +93,7 @@ def main():
             # The first epoch is left out, since it also loads Python's modules.
             counts = [np.loadtxt(path) for path in pathlib.Path(folder).glob("read-*")]
             most = max(np.diff(each).mean() for each in counts) / share
-            print(f"| {workers} | {count} | `{split}` | {most:.2f} |", flush=True)
+            print(f"| {workers} | {count} | {reader}, `{split}` | {most:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

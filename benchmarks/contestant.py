@@ -25,6 +25,11 @@ def peak_bytes() -> int:
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
 
 
+def reset_peak() -> None:
+    """Lowers this process's peak to what it holds now."""
+    pathlib.Path("/proc/self/clear_refs").write_text("5")
+
+
 def main() -> None:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Whatever a framework prints stays out of the answers.

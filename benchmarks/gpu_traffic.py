@@ -1,15 +1,13 @@
 """Counts what an update costs in copies and collectives, in the graph that two GPUs would run.
 
-    python benchmarks/gpu_traffic.py [MODEL ...]
+    tests/offline python benchmarks/gpu_traffic.py [MODEL ...]
 
 The GPUs are the tests' fake devices, so it needs a C compiler and no card.
 """
 
 import os
-import pathlib
 import sys
 
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
 from stand_ins import gpu_graphs
 
 os.environ.update(gpu_graphs.environment())

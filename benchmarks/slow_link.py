@@ -12,11 +12,11 @@ import sys
 
 import arena
 import numpy as np
-from workloads import weight_shapes
+from workloads import WORKLOADS, weight_shapes
 
 UPDATES, BATCH = 3, 2048
 # In a ring of two, each worker sends a gradient's worth, and loopback carries both directions.
-BITS = 2 * 32 * sum(map(math.prod, weight_shapes("mlp")))
+BITS = 2 * 32 * sum(map(math.prod, weight_shapes(WORKLOADS["mlp"])))
 
 
 def race(field):

@@ -44,6 +44,8 @@ def variants(peer, workload):
         options = options | {"steps_per_execution": 64 if workload.name == "tiny" else 1}
     if module == "ours" or environment == "jax":
         return [options]
+    if workload.is_text:  # Each new length would be compiled again.
+        return [options]
     choices = [False, True]
     if module != "torch_ddp":  # XLA's convolutions take several times as long on a CPU.
         choices = {"tiny": [True], "cnn": [False], "resnet18": [False]}.get(
@@ -81,6 +83,7 @@ def milliseconds(seconds):
 
 def race(workload, peers, rounds):
     peers = [peer for peer in peers if peer in ON_REAL_MODELS or not workload.is_real]
+    peers = [peer for peer in peers if "one device" not in peer or not workload.is_text]
     field = {peer: warmed_up(peer, workload) for peer in peers}
     running = {peer: contestant for peer, contestant in field.items() if contestant}
     ours, peak = running[OURS], Peak()
@@ -95,6 +98,7 @@ def race(workload, peers, rounds):
                 f"{peer} did other work on {workload.name}: loss {own.loss}, not {ours.loss}"
             )
         ratios = np.divide(own.rounds, ours.rounds)
+        share_of_peak = workload.operations_per_update / own.median / peak.operations_per_second
         cells = (
             workload.name,
             peer + ", compiled" * own.options.get("jit", False),
@@ -102,7 +106,7 @@ def race(workload, peers, rounds):
             "{:.2f} ({:.2f}–{:.2f})".format(*np.quantile(ratios, [0.5, 0, 1])),
             f"{own.first:.1f}",
             f"{own.last['bytes'] / 2**20:.0f}",
-            f"{workload.operations_per_update / own.median / peak.operations_per_second:.0%}",
+            f"{share_of_peak:.0%}" if share_of_peak else "",
             f"{own.loss:.4f}",
         )
         print(f"| {' | '.join(cells)} |", flush=True)
@@ -136,10 +140,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", default=",".join(WORKLOADS))
     parser.add_argument("--peers", default="", help="only those whose names hold one of these")
+    parser.add_argument("--only_peers", action="store_true", help="skip those on one device")
     parser.add_argument("--rounds", type=int, default=arena.ROUNDS)
     parser.add_argument("--plot")
     given = parser.parse_args()
     peers = [p for p in PEERS if p == OURS or any(part in p for part in given.peers.split(","))]
+    peers = [peer for peer in peers if not (given.only_peers and "one device" in peer)]
     print(
         "| Workload | Contestant | ms per update | × ours | First update, s | Peak MiB | "
         "Of peak | Loss |"

@@ -1,22 +1,20 @@
 """What Cloud Storage and long histories cost, each as a ratio within one run.
 
-unshare --net sh -c 'ip link set lo up && python benchmarks/storage_costs.py [CASE ...]'
+tests/offline python benchmarks/storage_costs.py [CASE ...]
 """
 
 import json
 import os
-import pathlib
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
 import dist_train as dt  # isort: skip
 import keras
 import numpy as np
-from stand_ins import gcs
+from cases import run_cases
+from stand_ins import gcs, s3
 
 from dist_train.cli.main import main as command_line
 from dist_train.storage import checkpoint, checkpoint_writer, records, sweep_files
@@ -55,6 +53,18 @@ def cloud_speed(folder):
     return f"{statistics.median(ratios):.0%} of local ({min(ratios):.0%} to {max(ratios):.0%})"
 
 
+def s3_speed(folder):
+    """On MinIO on this machine, with default logging."""
+    ratios = []
+    with s3.serving() as bucket:
+        for turn in range(5):
+            train(folder / str(turn), 5000, {})
+            train(f"s3://bkt/{turn}", 5000, bucket.environment)
+            local = (folder / f"{turn}/{records.METRICS}").read_bytes()
+            ratios.append(pace(bucket.objects[f"bkt/{turn}/{records.METRICS}"]) / pace(local))
+    return f"{statistics.median(ratios):.0%} of local ({min(ratios):.0%} to {max(ratios):.0%})"
+
+
 def cloud_bytes(folder):
     """Bytes written, other than tensors, by the run's length."""
     sent = []
@@ -78,6 +88,7 @@ def tenfold(work, count):
         few, many = map(statistics.median, seconds.values())
         return f"{few:.2f} s for {count}, {many:.2f} s for {10 * count}: {many / few:.1f}×"
 
+    case.__name__ = work.__name__
     return case
 
 
@@ -107,15 +118,6 @@ def run_trials(workdir, count):
     assert len(sweep_files.stored_trials(workdir)) == count
 
 
-CASES = {
-    "cloud_speed": cloud_speed,
-    "cloud_bytes": cloud_bytes,
-    "checkpoints": tenfold(keep_checkpoints, 50),
-    "records": tenfold(keep_records, 10_000),
-    "trials": tenfold(run_trials, 10),
-}
-
 if __name__ == "__main__":
-    for name in sys.argv[1:] or CASES:
-        with tempfile.TemporaryDirectory() as scratch:
-            print(f"{name}: {CASES[name](pathlib.Path(scratch))}", flush=True)
+    growing = tenfold(keep_checkpoints, 50), tenfold(keep_records, 10_000), tenfold(run_trials, 10)
+    run_cases(cloud_speed, s3_speed, cloud_bytes, *growing)

@@ -5,6 +5,7 @@ Only NumPy is imported at the top, since each contestant has an environment of i
 
 import dataclasses
 import math
+import pydoc_data.topics
 
 import numpy as np
 
@@ -12,6 +13,7 @@ REPLICAS = 2
 LEARNING_RATE = 1e-3
 EPSILON = 1e-7
 LENGTH, WIDTH, HEADS, VOCABULARY = 64, 128, 4, 256
+TEXT_LENGTH = 128  # Real text is cut and padded to this many tokens.
 ROWS, LOOKUPS, ROW_WIDTH = 1_000_000, 8, 32
 SIDE, RANK = 64, 4
 PRESETS = {
@@ -27,8 +29,9 @@ class Workload:
 
     Attributes:
         updates: How many make up one pass over the data.
-        multiplies: Multiply-adds in one example's forward pass.
+        multiplies: Multiply-adds in one example's forward pass, or 0 if that varies.
         epochs: The passes in one timed round.
+        blocks: With `width`, the size of a made-up transformer.
     """
 
     name: str
@@ -38,10 +41,16 @@ class Workload:
     multiplies: int
     epochs: int = 2
     precision: str = "float32"
+    blocks: int = 2
+    width: int = WIDTH
 
     @property
     def network(self) -> str:
-        return self.name.removesuffix("-bf16")
+        return self.name.partition("-")[0]
+
+    @property
+    def is_text(self) -> bool:
+        return self.name.endswith("-text")
 
     @property
     def is_real(self) -> bool:
@@ -64,8 +73,29 @@ class Workload:
         """Frozen weights need no gradient, which saves one of three products."""
         return (4 if self.network == "lora" else 6) * self.multiplies * self.batch_size
 
-    def data(self) -> tuple[np.ndarray, np.ndarray]:
+    def shares(self) -> list[tuple[np.ndarray, ...]]:
+        """Cuts the data into what one replica takes at once. Text is padded to its longest."""
+        data, rows = self.data(), self.micro_batch // REPLICAS
+        pieces = list(zip(*(np.split(x, len(x) // rows) for x in data), strict=True))
+        if not self.is_text:
+            return pieces
+        longest = [np.count_nonzero(piece[0], axis=1).max() for piece in pieces]
+        return [
+            tuple(x[:, :length].copy() if x.ndim > 1 else x for x in piece)
+            for piece, length in zip(pieces, longest, strict=True)
+        ]
+
+    def data(self) -> tuple[np.ndarray, ...]:
         random, count = np.random.default_rng(0), self.batch_size * self.updates
+        if self.is_text:
+            tokens = _paragraphs(PRESETS[self.network], count)
+            if self.network == "distilbert":
+                return tokens, tokens[:, 1] % 10
+            labels = np.pad(tokens[:, 1:], [(0, 0), (0, 1)])
+            # An update's weights have a mean of 1 for each example, so no peer has to count tokens.
+            weights = np.float32(labels > 0).reshape(self.updates, -1)
+            weights *= self.batch_size / weights.sum(1, keepdims=True)
+            return tokens, labels, weights.reshape(labels.shape)
         if self.network in ("transformer", "lora", "distilbert"):
             tokens = random.integers(0, 30_000 if self.is_real else VOCABULARY, (count, LENGTH))
             tokens = tokens.astype("int32")
@@ -78,6 +108,19 @@ class Workload:
         shapes = {"tiny": (10,), "mlp": (784,), "cnn": (28, 28, 1), "resnet18": (SIDE, SIDE, 3)}
         x = random.standard_normal((count, *shapes[self.network]), "float32")
         return x, x.reshape(count, -1)[:, :10].argmax(1).astype("int32") if self.classifies else x
+
+
+def _paragraphs(preset, count):
+    """Draws paragraphs of Python's language reference, as token ids that are padded with 0."""
+    import tokenizers
+
+    pages = pydoc_data.topics.topics.values()
+    texts = sorted({" ".join(p.split()) for x in pages for p in x.split("\n\n") if p[:1].isalpha()})
+    drawn = np.random.default_rng(0).choice([t for t in texts if "!" not in t], count, False)
+    tokenizer = tokenizers.Tokenizer.from_pretrained(preset)  # GPT-2's token 0 is "!".
+    tokenizer.enable_truncation(TEXT_LENGTH)
+    tokenizer.enable_padding(length=TEXT_LENGTH)
+    return np.int32([each.ids for each in tokenizer.encode_batch(drawn.tolist())])
 
 
 def _blocks(count, width):
@@ -100,17 +143,19 @@ _REAL += tuple(
     dataclasses.replace(each, name=f"{each.name}-bf16", precision="mixed_bfloat16")
     for each in _REAL
 )
-WORKLOADS = {workload.name: workload for workload in (*_MADE_UP, *_REAL)}
+_TEXT = tuple(Workload(f"{name}-text", 32, 2, 2, 0, epochs=1) for name in ("distilbert", "lora"))
+_DEEP = Workload("transformer-deep", 16, 1, 3, 0, blocks=12, width=512)
+WORKLOADS = {workload.name: workload for workload in (*_MADE_UP, *_REAL, *_TEXT, _DEEP)}
 MADE_UP = [workload.name for workload in _MADE_UP]
 
 
-def weight_shapes(name):
+def weight_shapes(workload):
     """The weights in Keras's order and layout, so that every peer starts from the same values."""
 
     def dense(*sizes):
         return [shape for pair in zip(sizes, sizes[1:], strict=False) for shape in (pair, pair[1:])]  # noqa: RUF007
 
-    width, heads, words = WIDTH, HEADS, VOCABULARY
+    width, heads, words = workload.width, HEADS, VOCABULARY
     norm, projection = [(width,)] * 2, (width, heads, width // heads)
     block = [
         *norm,
@@ -123,12 +168,12 @@ def weight_shapes(name):
         "tiny": dense(10, 32, 3, 32, 10),
         "mlp": dense(784, 1280, 1280, 10),
         "cnn": [(3, 3, 1, 32), (32,), (3, 3, 32, 64), (64,), *dense(1600, 128, 10)],
-        "transformer": [(words, width), *block, *block, *dense(width, words)],
+        "transformer": [(words, width), *block * workload.blocks, *dense(width, words)],
         "embedding": [
             (ROWS, ROW_WIDTH),
             *dense(LOOKUPS * ROW_WIDTH, 64, 10),
         ],
-    }[name]
+    }[workload.network]
 
 
 def first_weights(shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
@@ -151,9 +196,9 @@ def keras_model(workload: Workload):
         import real_models
 
         keras.config.set_dtype_policy(workload.precision)
-        return real_models.build(workload.network)
-    if workload.name == "transformer":
-        model = _transformer(keras)
+        return real_models.build(workload)
+    if workload.network == "transformer":
+        model = _transformer(keras, workload.blocks, workload.width)
     else:
         body = {
             "tiny": lambda: [
@@ -195,13 +240,13 @@ def keras_optimizer(workload: Workload, **options):
     return keras.optimizers.Adam(workload.learning_rate, epsilon=EPSILON, **options)
 
 
-def _transformer(keras):
+def _transformer(keras, blocks, width):
     layers = keras.layers
     tokens = keras.Input((LENGTH,), dtype="int32")
-    x = layers.Embedding(VOCABULARY, WIDTH)(tokens)
-    for _ in range(2):
+    x = layers.Embedding(VOCABULARY, width)(tokens)
+    for _ in range(blocks):
         normal = layers.LayerNormalization()(x)
-        attention = layers.MultiHeadAttention(HEADS, WIDTH // HEADS, use_bias=False)
+        attention = layers.MultiHeadAttention(HEADS, width // HEADS, use_bias=False)
         x = x + attention(normal, normal, use_causal_mask=True)
-        x = x + layers.Dense(WIDTH)(layers.Dense(4 * WIDTH, "relu")(layers.LayerNormalization()(x)))
+        x = x + layers.Dense(width)(layers.Dense(4 * width, "relu")(layers.LayerNormalization()(x)))
     return keras.Model(tokens, layers.Dense(VOCABULARY)(x))

@@ -24,19 +24,20 @@ class Accumulating:
                 for v in self.model.trainable_variables
             ]
             self.total = tf.Variable(0.0, False, **local)
-        rows = workload.micro_batch // workloads.REPLICAS
-        shares = tf.data.Dataset.from_tensor_slices(workload.data()).batch(
-            rows, drop_remainder=True
-        )
+        pieces, free = workload.shares(), [None] if workload.is_text else []
+        shapes = [(len(x), *(free if x.ndim > 1 and free else x.shape[1:])) for x in pieces[0]]
+        spec = tuple(map(tf.TensorSpec, shapes, (x.dtype for x in pieces[0])))
+        shares = tf.data.Dataset.from_generator(lambda: iter(pieces), output_signature=spec)
         self.dataset = self.strategy.distribute_datasets_from_function(
             lambda _: shares.cache().repeat(),
             tf.distribute.InputOptions(experimental_fetch_to_device=False),
         )
 
-    def accumulate(self, x, y):
-        def add(x, y):
+    def accumulate(self, *share):
+        def add(x, y, weights=None):
             with tf.GradientTape() as tape:
-                loss = tf.reduce_mean(self.loss(y, self.model(x, training=True)))
+                loss = self.loss(y, self.model(x, training=True))
+                loss = tf.reduce_mean(loss if weights is None else tf.reduce_sum(loss * weights, 1))
                 loss /= self.workload.micro_batches * workloads.REPLICAS
             for total, gradient in zip(
                 self.sums, tape.gradient(loss, self.model.trainable_variables), strict=True
@@ -44,7 +45,7 @@ class Accumulating:
                 total.assign_add(tf.convert_to_tensor(gradient))
             self.total.assign_add(loss)
 
-        (tf.function(add, jit_compile=True) if self.jit else add)(x, y)
+        (tf.function(add, jit_compile=True) if self.jit else add)(*share)
 
     def apply(self):
         self.optimizer.apply(

@@ -38,7 +38,7 @@ def _loss(name, weights, x, y):
 
 
 def updater(workload, batches):
-    weights = jax.device_put(workloads.first_weights(workloads.weight_shapes(workload.name)))
+    weights = jax.device_put(workloads.first_weights(workloads.weight_shapes(workload)))
     state = weights, *(jax.tree.map(jnp.zeros_like, weights) for _ in range(2)), jnp.zeros([])
 
     @functools.partial(jax.jit, donate_argnums=0)

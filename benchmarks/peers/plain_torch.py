@@ -9,7 +9,7 @@ from peers.torch_ddp import Network
 def updater(workload, stacked):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.set_float32_matmul_precision("high")  # TensorFloat-32 on a GPU, as in the others.
-    model = Network(workload.name).to(device)
+    model = Network(workload).to(device)
     optimizer = torch.optim.Adam(
         model.parameters(), workloads.LEARNING_RATE, eps=workloads.EPSILON, fused=True
     )

@@ -1,4 +1,4 @@
-"""PyTorch DDP over gloo: a process and a core per replica, `no_sync`, and fused Adam."""
+"""PyTorch DDP or FSDP2 over gloo: a process and a core per replica, `no_sync`, and fused Adam."""
 
 import contextlib
 import multiprocessing
@@ -8,16 +8,22 @@ import tempfile
 import torch
 import workloads
 from torch import distributed
+from torch.distributed import fsdp
 from torch.nn import functional
 
 PROCESSES = workloads.REPLICAS
 
 
 class Network(torch.nn.Module):
-    def __init__(self, name):
+    def __init__(self, workload):
         super().__init__()
-        self.name = name
-        values = map(torch.from_numpy, workloads.first_weights(workloads.weight_shapes(name)))
+        self.name = workload.network
+        shapes = workloads.weight_shapes(workload)
+        values = list(map(torch.from_numpy, workloads.first_weights(shapes)))
+        self.blocks = torch.nn.Sequential()
+        for _ in range(workload.blocks if self.name == "transformer" else 0):
+            self.blocks.append(Block(values[1:13]))
+            del values[1:13]
         self.weights = torch.nn.ParameterList(
             v.permute(3, 2, 0, 1).contiguous(memory_format=torch.channels_last)
             if v.ndim == 4
@@ -37,12 +43,19 @@ class Network(torch.nn.Module):
         elif self.name == "embedding":
             x = functional.embedding(x, weights.pop(0)).flatten(1)
         elif self.name == "transformer":
-            x = functional.embedding(x, weights.pop(0))
-            for _ in range(2):
-                x, weights = self._block(x, *weights[:12]), weights[12:]
+            x = self.blocks(functional.embedding(x, weights.pop(0)))
         while len(weights) > 2:
             x = functional.linear(x, weights.pop(0).T, weights.pop(0)).relu()
         return functional.linear(x, weights[0].T, weights[1])
+
+
+class Block(torch.nn.Module):
+    def __init__(self, values):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(values)
+
+    def forward(self, x):
+        return self._block(x, *self.weights)
 
     def _block(
         self, x, gain, shift, query, key, value, out, gain_2, shift_2, up, up_bias, down, down_bias
@@ -62,46 +75,59 @@ class Network(torch.nn.Module):
 
 def _network(workload):
     if not workload.is_real:
-        return Network(workload.name)
+        return Network(workload)
     from peers.torch_real_models import NETWORKS
 
     return NETWORKS[workload.network]()
 
 
-def _replica(workload, jit, bucket, rank, meeting):
+def _sharded(network):
+    mesh = distributed.init_device_mesh("cpu", (PROCESSES,))
+    for module in (*network.blocks, network):
+        fsdp.fully_shard(module, mesh=mesh).set_force_sum_reduction_for_comms(True)
+    return network
+
+
+def _replica(workload, rank, meeting, jit=False, bucket=None, sharded=False):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(max(1, os.cpu_count() // PROCESSES))
     distributed.init_process_group("gloo", f"file://{meeting}", world_size=PROCESSES, rank=rank)
     network = _network(workload).train()
-    model = torch.nn.parallel.DistributedDataParallel(
-        network, gradient_as_bucket_view=True, bucket_cap_mb=bucket
-    )
+    if sharded:
+        model = _sharded(network)
+    else:
+        model = torch.nn.parallel.DistributedDataParallel(
+            network, gradient_as_bucket_view=True, bucket_cap_mb=bucket
+        )
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer = torch.optim.Adam(trained, workload.learning_rate, eps=workloads.EPSILON, fused=True)
 
-    def score(x, y):
+    def score(x, y, weights=None):
         with torch.autocast("cpu", torch.bfloat16, enabled=workload.precision != "float32"):
-            if workload.classifies:
-                return functional.cross_entropy(model(x).flatten(0, -2), y.flatten())
-            return functional.mse_loss(model(x), y)
+            if not workload.classifies:
+                return functional.mse_loss(model(x), y)
+            logits, labels = model(x).flatten(0, -2), y.flatten().long()
+            if weights is None:
+                return functional.cross_entropy(logits, labels)
+            return (
+                functional.cross_entropy(logits, labels, reduction="none")
+                @ weights.flatten()
+                / len(x)
+            )
 
     score = torch.compile(score) if jit else score
-    x, y = map(torch.from_numpy, workload.data())
-    rows = workload.micro_batch // PROCESSES
-    shares = list(
-        zip(x.split(rows), (y.long() if workload.classifies else y).split(rows), strict=True)
-    )[rank::PROCESSES]
+    shares = [list(map(torch.from_numpy, each)) for each in workload.shares()[rank::PROCESSES]]
     done = 0
 
     def train(updates):
         nonlocal done
         total = torch.zeros([])
         for _ in range(updates * workload.micro_batches):
-            x, y = shares[done % len(shares)]
+            share = shares[done % len(shares)]
             done += 1
             last = done % workload.micro_batches == 0
             with contextlib.nullcontext() if last else model.no_sync():
-                loss = score(x, y)
+                loss = score(*share)
                 (loss / workload.micro_batches).backward()
             total += loss.detach()
             if last:
@@ -113,14 +139,14 @@ def _replica(workload, jit, bucket, rank, meeting):
     return train
 
 
-def _follow(workload, jit, bucket, rank, meeting, orders):
-    train = _replica(workload, jit, bucket, rank, meeting)
+def _follow(workload, rank, meeting, options, orders):
+    train = _replica(workload, rank, meeting, **options)
     with contextlib.suppress(EOFError):
         while True:
             train(orders.recv())
 
 
-def build(workload, jit=False, bucket=None):
+def build(workload, **options):
     import runtime_settings
 
     runtime_settings.apply()  # Not required of a peer outside TensorFlow, but it helps this one.
@@ -129,10 +155,10 @@ def build(workload, jit=False, bucket=None):
     for rank in range(1, PROCESSES):
         theirs, ours = multiprocessing.Pipe(duplex=False)
         multiprocessing.get_context("fork").Process(
-            target=_follow, args=(workload, jit, bucket, rank, meeting, theirs), daemon=True
+            target=_follow, args=(workload, rank, meeting, options, theirs), daemon=True
         ).start()
         pipes.append(ours)
-    own = _replica(workload, jit, bucket, 0, meeting)
+    own = _replica(workload, 0, meeting, **options)
 
     def train(updates):
         for pipe in pipes:

@@ -61,7 +61,7 @@ class DistilBert(nn.Module):
         self.head = _head(self.body.config.dim)
 
     def forward(self, tokens):
-        return self.head(self.body(tokens).last_hidden_state[:, 0])
+        return self.head(self.body(tokens, attention_mask=tokens != 0).last_hidden_state[:, 0])
 
 
 class _Adapted(nn.Module):

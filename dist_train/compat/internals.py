@@ -164,6 +164,15 @@ def optimized_variables(optimizer: Optimizer) -> list[Any]:
     return list(optimizer._trainable_variables) if optimizer.built else []
 
 
+def optimizer_state(optimizer: Optimizer) -> list[keras.Variable]:
+    """Returns all of an optimizer's variables.
+
+    `optimizer.variables` misses some, such as Nadam's product, if a loss scale has built it.
+    """
+    attributes = (value for value in vars(optimizer).values() if isinstance(value, keras.Variable))
+    return list({id(v): v for v in (*optimizer.variables, *attributes)}.values())
+
+
 def slot_lists(optimizer: Optimizer) -> dict[str, Any]:
     """Returns the attributes of an optimizer that hold one slot for each variable."""
     count = len(optimized_variables(optimizer))

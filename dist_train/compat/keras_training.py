@@ -291,7 +291,7 @@ def twin_of(optimizer: Optimizer, variables: Sequence[Variable]) -> Optimizer:
     vars(twin).update(vars(optimizer), **fresh, _variables=state, _tracker=tracker)
     build_optimizer(twin, variables)
     scalars = {n: v for n, v in vars(optimizer).items() if isinstance(v, keras.Variable)}
-    vars(twin).update(scalars, _variables=[*(v for v in state if v.shape), *scalars.values()])
+    vars(twin).update(scalars, _variables=[*(v for v in state if v.ndim), *scalars.values()])
     return twin
 
 

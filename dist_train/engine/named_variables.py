@@ -1,6 +1,7 @@
 """A run's tensors by name: what checkpoints hold and what a rebuild carries over."""
 
 import functools
+import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -21,9 +22,8 @@ from dist_train.update.optimizer import Optimizer
 WEIGHTS = "model/"
 _CHOSEN = ".chosen"  # Beside a learning rate: the value that the task function gave it.
 _COPIES = ".copies"  # Beside a metric's sum: each replica's part, so that a resume rounds alike.
-_START_STEP = (
-    ".born"  # For a weight whose optimizer slots began in mid-run: the update before which.
-)
+_START_STEP = ".born"  # Beside a weight whose optimizer slots began in mid-run: at which update.
+_UNNAMED_STATE = re.compile(r"optimizer/[^/]+/variable")
 
 
 class NamedVariables:
@@ -42,9 +42,8 @@ class NamedVariables:
         self._group = program.group
         self._weights, self._slots = weights, list[SplitVariables]()
         self._chosen: dict[str, np.ndarray] = {}
-        self._slot_starts: dict[
-            str, tuple[Optimizer, int, str]
-        ] = {}  # With a position and a weight.
+        # Each holds an optimizer, the position of a weight in it, and that weight's name.
+        self._slot_starts: dict[str, tuple[Optimizer, int, str]] = {}
         self.owners: dict[str, str] = {}
         self.variables: dict[str, tf.Variable] = {}
         self._name(WEIGHTS, program.weights.items())
@@ -212,6 +211,8 @@ class NamedVariables:
     def differences(self, values: Mapping[str, np.ndarray], prefix: str) -> list[str]:
         """Returns how the stored tensors under `prefix` differ from these in names and shapes."""
         here = {name: self.shape(name) for name in self.variables if name.startswith(prefix)}
+        # Earlier formats lack the variable that Nadam leaves untracked under a loss scale.
+        here = {n: v for n, v in here.items() if n in values or not _UNNAMED_STATE.fullmatch(n)}
         there = {
             n: tuple(v.shape)
             for n, v in values.items()

@@ -80,7 +80,7 @@ def optimizer_variables(
         owners: Each optimized variable's path, by its `id`.
     """
     served = internals.optimized_variables(optimizer)
-    unnamed = {id(variable): variable for variable in optimizer.variables}
+    unnamed = {id(variable): variable for variable in internals.optimizer_state(optimizer)}
     for inner in getattr(optimizer, "optimizers", ()):
         for variable in inner.variables:
             unnamed.pop(id(variable), None)

@@ -20,6 +20,7 @@ RECIPES = (
     "digits",
     "fashion_mnist",
     "gan",
+    "gpt2",
     "language_model",
     "lora",
     "low_rank",

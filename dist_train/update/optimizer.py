@@ -136,7 +136,7 @@ class Optimizer:
         if keep is not None:
             gradients = [_zero_slices(gradient, unless=keep) for gradient in gradients]
             written = [t for t, g in zip(self.targets, gradients, strict=True) if not _is_sparse(g)]
-            written += [v for optimizer in family for v in optimizer.variables]
+            written += [v for optimizer in family for v in internals.optimizer_state(optimizer)]
             distinct = {id(paths.backing(v)): paths.backing(v) for v in written}.values()
             undone = [(variable, variable.read_value()) for variable in distinct]
         # Adam corrects its moments by their age, so those that began late count from then.

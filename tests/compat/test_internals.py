@@ -206,15 +206,15 @@ def test_traces_get_names_that_no_tensor_moves():
 
 
 def test_custom_gradients():
-    names = []
+    names, before = [], set(internals.ops._gradient_registry.list())
     with internals.recording_custom_gradients(names):
-        tf.function(tf.custom_gradient(lambda x: (x, lambda dy: dy))).get_concrete_function(
-            tf.ones([])
-        )
-    assert len(names) <= 1  # Later TensorFlows keep these with the graph instead.
-    recorded = set(names)
+        identity = tf.custom_gradient(lambda x: (x, lambda dy: dy))
+        tf.function(identity).get_concrete_function(tf.ones([]))
+        # TensorFlow 2.22 keeps the one above with its graph, and 2.20 registers it like this.
+        tf.RegisterGradient("CustomGradient-test")(lambda op, dy: dy)
+    assert "CustomGradient-test" in names
     internals.forget_custom_gradients(names)
-    assert not recorded & set(internals.ops._gradient_registry.list())
+    assert set(internals.ops._gradient_registry.list()) == before
 
 
 def test_ops_can_share_a_stack_trace():

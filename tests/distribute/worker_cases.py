@@ -12,6 +12,7 @@ import tasks
 import tensorflow as tf
 from gates import gate_tasks
 from helpers import config, regression, scalar_task, trained, w, weights
+from memory import large_models
 
 from dist_train.host import hardware
 
@@ -86,6 +87,11 @@ def comparable(folder, numbers, make):
         "narrow": trained(gate_tasks.narrow, make(1, **common | {"epochs": 1})),
         "contrastive": trained(gate_tasks.contrastive, make(2, **common)),
         "streamed": trained(lambda: streamed(numbers), make(2, **common | {"batch_size": 6})),
+        "sharded": trained(
+            large_models.transformer,
+            make(2, batch_size=5, shard_weights=True, recompute=True, workdir=folder / "sharded"),
+        ),
+        "trimmed": trained(gate_tasks.padded, make(2, batch_size=8, trim_padding=True)),
         "rebuilt": trained(
             tasks.everything,
             make(2, **common, shard_optimizer=True, workdir=folder / "run"),

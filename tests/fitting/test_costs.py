@@ -44,7 +44,7 @@ def three_calls(fit, model, **options):
     """Between the calls, the script changes the data, a weight and the learning rate."""
     found = []
     for seed in range(3):
-        data, held_out = regression_data(21 + seed, seed=seed), regression_data(5 + seed, seed=seed)
+        data, held_out = regression_data(21 + seed, seed=seed), regression_data(6 + seed, seed=seed)
         history = fit(model, *data, 5, 2, verbose=0, validation_data=held_out, **options).history
         found += list(history.values())
         model.layers[0].kernel.assign(model.layers[0].kernel / 2)

@@ -1,4 +1,4 @@
-"""A few of the scripts that benchmarks/differential.py draws by the hundred."""
+"""A few of the scripts that soak/differential.py draws by the hundred."""
 
 import drawn_programs
 import pytest

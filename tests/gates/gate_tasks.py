@@ -58,6 +58,17 @@ def transformer():
     return classifier([block], normal(3, 4, count=20))
 
 
+def padded(count=19):
+    tokens = np.random.default_rng(0).integers(1, 9, (count, 16)) * np.tri(count, 16, dtype=int)
+    stack = [layers.Embedding(9, 3, mask_zero=True), layers.GlobalAveragePooling1D()]
+    return classifier(stack, tokens)
+
+
+def wide(count=19):
+    """Has weights that are large enough to be sharded."""
+    return classifier([layers.Dense(257, "tanh") for _ in range(3)], normal(4, count=count))
+
+
 def large_table(count=19):
     tokens = np.random.default_rng(0).integers(0, 9, (count, 3))
     stack = [layers.Embedding(2**18, 4), layers.Flatten()]

@@ -76,6 +76,8 @@ def test_the_steady_loop_never_waits_for_a_device_or_relays_through_one():
         two | {"task": "contrastive", "jit_compile": True, "batch_size": 4, "params": {"count": 8}},
         two | {"task": "uneven_batches", "jit_compile": True, "batch_size": None},
         two | {"task": "dense", "jit_compile": True, "action": "evaluate"},
+        two | {"task": "wide", "shard_weights": True, "recompute": True, "params": {"count": 24}},
+        two | {"task": "padded", "jit_compile": True, "trim_padding": True},
     ]
     for case, found in zip(cases, partitioned(*cases), strict=True):
         assert found["all_reduces"] and not found["copies_to_host"] + found["relays"], case

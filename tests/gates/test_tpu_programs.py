@@ -48,6 +48,8 @@ def on_both(tpu, task, settings, **options):
         ("dropout", {"jit_compile": True}),  # With XLA, the CPU draws what the chip draws.
         ("across_rows", {"batch_size": 14, "accumulation_steps": 1, "self_check": False}),
         ("uneven_batches", {"batch_size": None}),
+        ("padded", {"batch_size": 10, "trim_padding": True}),
+        ("wide", {"batch_size": 10, "recompute": True}),
         ("two_objectives", {}),
         ("contrastive", {}),
         ("growing", {"epochs": 2}),

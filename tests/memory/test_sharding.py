@@ -43,8 +43,8 @@ def test_a_sharded_run_trains_scores_predicts_and_exports_as_one_device_does(tmp
     x = large_models.tokens(7)[0]
     np.testing.assert_allclose(ours.predict(x), theirs.task.model(x), atol=1e-5)
     export(ours, str(tmp_path / "model"))
-    served = tf.saved_model.load(tmp_path / "model").serve(x)
-    np.testing.assert_allclose(served, theirs.task.model(x), atol=1e-5)
+    loaded = tf.saved_model.load(tmp_path / "model")
+    np.testing.assert_allclose(loaded.serve(x), theirs.task.model(x), atol=1e-5)
 
     ours.engine.state.split()  # As in training, where no copy of a large weight or slot is whole.
     variables = ours.engine.program.tracker.made + list(ours.engine.state.variables.values())

@@ -12,16 +12,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import assert_close, config, trained
-from processes import need, records, run, wait_for
+from processes import finish, need, records, result_of, run, start, wait_for
 
 import dist_train as dt
 from dist_train.data.order import Order
 from dist_train.export import export
+from dist_train.storage.workdir import Workdir
 
 pytestmark = pytest.mark.extras
 
 PRETRAINED = pathlib.Path(sys.prefix) / "pretrained"
 FASHION = "/usr/share/datasets/fashion-mnist"
+CAP_MIB = 4000  # For each worker, with Python and TensorFlow themselves.
 WITHOUT_US = """
 import sys
 sys.modules["dist_train"] = None
@@ -80,6 +82,40 @@ np.savez("out", adapted=adapted, saved=tf.saved_model.load("saved")(tf.constant(
         np.testing.assert_allclose(actual, expected, atol=1e-3)
 
 
+@pytest.mark.soak
+@pytest.mark.timeout(1800)
+def test_all_of_gpt2_trains_under_a_cap_at_which_the_unsharded_run_fails(tmp_path):
+    prose = [line for line in topics["assignment"].splitlines() if line[:1].isupper()][:18]
+    (tmp_path / "text.txt").write_text("\n".join(prose))
+    given = f"preset={PRETRAINED / 'distilgpt2'}", "text=text.txt", "length=16"
+    flags = "train", "--task=gpt2", "--epochs=3", "--checkpoint_every=2", "--log_every=1"
+    flags += tuple(f"--set={value}" for value in given)
+    capped = {"cwd": tmp_path, "prefix": ["prlimit", f"--data={CAP_MIB * 2**20}"]}
+    launch = "launch", "--workers=4", "--max_restarts=0", "--"
+
+    refused = run(*launch, *flags, "--noshard_weights", "--workdir=whole", code=1, **capped)
+    assert "Set shard_weights" in refused
+    group = start(*launch, *flags, "--workdir=run", **capped)
+    committed = tmp_path / "run/checkpoints/step-000000002/manifest.json"
+    wait_for(lambda: committed.exists() or group.poll() is not None, 900)
+    group.kill()
+    finish(group, -signal.SIGKILL)
+    wait_for(lambda: not Workdir(str(tmp_path / "run")).is_live())
+    assert "Resuming from step" in run("train", "--workdir=run", "--cpu_devices=3", cwd=tmp_path)
+
+    run("export", "--workdir=run", "--to=model.keras", cwd=tmp_path)
+    program = f"""
+model = keras.saving.load_model("model.keras")
+tokens, labels, weights = model.preprocessor({prose[::10]!r})
+losses = keras.losses.sparse_categorical_crossentropy(labels, model(tokens), from_logits=True)
+print("RESULT", np.average(losses, weights=weights))
+"""
+    loss = result_of(run(program=["-c", WITHOUT_US + program], cwd=tmp_path))
+    *training, last = records(tmp_path / "run")
+    assert last["step"] == 6 and loss == pytest.approx(last["loss"], rel=1e-4)
+    assert training[-1]["loss"] < training[0]["loss"] - 0.5
+
+
 def test_the_classifier_trains_its_head_and_then_everything(killed_and_resumed, tmp_path, cli):
     need(os.path.isdir(FASHION), "Debian's dataset-fashion-mnist")
     given = (
@@ -132,3 +168,30 @@ def test_dt_fit_takes_raw_text_as_keras_hub_s_own_fit_does():
     )
     for actual in (model, runner.task.model):
         assert_close(actual.get_weights(), plain.get_weights())
+
+
+@pytest.mark.parametrize("kind", ["DistilBert", "GPT2"])
+def test_keras_hub_s_models_are_trimmed_sharded_and_recomputed_exactly(kind):
+    import keras_hub
+
+    tokens = np.random.default_rng(0).integers(1, 300, (10, 32)) * np.tri(10, 32, 2, dtype=int)
+    x = {"token_ids": tokens, "padding_mask": tokens > 0}
+
+    def task():
+        backbone = getattr(keras_hub.models, f"{kind}Backbone")(300, 2, 2, 256, 8, dropout=0.0)
+        if kind == "GPT2":
+            backbone.enable_lora(2)
+            model, data = keras_hub.models.GPT2CausalLM(backbone), (x, tokens, tokens > 0)
+        else:
+            model = keras_hub.models.DistilBertTextClassifier(backbone, 2, dropout=0.0)
+            data = x, tokens[:, 0] % 2
+        model.compile(keras.optimizers.SGD(0.1), jit_compile=False)
+        return dt.Task(model=model, train_data=data)
+
+    ours = trained(task, config(2, batch_size=5, shard_weights=True, recompute=True))
+    assert ours.engine.pipeline.format.padding and ours.engine.shards.weights
+    assert any("besides the LoRA" in note for note in ours.engine.program.notes) == (kind == "GPT2")
+    keras.utils.set_random_seed(0)
+    plain = dt.Runner(task, config(1, batch_size=5, trim_padding=False))
+    plain.train()
+    assert_close(ours.task.model.get_weights(), plain.task.model.get_weights())

@@ -80,10 +80,12 @@ def test_a_search_stays_in_range_and_is_the_same_when_resumed(tmp_path, method):
     )
 
 
-def test_a_trial_behind_the_median_is_pruned(tmp_path):
-    trials = dt.sweep(
-        bowl, settings(tmp_path, epochs=3), {"lr": [1.0, 1.1, 1.2, 0.1, 1.3]}, prune=True
-    )
+def test_a_trial_behind_the_median_is_pruned(tmp_path, cli, capsys):
+    config = settings(tmp_path / "a", epochs=3, quiet=False)
+    trials = dt.sweep(bowl, config, {"lr": [1.0, 1.1, 1.2, 0.1, 1.3]}, prune=True)
+    assert "pruned" in capsys.readouterr().err.partition("lr=1.3")[0]  # Before the next trial.
+    for folder in (tmp_path, tmp_path / "a"):
+        assert "5 trials. The best is trial 4 (lr=1.3)" in cli("status", f"--workdir={folder}")
     assert [
         (t["values"]["lr"], t["state"], t["scores"]["step"]) for t in (trials[0], trials[-1])
     ] == [(1.3, "finished", 3), (0.1, "pruned", 1)]

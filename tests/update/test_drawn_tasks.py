@@ -1,4 +1,4 @@
-"""A few of the tasks that benchmarks/differential.py draws by the hundred."""
+"""A few of the tasks that soak/differential.py draws by the hundred."""
 
 import drawn_tasks
 import pytest

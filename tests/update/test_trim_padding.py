@@ -59,7 +59,7 @@ def data_for(model, weighted=True):
     x = sequences()
     if len(model.output.shape) == 2:
         return x, x[:, 0]
-    return (x, x[:, ::-1], np.float32(x > 0))[: 3 if weighted else 2]
+    return (x, x * 2 % WORDS, np.float32(x > 0))[: 3 if weighted else 2]
 
 
 def compiled(build, **options):

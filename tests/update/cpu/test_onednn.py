@@ -5,6 +5,7 @@ import tensorflow as tf
 from helpers import check_against_reference, config, cut
 
 import dist_train as dt
+from dist_train.compat import internals
 
 
 @pytest.mark.core
@@ -21,9 +22,14 @@ def test_convolutions_and_pooling_match_one_device(count, jit):
             model=model, optimizer=keras.optimizers.SGD(0.1), loss="mse", train_data=data
         )
 
-    check_against_reference(
+    runner = check_against_reference(
         task,
         config(2, 3, batch_size=12, jit_compile=jit),
         cut(data, 12),
         lambda model, batch: tf.reduce_mean((model(batch[0]) - batch[1]) ** 2),
     )
+    graphs = internals.called_graphs(runner.engine.train_loop.update_graph)
+    ops = [op for graph in graphs for op in internals.operations(graph)]
+    biases = [op for op in ops if op.type == "BiasAddGrad" and op.outputs[0].shape == [3]]
+    assert any(op.inputs[0].shape.rank == 2 for op in biases)
+    assert jit or any("_noinline" in op.node_def.attr for op in ops)

@@ -1,6 +1,6 @@
 """Injects a fault at each storage operation in turn, and checks that nothing is lost.
 
-    unshare --net sh -c 'ip link set lo up && python benchmarks/faults.py [local] [gs] [frozen]'
+    tests/offline python tests/soak/faults.py [local] [gs] [frozen]
 
 The work is a sweep that resumes one trial and starts another, and so saves and prunes too. A kill
 leaves the store as it was before some operation, so those states are copied from one clean run.
@@ -22,7 +22,6 @@ import sys
 import tempfile
 import threading
 
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
 import dist_train as dt  # isort: skip
 import keras
 import numpy as np

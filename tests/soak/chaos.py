@@ -1,6 +1,6 @@
 """Harms supervised runs at seeded random moments, and checks that they end bit-identical.
 
-    unshare --net sh -c 'ip link set lo up && python benchmarks/chaos.py [--blows=200] [--seed=0]'
+    tests/offline python tests/soak/chaos.py [--blows=200] [--seed=0]
 
 A blow is SIGKILL, every other one in the middle of a save; SIGTERM or SIGHUP; or, on the Cloud
 Storage emulator, an outage. `--freeze` instead times the recovery from one SIGSTOP.
@@ -20,8 +20,6 @@ import tempfile
 import time
 
 import psutil
-
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
 from stand_ins import gcs
 
 from dist_train.storage.workdir import Workdir

@@ -1,6 +1,6 @@
 """Stops or fails a launch at each call of its cluster's client, and looks at what is left.
 
-    unshare --net sh -c 'ip link set lo up && python benchmarks/broken_launches.py'
+    tests/offline python tests/soak/broken_launches.py
 
 Kubernetes is the real API server of `make clusters`, and gcloud the tests' stand-in. A launch
 passes if it ends well, leaves nothing, or prints the command that removes what it has left.
@@ -17,10 +17,8 @@ import subprocess
 import sys
 import tempfile
 
-TESTS = pathlib.Path(__file__).parents[1] / "tests"
-sys.path.append(str(TESTS))
-from processes import CLUSTER_PROGRAMS  # noqa: E402
-from stand_ins import kubernetes  # noqa: E402
+from processes import CLUSTER_PROGRAMS, TESTS
+from stand_ins import kubernetes
 
 # What the client does at the chosen call, and at each one after it.
 FAULTS = {

@@ -2,16 +2,14 @@
 
 With `--of=reruns` it kills and edits drawn scripts, and compares them with an unbroken run.
 
-python benchmarks/differential.py [--of=tasks] [--count=500] [--first=0]
+tests/offline python tests/soak/differential.py [--of=tasks] [--count=500] [--first=0]
 """
 
 import argparse
 import collections
 import gc
-import pathlib
 import sys
 
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "tests"))
 from dist_train.distribute import strategy  # isort: skip
 import drawn_programs
 import drawn_reruns
