@@ -32,4 +32,6 @@ def test_convolutions_and_pooling_match_one_device(count, jit):
     ops = [op for graph in graphs for op in internals.operations(graph)]
     biases = [op for op in ops if op.type == "BiasAddGrad" and op.outputs[0].shape == [3]]
     assert any(op.inputs[0].shape.rank == 2 for op in biases)
-    assert jit or any("_noinline" in op.node_def.attr for op in ops)
+    functions = runner.engine.train_loop.update_graph.as_graph_def().library.function
+    pooling = [f for f in functions if any(node.op == "MaxPoolGrad" for node in f.node_def)]
+    assert pooling and (jit or all("_noinline" in function.attr for function in pooling))
