@@ -6,23 +6,30 @@ PYTEST := -m pytest -n auto --maxprocesses=4 --dist=worksteal
 CLIENTS := $(VENV)-clusters
 export CLUSTER_PROGRAMS ?= $(abspath $(CLIENTS))/bin
 
-.PHONY: clusters install demo quick test tpu-compiler gpu-compiler pretrained test-oldest test-libtpu lint benchmark
+.PHONY: clusters install docs soak demo quick test tpu-compiler gpu-compiler pretrained test-oldest test-libtpu lint benchmark
 
 install: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e ".[test,lint]"
+	$(BIN)/pip install --quiet -c constraints.txt -e ".[test,lint,docs]"
 	touch $@
 
 demo: install
 	$(BIN)/dist-train train --task=digits --cpu_devices=2
 
 quick: install
-	$(BIN)/python $(PYTEST) -m "not slow and not extras"
+	$(BIN)/python $(PYTEST) -m "not slow and not extras and not soak"
 
 test: install
-	$(BIN)/python $(PYTEST) -m "not libtpu and not extras"
+	$(BIN)/python $(PYTEST) -m "not libtpu and not extras and not soak"
+
+soak: install pretrained
+	$(BIN)/python $(PYTEST) -m "soak and not extras"
+	$(VENV)-oldest/bin/python -m pytest -m "soak and extras"
+
+docs: install
+	$(BIN)/mkdocs build
 
 # Apart from the others, since the package index that CI uses does not serve libtpu.
 test-libtpu: tpu-compiler $(VENV)-tpu/installed
@@ -72,7 +79,7 @@ $(VENV)-oldest/pretrained/fetched: | $(VENV)-oldest/installed
 	touch $@
 
 test-oldest: pretrained
-	$(VENV)-oldest/bin/python $(PYTEST) -m "core or extras"
+	$(VENV)-oldest/bin/python $(PYTEST) -m "(core or extras) and not soak"
 
 lint: install
 	$(BIN)/ruff check .
