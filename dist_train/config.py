@@ -1,6 +1,7 @@
 """The settings of a run. The command line's flags are generated from this class."""
 
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
@@ -234,7 +235,7 @@ def define_flags(**defaults: Any) -> None:
     """
     _check_names(defaults)
     program_flags.record_all_but(FIELDS)
-    caller = sys._getframe(1).f_globals["__name__"]
+    caller = inspect.stack(0)[1].frame.f_globals["__name__"]
     module = sys.argv[0] if caller == "__main__" else caller  # --help lists the flags by module.
     for name, field in FIELDS.items():
         if name not in flags.FLAGS:

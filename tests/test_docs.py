@@ -62,6 +62,9 @@ def test_every_setting_command_and_public_name_has_an_entry():
     page = PAGES["docs/configuration.md"]
     assert not [name for name in FIELDS if f"`{name}`" not in page]
     assert not [name for name in main.COMMANDS if not re.search(rf"[ |]{name}\b", page)]
+    manual = "".join(PAGES.values())
+    flags = {name for command in main.COMMANDS.values() for name in command.options}
+    assert not [name for name in flags if f"`{name}`" not in manual and f"--{name}" not in manual]
     names = {*dt.__all__, *dt.data.__all__} - {"data"}
     assert not [name for name in names if f".{name}\n" not in PAGES["docs/api.md"]]
 

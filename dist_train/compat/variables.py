@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import tensorflow as tf
+from tensorflow.python.distribute.values import DistributedVariable
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
@@ -200,3 +201,8 @@ def _replicated(
             constraint=variable.constraint,
             shape=variable.shape,
         )
+
+
+def unpacked() -> contextlib.AbstractContextManager[None]:
+    """Makes a trace capture one copy of a TPU's variable, and not the handle that packs them all."""
+    return wrapped(DistributedVariable, "_use_packed_variable", lambda *_: False)

@@ -34,7 +34,8 @@ def as_source(data: object, seed: int = 0) -> Source:
     if isinstance(data, Iterator):
         raise UsageError(
             "A generator can be read only once, and a task reads its data in every epoch and after "
-            "every resume. Give the generator's function, which has to yield whole batches."
+            "every resume. Give the generator's function if it yields whole batches, or else "
+            "use tf.data.Dataset.from_generator."
         )
     is_loader = isinstance(data, Iterable | keras.utils.PyDataset) and not isinstance(data, str)
     if is_loader or inspect.isgeneratorfunction(data):

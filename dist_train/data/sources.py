@@ -146,7 +146,7 @@ class ArraySource(IndexedSource):
         floatx: The dtype that floats of any width are read as.
     """
 
-    _in_place = False
+    _in_place: bool = False
 
     def __init__(self, arrays: Nest, floatx: str | None = None) -> None:
         self._columns, self._floatx = arrays, floatx

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import internals, tapes
+from dist_train.compat import internals, tapes, variables
 from dist_train.data.padding import Padding
 from dist_train.inspection import blame, levels
 from dist_train.inspection.length_flow import Axis, Flow, LengthWalk, Observed
@@ -72,7 +72,7 @@ def prove(
         shapes = {t.name: tf.shape(t) for t in tensors if not t.shape.is_fully_defined()}
         return _Run([tensor for _, tensor in results.values()], shapes, _of_shapes(operations))
 
-    with tracker.eagerly(tracker.group.host), tracker.closed():
+    with tracker.eagerly(tracker.group.host), tracker.closed(), variables.unpacked():
         try:
             function = tf.function(observe, autograph=False).get_concrete_function(*specs)
             written = _written(function, tracker)

@@ -2,9 +2,8 @@
 
 import dataclasses
 from collections.abc import Mapping
+from ctypes import c_float
 from typing import Any, NotRequired, TypedDict
-
-import numpy as np
 
 
 class Best(TypedDict):
@@ -49,9 +48,9 @@ class Window:
     def norms(self) -> dict[str, float]:
         """Returns the mean norm of each objective's gradient over the applied updates."""
         return {
-            (f"{name}_" if len(self.norm_sums) > 1 else "") + "gradient_norm": float(
-                np.float32(total / count)
-            )
+            (f"{name}_" if len(self.norm_sums) > 1 else "") + "gradient_norm": c_float(
+                total / count
+            ).value
             for name, (total, count) in self.norm_sums.items()
             if count
         }
@@ -79,7 +78,7 @@ class Window:
         if self.skipped and self.skipped == self.updates:
             whole = float("nan")
         # The sums came from float32, and further digits would only show how calls were cut.
-        return {name: float(np.float32(value)) for name, value in ({"loss": whole} | parts).items()}
+        return {name: c_float(value).value for name, value in ({"loss": whole} | parts).items()}
 
 
 @dataclasses.dataclass

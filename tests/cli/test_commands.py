@@ -9,11 +9,10 @@ import sys
 import termios
 
 import pytest
-from processes import ROOT, SMALL, TESTS, environment, run
+from processes import SMALL, TESTS, environment, run
 
 import dist_train as dt
 from dist_train.cli import flagfile
-from dist_train.cli.main import COMMANDS
 from dist_train.task import params
 
 
@@ -31,12 +30,6 @@ def test_help_and_the_launcher_leave_tensorflow_unloaded_and_the_import_defines_
     """
     output = run(program=["-c", program])
     assert all(f"--{field.name} " in output for field in dataclasses.fields(dt.Config))
-
-
-def test_the_docs_name_every_flag():
-    manual = "".join(path.read_text() for path in (ROOT / "docs").rglob("*.md"))
-    flags = {name for command in COMMANDS.values() for name in command.options}
-    assert [name for name in flags if f"`{name}`" not in manual and f"--{name}" not in manual] == []
 
 
 @pytest.mark.parametrize(

@@ -99,7 +99,7 @@ def test_each_machine_ends_with_the_tensorflow_for_its_devices(listed, last, tmp
 
 def test_the_bootstrap_installs_requirements_once(tmp_path, project, monkeypatch):
     with zipfile.ZipFile(project / "marker-1-py3-none-any.whl", "w") as wheel:
-        wheel.writestr("marker.py", "import dist_train; print(dist_train.__file__)")
+        wheel.writestr("marker.py", "import importlib.util as u; print(u.find_spec('dist_train'))")
         wheel.writestr(
             "marker-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: marker\nVersion: 1\n"
         )
