@@ -204,5 +204,5 @@ def _replicated(
 
 
 def unpacked() -> contextlib.AbstractContextManager[None]:
-    """Makes a trace capture one copy of a TPU's variable, and not the handle that packs them all."""
+    """Makes a trace capture one copy of a TPU's variable, not the handle that packs them all."""
     return wrapped(DistributedVariable, "_use_packed_variable", lambda *_: False)
