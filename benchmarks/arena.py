@@ -20,8 +20,8 @@ _PACKAGES = {
         ["tensorflow==2.20.0", "tf-keras==2.20.1", "--editable", f"{HERE.parent}[hub]"],
         ["--no-deps", "tf-models-official==2.20.0"],
     ],
-    "jax": [["jax==0.10.2", "keras==3.16.0"]],
-    "torch": [["torch==2.13.0", "numpy", "transformers"]],
+    "jax": [["jax==0.10.2", "keras==3.16.0", "tqdm"]],
+    "torch": [["torch==2.13.0", "absl-py", "numpy", "transformers"]],
 }
 
 
@@ -49,6 +49,7 @@ class Contestant:
         variables = os.environ | {
             "KERAS_BACKEND": "jax" if environment == "jax" else "tensorflow",
             "CUDA_VISIBLE_DEVICES": "",
+            "PYTHONPATH": str(HERE.parent),  # For the runtime settings.
             "TF_XLA_FLAGS": "--tf_xla_persistent_cache_directory=",  # Every start is cold.
         }
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115

@@ -1,16 +1,12 @@
-"""Gives a peer dist_train's runtime settings, in an environment that lacks dist_train."""
+"""Gives a peer dist_train's runtime settings. Importing the package sets its variables."""
 
 import os
-import pathlib
-import runpy
 
-_SETTINGS = runpy.run_path(str(pathlib.Path(__file__).parents[1] / "dist_train" / "runtime.py"))
-_SETTINGS["set_default_environment"]()
-os.environ.setdefault(
-    "TF_XLA_FLAGS", "--tf_xla_persistent_cache_directory="
-)  # Every start is cold.
-apply = _SETTINGS["tune_allocator"]
-divide_cores = _SETTINGS["divide_cores"]
+from dist_train import runtime
+
+# Every start is cold.
+os.environ.setdefault("TF_XLA_FLAGS", "--tf_xla_persistent_cache_directory=")
+apply = runtime.tune_allocator
 
 
 def mirrored(replicas=2):
@@ -22,5 +18,5 @@ def mirrored(replicas=2):
     tf.config.set_logical_device_configuration(
         cpu, [tf.config.LogicalDeviceConfiguration()] * replicas
     )
-    tf.config.threading.set_intra_op_parallelism_threads(divide_cores(replicas))
+    tf.config.threading.set_intra_op_parallelism_threads(runtime.divide_cores(replicas))
     return tf.distribute.MirroredStrategy([f"/CPU:{n}" for n in range(replicas)])
