@@ -11,7 +11,6 @@ import os
 import arena
 import numpy as np
 from cases import MIB, run_cases
-from contestant import peak_bytes, reset_peak
 from workloads import REPLICAS, WORKLOADS
 
 DEEP = WORKLOADS["transformer-deep"]
@@ -19,7 +18,7 @@ SHARDED = {"shard_weights": True}
 
 
 def race(field):
-    """Returns each contestant's time over the first's, and its peak memory."""
+    """Returns a row for each: an update's seconds, those over the first's, and its peak MiB."""
     losses = [each.train(DEEP.updates)["loss"] for each in field.values()]
     arena.take_turns(list(field.values()), DEEP.updates * DEEP.epochs, rounds=3)
     first, lines = next(iter(field.values())), []
@@ -27,9 +26,8 @@ def race(field):
         each.close()
         ratios = np.quantile(np.divide(each.rounds, first.rounds), [0.5, 0, 1])
         spread = "{:.2f} ({:.2f}–{:.2f})".format(*ratios)
-        lines.append(
-            f"\n| {name} | {each.median:.2f} | {spread} | {each.last['bytes'] / MIB:.0f} |"
-        )
+        peak = each.last["bytes"] / MIB
+        lines.append(f"\n| {name} | {each.median:.2f} | {spread} | {peak:.0f} |")
     np.testing.assert_allclose(losses, losses[0], 5e-3)
     return "".join(lines)
 
@@ -51,25 +49,26 @@ def workers(_):
 
 
 def _held(rows, settings):
-    """Returns a replica's bytes in weights and slots, and its peak above them in an update."""
-    from peers import ours
+    """Returns a replica's MiB in tensors between updates, and its peak above that in one."""
+    from peers import ours  # isort: skip  (It sets the environment.)
+    import tensorflow as tf
 
     from dist_train.storage.progress import Cursor, Window
 
     workload = dataclasses.replace(DEEP, batch_size=rows * REPLICAS, updates=8)
-    runner = ours.Runner(lambda: ours.task(workload), ours.config(workload, **settings))
-    engine, cursor = runner.engine, Cursor()
+    config = ours.config(workload, jit_compile=False, **settings)
+    engine, cursor = ours.Runner(lambda: ours.task(workload), config).engine, Cursor()
     engine.advance(cursor, 1, Window())
-    resident = sum(engine.group.parts(v)[0].numpy().nbytes for v in engine.program.tracker.made)
-    reset_peak()
-    before = peak_bytes()
+    tf.config.experimental.reset_memory_stats("CPU:0")
+    resident = tf.config.experimental.get_memory_info("CPU:0")["current"]
     engine.advance(cursor, 1, Window())
-    return resident / MIB, (peak_bytes() - before) / REPLICAS / MIB
+    peak = tf.config.experimental.get_memory_info("CPU:0")["peak"]
+    return resident / REPLICAS / MIB, (peak - resident) / REPLICAS / MIB
 
 
 def held(rows, **settings):
-    """Measures in a new process, whose allocator returns each tensor to the system."""
-    os.environ["MALLOC_MMAP_THRESHOLD_"] = str(2**14)
+    """Measures in a new process, with the allocator that counts bytes. The replicas share it."""
+    os.environ.update(TF_CPU_ALLOCATOR_USE_BFC="true", TF_ENABLE_ONEDNN_OPTS="0")
     spawning = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, spawning) as pool:
         return pool.submit(_held, rows, settings).result()

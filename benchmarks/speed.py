@@ -10,7 +10,7 @@ from pathlib import Path
 
 import arena
 import numpy as np
-from workloads import REPLICAS, WORKLOADS
+from workloads import MADE_UP, REPLICAS, WORKLOADS
 
 OURS = "dist_train"
 # Adam turns rounding near zero into whole steps, so losses drift a little.
@@ -120,8 +120,9 @@ def plot(results, path):
     panels = figure.subplots(-(-len(results) // 4), 4, sharey=True).ravel()
     for unused in panels[len(results) :]:
         unused.remove()
+    raced = [peer for peer in PEERS if any(peer in field for field in results.values())]
     for panel, (name, field) in zip(panels, results.items(), strict=False):
-        for row, peer in enumerate(PEERS):
+        for row, peer in enumerate(raced):
             if peer in field:
                 times = np.array(field[peer].rounds) * 1e3
                 middle = np.median(times)
@@ -131,14 +132,14 @@ def plot(results, path):
                 )
         panel.set(title=name, xlabel="ms per update")
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(PEERS)), PEERS)
+    panels[0].set_yticks(range(len(raced)), raced)
     panels[0].invert_yaxis()
     figure.savefig(path, dpi=100)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", default=",".join(WORKLOADS))
+    parser.add_argument("--workloads", default=",".join(MADE_UP))
     parser.add_argument("--peers", default="", help="only those whose names hold one of these")
     parser.add_argument("--only_peers", action="store_true", help="skip those on one device")
     parser.add_argument("--rounds", type=int, default=arena.ROUNDS)

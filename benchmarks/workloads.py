@@ -58,7 +58,7 @@ class Workload:
 
     @property
     def learning_rate(self) -> float:
-        return 1e-5 if self.is_real else LEARNING_RATE
+        return 1e-5 if self.is_real or self.blocks > 2 else LEARNING_RATE
 
     @property
     def micro_batch(self) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,8 +41,7 @@ class WorkerGroup:
         self.size = self.replicas // len(self.devices)
         self.index = hardware.worker_index() if self.size > 1 else 0
         self.first_replica = self.index * len(self.devices)
-        # A collective keeps the shape that it first saw, so each size has a function of its own.
-        self._sums: dict[int, Any] = {}
+        self._traced: dict[Hashable, Callable[[Nest], tf.Tensor]] = {}
 
     @property
     def is_chief(self) -> bool:
@@ -111,7 +110,9 @@ class WorkerGroup:
     def join(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
         """Joins a tensor from each local replica with the other workers' along the first axis."""
         sent = self.per_replica(list(map(collectives.sendable, parts)))
-        return tf.cast(self.strategy.gather(sent, 0), parts[0].dtype)
+        kind = "join", parts[0].dtype, *parts[0].shape
+        joined = self._trace_once(kind, lambda each: self.strategy.gather(each, 0))(sent)
+        return tf.cast(joined, parts[0].dtype)
 
     def gather(self, values: Sequence[float] | np.ndarray) -> np.ndarray:
         """Returns every worker's `values`, as float64 with one row per worker."""
@@ -121,10 +122,19 @@ class WorkerGroup:
             return rows
         others = [np.zeros(rows.size)] * (len(self.devices) - 1)
         spread = self.per_replica([tf.constant(part) for part in (rows.ravel(), *others)])
-        if rows.size not in self._sums:
-            add = tf.function(lambda v: self.strategy.reduce("SUM", v, None), autograph=False)
-            self._sums[rows.size] = add
-        return np.asarray(self._sums[rows.size](spread)).reshape(rows.shape)
+        add = self._trace_once(("sum", rows.size), lambda v: self.strategy.reduce("SUM", v, None))
+        return np.asarray(add(spread)).reshape(rows.shape)
+
+    def _trace_once(
+        self, kind: Hashable, collective: Callable[[Nest], tf.Tensor]
+    ) -> Callable[[Nest], tf.Tensor]:
+        """Keeps a function for each `kind` of call, since an eager collective traces every time.
+
+        A collective keeps the shape that it first saw, so `kind` must tell the shapes apart.
+        """
+        if kind not in self._traced:
+            self._traced[kind] = tf.function(collective, autograph=False)
+        return self._traced[kind]
 
     def from_chief(self, value: Any) -> Any:
         """Returns the chief's `value`, which must be JSON, on every worker."""
