@@ -16,6 +16,7 @@ from gates import gate_tasks
 from stand_ins import fake_devices
 
 from dist_train import export
+from dist_train.task import loading
 
 
 def deep():
@@ -54,6 +55,11 @@ def script(task="bare", params=None, **settings):
             dt.fit(made.model, *made.train_data, batch_size=12, verbose=0)
 
     return gpu_graphs.partition(fit).summary()
+
+
+def recipe(name, params, **settings):
+    config = dt.Config(**loading.load(name).config_defaults | {"quiet": True} | settings)
+    return gpu_graphs.partition(dt.Runner(name, config, params).train).summary()
 
 
 def on_the_cpu():
