@@ -28,7 +28,6 @@ def task():
 
 
 def train(workdir, steps, environment):
-
     flags = f"--task={__file__}:task", "--batch_size=256", "--nojit_compile", "--quiet"
     command = sys.executable, "-m", "dist_train", "train", *flags, f"--steps={steps}"
     subprocess.run([*command, f"--workdir={workdir}"], env=os.environ | environment, check=True)
@@ -40,29 +39,27 @@ def pace(lines):
     return (last["step"] - first["step"]) / (last["time"] - first["time"])
 
 
+def against_local(folder, bucket, scheme, steps):
+    ratios = []
+    for turn in range(5):
+        train(folder / str(turn), steps, {})
+        train(f"{scheme}://bkt/{turn}", steps, bucket.environment)
+        local = (folder / f"{turn}/{records.METRICS}").read_bytes()
+        ratios.append(pace(bucket.objects[f"bkt/{turn}/{records.METRICS}"]) / pace(local))
+    return f"{statistics.median(ratios):.0%} of local ({min(ratios):.0%} to {max(ratios):.0%})"
+
+
 def cloud_speed(folder):
     """At 30 ms of latency and one write a second per object, with default logging."""
-    ratios = []
     with gcs.serving() as bucket:
         bucket.latency, bucket.limits_writes = 0.03, True
-        for turn in range(5):
-            train(folder / str(turn), 8000, {})
-            train(f"gs://b/{turn}", 8000, bucket.environment)
-            local = (folder / f"{turn}/{records.METRICS}").read_bytes()
-            ratios.append(pace(bucket.objects[f"b/{turn}/{records.METRICS}"]) / pace(local))
-    return f"{statistics.median(ratios):.0%} of local ({min(ratios):.0%} to {max(ratios):.0%})"
+        return against_local(folder, bucket, "gs", 8000)
 
 
 def s3_speed(folder):
     """On MinIO on this machine, with default logging."""
-    ratios = []
     with s3.serving() as bucket:
-        for turn in range(5):
-            train(folder / str(turn), 5000, {})
-            train(f"s3://bkt/{turn}", 5000, bucket.environment)
-            local = (folder / f"{turn}/{records.METRICS}").read_bytes()
-            ratios.append(pace(bucket.objects[f"bkt/{turn}/{records.METRICS}"]) / pace(local))
-    return f"{statistics.median(ratios):.0%} of local ({min(ratios):.0%} to {max(ratios):.0%})"
+        return against_local(folder, bucket, "s3", 5000)
 
 
 def cloud_bytes(folder):
