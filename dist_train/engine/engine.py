@@ -174,7 +174,8 @@ class Engine:
         if failure is not None:
             self.is_torn = not self.builder.clock.has_applied(sum(each.updates for each in every))
             self.is_whole &= not self.is_torn
-            self.builder.rollback.roll_back_all()
+            if not self.is_torn:
+                self.builder.rollback.roll_back_all()
         elif any(stats.skipped for stats in every):
             self.builder.guard.explain(self.pipeline.name)
             for step in (

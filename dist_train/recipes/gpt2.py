@@ -1,6 +1,6 @@
 """Fine-tunes every weight of a pretrained GPT-2, with the weights divided among the replicas.
 
-    dist-train launch --workers=2 -- train --task=gpt2 --workdir=runs/gpt2 [--set=text=book.txt]
+    dist-train train --task=gpt2 --workdir=runs/gpt2 [--set=text=book.txt]
 
 docs/recipes/gpt2.md has the result.
 """

@@ -31,10 +31,7 @@ class Applier:
         self._by_rows = bool(self._analysis.sparse) and self._optimizer.takes_rows(context.selects)
         self._sharded = [n for n, v in enumerate(self._optimizer.variables) if v in context.shards]
         self._jit = context.may_compile and self._should_compile()
-        # The clock's marks cost nothing inside an XLA program, but must enclose a shard's gather.
-        self._apply: Callable[..., tf.Tensor] = (
-            self.apply_update if self._optimizer.shards else self.marked_update
-        )
+        self._apply: Callable[..., tf.Tensor] = self.apply_update
         group = context.group
         can_share = len(group.devices) > 1 and not (
             group.policy.static_shapes or self._analysis.syncs
@@ -54,21 +51,17 @@ class Applier:
             if not self._by_rows:  # Slices vary in number, and XLA would compile again for each.
                 tables = (variable for _, variable in self._analysis.sparse)
                 slices = list(map(_table, slices, tables))
-            if not (shards := self._optimizer.shards):
-                return self._apply(buffers, slices, _is_first())
-            squares = self._sharded_squares(buffers, slices)
+            shards = self._optimizer.shards
+            squares = self._sharded_squares(buffers, slices) if shards else []
+            # The marks stay outside XLA. A program that fails to start may still have freed the
+            # variables that it was to write, and marks of its own would show nothing.
             with self._context.clock.applying([*buffers, *squares]):
                 stats = self._apply(buffers, slices, _is_first(), squares)
-                if gathered := shards.exchange():
-                    (xla.function(shards.store) if self._jit else shards.store)(gathered)
-                self._context.rollback.commit()
+                if shards:
+                    if gathered := shards.exchange():
+                        (xla.function(shards.store) if self._jit else shards.store)(gathered)
+                    self._context.rollback.commit()
             return stats
-
-    def marked_update(
-        self, buffers: list[tf.Tensor], sparse: list[Slices | tf.Tensor], is_first: tf.Tensor
-    ) -> tf.Tensor:
-        with self._context.clock.applying(buffers):
-            return self.apply_update(buffers, sparse, is_first)
 
     def apply_update(
         self,

@@ -17,13 +17,17 @@ from processes import finish, need, records, result_of, run, start, wait_for
 import dist_train as dt
 from dist_train.data.order import Order
 from dist_train.export import export
-from dist_train.storage.workdir import Workdir
 
 pytestmark = pytest.mark.extras
 
 PRETRAINED = pathlib.Path(sys.prefix) / "pretrained"
 FASHION = "/usr/share/datasets/fashion-mnist"
-CAP_MIB = 4000  # For each worker, with Python and TensorFlow themselves.
+# TensorFlow's own allocator then fails as a GPU's does. Four replicas share it, at 900 MiB each.
+CAP = {
+    "TF_CPU_ALLOCATOR_USE_BFC": 1,
+    "TF_CPU_BFC_MEM_LIMIT_IN_MB": 3600,
+    "TF_ENABLE_ONEDNN_OPTS": 0,
+}
 WITHOUT_US = """
 import sys
 sys.modules["dist_train"] = None
@@ -90,18 +94,17 @@ def test_all_of_gpt2_trains_under_a_cap_at_which_the_unsharded_run_fails(tmp_pat
     given = f"preset={PRETRAINED / 'distilgpt2'}", "text=text.txt", "length=16"
     flags = "train", "--task=gpt2", "--epochs=3", "--checkpoint_every=2", "--log_every=1"
     flags += tuple(f"--set={value}" for value in given)
-    capped = {"cwd": tmp_path, "prefix": ["prlimit", f"--data={CAP_MIB * 2**20}"]}
-    launch = "launch", "--workers=4", "--max_restarts=0", "--"
+    flags += ("--cpu_devices=4",)
+    capped = {"cwd": tmp_path, "env": CAP}
 
-    refused = run(*launch, *flags, "--noshard_weights", "--workdir=whole", code=1, **capped)
+    refused = run(*flags, "--noshard_weights", "--workdir=whole", code=1, **capped)
     assert "Set shard_weights" in refused
-    group = start(*launch, *flags, "--workdir=run", **capped)
+    sharded = start(*flags, "--workdir=run", **capped)
     committed = tmp_path / "run/checkpoints/step-000000002/manifest.json"
-    wait_for(lambda: committed.exists() or group.poll() is not None, 900)
-    group.kill()
-    finish(group, -signal.SIGKILL)
-    wait_for(lambda: not Workdir(str(tmp_path / "run")).is_live())
-    assert "Resuming from step" in run("train", "--workdir=run", "--cpu_devices=3", cwd=tmp_path)
+    wait_for(lambda: committed.exists() or sharded.poll() is not None, 900)
+    sharded.kill()
+    finish(sharded, -signal.SIGKILL)
+    assert "Resuming from step 2" in run("train", "--workdir=run", "--cpu_devices=2", cwd=tmp_path)
 
     run("export", "--workdir=run", "--to=model.keras", cwd=tmp_path)
     program = f"""

@@ -95,7 +95,7 @@ def test_a_hook_s_own_scores_are_recorded_monitored_and_kept_from_older_hooks(tm
         == 2
     )
     assert cli("status", f"--workdir={tmp_path}").strip() == (
-        "run: finished early at step 4 with training loss -3, "
+        "run: finished early at step 4 with training loss -3"
         ": bleu made no gain in 2 evaluations. "
         "The best bleu is 9, at step 2."
     )
