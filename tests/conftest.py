@@ -1,3 +1,4 @@
+import collections
 import gc
 import os
 import shutil
@@ -26,6 +27,17 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""
 strategy.logical_cpus(8)
 gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 gc.freeze()  # Spares each collection a walk over TensorFlow's modules.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks all but every nth case of a `sampled(n)` test as `soak`. Those marked `core` stay."""
+    seen = collections.Counter()
+    for item in items:
+        if sampled := item.get_closest_marker("sampled"):
+            if seen[item.function] % sampled.args[0] and not item.get_closest_marker("core"):
+                item.add_marker("soak")
+            seen[item.function] += 1
 
 
 @pytest.fixture(autouse=True)

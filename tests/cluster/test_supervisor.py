@@ -34,6 +34,7 @@ def state(workdir):
     ("action", "flags", "counts"),
     [("SIGSTOP", ["--hang_timeout=15"], (1, 0)), ("SIGTERM", ["--max_restarts=0"], (0, 1))],
 )
+@pytest.mark.sampled(2)
 def test_the_group_is_restarted_and_ends_the_same(
     tmp_path, two_worker_result, action, flags, counts
 ):

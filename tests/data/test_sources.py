@@ -33,6 +33,7 @@ def data(request, prepared, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_order_is_a_function_of_seed_epoch_and_position(data):
     feed = feed_of(data)
     first, second = updates(feed), updates(feed, epoch=1)

@@ -39,6 +39,7 @@ def test_a_group_that_never_forms_times_out_and_names_who_is_missing(monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_waiting_worker_says_for_whom_and_ends_on_sigterm():
     config, _, missing = alone()
     worker = start("train", "--task=digits", env={"TF_CONFIG": config})

@@ -69,6 +69,7 @@ def test_a_long_run_measures_without_touching_its_state_and_a_resume_reuses_the_
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_short_run_compiles_nothing_until_it_is_extended(tmp_path):
     def compiled(steps, updates):
         settings = config(1, batch_size=1, steps=steps, jit_compile="auto", workdir=tmp_path)

@@ -7,6 +7,7 @@ from processes import SMALL, final_tensors, run
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.soak
 def test_a_resumed_run_compiles_nothing_and_ends_as_one_without_a_cache(tmp_path):
     flags = "train", SMALL, "--cpu_devices=2", "--jit_compile"
     cached = {"XDG_CACHE_HOME": tmp_path / "my cache"}

@@ -35,6 +35,7 @@ def heavy_task(norm):
 
 
 @pytest.mark.parametrize(("on_gpus", "norm"), [(False, False), (True, False), (False, True)])
+@pytest.mark.sampled(2)
 def test_a_failure_on_the_second_replica_halves_the_micro_batch(on_gpus, norm, gpus):
     settings = {"batch_size": 8, "self_check": False}
     options = {"params": {"norm": norm}, "strategy": gpus if on_gpus else None}
@@ -72,6 +73,7 @@ def test_a_half_applied_update_is_never_saved_and_the_next_start_goes_on(tmp_pat
 
 
 @pytest.mark.parametrize(("fits", "k"), [(True, 1), (False, 1), (True, "auto")])
+@pytest.mark.sampled(3)
 def test_a_model_that_fits_only_with_xla_or_only_without_trains(fits, k, monkeypatch):
     steps = StepBuilder.steps
 

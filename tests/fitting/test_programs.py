@@ -35,6 +35,7 @@ PROGRAMS = [
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled(3)
 def test_a_script_learns_and_reports_as_under_plain_fit(name, cli, tmp_path, monkeypatch, request):
     """Batches of 10 become micro-batches of 4, 3 and 3, which two replicas share unevenly."""
     expected = plainly(name, tmp_path / "plain.json", monkeypatch)

@@ -40,6 +40,7 @@ def interrupted(program, workdir):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 13])
+@pytest.mark.sampled(2)
 def test_a_drawn_script_that_is_killed_or_edited(seed):
     assert drawn_reruns.outcome(seed) == "same after a kill, new after an edit"
 

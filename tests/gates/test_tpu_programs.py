@@ -56,12 +56,14 @@ def on_both(tpu, task, settings, **options):
         ("bare", {"accumulation_steps": "auto", "steps_per_loop": "auto"}),
     ],
 )
+@pytest.mark.sampled(4)
 def test_a_tpu_program_trains_and_scores_as_cpus_do(tpu, task, settings):
     settings = config(2, 2, **{"batch_size": 8, "shuffle": True} | settings)
     assert_same_run(*on_both(tpu, getattr(gate_tasks, task), settings))
 
 
 @pytest.mark.parametrize("name", ["imbalanced_classes", "gan_from_one_pass"])
+@pytest.mark.sampled(2)
 def test_a_keras_script_trains_as_under_plain_fit(tpu, name, tmp_path, monkeypatch):
     expected = plainly(name, tmp_path / "plain.json", monkeypatch)
     monkeypatch.setattr(keras.Model, "fit", in_place_of_keras)
@@ -116,6 +118,7 @@ def test_a_divergence_lands_on_its_update(tpu):
 
 
 @pytest.mark.parametrize("recipe", sorted(set(RECIPES) - set(ON_PRETRAINED)))
+@pytest.mark.sampled(4)
 def test_every_recipe(tpu, recipe, fashion_files):
     params = {
         "contrastive": {"files": fashion_files, "width": 4},

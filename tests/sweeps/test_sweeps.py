@@ -65,6 +65,7 @@ def test_a_grid_ranks_trials_records_failures_and_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("method", ["random", "bayesian"])
+@pytest.mark.sampled(2)
 def test_a_search_stays_in_range_and_is_the_same_when_resumed(tmp_path, method):
     def search(name, trials):
         space = {"lr": dt.Range(0.1, 9.0, log=True), "label": ["a", "b"]}

@@ -177,6 +177,7 @@ def test_a_closed_pipe_does_not_end_a_run_and_sighup_saves_it(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("numbers", "code"), [([signal.SIGINT] * 2, 130), ([signal.SIGTERM], 1)])
+@pytest.mark.sampled(2)
 def test_a_run_whose_input_blocks_can_be_ended(tmp_path, numbers, code):
     flags = f"--task={TESTS / 'tasks.py'}:blocking", f"--set=marker={tmp_path}/marker"
     process = start("train", *flags, env={"DIST_TRAIN_BLOCKED_SECONDS": 2})

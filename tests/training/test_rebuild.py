@@ -38,6 +38,7 @@ def runner():
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_rebuild_that_changes_nothing_changes_nothing(runner):
     runner.rebuild()
     runner.train()
@@ -96,6 +97,7 @@ def test_a_failed_rebuild_leaves_the_runner_as_it_was(runner):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_rebuild_between_calls_is_saved_with_a_rate_that_a_hook_set(tmp_path):
     runner = trained(regression, config(1, batch_size=8, workdir=tmp_path))
     runner.task.optimizer.learning_rate.assign(0.25)

@@ -62,6 +62,7 @@ def saved(workdir):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_a_broken_run_ends_identical_to_an_unbroken_one(tmp_path, params, extra):
     def settings(name):
         return config(
@@ -267,6 +268,7 @@ def test_a_live_run_is_guarded_and_a_killed_one_resumes(tmp_path, cli):
 
 @pytest.mark.parametrize("how", ["SIGINT", "stop"])
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_a_request_to_stop_saves_and_exits_75(tmp_path, cli, how):
     process = start(
         "train",

@@ -56,6 +56,7 @@ def check(task, settings, data, loss=squared_error):
 
 
 @pytest.mark.parametrize("replicas", [1, pytest.param(3, marks=pytest.mark.core), 4])
+@pytest.mark.sampled(2)
 def test_uneven_and_empty_shares_train_as_one_device_does(replicas):
     data = regression_data(10)  # The last update has three examples.
     settings = config(replicas, batch_size=7, epochs=1)

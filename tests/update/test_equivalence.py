@@ -67,6 +67,7 @@ def weighted_case(optimizer, count, seed):
         for n in range(len(OPTIMIZERS))
     ],
 )
+@pytest.mark.sampled(3)
 def test_random_layouts_match_one_device(seed):
     random = np.random.default_rng(seed)
     batch_size = int(random.integers(3, 14))
@@ -81,17 +82,17 @@ def test_random_layouts_match_one_device(seed):
 
 @pytest.mark.parametrize("optimizer", SHARDABLE)
 @pytest.mark.slow
+@pytest.mark.sampled(3)
 def test_a_sharded_optimizer_matches_one_device(optimizer):
     task, data, loss = weighted_case(optimizer, 20, seed=3)
     jit = "auto" if optimizer == "adamw" else False
     replicas = 2 + SHARDABLE.index(optimizer) % 2
     settings = config(replicas, 2, batch_size=8, shard_optimizer=True, jit_compile=jit)
     runner = check_against_reference(task, settings, cut(data, 8), loss)
-    state = runner.engine.state
-    assert state.owners
-    for slot, owner in state.owners.items():
-        whole = state.variables[owner].shape.num_elements()
-        assert state.variables[slot].shape == [-(-whole // replicas)]
+    pairs = runner.engine.optimizers[0].shards.slots.pairs
+    assert len(pairs) == len(runner.engine.state.owners) > 0
+    for whole, slices in pairs:
+        assert slices.shape == [-(-whole.shape.num_elements() // replicas)]
 
 
 @pytest.mark.parametrize("optimizer", ["lamb", "adafactor", "muon"])

@@ -49,6 +49,7 @@ def test_passing_errors_cost_nothing_and_the_tpu_is_deleted(zone, tmp_path):
     assert "bundle.tar.gz" in copy and "ConnectTimeout=4" in run and "cluster.agent" in run
 
 
+@pytest.mark.soak
 def test_a_stop_while_the_tpu_is_being_made_waits_to_delete_it(zone):
     zone.queue = ["PROVISIONING"]
     supervisor = launch(zone, "--queued")

@@ -48,6 +48,7 @@ def stacks_factors(runner):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.sampled(2)
 def test_any_number_of_spans_matches_one_device(k, count, jit):
     data = regression_data(count)
     runner = check_against_reference(
