@@ -188,6 +188,7 @@ def test_profile_steps_writes_a_trace(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_a_run_warns_when_its_input_starves_it(capsys):
     def slowly():
         while True:

@@ -24,6 +24,7 @@ def test_training_and_evaluation_get_as_far_as_needing_a_chip():
         assert re.search("No OpKernel was registered to support Op 'TPURepl", message), errors
 
 
+@pytest.mark.soak
 def test_digits_reaches_its_usual_accuracy():
     jax_python()
     output = run("command_line", "train", "--task=digits", "--tpu=local", program=CASES)

@@ -35,6 +35,7 @@ def scores(runner):
         (gate_tasks.uneven_batches, {"batch_size": None}),
     ],
 )
+@pytest.mark.sampled(2)
 def test_it_makes_the_same_updates(gpus, task, settings):
     settings = {"batch_size": 8, "epochs": 2} | settings
     ahead = trained(task, config(None, 2, **settings), strategy=gpus)
