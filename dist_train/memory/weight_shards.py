@@ -53,7 +53,11 @@ class WeightShards:
         return tf.TensorShape(self.slices.get(id(variable), variable).shape)
 
     def scattered(
-        self, gradient: Gradient, dtype: tf.DType, is_real: tf.Tensor | None = None
+        self,
+        variable: Variable,
+        gradient: Gradient,
+        dtype: tf.DType,
+        is_real: tf.Tensor | None = None,
     ) -> tf.Tensor:
         """Returns this replica's slice of a gradient's sum over all replicas, as [length].
 
@@ -63,7 +67,9 @@ class WeightShards:
             is_real: False if this replica has no examples, and must add nothing to the sums.
         """
         with tf.name_scope(_SCATTER):
-            rows = tf.cast(split.as_rows(tf.convert_to_tensor(gradient), self.replicas), dtype)
+            whole = tf.convert_to_tensor(gradient)
+            whole.set_shape(variable.shape)  # Inputs of varying length can hide it.
+            rows = tf.cast(split.as_rows(whole, self.replicas), dtype)
             rows = rows if is_real is None else tf.where(is_real, rows, tf.zeros([], dtype))
             rows = tf.identity(rows, name=_RECEIVED)
         return tf.add_n(

@@ -131,7 +131,7 @@ class MicroBatch:
         for divisor, variable in (pair for pair in analysis.dense if pair[1] in context.shards):
             whole, dtype = gradients[divisor, id(variable)], sent_dtype(variable, context)
             gradients[divisor, id(variable)] = context.shards.scattered(
-                whole, dtype, *inputs.is_real
+                variable, whole, dtype, *inputs.is_real
             )
         terms = [result.terms[name] for name in analysis.terms]
         new = Sums(

@@ -174,7 +174,7 @@ def test_dt_fit_takes_raw_text_as_keras_hub_s_own_fit_does():
 
 
 @pytest.mark.parametrize("kind", ["DistilBert", "GPT2"])
-def test_keras_hub_s_models_are_trimmed_sharded_and_recomputed_exactly(kind):
+def test_keras_hub_s_models_are_trimmed_sharded_and_recomputed_exactly(kind, capsys):
     import keras_hub
 
     tokens = np.random.default_rng(0).integers(1, 300, (10, 32)) * np.tri(10, 32, 2, dtype=int)
@@ -191,9 +191,9 @@ def test_keras_hub_s_models_are_trimmed_sharded_and_recomputed_exactly(kind):
         model.compile(keras.optimizers.SGD(0.1), jit_compile=False)
         return dt.Task(model=model, train_data=data)
 
-    ours = trained(task, config(2, batch_size=5, shard_weights=True, recompute=True))
+    ours = trained(task, config(2, batch_size=5, shard_weights=True, recompute=True, quiet=False))
     assert ours.engine.pipeline.format.padding and ours.engine.shards.weights
-    assert any("besides the LoRA" in note for note in ours.engine.program.notes) == (kind == "GPT2")
+    assert ("besides the LoRA" in "".join(capsys.readouterr())) == (kind == "GPT2")
     keras.utils.set_random_seed(0)
     plain = dt.Runner(task, config(1, batch_size=5, trim_padding=False))
     plain.train()
