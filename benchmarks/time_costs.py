@@ -214,7 +214,7 @@ def late_resume(folder):
         runner.engine.advance(Cursor(step=step, position=256 * step), 1, Window())
 
     ratios = {
-        name: in_turns([functools.partial(resume, source, step) for step in (10, 4000)], 3)[0]
+        name: in_turns([functools.partial(resume, source, step) for step in (10, 4000)])[0]
         for name, source in sources.items()
     }
     return ", ".join(f"{ratio:.2f}× from {name}" for name, ratio in ratios.items())
