@@ -135,6 +135,9 @@ class RecordFiles(Source):
         offset = window * length
         group_starts = tf.cumsum(counts, exclusive=True)[::at_once]
         group = tf.searchsorted(group_starts, [offset], side="right")[0] - 1
+        if at_once == 1:  # A file's own reader skips far faster than the datasets around it do.
+            passed = tf.clip_by_value(offset - group_starts, 0, counts)
+            skips, counts, group_starts = skips + passed, counts - passed, group_starts + passed
 
         def read_file(name: tf.Tensor, skip: tf.Tensor, count: tf.Tensor) -> tf.data.Dataset:
             if any(files.is_s3(each) for each, _, _ in self._files):
