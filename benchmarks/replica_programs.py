@@ -1,111 +1,101 @@
 """Runs dist_train's GPU programs on a host that has JAX and no TensorFlow.
 
-    python benchmarks/replica_programs.py export FOLDER    # Where dist_train is installed.
-    python benchmarks/replica_programs.py run FOLDER       # On the GPU host.
+    python benchmarks/replica_programs.py export FOLDER [CASE ...]  # Where dist_train is installed.
+    python benchmarks/replica_programs.py run FOLDER [CASE ...]     # On the GPU host.
 
-`export` writes what one GPU replica compiles for each workload, with the losses that dist_train
-reaches on a CPU. `run` executes the programs on JAX's default device and compares the losses. It
-then times them beside the same model in JAX, and in PyTorch if that is installed.
+`export` writes what one GPU replica compiles, with the results that dist_train reaches on a CPU.
+`run` executes the programs on JAX's default device and compares the results. It times each workload
+beside the same model in JAX, and in PyTorch if that is installed. The other cases are the models
+of `dist-train selftest`, judged as it judges them. `estimate`, after `export`, prints the memory
+that the offline compiler expects, to compare with what `run` finds.
 """
 
 import argparse
+import dataclasses
 import importlib.util
-import json
 import pathlib
-import re
-import runpy
 import statistics
 import sys
 import time
 
+import exported
 import numpy as np
 import workloads
 
-COMPARED_UPDATES = 4
 TOLERANCE = 5e-3  # GPUs multiply float32 matrices in TensorFloat-32.
-COMPILER = pathlib.Path(__file__).parents[1] / "dist_train/compat/jax_compiler.py"
+MIB = 2**20
+_DEEP = dataclasses.replace(workloads.WORKLOADS["transformer-deep"], batch_size=128)
+WORKLOADS = {
+    "cnn": (workloads.WORKLOADS["cnn"], {}),
+    "transformer": (workloads.WORKLOADS["transformer"], {}),
+    "transformer-deep": (_DEEP, {}),
+    "transformer-deep-recompute": (_DEEP, {"recompute": True}),
+}
+# For each: the sample model, the coarsest type in it, and the precision.
+SAMPLES = {
+    "dense": ("dense", "float32", "float32"),
+    "convolutional": ("convolutional", "float32", "float32"),
+    "recurrent": ("recurrent", "float32", "float32"),
+    "narrow": ("narrow", "bfloat16", "float32"),
+    "mixed_float16": ("dense", "float16", "mixed_float16"),
+    "mixed_bfloat16": ("dense", "bfloat16", "mixed_bfloat16"),
+}
+UPDATES, MICRO_BATCHES, ROWS = 3, 2, 2
 
 
-def export(workload, folder):
+def first_weights(workload):
+    return workloads.first_weights(workloads.weight_shapes(workload))
+
+
+def export_workload(path, workload, settings):
     from peers import ours
 
-    from dist_train.check import compiler, tracing
-    from dist_train.compat import xla
-    from dist_train.compat.programs import Program
-    from dist_train.runner import Runner
-    from dist_train.storage.progress import Cursor
-
-    config = ours.config(workload, cpu_devices=1, jit_compile=False, log_every=1)
-    records = Runner(lambda: ours.task(workload), config).train(COMPARED_UPDATES)
-    engine = tracing.build(lambda: ours.task(workload), {}, config, compiler.Target.parse("h100"))
-    with xla.recording() as functions:
-        engine.prepare(Cursor())
-    clock = engine.train_loop.steps[0].context.clock
-    clock.start(0, 2**40)
-    state, programs = {}, []
-    for function in functions:
-        variables = {id(variable.handle): variable for variable in function.variables}
-        names = [f"v{key}" for key in map(id, function.captured_inputs)]
-        state |= {f"v{key}": variable.numpy() for key, variable in variables.items()}
-        programs.append({"text": Program.of_function(function).lower(), "variables": names})
-    np.savez(folder / f"{workload.name}.npz", **state)
-    about = {"programs": programs, "losses": [record["loss"] for record in records]}
-    (folder / f"{workload.name}.json").write_text(json.dumps(about))
+    config = ours.config(workload, cpu_devices=1, jit_compile=False, log_every=1, **settings)
+    records = ours.Runner(lambda: ours.task(workload), config).train(UPDATES)
+    losses = [record["loss"] for record in records]
+    exported.write(path, lambda: ours.task(workload), config, first_weights(workload), loss=losses)
 
 
-def exported(workload, folder, batches):
-    """Returns a function that makes the next update, and returns a function to read its loss."""
-    import jax
+def export_sample(path, name, dtype, precision):
+    import dist_train as dt
+    from dist_train.distribute.device_policy import GPU
+    from dist_train.selftest import first_hour, sample_models
 
-    load = runpy.run_path(str(COMPILER))["load"]
-    state = dict(jax.device_put(dict(np.load(folder / f"{workload.name}.npz"))))
-
-    def callable_of(program):
-        executable, names = load(program["text"], jax.devices()[:1]), program["variables"]
-        written = [int(n) for n in re.findall(r"parameter_number = (\d+)", program["text"])]
-
-        def call(*values):
-            results = executable.execute([*values, *map(state.get, names)])
-            own = len(results) - len(written)
-            state.update(zip((names[n - len(values)] for n in written), results[own:], strict=True))
-            return results[:own]
-
-        return call
-
-    about = json.loads((folder / f"{workload.name}.json").read_text())
-    accumulate, apply = map(callable_of, about["programs"])
-    more, step, replica, is_first = jax.device_put(
-        (np.float32(1), np.int64(0), np.int32(0), np.True_)
+    sample = getattr(sample_models, name)
+    if name == "recurrent":  # A large table's rows are gathered outside XLA.
+        sample = lambda count: sample_models.recurrent(count, words=50)  # noqa: E731
+    task = sample_models.task_of(sample, UPDATES * MICRO_BATCHES * ROWS)
+    config = dt.Config(
+        batch_size=MICRO_BATCHES * ROWS, accumulation_steps=MICRO_BATCHES, shuffle=False, quiet=True
     )
+    runner = dt.Runner(task, dataclasses.replace(config, jit_compile=False))
+    data = [(x.tolist(), x.dtype.name) for x in runner.task.train_data]
+    change = np.concatenate(first_hour.change_by_training(runner), None).tolist()
+    limit = first_hour.rounding(dtype, GPU)
+    config = dataclasses.replace(config, precision=precision)
+    exported.write(path, task, config, data=data, change=change, limit=limit)
 
-    def update(number):
-        # The step and the replica only seed random draws, which these models do not make.
-        (stats,) = apply(*accumulate(*batches[number], more, step, replica), is_first)
-        return lambda: float(np.divide(*np.asarray(stats)[-2:]))
 
-    return update, about["losses"]
-
-
-def run(workload, folder, rounds):
+def run_workload(path, workload, settings, rounds):
     import jax
     from peers import plain_jax
 
     shape = (-1, workload.micro_batches, workload.micro_batch)
     stacked = [array.reshape(*shape, *array.shape[1:]) for array in workload.data()]
-    batches = jax.device_put(list(zip(*stacked, strict=True)))
-    with jax.enable_x64():  # Step counts are int64, and int32 data reaches a GPU as int64.
-        wide = [array.astype("int64") if array.dtype == np.int32 else array for array in stacked]
-        own = jax.device_put(list(zip(*wide, strict=True)))
-        update, expected = exported(workload, folder, own)
-    contestants = {"dist_train": update, "JAX": plain_jax.updater(workload, batches)}
-    if importlib.util.find_spec("torch"):
+    with jax.enable_x64():
+        replica = exported.Replica(path, stacked, first_weights(workload))
+    contestants = {"dist_train": replica.update}
+    if not settings:
+        batches = jax.device_put(list(zip(*stacked, strict=True)))
+        contestants["JAX"] = plain_jax.updater(workload, batches)
+    if not settings and importlib.util.find_spec("torch"):
         from peers import plain_torch
 
         contestants["PyTorch"] = plain_torch.updater(workload, stacked)
     gaps = {}
     for name, update in contestants.items():
-        losses = [update(number)() for number in range(COMPARED_UPDATES)]
-        gaps[name] = np.abs(np.divide(losses, expected) - 1).max()
+        losses = [update(number)() for number in range(UPDATES)]
+        gaps[name] = np.abs(np.divide(losses, replica.about["loss"]) - 1).max()
     times = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, update in contestants.items():
@@ -113,28 +103,69 @@ def run(workload, folder, rounds):
             [update(number) for number in range(workload.updates)][-1]()
             times[name].append((time.perf_counter() - began) / workload.updates)
     for name, own in times.items():
-        device, milliseconds = jax.devices()[0].device_kind, 1e3 * statistics.median(own)
-        print(f"| {workload.name} | {name} | {device} | {milliseconds:.3g} ms | {gaps[name]:.1e} |")
+        low, median, high = min(own), statistics.median(own), max(own)
+        spread = f"{1e3 * median:.3g} ms ({1e3 * low:.3g}–{1e3 * high:.3g})"
+        print(f"| {path.name} | {name} | {spread} | losses {gaps[name]:.1e} from a CPU's |")
+    print(f"| {path.name} | dist_train | {replica.needed_bytes / MIB:.1f} MiB | |")
     return max(gaps.values()) < TOLERANCE
+
+
+def run_sample(path):
+    import jax
+
+    about = exported.about(path)
+    columns = (np.array(*column) for column in about["data"])
+    stacked = [x.reshape(UPDATES, MICRO_BATCHES, ROWS, *x.shape[1:]) for x in columns]
+    with jax.enable_x64():
+        replica = exported.Replica(path, stacked)
+    before = replica.weights()
+    for number in range(UPDATES):
+        replica.update(number)
+    change, limit = replica.weights() - before, about["limit"]
+    error = np.linalg.norm(change - about["change"]) / np.linalg.norm(about["change"])
+    print(
+        f"| {path.name} | dist_train | | weights {error:.1e} from a CPU's, of {limit:.0e} allowed |"
+    )
+    return error <= limit
+
+
+def estimate(path):
+    """Prints the memory that `dist-train check --target=h100` expects, with no GPU at hand."""
+    from dist_train.check import compiler
+
+    with compiler.started(compiler.Target.parse("h100")) as ask:
+        answers = [ask(text=each["text"], replicas=1) for each in exported.about(path)["programs"]]
+    print(f"| {path.name} | {max(answer['bytes'] for answer in answers) / MIB:.1f} MiB |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("action", choices=["export", "run"])
+    parser.add_argument("action", choices=["export", "estimate", "run"])
     parser.add_argument("folder", type=pathlib.Path)
-    parser.add_argument("--workloads", nargs="+", default=["cnn", "transformer"])
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("cases", nargs="*", default=[*WORKLOADS, *SAMPLES])
+    parser.add_argument("--rounds", type=int, default=25)
     given = parser.parse_args()
-    chosen = [workloads.WORKLOADS[name] for name in given.workloads]
+    paths = {name: given.folder / name for name in given.cases}
     if given.action == "export":
         given.folder.mkdir(parents=True, exist_ok=True)
-        for workload in chosen:
-            export(workload, given.folder)
-        return
-    print("| Workload | Contestant | Device | Per update | Losses' gap from the CPU's |")
-    agreed = [run(workload, given.folder, given.rounds) for workload in chosen]
-    if not all(agreed):
-        sys.exit("The losses differ from the CPU's.")
+        for name, path in paths.items():
+            export = export_sample if name in SAMPLES else export_workload
+            export(path, *(SAMPLES | WORKLOADS)[name])
+    elif given.action == "estimate":
+        for path in paths.values():
+            estimate(path)
+    else:
+        import jax
+
+        print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+        agreed = [
+            run_sample(path)
+            if name in SAMPLES
+            else run_workload(path, *WORKLOADS[name], given.rounds)
+            for name, path in paths.items()
+        ]
+        if not all(agreed):
+            sys.exit("The results differ from the CPU's.")
 
 
 if __name__ == "__main__":

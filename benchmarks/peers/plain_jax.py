@@ -32,7 +32,9 @@ def _loss(name, weights, x, y):
         x = _convolve(_convolve(x, *weights[:2]), *weights[2:4]).reshape(len(x), -1)
         x = jax.nn.relu(x @ weights[4] + weights[5])
     else:
-        x = _block(_block(weights[0][x], *weights[1:13]), *weights[13:25])
+        x = weights[0][x]
+        for first in range(1, len(weights) - 2, 12):
+            x = _block(x, *weights[first : first + 12])
     likelihoods = jax.nn.log_softmax(x @ weights[-2] + weights[-1])
     return -jnp.take_along_axis(likelihoods, y[..., None], -1).mean()
 
@@ -46,7 +48,7 @@ def updater(workload, batches):
         weights, first, second, count = state
 
         def add(sums, micro_batch):
-            found = jax.value_and_grad(functools.partial(_loss, workload.name))(
+            found = jax.value_and_grad(functools.partial(_loss, workload.network))(
                 weights, *micro_batch
             )
             return jax.tree.map(lambda s, f: s + f / workload.micro_batches, sums, found), None
@@ -54,7 +56,7 @@ def updater(workload, batches):
         zeros = jnp.zeros([]), jax.tree.map(jnp.zeros_like, weights)
         (loss, gradients), _ = jax.lax.scan(add, zeros, batch)
         count += 1
-        rate = workloads.LEARNING_RATE * jnp.sqrt(1 - 0.999**count) / (1 - 0.9**count)
+        rate = workload.learning_rate * jnp.sqrt(1 - 0.999**count) / (1 - 0.9**count)
         first = jax.tree.map(lambda m, g: m + 0.1 * (g - m), first, gradients)
         second = jax.tree.map(lambda v, g: v + 0.001 * (g * g - v), second, gradients)
         weights = jax.tree.map(

@@ -11,7 +11,7 @@ def updater(workload, stacked):
     torch.set_float32_matmul_precision("high")  # TensorFloat-32 on a GPU, as in the others.
     model = Network(workload).to(device)
     optimizer = torch.optim.Adam(
-        model.parameters(), workloads.LEARNING_RATE, eps=workloads.EPSILON, fused=True
+        model.parameters(), workload.learning_rate, eps=workloads.EPSILON, fused=True
     )
     inputs, labels = (torch.from_numpy(array).to(device) for array in stacked)
 

@@ -66,15 +66,19 @@ def absent_devices(platform: str, topology: str) -> Sequence[Any]:
     return list(found.devices)
 
 
+def needed_bytes(executable: Any) -> int:
+    memory = executable.get_compiled_memory_stats()
+    parts = ("argument", "output", "temp", "generated_code")
+    needed = sum(getattr(memory, f"{part}_size_in_bytes") for part in parts)
+    return int(needed - memory.alias_size_in_bytes)
+
+
 def main() -> None:
     devices = absent_devices(*sys.argv[1:])
     for request in map(json.loads, sys.stdin):
         try:
             executable = load(request["text"], devices[: request["replicas"]])
-            memory = executable.get_compiled_memory_stats()
-            parts = ("argument", "output", "temp", "generated_code")
-            needed = sum(getattr(memory, f"{part}_size_in_bytes") for part in parts)
-            answer = {"bytes": needed - memory.alias_size_in_bytes}
+            answer: dict[str, int | str] = {"bytes": needed_bytes(executable)}
         except Exception as error:  # The compiler's verdict is the answer, whatever its type.
             answer = {"error": str(error)}
         print(json.dumps(answer), flush=True)

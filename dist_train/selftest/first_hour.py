@@ -19,6 +19,7 @@ from dist_train import export
 from dist_train.check import local
 from dist_train.config import Config
 from dist_train.distribute import strategy as strategies
+from dist_train.distribute.device_policy import DevicePolicy
 from dist_train.distribute.worker_group import WorkerGroup, group_of
 from dist_train.fitting import script
 from dist_train.host import provenance
@@ -48,6 +49,11 @@ def _small(config: Config, **settings: object) -> tuple[Config, int]:
     return dataclasses.replace(config, **chosen), 2 * size + last  # type: ignore[arg-type]
 
 
+def rounding(dtype: str, policy: DevicePolicy) -> float:
+    """Returns how far from a CPU's a result may be that has passed through `dtype`."""
+    return max(_ROUNDING[dtype], _ROUNDING[policy.matmul_dtype])
+
+
 def _compared(
     config: Config, ours: Sequence[ArrayLike], right: Sequence[ArrayLike], dtype: str = "float32"
 ) -> str:
@@ -55,13 +61,13 @@ def _compared(
         np.concatenate([np.asarray(x, float).ravel() for x in xs]) for xs in (ours, right)
     )
     error = np.linalg.norm(got - expected) / np.linalg.norm(expected)
-    limit = max(_ROUNDING[dtype], _ROUNDING[_group(config).policy.matmul_dtype])
+    limit = rounding(dtype, _group(config).policy)
     if not error <= limit:
         raise Wrong(f"{error:.1e} from a CPU's result, where rounding explains {limit:.0e}")
     return f"{error:.1e} from a CPU's result"
 
 
-def _change(runner: Runner) -> list[np.ndarray]:
+def change_by_training(runner: Runner) -> list[np.ndarray]:
     before = [np.float64(weight) for weight in runner.task.model.get_weights()]
     runner.train()
     return [new - old for new, old in zip(runner.task.model.get_weights(), before, strict=True)]
@@ -98,8 +104,8 @@ def training(sample: Callable[[int], Sample], dtype: str, precision: str, config
         settings = dataclasses.replace(settings, jit_compile=settings.jit_compile and "auto")
     plain = dataclasses.replace(settings, precision="float32", jit_compile=False)
     task = task_of(sample, count)
-    right = _change(Runner(task, plain, strategy=strategies.one_device("/CPU:0")))
-    return _compared(config, _change(Runner(task, settings)), right, dtype)
+    right = change_by_training(Runner(task, plain, strategy=strategies.one_device("/CPU:0")))
+    return _compared(config, change_by_training(Runner(task, settings)), right, dtype)
 
 
 def evaluation_and_prediction(config: Config) -> str:

@@ -34,12 +34,12 @@ def convolutional(count: int) -> Sample:
     )
 
 
-def recurrent(count: int) -> Sample:
+def recurrent(count: int, words: int = 2**17) -> Sample:
     """Builds a model with a large embedding and a recurrent layer."""
     random = np.random.default_rng(0)
     is_real = np.arange(6) < random.integers(1, 7, (count, 1))
     tokens = (random.integers(1, 50, (count, 6)) * is_real).astype("int32")
-    table, steps = layers.Embedding(2**17, 8, mask_zero=True), layers.LSTM(8, return_sequences=True)
+    table, steps = layers.Embedding(words, 8, mask_zero=True), layers.LSTM(8, return_sequences=True)
     return _ending_in_classes(tokens, table, steps, layers.GlobalAveragePooling1D())
 
 

@@ -11,8 +11,8 @@ pytestmark = pytest.mark.slow
 
 def test_an_exported_gpu_program_reaches_the_cpus_losses_without_tensorflow(tmp_path):
     python = jax_python()
-    script, only = ROOT / "benchmarks/replica_programs.py", ("--workloads", "cnn")
+    script, only = ROOT / "benchmarks/replica_programs.py", ("cnn", "narrow")
     run("export", tmp_path, *only, program=[script])
     command = [python, script, "run", tmp_path, *only, "--rounds=1"]
     table = subprocess.check_output(command, env=os.environ | {"JAX_PLATFORMS": "cpu"}, text=True)
-    assert "| cnn | dist_train | cpu |" in table and "| cnn | JAX | cpu |" in table
+    assert all(row in table for row in ("| cnn | dist_train |", "| cnn | JAX |", "| narrow |"))
