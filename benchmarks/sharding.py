@@ -38,24 +38,34 @@ def replicas(_):
     return race({name: arena.Contestant("ours", DEEP.name, **s) for name, s in choices.items()})
 
 
-def workers(_):
+def workers(_, width=DEEP.width):
     """Two processes on loopback."""
+
+    def entered(*peer, **options):
+        return arena.Contestant(*peer, workload={"width": width}, **options)
+
+    ours, theirs = ("our_workers", DEEP.name), ("torch_ddp", DEEP.name, "torch")
     field = {
-        "neither": arena.Contestant("our_workers", DEEP.name),
-        "shard_weights": arena.Contestant("our_workers", DEEP.name, **SHARDED),
-        "PyTorch FSDP2": arena.Contestant("torch_ddp", DEEP.name, "torch", sharded=True),
+        "shard_weights": entered(*ours, **SHARDED),
+        "neither": entered(*ours),
+        "FSDP2": entered(*theirs, sharded=True),
+        "FSDP2, with glibc's defaults": entered(*theirs, sharded=True, our_settings=False),
     }
     return race(field)
 
 
-def _held(rows, settings):
+def wide_workers(given):
+    """The same with four times the weights, which is a little more than GPT-2 has."""
+    return workers(given, 2 * DEEP.width)
+
+
+def _held(workload, settings):
     """Returns a replica's MiB in tensors between updates, and its peak above that in one."""
     from peers import ours  # isort: skip  (It sets the environment.)
     import tensorflow as tf
 
     from dist_train.storage.progress import Cursor, Window
 
-    workload = dataclasses.replace(DEEP, batch_size=rows * REPLICAS, updates=8)
     config = ours.config(workload, jit_compile=False, **settings)
     engine, cursor = ours.Runner(lambda: ours.task(workload), config).engine, Cursor()
     engine.advance(cursor, 1, Window())
@@ -66,24 +76,30 @@ def _held(rows, settings):
     return resident / REPLICAS / MIB, (peak - resident) / REPLICAS / MIB
 
 
-def held(rows, **settings):
+def held(workload, **settings):
     """Measures in a new process, with the allocator that counts bytes. The replicas share it."""
     os.environ.update(TF_CPU_ALLOCATOR_USE_BFC="true", TF_ENABLE_ONEDNN_OPTS="0")
     spawning = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, spawning) as pool:
-        return pool.submit(_held, rows, settings).result()
+        return pool.submit(_held, dataclasses.replace(workload, updates=8), settings).result()
 
 
-def memory(_):
-    """Each replica's MiB. One example shows the state, and 32 add the activations."""
-    plain, sharded = held(1), held(1, **SHARDED)
-    kept, recomputed = (held(32, recompute=choice)[1] for choice in (False, True))
-    return (
-        "resident {:.0f}, and {:.0f} more in an update. ".format(*plain)
-        + "Sharded: {:.0f}, and {:.0f} more. ".format(*sharded)
-        + f"With 32 examples an update adds {kept:.0f}, or {recomputed:.0f} with recompute"
-    )
+def state(_):
+    """Each replica's MiB with next to no activations: a micro-batch has two tokens."""
+    lines = []
+    for count, settings in ((1, {}), (1, SHARDED), (2, SHARDED)):
+        slight = {"length": 2, "micro_batches": count, "batch_size": count * REPLICAS}
+        resident, more = held(dataclasses.replace(DEEP, **slight), **settings)
+        lines.append(f"\n| {settings} | {count} | {resident:.1f} | {more:.1f} |")
+    return "".join(lines)
+
+
+def activations(_):
+    """Each replica's MiB at the peak of an update on 32 examples, above what is resident."""
+    workload = dataclasses.replace(DEEP, batch_size=32 * REPLICAS)
+    kept, recomputed = (held(workload, recompute=choice)[1] for choice in (False, True))
+    return f"{kept:.0f}, or {recomputed:.0f} with recompute"
 
 
 if __name__ == "__main__":
-    run_cases(replicas, workers, memory)
+    run_cases(replicas, workers, wide_workers, state, activations)

@@ -31,7 +31,7 @@ class Workload:
         updates: How many make up one pass over the data.
         multiplies: Multiply-adds in one example's forward pass, or 0 if that varies.
         epochs: The passes in one timed round.
-        blocks: With `width`, the size of a made-up transformer.
+        blocks: With `width` and `length`, the size of a made-up transformer.
     """
 
     name: str
@@ -43,6 +43,7 @@ class Workload:
     precision: str = "float32"
     blocks: int = 2
     width: int = WIDTH
+    length: int = LENGTH
 
     @property
     def network(self) -> str:
@@ -97,7 +98,8 @@ class Workload:
             weights *= self.batch_size / weights.sum(1, keepdims=True)
             return tokens, labels, weights.reshape(labels.shape)
         if self.network in ("transformer", "lora", "distilbert"):
-            tokens = random.integers(0, 30_000 if self.is_real else VOCABULARY, (count, LENGTH))
+            words = 30_000 if self.is_real else VOCABULARY
+            tokens = random.integers(0, words, (count, self.length))
             tokens = tokens.astype("int32")
             return tokens, tokens[:, 1] % 10 if self.network == "distilbert" else np.roll(
                 tokens, 1, 1
@@ -198,7 +200,7 @@ def keras_model(workload: Workload):
         keras.config.set_dtype_policy(workload.precision)
         return real_models.build(workload)
     if workload.network == "transformer":
-        model = _transformer(keras, workload.blocks, workload.width)
+        model = _transformer(keras, workload.blocks, workload.width, workload.length)
     else:
         body = {
             "tiny": lambda: [
@@ -240,9 +242,9 @@ def keras_optimizer(workload: Workload, **options):
     return keras.optimizers.Adam(workload.learning_rate, epsilon=EPSILON, **options)
 
 
-def _transformer(keras, blocks, width):
+def _transformer(keras, blocks, width, length):
     layers = keras.layers
-    tokens = keras.Input((LENGTH,), dtype="int32")
+    tokens = keras.Input((length,), dtype="int32")
     x = layers.Embedding(VOCABULARY, width)(tokens)
     for _ in range(blocks):
         normal = layers.LayerNormalization()(x)

@@ -146,10 +146,11 @@ def _follow(workload, rank, meeting, options, orders):
             train(orders.recv())
 
 
-def build(workload, **options):
+def build(workload, our_settings=True, **options):
     import runtime_settings
 
-    runtime_settings.apply()  # Not required of a peer outside TensorFlow, but it helps this one.
+    if our_settings:  # Not required of a peer outside TensorFlow, but they make this one faster.
+        runtime_settings.apply()
     meeting = os.path.join(tempfile.mkdtemp(), "meeting")
     pipes = []
     for rank in range(1, PROCESSES):

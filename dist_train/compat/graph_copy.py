@@ -66,6 +66,15 @@ def trace(body: Callable[..., Nest], specs: Sequence[tf.TensorSpec] = ()) -> Con
     return tf.function(body, autograph=False).get_concrete_function(*specs)
 
 
+def replace(old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]) -> None:
+    """Makes the ops that have used `old` so far use `new`. That upsets the order for a copy."""
+    for before, after in zip(old, new, strict=True):
+        after.set_shape(before.shape)
+        for user in before.consumers():
+            for index in [n for n, tensor in enumerate(user.inputs) if tensor is before]:
+                user._update_input(index, after)
+
+
 def op_count() -> int:
     """Returns the number of ops in the graph that is being traced, without listing them."""
     return int(tf.compat.v1.get_default_graph().num_operations())

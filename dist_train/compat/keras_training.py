@@ -295,6 +295,10 @@ def twin_of(optimizer: Optimizer, variables: Sequence[Variable]) -> Optimizer:
     return twin
 
 
+def decays(optimizer: Optimizer, variable: keras.Variable) -> bool:
+    return optimizer.weight_decay is not None and bool(optimizer._use_weight_decay(variable))
+
+
 def apply_joined(
     optimizer: Optimizer, gradients: Sequence[Gradient], variables: Sequence[Variable]
 ) -> None:

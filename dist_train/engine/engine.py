@@ -74,6 +74,7 @@ class Engine:
         values = {**(carried or {}), **replaced}
         before = list(state.variables)
         state.restore(values, before)
+        state.split()  # The slots can then take the memory that the whole weights had.
         self.optimizers = [
             self._optimizer(each.objective, each.reached) for each in program.analyses
         ]
@@ -353,7 +354,9 @@ class Engine:
                 steps = self.builder.steps(
                     self.pipeline, reader, program.analyses, jit, cursor.position
                 )
-                self._loops[reader.shape_key] = Loop(steps, reader)
+                self._loops[reader.shape_key] = loop = Loop(steps, reader)
+            if self.shards.weights:
+                loop.load(reader)
         self.train_loop = self._loops[reader.shape_key]
         return self.train_loop
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
+from dist_train import runtime
 from dist_train.compat import internals
 from dist_train.data.delivery import Delivered, Reader
 from dist_train.model.terms import Role
@@ -48,7 +49,10 @@ class Loop:
         self._context.shards.check_unused(self._concrete.graph)
 
     def run(self, reader: Reader, first_step: int, count: int, has_effect: bool = True) -> None:
-        """Makes up to `count` updates. Without `has_effect`, one update is computed and dropped."""
+        """Makes up to `count` updates, and none if that is negative.
+
+        Without `has_effect`, one update is computed and dropped.
+        """
         for total in (self._waited, *self._totals):
             total.assign(np.zeros(total.shape))
         rewriting = contextlib.nullcontext if self._context.rewrites else internals.without_grappler
@@ -56,6 +60,14 @@ class Loop:
             arguments = tf.constant(first_step, tf.int64), tf.constant(count * has_effect, tf.int64)
             next_rows = internals.call_flat(self._concrete, [*reader.handles, *arguments])
         reader.next_rows = next_rows[0].numpy() if next_rows else None
+
+    def load(self, reader: Reader) -> None:
+        """Has TensorFlow optimize and place the graph, and frees the memory that this took.
+
+        The first update would otherwise hold that memory too, since other threads cannot reuse it.
+        """
+        self.run(reader, 0, -1)
+        runtime.release_memory()
 
     def stats(self, window: Window) -> list[UpdateStats]:
         """Returns what the last call did, for each objective. Its losses are added to `window`."""
@@ -78,9 +90,9 @@ class Loop:
         self, iterator: tf.distribute.DistributedIterator, first_step: tf.Tensor, count: tf.Tensor
     ) -> list[tf.Tensor]:
         self._group.strategy.run(self._start, (first_step, count))
-        rows = self._context.row_counts
+        rows, least = self._context.row_counts, tf.cast(count >= 0, tf.int64)
         return tf.while_loop(
-            lambda done, go_on, _: (done == 0) | ((done < count) & go_on),
+            lambda done, go_on, _: (done < least) | ((done < count) & go_on),
             lambda done, *_: (done + 1, *self._update(iterator)),
             (tf.zeros([], tf.int64), True, [] if rows is None else [tf.constant(rows)]),
             parallel_iterations=1,

@@ -72,7 +72,8 @@ def _trimmed(
 ) -> tuple[InputPipeline, list[GraphAnalysis]]:
     options, (sample, padding) = program.options, _find(pipeline)
     if analyses[0].training and options.trim_padding == "auto":
-        _check_saving(sample, padding)
+        with tf.device(program.group.host):
+            _check_saving(sample, padding)
     _check_program(program, pipeline, analyses)
     proven = []
     for analysis in analyses:

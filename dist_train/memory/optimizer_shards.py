@@ -10,6 +10,7 @@ from dist_train.compat import variables as lending
 from dist_train.compat.tensor_types import Gradient, Optimizer, Variable
 from dist_train.errors import UsageError
 from dist_train.memory import split
+from dist_train.memory.slice_updates import SliceUpdates
 from dist_train.memory.weight_shards import WeightShards
 from dist_train.model.variable_tracker import VariableTracker
 
@@ -22,13 +23,13 @@ _UNSET = "unset shard_optimizer and shard_weights"
 class OptimizerShards:
     """Gives each replica one flat slice of every variable to optimize.
 
-    A twin of the user's optimizer makes the update on the slices. The user's own has whole slots on
+    Twins of the user's optimizer make the update on the slices. The user's own has whole slots on
     the host, which are empty during training, and are filled for checkpoints and callbacks.
 
     Attributes:
-        parts: The variables that the twin is built on, each of shape [length]. Those of sharded
+        parts: The variables that the twins are built on, each of shape [length]. Those of sharded
             weights are the weights themselves. The others are filled for each update.
-        slots: The user's optimizer's slots, paired with the twin's.
+        slots: The user's optimizer's slots, paired with the twins'.
 
     Args:
         served: The variables to build the user's optimizer on, which include `variables`.
@@ -45,6 +46,7 @@ class OptimizerShards:
     ) -> None:
         _check(optimizer, variables, is_borrowed=bool(tracker.loan))
         self._variables, self._group, self._weights = variables, tracker.group, weights
+        self._optimizer = optimizer
         self._copied = [n for n, variable in enumerate(variables) if variable not in weights]
         self.parts = [
             weights.slices[id(v)] if v in weights else split.new_slices(v, self._group.replicas)
@@ -67,27 +69,23 @@ class OptimizerShards:
         for index in self._copied:
             self.parts[index].assign(self._local_slice(self._variables[index]))
 
-    def apply(self, gradients: list[Gradient], squares: Sequence[tf.Tensor]) -> None:
-        """Updates this replica's slices.
+    def own_gradients(
+        self, gradients: list[Gradient], squares: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
+        """Returns this replica's slice of each gradient, clipped by the whole gradient's norm.
 
         Args:
             gradients: Whole for a replicated variable, and this replica's slice for a sharded one.
             squares: The squared norm of each whole gradient.
         """
-        twin, copied = self.twin, set(self._copied)
+        optimizer, copied = self._optimizer, set(self._copied)
         gradients = [self._local_slice(g) if n in copied else g for n, g in enumerate(gradients)]
-        # Norms need the whole gradient, so clipping cannot be left to the optimizer.
-        limits = twin.clipnorm, twin.global_clipnorm
-        if limit := twin.clipnorm or twin.global_clipnorm:
+        if limit := optimizer.clipnorm or optimizer.global_clipnorm:
             total = tf.add_n([tf.cast(each, tf.float32) for each in squares])
             for n, gradient in enumerate(gradients):
-                norm = tf.cast(tf.sqrt(squares[n] if twin.clipnorm else total), gradient.dtype)
+                norm = tf.cast(tf.sqrt(squares[n] if optimizer.clipnorm else total), gradient.dtype)
                 gradients[n] = gradient * (limit / tf.maximum(norm, limit))
-        twin.clipnorm = twin.global_clipnorm = None
-        try:
-            twin.apply(gradients, self.parts)
-        finally:
-            twin.clipnorm, twin.global_clipnorm = limits
+        return gradients
 
     def exchange(self) -> list[tf.Tensor]:
         """Gathers each pack of slices from every replica, as [replica, value]."""
@@ -117,12 +115,12 @@ class OptimizerShards:
             return slot
 
         keras_training.build_apart(optimizer, served, add_slot)
-        self.twin = keras_training.twin_of(optimizer, self.parts)
-        ours = internals.slot_lists(self.twin)
+        self.updates = SliceUpdates(optimizer, self.parts)
+        ours = list(map(internals.slot_lists, self.updates.twins))
         position = {id(v): n for n, v in enumerate(internals.optimized_variables(optimizer))}
         for name, slots in internals.slot_lists(optimizer).items():
-            for variable, slices in zip(self._variables, ours.get(name, ()), strict=False):
-                if isinstance(slices, keras.Variable):
+            for variable, of_twin in zip(self._variables, ours, strict=True):
+                if isinstance(slices := of_twin.get(name, [None])[0], keras.Variable):
                     self.slots.pairs.append((slots[position[id(variable)]].value, slices.value))
 
     def _local_slice(self, whole: Gradient | Variable) -> tf.Tensor:

@@ -19,6 +19,7 @@ from dist_train.model.variable_tracker import LEAST_SHARDED_VALUES, VariableTrac
 
 _SCATTER = "scatter_gradient"  # The name scope of the ops that turn a gradient into rows.
 _RECEIVED = "received"  # The op in that scope which the copy replaces with a collective.
+_PRODUCTS = "MatMul", "MatMulV2", "MatMulV3", "Einsum", "Filter", "FilterV2"  # How their types end.
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -52,14 +53,15 @@ class WeightShards:
         """Returns the shape in which a replica accumulates a variable's gradient."""
         return tf.TensorShape(self.slices.get(id(variable), variable).shape)
 
-    def scattered(
+    def add_gradient(
         self,
         variable: Variable,
+        so_far: tf.Tensor | None,
         gradient: Gradient,
         dtype: tf.DType,
         is_real: tf.Tensor | None = None,
     ) -> tf.Tensor:
-        """Returns this replica's slice of a gradient's sum over all replicas, as [length].
+        """Returns `so_far` plus this replica's slice of all replicas' gradients, as [length].
 
         Call it inside `gathering`. The rows travel in `dtype`.
 
@@ -72,9 +74,9 @@ class WeightShards:
             rows = tf.cast(split.as_rows(whole, self.replicas), dtype)
             rows = rows if is_real is None else tf.where(is_real, rows, tf.zeros([], dtype))
             rows = tf.identity(rows, name=_RECEIVED)
-        return tf.add_n(
-            tf.unstack(tf.cast(rows, tf.float64 if dtype == tf.float64 else tf.float32))
-        )
+            wide = tf.float64 if dtype == tf.float64 else tf.float32
+            parts = tf.unstack(tf.cast(rows, wide))
+            return tf.add_n(parts if so_far is None else [so_far, *parts])
 
     def gathering(self, body: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         """Wraps a function that uses the model. Every replica has to call the result together."""
@@ -114,13 +116,16 @@ class _Rewrite:
         self._copied: set[tf.Operation] = set()
         self._whole: dict[tf.Operation, tf.Tensor] = {}  # The weights that are gathered now.
         self._waiting: list[tuple[tf.Operation, tf.Tensor]] = []  # Gradients that are not yet sent.
+        self._users: list[tf.Operation] = []  # The ops that have used the gathered weights.
+        self._summed: list[tf.Operation] = []  # The ops that end the latest exchange.
+        self._making_gradients = self._find_gradient_makers()
 
     def run(self) -> Any:
         packs, pack_of = self._plan_gathers()
         gradients = sorted(
             (self._ready_at(op), n, op) for n, op in enumerate(self._operations) if _is_received(op)
         )
-        current, users = -1, list[tf.Operation]()
+        current = -1
         following = self._gather(packs[0]) if packs else {}
         for op in self._operations:
             while gradients and gradients[0][0] < self._copy.position[op]:
@@ -128,12 +133,12 @@ class _Rewrite:
             if pack_of.get(op, current) != current:
                 # The pack after this one arrives while this one is used, and no sooner.
                 current, self._whole = current + 1, following
-                with tf.control_dependencies(users):
+                with tf.control_dependencies(self._users + self._summed):
                     following = self._gather(packs[current + 1]) if packs[current + 1 :] else {}
-                users = []
+                self._users = []
             if op not in self._copied:
                 new = self._emit(op)
-                users += [new] if op in pack_of else []
+                self._users += [new] if op in pack_of else []
         return self._copy.results()
 
     def _find_derived(self) -> dict[tf.Operation, set[tf.Operation]]:
@@ -158,6 +163,22 @@ class _Rewrite:
                 ):
                     derived[op] = weights
         return derived
+
+    def _find_gradient_makers(self) -> set[tf.Operation]:
+        """Finds the ops that make a weight's whole gradient, which wait for the last to be sent."""
+        makers = set()
+        for received in filter(_is_received, self._operations):
+            waiting = list(received.inputs)
+            while waiting:
+                tensor = waiting.pop()
+                size = tensor.shape.num_elements() or 0
+                if _SCATTER in tensor.op.name or (
+                    size >= LEAST_SHARDED_VALUES and len(tensor.consumers()) == 1
+                ):
+                    makers.add(tensor.op)
+                    is_product = len(tensor.op.inputs) > 1 and tensor.op.type.endswith(_PRODUCTS)
+                    waiting += [] if is_product else tensor.op.inputs
+        return makers
 
     def _needs(self, op: tf.Operation) -> set[tf.Operation]:
         if op.type == "Shape" and op.inputs[0].op in self._derived:
@@ -196,7 +217,9 @@ class _Rewrite:
             shape = tf.constant(op.inputs[0].shape.as_list(), op.outputs[0].dtype)
             self._copy.tensors[op.outputs[0].name] = shape
             return shape.op
-        return self._copy.copy(op, list(map(self._value, op.inputs)))
+        inputs = list(map(self._value, op.inputs))
+        with tf.control_dependencies(self._summed if op in self._making_gradients else []):
+            return self._copy.copy(op, inputs)
 
     def _value(self, tensor: tf.Tensor) -> tf.Tensor:
         op = tensor.op
@@ -227,11 +250,19 @@ class _Rewrite:
     def _exchange(self) -> None:
         waiting, self._waiting = self._waiting, []
         for pairs in _by_dtype(waiting, lambda pair: pair[1]):
-            rows = self._shards.collectives.transpose(tf.concat([each for _, each in pairs], 1))
+            with tf.control_dependencies(self._users):  # Their weights then make room.
+                rows = self._shards.collectives.transpose(tf.concat([x for _, x in pairs], 1))
             parts = _columns(rows, [each.shape[1] for _, each in pairs])
             self._copy.tensors |= {
                 op.outputs[0].name: part for (op, _), part in zip(pairs, parts, strict=True)
             }
+        self._summed = [self._sum_up(received) for received, _ in waiting]
+
+    def _sum_up(self, op: tf.Operation) -> tf.Operation:
+        """Copies the ops that add up the received rows, and returns the last."""
+        while users := [user for user in op.outputs[0].consumers() if _SCATTER in user.name]:
+            new = self._emit(op := users[0])
+        return new
 
 
 def _is_received(op: tf.Operation) -> bool:

@@ -14,6 +14,7 @@ from dist_train.compat.tensor_types import Count, Gradient
 from dist_train.data.batching import ReplicaBatch
 from dist_train.model.outputs import OutputForm
 from dist_train.model.whole_loss import WholeBatchLoss
+from dist_train.update import flat_products
 from dist_train.update.context import UpdateContext
 from dist_train.update.cpu import onednn
 from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls, Factors, LoopState
@@ -65,6 +66,8 @@ class MicroBatch:
     def __init__(self, context: UpdateContext) -> None:
         self._context, self._analysis = context, context.analysis
         self.deferred = DeferredMatmuls(context)
+        # Zeros that wait for the only micro-batch would take memory beside its activations.
+        self._is_only = context.pipeline.layout.micro_batches == 1
 
     def add(
         self,
@@ -101,6 +104,7 @@ class MicroBatch:
             context.guarding_indices() as poison,
             context.normalizing(number, *inputs.is_real),
             full_length.scaling_writes(),
+            flat_products.flattened(),
         ):
             result = analysis.objective.run(
                 context.pipeline.format.assemble(leaves),
@@ -128,10 +132,12 @@ class MicroBatch:
             for divisor, of_divisor in enumerate(result.gradients)
             for variable, gradient in zip(analysis.variables, of_divisor, strict=True)
         }
-        for divisor, variable in (pair for pair in analysis.dense if pair[1] in context.shards):
+        sharded = {n: pair for n, pair in enumerate(analysis.dense) if pair[1] in context.shards}
+        for n, (divisor, variable) in sharded.items():
             whole, dtype = gradients[divisor, id(variable)], sent_dtype(variable, context)
-            gradients[divisor, id(variable)] = context.shards.scattered(
-                variable, whole, dtype, *inputs.is_real
+            so_far = None if self._is_only else sums.gradients[n]
+            gradients[divisor, id(variable)] = context.shards.add_gradient(
+                variable, so_far, whole, dtype, *inputs.is_real
             )
         terms = [result.terms[name] for name in analysis.terms]
         new = Sums(
@@ -142,6 +148,8 @@ class MicroBatch:
             gradients=[gradients[divisor, id(variable)] for divisor, variable in analysis.dense],
         )
         added = tf.nest.map_structure(self._plus, sums, self.deferred.without(new))
+        for n in sharded:  # These hold the earlier micro-batches already.
+            added.gradients[n] = new.gradients[n]
         if analysis.syncs:  # An empty micro-batch ran only to keep in step, and may hold NaNs.
             added = tf.nest.map_structure(lambda a, b: tf.where(examples > 0, a, b), added, sums)
         sparse = [(gradients[divisor, id(v)], sum_dtype(v)) for divisor, v in analysis.sparse]
@@ -154,7 +162,8 @@ class MicroBatch:
             return tf.tensor_scatter_nd_add(total, part.indices[:, None], values)
         if self._context.group.policy.is_host and tf.is_symbolic_tensor(part):
             part = onednn.unfused(part)
-        return tf.ensure_shape(total + tf.cast(part, total.dtype), total.shape)
+        part = tf.cast(part, total.dtype)
+        return tf.ensure_shape(part if self._is_only else total + part, total.shape)
 
 
 AddMicroBatch = Callable[[Sums, Count], MicroBatchResult]  # Takes the micro-batch's index.
@@ -167,7 +176,7 @@ class Accumulator(abc.ABC):
         self._context, self._analysis, self._group = context, context.analysis, context.group
         self._count = context.pipeline.layout.micro_batches
         self._packer, self._slices = packer, SliceArrays(context)
-        self._add, self._deferred = context.saving_memory(micro_batch.add), micro_batch.deferred
+        self._add, self._deferred = context.rewritten(micro_batch.add), micro_batch.deferred
 
     def run(
         self, batch: ReplicaBatch, then: Callable[[list[tf.Tensor], list[Slices]], _Result]

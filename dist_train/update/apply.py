@@ -1,7 +1,6 @@
 """Apply: unscale, divide, check for finiteness, clip, and update the variables once."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
 
@@ -30,7 +29,10 @@ class Applier:
         self._packer = packer
         self._by_rows = bool(self._analysis.sparse) and self._optimizer.takes_rows(context.selects)
         self._sharded = [n for n, v in enumerate(self._optimizer.variables) if v in context.shards]
-        self._jit = context.may_compile and self._should_compile()
+        compiles = context.may_compile and self._should_compile()
+        # Compiling for all weights at once takes hundreds of megabytes of the host's memory.
+        self._compiles_slices = compiles and bool(self._sharded) and context.group.policy.is_host
+        self._jit = compiles and not self._compiles_slices
         self._apply: Callable[..., tf.Tensor] = self.apply_update
         group = context.group
         can_share = len(group.devices) > 1 and not (
@@ -94,8 +96,9 @@ class Applier:
             for variable, change in zip(analysis.state, sums.changes, strict=True):
                 _change(context, variable, change, sums.examples, is_first)
             # Dividing here lets XLA fuse the division into the optimizer's own pass.
-            gradients = self._gradients(sums, sparse, penalty_gradients)
-            optimizer.apply(gradients, each_squares, keep=counted if context.selects else None)
+            gradients = list(self._gradients(sums, sparse, penalty_gradients))
+            keep = counted if context.selects else None
+            optimizer.apply(gradients, each_squares, keep, self._compiles_slices)
             if context.selects:
                 context.rollback.roll_back(unless=counted)
             _log(context, sums, penalty, counted & is_first)
@@ -122,7 +125,8 @@ class Applier:
 
     def flat_gradients(self, buffers: list[tf.Tensor], slices: list[Slices]) -> tf.Tensor:
         """Returns the gradients that the optimizer would get, joined into one vector."""
-        gradients = self._gradients(self._packer.unpack(buffers)[0], slices, self._penalty()[1])
+        sums = self._packer.unpack(buffers)[0]
+        gradients = list(self._gradients(sums, slices, self._penalty()[1]))
         for n in self._sharded:
             rows = self._context.shards.collectives.gather(gradients[n])
             gradients[n] = split.from_rows(rows, self._optimizer.variables[n].shape)
@@ -134,8 +138,13 @@ class Applier:
         if not self._sharded:
             return []
         gradients = self._gradients(self._packer.unpack(buffers)[0], slices, self._penalty()[1])
-        local = tf.stack([tf.cast(_squares(gradients[n]), tf.float32) for n in self._sharded])
-        return list(tf.unstack(self._context.shards.collectives.sum(local)))
+        local: list[tf.Tensor] = []
+        for variable in self._optimizer.variables:
+            with tf.control_dependencies(local[-1:]):  # So that one copy is in memory at a time.
+                gradient = next(gradients)
+            if variable in self._context.shards:
+                local.append(tf.cast(_squares(gradient), tf.float32))
+        return list(tf.unstack(self._context.shards.collectives.sum(tf.stack(local))))
 
     def _divisors(self, sums: Sums) -> list[tf.Tensor]:
         firsts, summed = (shared[0] for shared in self._analysis.divisors), self._analysis.summed
@@ -152,26 +161,19 @@ class Applier:
 
     def _gradients(
         self, sums: Sums, sparse: list[Slices | tf.Tensor], penalties: dict[int, tf.Tensor]
-    ) -> list[Any]:
-        """Returns each variable's gradient of the whole objective, in the variable's shape."""
+    ) -> Iterator[Gradient]:
+        """Yields each variable's gradient of the whole objective, in the variable's shape."""
         analysis, divisors = self._analysis, self._divisors(sums)
-        parts: dict[int, list[Any]] = {id(v): [] for v in self._optimizer.variables}
+        totals: dict[int, list[tuple[int, Slices | tf.Tensor]]] = {}
         for (divisor, variable), total in zip(
             [*analysis.dense, *analysis.sparse], sums.gradients + sparse, strict=True
         ):
-            indices, values = total if isinstance(total, tuple) else (None, total)
-            # XLA fuses a product into each of the optimizer's passes, but writes a quotient out.
-            mean = tf.cast(values * (1 / tf.cast(divisors[divisor], values.dtype)), variable.dtype)
-            shape = tf.constant(list(variable.shape), tf.int64)
-            parts[id(variable)].append(
-                mean if indices is None else tf.IndexedSlices(mean, indices, shape)
-            )
-        for key, gradient in penalties.items():
-            parts[key].append(gradient)
-        return [
-            of_variable[0] if len(of_variable) == 1 else tf.add_n(of_variable)
-            for of_variable in parts.values()
-        ]
+            totals.setdefault(id(variable), []).append((divisor, total))
+        for variable in self._optimizer.variables:
+            own = totals.get(id(variable), ())
+            parts = [_mean(total, divisors[divisor], variable) for divisor, total in own]
+            parts += [penalties[id(variable)]] if id(variable) in penalties else []
+            yield parts[0] if len(parts) == 1 else tf.add_n(parts)
 
     def _should_compile(self) -> bool:
         group, wanted = self._context.group, self._context.options.jit_compile
@@ -208,6 +210,15 @@ def report_only(
     context.clock.tick(more == 0, context.is_last)
     losses = penalty, 0, _totals(context, sums), sums.weights
     return UpdateStats(1, sums.examples, 0, more == 0, 0, 0, 1, *losses).vector(running)
+
+
+def _mean(total: Slices | tf.Tensor, divisor: tf.Tensor, variable: Variable) -> Gradient:
+    indices, values = total if isinstance(total, tuple) else (None, total)
+    # XLA fuses a product into each of the optimizer's passes, but writes a quotient out.
+    mean = tf.cast(values * (1 / tf.cast(divisor, values.dtype)), variable.dtype)
+    if indices is None:
+        return mean
+    return tf.IndexedSlices(mean, indices, tf.constant(list(variable.shape), tf.int64))
 
 
 def _is_first() -> tf.Tensor:

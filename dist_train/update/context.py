@@ -16,6 +16,7 @@ from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.memory.recompute import recomputing
 from dist_train.memory.weight_shards import WeightShards
 from dist_train.model.variable_tracker import VariableTracker
+from dist_train.update import host_copies
 from dist_train.update.batch_norm import StatisticsPool
 from dist_train.update.clock import Clock
 from dist_train.update.indices import IndexGuard
@@ -70,12 +71,17 @@ class UpdateContext:
         """Returns whether a pass holds collectives, so that no replica may skip a micro-batch."""
         return bool(self.analysis.pooled) or self.analysis.gathers_weights
 
-    def saving_memory(self, add: _Function) -> _Function:
-        """Wraps a micro-batch's pass for `recompute` and `shard_weights`, where those are on."""
+    def rewritten(self, add: _Function) -> _Function:
+        """Wraps a micro-batch's pass for `recompute`, `shard_weights` and GPUs, as they apply."""
         chosen = self.analysis.training and self.options.recompute
         is_compiled_by_xla = self.jit or self.group.policy.static_shapes
         recomputed = recomputing(add, chosen, self.analysis.objective.parts[0], is_compiled_by_xla)
-        return cast(_Function, self.shards.gathering(recomputed))
+        return self.staying_on_device(cast(_Function, self.shards.gathering(recomputed)))
+
+    def staying_on_device(self, body: _Function) -> _Function:
+        if self.jit or self.tracker.runs_eagerly or not self.group.policy.runs_ahead:
+            return body
+        return cast(_Function, host_copies.avoiding(body))
 
     def loss_factor(self) -> tf.Tensor | float:
         """Returns the factor on the loss while accumulating: the loss scale, and a prescale.
@@ -102,9 +108,9 @@ class UpdateContext:
 
     def reseed(self, step: tf.Tensor, number: Count) -> None:
         """Makes this replica's draws a function of the seed, the step and the micro-batch."""
-        keys = [] if self.draw_keys is None else tf.unstack(self.draw_keys.read_value())
-        for (state, _), key in zip(self.analysis.seeds, keys, strict=True):
-            words = [(key + step * 2654435761) % _SEED_RANGE]
+        keys = [] if self.draw_keys is None else self.draw_keys.read_value()
+        for n, (state, _) in enumerate(self.analysis.seeds):
+            words = [(keys[n] + step * 2654435761) % _SEED_RANGE]
             # A generator counts its draws in the second word, so micro-batches are spaced apart.
             words.append(tf.cast(number, tf.int64) * 2**16 % _SEED_RANGE)
             words += words[:1] * (state.shape[0] - 2)

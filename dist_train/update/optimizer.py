@@ -124,15 +124,20 @@ class Optimizer:
         return int(self._first_copy(keras_training.counter(self.inner))) // self._batches_per_update
 
     def apply(
-        self, gradients: list[Gradient], squares: Sequence[tf.Tensor], keep: tf.Tensor | None = None
+        self,
+        gradients: list[Gradient],
+        squares: Sequence[tf.Tensor],
+        keep: tf.Tensor | None = None,
+        compiles_slices: bool = False,
     ) -> None:
         """Clips and applies gradients in a replica, with no further communication.
 
         Args:
             squares: The squared norm of each gradient.
             keep: If given, everything is put back as it was where this is false.
+            compiles_slices: Whether XLA compiles each sharded variable's update on its own.
         """
-        undone, family = [], [self.shards.twin] if self.shards else self.family
+        undone, family = [], self.shards.updates.twins if self.shards else self.family
         if keep is not None:
             gradients = [_zero_slices(gradient, unless=keep) for gradient in gradients]
             written = [t for t, g in zip(self.targets, gradients, strict=True) if not _is_sparse(g)]
@@ -153,7 +158,8 @@ class Optimizer:
             keras_passes.counting_from(ageing, slot_start_steps),
         ):
             if self.shards:
-                self.shards.apply(gradients, squares)
+                own = self.shards.own_gradients(gradients, squares)
+                self.shards.updates.apply(own, self.slot_start_steps, compiles_slices)
             elif self._batches_per_update > 1:
                 keras_training.apply_joined(self.inner, gradients, self.targets)
             elif self._pairs_up:

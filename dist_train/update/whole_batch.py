@@ -88,7 +88,8 @@ class WholeBatch:
 
         def add(leaves: list[tf.Tensor], is_real: tuple[tf.Tensor, ...] = ()) -> MicroBatchResult:
             shared = StepInputs(step, is_real=is_real)
-            return MicroBatch(context).add(zeros, leaves, shared, _replica(), score)
+            whole_pass = context.rewritten(MicroBatch(context).add)
+            return whole_pass(zeros, leaves, shared, _replica(), score)
 
         if context.always_full:
             added = add([leaf[0] for leaf in batch.leaves])
@@ -119,7 +120,7 @@ class WholeBatch:
             for n, leaf in enumerate(batch.leaves)
         ]
         with LocalReplicaContext.here():
-            gradients, whole_loss_parts = self._loss_of_whole_batch(
+            gradients, whole_loss_parts = context.staying_on_device(self._loss_of_whole_batch)(
                 context.pipeline.format.assemble(whole), joined[: len(stacks)]
             )
 

@@ -28,14 +28,8 @@ def deep():
 def partition(task="bare", params=None, action="train", **settings):
     config = dt.Config(**{"batch_size": 12, "quiet": True} | settings)
     make = deep if task == "deep" else getattr(gate_tasks, task)
-
-    def build():
-        """Without XLA, the argmax in Keras's accuracy goes through the host."""
-        made = make(**params or {})
-        return made if config.jit_compile is True else dt.Task(**vars(made) | {"metrics": ()})
-
     try:
-        runner = dt.Runner(build, config)
+        runner = dt.Runner(lambda: make(**params or {}), config)
     except dt.UsageError as error:
         return {"refused": str(error)}
     found = gpu_graphs.partition(getattr(runner, action)).summary()
@@ -47,7 +41,7 @@ def script(task="bare", params=None, **settings):
     with tf.device("/CPU:0"):
         made = getattr(gate_tasks, task)(**params or {})
         made.model(made.train_data[0][:1])
-        made.model.compile(keras.optimizers.SGD(), made.loss)
+        made.model.compile(keras.optimizers.SGD(), made.loss, metrics=list(made.metrics))
         made.model.optimizer.build(made.model.trainable_weights)
 
     def fit():

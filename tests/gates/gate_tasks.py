@@ -64,6 +64,14 @@ def padded(count=19):
     return classifier(stack, tokens)
 
 
+def text(count=19):
+    """Its ids, its seeds and its accuracy all pass through int32."""
+    tokens = np.random.default_rng(0).integers(1, 9, (count, 4)) * np.tri(count, 4, dtype=int)
+    stack = [layers.Embedding(9, 3, mask_zero=True), layers.Dropout(0.2)]
+    stack += [layers.GlobalAveragePooling1D(), layers.BatchNormalization()]
+    return classifier(stack, tokens, metrics=["accuracy", "sparse_top_k_categorical_accuracy"])
+
+
 def wide(count=19):
     """Has weights that are large enough to be sharded."""
     return classifier([layers.Dense(257, "tanh") for _ in range(3)], normal(4, count=count))

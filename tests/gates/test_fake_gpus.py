@@ -69,7 +69,9 @@ def test_the_steady_loop_never_waits_for_a_device_or_relays_through_one():
         two | {"task": "dense", "jit_compile": False},
         two | {"task": "dropout", "jit_compile": True, "batch_size": 7},
         two | {"task": "cnn"},
-        two | {"task": "cnn", "of": "script", "params": {"count": 24}},
+        two | {"task": "text"},
+        two | {"task": "text", "of": "script", "params": {"count": 24}},
+        two | {"task": "large_table", "jit_compile": False, "params": {"count": 24}},
         two | {"task": "narrow", "shard_optimizer": True, "jit_compile": True},
         two | {"task": "large_table", "jit_compile": True},
         two | {"task": "two_objectives", "jit_compile": True},
@@ -78,6 +80,7 @@ def test_the_steady_loop_never_waits_for_a_device_or_relays_through_one():
         two | {"task": "dense", "jit_compile": True, "action": "evaluate"},
         two | {"task": "wide", "shard_weights": True, "recompute": True, "params": {"count": 24}},
         two | {"task": "padded", "jit_compile": True, "trim_padding": True},
+        two | {"task": "padded", "jit_compile": False},
     ]
     for case, found in zip(cases, partitioned(*cases), strict=True):
         assert found["all_reduces"] and not found["copies_to_host"] + found["relays"], case
