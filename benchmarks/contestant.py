@@ -19,10 +19,14 @@ import time
 from workloads import WORKLOADS
 
 
+def _status_bytes(field: str) -> int:
+    status = pathlib.Path("/proc/self/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) * 1024
+
+
 def peak_bytes() -> int:
     """This process's peak. `getrusage` would report the parent's, where that is higher."""
-    status = pathlib.Path("/proc/self/status").read_text()
-    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
+    return _status_bytes("VmHWM")
 
 
 def reset_peak() -> None:
@@ -42,12 +46,10 @@ def main() -> None:
         began = began or time.perf_counter()
         loss = train(int(line))
         seconds, began = time.perf_counter() - began, 0
-        memory = peak_bytes() * getattr(peer, "PROCESSES", 1)
-        print(
-            json.dumps({"seconds": seconds, "loss": float(loss), "bytes": memory}),
-            file=answers,
-            flush=True,
-        )
+        count = getattr(peer, "PROCESSES", 1)
+        answer = {"seconds": seconds, "loss": float(loss), "bytes": peak_bytes() * count}
+        answer["repeated_bytes"] = _status_bytes("RssFile") * (count - 1)  # Shared libraries.
+        print(json.dumps(answer), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import concurrent.futures
 import dataclasses
 import multiprocessing
 import os
+import pathlib
+import tempfile
 
 import arena
 import numpy as np
@@ -18,7 +20,10 @@ SHARDED = {"shard_weights": True}
 
 
 def race(field):
-    """Returns a row for each: an update's seconds, those over the first's, and its peak MiB."""
+    """Returns a row for each: an update's seconds, those over the first's, and its peak MiB.
+
+    The peak is given twice: with the libraries that processes share counted once, and for each.
+    """
     losses = [each.train(DEEP.updates)["loss"] for each in field.values()]
     arena.take_turns(list(field.values()), DEEP.updates * DEEP.epochs, rounds=3)
     first, lines = next(iter(field.values())), []
@@ -27,7 +32,8 @@ def race(field):
         ratios = np.quantile(np.divide(each.rounds, first.rounds), [0.5, 0, 1])
         spread = "{:.2f} ({:.2f}–{:.2f})".format(*ratios)
         peak = each.last["bytes"] / MIB
-        lines.append(f"\n| {name} | {each.median:.2f} | {spread} | {peak:.0f} |")
+        once = peak - each.last["repeated_bytes"] / MIB
+        lines.append(f"\n| {name} | {each.median:.2f} | {spread} | {once:.0f} | {peak:.0f} |")
     np.testing.assert_allclose(losses, losses[0], 5e-3)
     return "".join(lines)
 
@@ -46,8 +52,8 @@ def workers(_, width=DEEP.width):
 
     ours, theirs = ("our_workers", DEEP.name), ("torch_ddp", DEEP.name, "torch")
     field = {
-        "shard_weights": entered(*ours, **SHARDED),
         "neither": entered(*ours),
+        "shard_weights": entered(*ours, **SHARDED),
         "FSDP2": entered(*theirs, sharded=True),
         "FSDP2, with glibc's defaults": entered(*theirs, sharded=True, our_settings=False),
     }
@@ -57,6 +63,31 @@ def workers(_, width=DEEP.width):
 def wide_workers(given):
     """The same with four times the weights, which is a little more than GPT-2 has."""
     return workers(given, 2 * DEEP.width)
+
+
+def _peak_of_tensors(folder):
+    """Replays the allocations of a profile, at the sizes that were asked for."""
+    from tensorflow.tsl.profiler.protobuf import xplane_pb2
+
+    (path,) = pathlib.Path(folder).rglob("*.xplane.pb")
+    events = []
+    for plane in xplane_pb2.XSpace.FromString(path.read_bytes()).planes:
+        starts = ((1000 * line.timestamp_ns, each) for line in plane.lines for each in line.events)
+        for start, event in starts:
+            if (kind := plane.event_metadata[event.metadata_id].name).startswith("Memory"):
+                named = {plane.stat_metadata[s.metadata_id].name: s for s in event.stats}
+                address, size = (
+                    named[key].uint64_value or named[key].int64_value
+                    for key in ("addr", "requested_bytes")
+                )
+                events.append(
+                    (start + event.offset_ps, address, size * (kind == "MemoryAllocation"))
+                )
+    live, total, peak = {}, 0, 0
+    for _, address, size in sorted(events):
+        total += size - live.get(address, 0)
+        live[address], peak = size, max(peak, total)
+    return peak
 
 
 def _held(workload, settings):
@@ -69,11 +100,11 @@ def _held(workload, settings):
     config = ours.config(workload, jit_compile=False, **settings)
     engine, cursor = ours.Runner(lambda: ours.task(workload), config).engine, Cursor()
     engine.advance(cursor, 1, Window())
-    tf.config.experimental.reset_memory_stats("CPU:0")
     resident = tf.config.experimental.get_memory_info("CPU:0")["current"]
-    engine.advance(cursor, 1, Window())
-    peak = tf.config.experimental.get_memory_info("CPU:0")["peak"]
-    return resident / REPLICAS / MIB, (peak - resident) / REPLICAS / MIB
+    with tempfile.TemporaryDirectory() as folder:
+        with tf.profiler.experimental.Profile(folder):
+            engine.advance(cursor, 1, Window())
+        return resident / REPLICAS / MIB, _peak_of_tensors(folder) / REPLICAS / MIB
 
 
 def held(workload, **settings):

@@ -74,7 +74,6 @@ class Engine:
         values = {**(carried or {}), **replaced}
         before = list(state.variables)
         state.restore(values, before)
-        state.split()  # The slots can then take the memory that the whole weights had.
         self.optimizers = [
             self._optimizer(each.objective, each.reached) for each in program.analyses
         ]

@@ -243,9 +243,15 @@ class _Rewrite:
 
     def _send(self, received: tf.Operation) -> None:
         self._copied.add(received)
-        self._waiting.append((received, self._value(received.inputs[0])))
-        if sum(_bytes(rows) for _, rows in self._waiting) >= self._shards.pack_bytes:
+        rows = self._value(received.inputs[0])
+        if self._waiting and _bytes(rows) > self._room():  # Joining them would copy the large one.
             self._exchange()
+        self._waiting.append((received, rows))
+        if self._room() <= 0:
+            self._exchange()
+
+    def _room(self) -> int:
+        return self._shards.pack_bytes - sum(_bytes(rows) for _, rows in self._waiting)
 
     def _exchange(self) -> None:
         waiting, self._waiting = self._waiting, []

@@ -69,6 +69,31 @@ def test_a_run_moves_between_layouts_with_loss_scaling(tmp_path):
     assert_close(weights(runner), weights(unbroken), 2**-10)
 
 
+@pytest.mark.parametrize("jit_compile", [False, "auto"])
+def test_weights_of_one_shape_share_a_trace_but_not_their_decay(jit_compile):
+    x = np.random.default_rng(0).normal(size=(8, 257)).astype("float32")
+
+    def parts():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((257,)), *map(keras.layers.Dense, [257] * 3)])
+        schedule = keras.optimizers.schedules.CosineDecay(0.01, 4)
+        optimizer = keras.optimizers.Nadam(schedule, epsilon=1e-3, weight_decay=0.5)
+        optimizer.exclude_from_weight_decay([model.layers[1].kernel])
+        return {"model": model, "optimizer": optimizer, "loss": "mse"}
+
+    model = (plain := parts()).pop("model")
+    start = model.get_weights()
+    model.compile(**plain)
+    model.fit(x, x, batch_size=8, epochs=3, verbose=0)
+
+    settings = config(2, 2, batch_size=8, epochs=3, shard_weights=True, jit_compile=jit_compile)
+    runner = dt.Runner(lambda: dt.Task(**parts(), train_data=(x, x)), settings)
+    assert [w.shape for w in runner.task.model.get_weights()] == [w.shape for w in start]
+    runner.task.model.set_weights(start)
+    runner.train()
+    assert_close(weights(runner), model.get_weights())
+
+
 class OwnStep(keras.Sequential):
     def train_step(self, batch):
         with tf.GradientTape() as tape:
