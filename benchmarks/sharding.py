@@ -5,6 +5,7 @@ python benchmarks/sharding.py [CASE ...]
 
 import concurrent.futures
 import dataclasses
+import functools
 import multiprocessing
 import os
 import pathlib
@@ -19,13 +20,13 @@ DEEP = WORKLOADS["transformer-deep"]
 SHARDED = {"shard_weights": True}
 
 
-def race(field):
+def race(field, updates=15):
     """Returns a row for each: an update's seconds, those over the first's, and its peak MiB.
 
     The peak is given twice: with the libraries that processes share counted once, and for each.
     """
     losses = [each.train(DEEP.updates)["loss"] for each in field.values()]
-    arena.take_turns(list(field.values()), DEEP.updates * DEEP.epochs, rounds=3)
+    arena.take_turns(list(field.values()), updates, rounds=3)
     first, lines = next(iter(field.values())), []
     for name, each in field.items():
         each.close()
@@ -44,25 +45,26 @@ def replicas(_):
     return race({name: arena.Contestant("ours", DEEP.name, **s) for name, s in choices.items()})
 
 
-def workers(_, width=DEEP.width):
-    """Two processes on loopback."""
-
-    def entered(*peer, **options):
-        return arena.Contestant(*peer, workload={"width": width}, **options)
-
-    ours, theirs = ("our_workers", DEEP.name), ("torch_ddp", DEEP.name, "torch")
-    field = {
-        "neither": entered(*ours),
-        "shard_weights": entered(*ours, **SHARDED),
-        "FSDP2": entered(*theirs, sharded=True),
-        "FSDP2, with glibc's defaults": entered(*theirs, sharded=True, our_settings=False),
+def _sharding_workers(**workload):
+    ours = arena.Contestant("our_workers", DEEP.name, workload=workload, **SHARDED)
+    theirs = functools.partial(
+        arena.Contestant, "torch_ddp", DEEP.name, "torch", workload=workload, sharded=True
+    )
+    return {
+        "shard_weights": ours,
+        "FSDP2": theirs(),
+        "FSDP2 on glibc's defaults": theirs(our_settings=False),
     }
-    return race(field)
 
 
-def wide_workers(given):
+def workers(_):
+    """Two processes on loopback."""
+    return race({"neither": arena.Contestant("our_workers", DEEP.name)} | _sharding_workers())
+
+
+def wide_workers(_):
     """The same with four times the weights, which is a little more than GPT-2 has."""
-    return workers(given, 2 * DEEP.width)
+    return race(_sharding_workers(width=2 * DEEP.width), updates=4)
 
 
 def _peak_of_tensors(folder):

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dist_train import runtime
 from dist_train.compat.tensor_types import Variable
 from dist_train.distribute.worker_group import WorkerGroup
 
@@ -55,20 +56,24 @@ class SplitVariables:
 
     def split(self) -> None:
         """Moves the values into the slices, if they are not there already."""
-        group = self._group
-        for whole, slices in [] if self.is_split else self.pairs:
+        group, pairs = self._group, [] if self.is_split else self.pairs
+        for whole, slices in pairs:
             flat, length = np.ravel(whole.numpy()), slices.shape[0]
             for replica, copy in enumerate(group.parts(slices), group.first_replica):
                 part = flat[replica * length : (replica + 1) * length]
                 # A copy, so that it does not keep the whole alive. Zeros would not suit every slot.
                 copy.assign(np.append(part, np.full(length - len(part), flat[-1], flat.dtype)))
             empty(whole)
+        if pairs:  # The updates run on other threads, which cannot reuse what this one frees.
+            runtime.release_memory()
         self.is_split = True
 
     def join(self) -> None:
         """Moves the values into the whole variables, if they are not there already."""
-        group = self._group
-        for whole, slices in self.pairs if self.is_split else []:
+        group, pairs = self._group, self.pairs if self.is_split else []
+        if pairs:
+            runtime.release_memory()
+        for whole, slices in pairs:
             parts = [copy.read_value() for copy in group.parts(slices)]
             parts = [group.join(parts)] if group.size > 1 else parts
             with tf.device(whole.device):
