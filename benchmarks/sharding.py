@@ -5,7 +5,6 @@ python benchmarks/sharding.py [CASE ...]
 
 import concurrent.futures
 import dataclasses
-import functools
 import multiprocessing
 import os
 import pathlib
@@ -45,26 +44,31 @@ def replicas(_):
     return race({name: arena.Contestant("ours", DEEP.name, **s) for name, s in choices.items()})
 
 
-def _sharding_workers(**workload):
-    ours = arena.Contestant("our_workers", DEEP.name, workload=workload, **SHARDED)
-    theirs = functools.partial(
-        arena.Contestant, "torch_ddp", DEEP.name, "torch", workload=workload, sharded=True
-    )
-    return {
-        "shard_weights": ours,
-        "FSDP2": theirs(),
-        "FSDP2 on glibc's defaults": theirs(our_settings=False),
-    }
+def _fsdp2(**choices):
+    return arena.Contestant("torch_ddp", DEEP.name, "torch", sharded=True, **choices)
 
 
 def workers(_):
     """Two processes on loopback."""
-    return race({"neither": arena.Contestant("our_workers", DEEP.name)} | _sharding_workers())
+    field = {
+        "neither": arena.Contestant("our_workers", DEEP.name),
+        "shard_weights": arena.Contestant("our_workers", DEEP.name, **SHARDED),
+        "FSDP2": _fsdp2(),
+    }
+    return race(field)
 
 
 def wide_workers(_):
-    """The same with four times the weights, which is a little more than GPT-2 has."""
-    return race(_sharding_workers(width=2 * DEEP.width), updates=4)
+    """The same with four times the weights, which is a little more than GPT-2 has.
+
+    FSDP2 keeps glibc's defaults here. With our allocator settings its peak is far higher.
+    """
+    wide = {"width": 2 * DEEP.width}
+    field = {
+        "shard_weights": arena.Contestant("our_workers", DEEP.name, workload=wide, **SHARDED),
+        "FSDP2": _fsdp2(workload=wide, our_settings=False),
+    }
+    return race(field, updates=6)
 
 
 def _peak_of_tensors(folder):
