@@ -6,7 +6,7 @@ PYTEST := -m pytest -n auto --maxprocesses=4 --dist=worksteal
 CLIENTS := $(VENV)-clusters
 export CLUSTER_PROGRAMS ?= $(abspath $(CLIENTS))/bin
 
-.PHONY: clusters install docs soak demo quick test tpu-compiler gpu-compiler pretrained test-oldest test-libtpu lint benchmark
+.PHONY: clusters extras install docs soak demo quick test tpu-compiler gpu-compiler pretrained test-oldest test-libtpu lint benchmark
 
 install: $(VENV)/installed
 
@@ -30,6 +30,13 @@ soak: install pretrained
 
 docs: install
 	$(BIN)/mkdocs build
+
+# Resolves what launch/Dockerfile installs, and installs nothing. If all extras resolve together, any few do.
+RESOLVE = $(BIN)/pip install --quiet --dry-run --ignore-installed
+extras: install | $(VENV)-oldest/installed
+	$(RESOLVE) -c constraints.txt -e ".[gpu]"
+	grep -vE '^(keras|tensorflow|tensorboard)==' constraints.txt > $(VENV)/hub-constraints.txt
+	$(RESOLVE) -c $(VENV)/hub-constraints.txt -e ".[gpu,grain,hub,mlflow,s3,search,wandb]"
 
 # Apart from the others, since the package index that CI uses does not serve libtpu.
 test-libtpu: tpu-compiler $(VENV)-tpu/installed
@@ -56,7 +63,7 @@ $(CLIENTS)/installed:
 	touch $@
 
 # Every dependency at its floor. TensorFlow 2.20 is also the newest that TPUs get, and Keras 3.15
-# the newest that KerasHub takes, so the extras are tested here.
+# the newest that KerasHub takes, so the extras are tested here too.
 $(VENV)-oldest/tensorflow: constraints.txt constraints-oldest.txt
 	$(PYTHON) -m venv $(@D)
 	awk -F== '!seen[$$1]++' constraints-oldest.txt constraints.txt > $(@D)/constraints.txt
@@ -79,7 +86,7 @@ $(VENV)-oldest/pretrained/fetched: | $(VENV)-oldest/installed
 	touch $@
 
 test-oldest: pretrained
-	$(VENV)-oldest/bin/python $(PYTEST) -m "(core or extras) and not soak"
+	$(VENV)-oldest/bin/python $(PYTEST) -m "(core or extras or not slow) and not soak and not libtpu"
 
 lint: install
 	$(BIN)/ruff check .

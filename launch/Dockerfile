@@ -8,7 +8,7 @@ FROM python:3.11-slim
 ARG EXTRAS=[gpu]
 COPY pyproject.toml constraints.txt README.md /source/
 COPY dist_train /source/dist_train
-# KerasHub needs an older TensorFlow and Keras than the pinned ones, so pip then chooses them.
+# KerasHub needs an older Keras than the pinned one, so pip then chooses Keras and TensorFlow.
 RUN case "$EXTRAS" in *hub*) sed -i -E '/^(keras|tensorflow|tensorboard)==/d' /source/constraints.txt;; esac \
  && pip install --no-cache-dir -c /source/constraints.txt "/source${EXTRAS}" && rm -r /source
 

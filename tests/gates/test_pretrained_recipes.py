@@ -11,10 +11,16 @@ from recipes.test_pretrained import PRETRAINED
 import dist_train as dt
 from dist_train.recipes.hub import ON_PRETRAINED
 
-pytestmark = [pytest.mark.extras, pytest.mark.soak]
+pytestmark = pytest.mark.extras
 
 
-@pytest.fixture(params=ON_PRETRAINED)
+def recipes(*in_ci):
+    """Runs a test on every recipe. Those not named take minutes, and count as `soak`."""
+    cases = [pytest.param(n, marks=() if n in in_ci else pytest.mark.soak) for n in ON_PRETRAINED]
+    return pytest.mark.parametrize("recipe", cases, indirect=True)
+
+
+@pytest.fixture
 def recipe(request, fashion_files):
     """A recipe's name, and parameters that make it short."""
     need((PRETRAINED / "fetched").exists(), "the weights that `make pretrained` fetches")
@@ -24,13 +30,15 @@ def recipe(request, fashion_files):
     return request.param, {"preset": str(PRETRAINED / "distilgpt2"), "length": 8}
 
 
-def test_on_fake_gpus_the_loop_places_and_relays_nothing(recipe):
+@recipes("lora", "pretrained_classifier")
+def test_on_fake_gpus_the_loop_places_and_nothing_leaves_its_device(recipe):
     name, params = recipe
     case = {"of": "recipe", "name": name, "params": params, "gpus": "0,1", "batch_size": 8}
     (found,) = partitioned(case | {"jit_compile": False})
-    assert found["all_reduces"] and not found["relays"]
+    assert found["all_reduces"] and not found["copies_to_host"] + found["relays"]
 
 
+@recipes("pretrained_classifier")
 def test_the_tpu_programs_train_as_cpus_do(recipe, tpu):
     name, params = recipe
     # With XLA, the CPU's dropout draws what the chip's draws.
