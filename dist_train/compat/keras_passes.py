@@ -140,6 +140,31 @@ def scheduled_rate(optimizer: Optimizer, step: int) -> float | None:
 
 
 @contextlib.contextmanager
+def branchless_schedules() -> Iterator[None]:
+    """Makes Keras's cosine schedules compute both sides of their branch, and select one.
+
+    Without XLA the host waits for the GPU at a branch, and weight decay asks for the rate once for
+    each variable.
+    """
+
+    def select(
+        _: object, pred: tf.Tensor, true_fn: Callable[[], Nest], false_fn: Callable[[], Nest]
+    ) -> Nest:
+        return tf.nest.map_structure(lambda a, b: tf.where(pred, a, b), true_fn(), false_fn())
+
+    kinds = keras.optimizers.schedules.CosineDecay, keras.optimizers.schedules.CosineDecayRestarts
+
+    def rate(original: Callable[..., tf.Tensor], schedule: object, step: tf.Tensor) -> tf.Tensor:
+        if type(schedule) not in kinds:  # A subclass may have side effects in a branch.
+            return original(schedule, step)
+        with wrapped(tf.__internal__.smart_cond, "smart_cond", select):
+            return original(schedule, step)
+
+    with wrapped(kinds[0], "__call__", rate), wrapped(kinds[1], "__call__", rate):
+        yield
+
+
+@contextlib.contextmanager
 def counting_from(
     optimizers: Sequence[Optimizer], slot_start_steps: dict[int, int]
 ) -> Iterator[None]:

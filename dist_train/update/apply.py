@@ -29,6 +29,7 @@ class Applier:
         self._packer = packer
         self._by_rows = bool(self._analysis.sparse) and self._optimizer.takes_rows(context.selects)
         self._sharded = [n for n, v in enumerate(self._optimizer.variables) if v in context.shards]
+        self._compiles_slices = False  # For the trial trace that decides it.
         compiles = context.may_compile and self._should_compile()
         # Compiling for all weights at once takes hundreds of megabytes of the host's memory.
         self._compiles_slices = compiles and bool(self._sharded) and context.group.policy.is_host

@@ -156,6 +156,7 @@ class Optimizer:
             LocalReplicaContext.here(),
             collectives.local_updates(family),
             keras_passes.counting_from(ageing, slot_start_steps),
+            keras_passes.branchless_schedules(),
         ):
             if self.shards:
                 own = self.shards.own_gradients(gradients, squares)

@@ -71,3 +71,21 @@ def test_adam_takes_its_age_from_the_count_that_is_shifted():
     with keras_passes.counting_from([adam], {id(variable.value): 2000}):
         adam.apply([tf.constant(1.0)], [variable])
     assert (variable.numpy(), adam.iterations.numpy()) == pytest.approx((-1, 2001), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        keras.optimizers.schedules.CosineDecay(0.0, 5, warmup_target=0.1, warmup_steps=3),
+        keras.optimizers.schedules.CosineDecay(0.1, 5, warmup_target=0.1, warmup_steps=0),
+        keras.optimizers.schedules.CosineDecayRestarts(0.1, 3, t_mul=1.0),
+        keras.optimizers.schedules.CosineDecayRestarts(0.1, 3, t_mul=2.0),
+    ],
+)
+def test_a_cosine_schedule_gives_the_same_rates_without_a_branch(schedule):
+    with keras_passes.branchless_schedules():
+        rate = tf.function(lambda step: schedule(step), autograph=False)
+        rate = rate.get_concrete_function(tf.TensorSpec([], tf.int64))
+    assert not any(op.type.endswith("If") for op in rate.graph.get_operations())
+    steps = tf.range(12, dtype=tf.int64)
+    np.testing.assert_allclose([*map(rate, steps)], [*map(schedule, steps)], rtol=1e-6)

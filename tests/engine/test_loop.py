@@ -31,15 +31,13 @@ def traced(settings, task=regression, **options):
 
 @pytest.mark.parametrize("jit", [False, True])
 def test_the_graph_is_the_same_for_2_and_512_micro_batches(jit):
+    counts, params = (2, 512), {"count": 2048}
     few, many = (
-        operations(
-            traced(
-                config(2, k, batch_size=2048, jit_compile=jit, steps_per_loop=k)
-            ).train_loop.function
-        )
-        for k in (2, 512)
+        traced(config(2, k, batch_size=2048, jit_compile=jit, steps_per_loop=k), params=params)
+        for k in counts
     )
-    assert few == many
+    assert (few.pipeline.layout.micro_batches, many.pipeline.layout.micro_batches) == counts
+    assert operations(few.train_loop.function) == operations(many.train_loop.function)
 
 
 @pytest.mark.parametrize("k", [1, 8])

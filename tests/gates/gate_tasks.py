@@ -69,7 +69,9 @@ def text(count=19):
     tokens = np.random.default_rng(0).integers(1, 9, (count, 4)) * np.tri(count, 4, dtype=int)
     stack = [layers.Embedding(9, 3, mask_zero=True), layers.Dropout(0.2)]
     stack += [layers.GlobalAveragePooling1D(), layers.BatchNormalization()]
-    return classifier(stack, tokens, metrics=["accuracy", "sparse_top_k_categorical_accuracy"])
+    rate = keras.optimizers.schedules.CosineDecay(0.0, 9, warmup_target=0.01, warmup_steps=2)
+    metrics = ["accuracy", "sparse_top_k_categorical_accuracy"]
+    return classifier(stack, tokens, keras.optimizers.AdamW(rate), metrics=metrics)
 
 
 def wide(count=19):

@@ -70,6 +70,7 @@ def test_the_steady_loop_never_waits_for_a_device_or_relays_through_one():
         two | {"task": "dropout", "jit_compile": True, "batch_size": 7},
         two | {"task": "cnn"},
         two | {"task": "text"},
+        two | {"task": "text", "jit_compile": False},
         two | {"task": "text", "of": "script", "params": {"count": 24}},
         two | {"task": "large_table", "jit_compile": False, "params": {"count": 24}},
         two | {"task": "narrow", "shard_optimizer": True, "jit_compile": True},
