@@ -20,13 +20,16 @@ _RING = _Options(implementation=tf.distribute.experimental.CommunicationImplemen
 SENDABLE = (tf.float16, tf.float32, tf.float64, tf.int64)  # By every collective, on every device.
 
 
-def mirrored_strategy(devices: Sequence[str], keys_from: int) -> tf.distribute.Strategy:
+def mirrored_strategy(
+    devices: Sequence[str], keys_from: int, reduce: tf.distribute.CrossDeviceOps | None = None
+) -> tf.distribute.Strategy:
     """Makes a `MirroredStrategy` whose collective groups are numbered from `keys_from`.
 
     Two default strategies would both use group 1, and abort each other's collectives.
     """
     key_base = {"_collective_key_base": keys_from}
-    return type("MirroredStrategy", (tf.distribute.MirroredStrategy,), key_base)(list(devices))
+    kind = type("MirroredStrategy", (tf.distribute.MirroredStrategy,), key_base)
+    return kind(list(devices), reduce)
 
 
 def forming_within(seconds: int) -> contextlib.AbstractContextManager[None]:

@@ -11,8 +11,8 @@ class GraphCopy:
     """One copy of a traced function. A rewrite decides the order of the ops, and their inputs.
 
     Attributes:
-        live: The ops that the results or the side effects need, in the order of their creation.
-        position: The index of each op among all of the graph's.
+        live: The ops that the results or the side effects need, as `in_order` gives them.
+        position: The index of each op in that order, among all of the graph's.
         tensors: The copy of each tensor so far, by its name.
     """
 
@@ -23,7 +23,7 @@ class GraphCopy:
             self._into._add_function_recursive(called)
         for variable in graph.variables:
             self._into.watch_variable(variable)
-        self.position = {op: n for n, op in enumerate(graph.get_operations())}
+        self.position = {op: n for n, op in enumerate(in_order(graph))}
         self.tensors = {inner.name: self._into.capture(outer) for outer, inner in graph.captures}
         self._copies: dict[tf.Operation, tf.Operation] = {}
         # A control dependency on an op that nothing needs would make it run.
@@ -31,7 +31,7 @@ class GraphCopy:
         while waiting:
             if (op := waiting.pop()) not in live:
                 live.add(op)
-                waiting += [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+                waiting += _sources(op)
         placeholders = {tensor.op for tensor in graph.inputs}
         self.live = sorted(live - placeholders, key=self.position.__getitem__)
 
@@ -62,12 +62,35 @@ class GraphCopy:
         return tf.nest.pack_sequence_as(self._function.structured_outputs, flat)
 
 
+def in_order(graph: tf.Graph) -> dict[tf.Operation, int]:
+    """Lists the ops as they were made, but each after its inputs, with the index of its place.
+
+    An op can get inputs later, as a loop does when its gradient is taken. Those move ahead of it,
+    and share its index.
+    """
+    placed: dict[tf.Operation, int] = {}
+    seen: set[tf.Operation] = set()
+    for index, first in enumerate(graph.get_operations()):
+        waiting = [first]
+        while waiting:
+            if (op := waiting[-1]) in seen:
+                placed.setdefault(waiting.pop(), index)
+            else:
+                seen.add(op)
+                waiting += [source for source in _sources(op) if source not in seen]
+    return placed
+
+
+def _sources(op: tf.Operation) -> list[tf.Operation]:
+    return [*(tensor.op for tensor in op.inputs), *op.control_inputs]
+
+
 def trace(body: Callable[..., Nest], specs: Sequence[tf.TensorSpec] = ()) -> ConcreteFunction:
     return tf.function(body, autograph=False).get_concrete_function(*specs)
 
 
 def replace(old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]) -> None:
-    """Makes the ops that have used `old` so far use `new`. That upsets the order for a copy."""
+    """Makes the ops that have used `old` so far use `new`."""
     for before, after in zip(old, new, strict=True):
         after.set_shape(before.shape)
         for user in before.consumers():

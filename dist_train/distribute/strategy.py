@@ -138,18 +138,18 @@ def one_device(device: str) -> tf.distribute.Strategy:
 
 @functools.cache
 def _mirrored(devices: tuple[str, ...], collective: str) -> tf.distribute.Strategy:
+    mirrored = functools.partial(collectives.mirrored_strategy, devices, next(_group_keys))
     if "CPU" in devices[0]:
         if collective in ("nccl", "hierarchical"):
             raise UsageError(f"collective={collective} needs GPUs. Use collective=auto.")
-        return tf.distribute.MirroredStrategy(list(devices), tf.distribute.ReductionToOneDevice())
+        return mirrored(tf.distribute.ReductionToOneDevice())
     if collective == "ring":
         raise UsageError("collective=ring is for several workers. Use nccl or hierarchical.")
     if collective != "hierarchical":
         # Not NcclAllReduce, whose op has no bfloat16 and which gathers through one GPU.
-        return collectives.mirrored_strategy(devices, next(_group_keys))
+        return mirrored()
     # Gradients arrive packed already, so TensorFlow's own packing would only copy them again.
-    operations = tf.distribute.HierarchicalCopyAllReduce(num_packs=0)
-    return _checked(tf.distribute.MirroredStrategy(list(devices), operations))
+    return _checked(mirrored(tf.distribute.HierarchicalCopyAllReduce(num_packs=0)))
 
 
 def _checked(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:

@@ -48,10 +48,14 @@ class Plan:
     """
 
     def __init__(self, graph: tf.Graph, blocks: Sequence[range], backward: Sequence[range]) -> None:
-        operations = graph.get_operations()
-        self.backward = {operations[n]: k for k, span in enumerate(backward) for n in span}
+        order = graph_copy.in_order(graph)
+
+        def numbered(spans: Sequence[range]) -> dict[tf.Operation, int]:
+            number_at = {index: k for k, span in enumerate(spans) for index in span}
+            return {op: number_at[index] for op, index in order.items() if index in number_at}
+
+        self.backward, self._block = numbered(backward), numbered(blocks)
         self._repeats: dict[str, int | None] = {}
-        self._block = {operations[n]: k for k, span in enumerate(blocks) for n in span}
 
     def block_to_repeat(self, tensor: tf.Tensor) -> int | None:
         """Returns the block that has to run again for a tensor, or `None` if it is kept."""
