@@ -189,32 +189,3 @@ def counting_from(
     finally:
         for optimizer in optimizers if slot_start_steps else ():
             del vars(optimizer)["update_step"]
-
-
-@contextlib.contextmanager
-def reading_instead(
-    weights: Sequence[keras.Variable], values: Sequence[tf.Tensor]
-) -> Iterator[None]:
-    """Makes Keras weights stand for tensors, which tapes watch as they would the weights."""
-    before = [weight._value for weight in weights]
-    trained = [value for weight, value in zip(weights, values, strict=True) if weight.trainable]
-
-    def enter(original: Callable[..., tf.GradientTape], tape: tf.GradientTape) -> tf.GradientTape:
-        original(tape)
-        if tape._watch_accessed_variables:
-            tape.watch(trained)
-        return tape
-
-    try:
-        for weight, value in zip(weights, values, strict=True):
-            vars(value)["_stands_for"], weight._value = weight._value, value
-        with wrapped(tf.GradientTape, "__enter__", enter):
-            yield
-    finally:
-        for weight, value in zip(weights, before, strict=True):
-            weight._value = value
-
-
-def behind_stand_in(value: tf.Variable | tf.Tensor) -> tf.Variable:
-    """Returns the variable that a tensor of `reading_instead` stands for, or `value` itself."""
-    return vars(value).get("_stands_for", value)

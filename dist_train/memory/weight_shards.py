@@ -10,7 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import tensorflow as tf
 
-from dist_train.compat import graph_copy, keras_passes, tapes
+from dist_train.compat import graph_copy, tapes, weight_stand_ins
 from dist_train.compat.tensor_types import ConcreteFunction, Gradient, Variable
 from dist_train.distribute.replica_collectives import ReplicaCollectives
 from dist_train.errors import UsageError
@@ -83,7 +83,10 @@ class WeightShards:
 
         def rewritten(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
             def on_whole_weights(*values: tf.Tensor) -> _Result:
-                with keras_passes.reading_instead(self.weights, values), tapes.inlining_functions():
+                with (
+                    weight_stand_ins.reading_instead(self.weights, values),
+                    tapes.inlining_functions(),
+                ):
                     return body(*arguments, **options)
 
             specs = [tf.TensorSpec(weight.shape, weight.dtype) for weight in self.weights]

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import collectives, internals, keras_passes, variables, xla
+from dist_train.compat import collectives, internals, keras_passes, variables, weight_stand_ins, xla
 from dist_train.compat.tensor_types import Variable
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
@@ -121,7 +121,7 @@ class VariableTracker:
         return self.variable(np.zeros(spec.shape, spec.dtype.as_numpy_dtype), spec.dtype)
 
     def is_sharded(self, variable: Variable) -> bool:
-        return id(keras_passes.behind_stand_in(paths.backing(variable))) in self._on_host
+        return id(weight_stand_ins.behind(paths.backing(variable))) in self._on_host
 
     def replicate(self, found: Iterable[tf.Variable]) -> bool:
         """Gives each replica a copy of variables that cannot be sharded. Returns if any was."""

@@ -8,10 +8,12 @@ from dist_train.compat import collectives
 pytestmark = pytest.mark.core
 
 
-def test_strategies_of_two_sizes_gather_side_by_side():
+@pytest.mark.parametrize("reduce", [None, tf.distribute.ReductionToOneDevice()])
+def test_strategies_of_two_sizes_gather_side_by_side(reduce):
     for count in (2, 3):
-        strategy = collectives.mirrored_strategy([f"/CPU:{n}" for n in range(count)], 10 * count)
-        gathers = collectives.launchers(strategy, over_ring=False)
+        devices = [f"/CPU:{n}" for n in range(count)]
+        strategy = collectives.mirrored_strategy(devices, 10 * count + 100 * bool(reduce), reduce)
+        gathers = collectives.launchers(strategy, over_ring=bool(reduce))
 
         def step(gathers=gathers):
             replica = tf.distribute.get_replica_context().replica_id_in_sync_group

@@ -2,8 +2,10 @@
 
 import collections
 
+import against_keras
 import keras
 import pytest
+from drawn_programs import Clipping
 from gates import gate_tasks
 from helpers import assert_close, config, trained, weights
 
@@ -75,3 +77,16 @@ def test_the_estimate_counts_what_is_kept_and_names_the_setting_that_saves_most(
     assert estimate.activations[1] < estimate.activations[0] * 0.7
     assert estimate.advice(1, "", False).startswith("Set shard_weights")
     assert estimate.advice(10**6, "", False).startswith("Raise accumulation_steps")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("jit", [False, True])
+def test_a_loop_that_gets_more_inputs_from_its_gradient(jit, capsys):
+    def program():
+        x = keras.Input((3,))
+        states = layers.SimpleRNN(4)(layers.Reshape((3, 1))(x))
+        model = Clipping(x, layers.Dense(2)(states))
+        model.compile("sgd", "mse")
+        return against_keras.fitted(model)
+
+    against_keras.check(program, capsys, "uncut", recompute=True, jit_compile=jit)

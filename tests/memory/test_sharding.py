@@ -147,3 +147,38 @@ def test_an_optimizer_that_needs_whole_weights_and_a_tpu_are_refused():
             config(None, batch_size=4, shard_weights=True),
             strategy=made_up_tpu(2),
         )
+
+
+class OwnGradients(keras.Layer):
+    """Reads its weights inside custom gradients, and outside them too."""
+
+    def build(self, shape):
+        self.z, self.a = (self.add_weight((257, 257), name=name) for name in "za")
+
+    def call(self, x):
+        @tf.custom_gradient
+        def both(x):
+            def gradient(upstream, variables):
+                assert len(variables) == 2
+                of_a = tf.matmul(x, upstream, transpose_a=True)
+                return tf.matmul(upstream, self.a + self.z, transpose_b=True), [of_a, 3 * of_a]
+
+            return x @ (self.a + self.z), gradient
+
+        recomputed = tf.recompute_grad(lambda x: tf.tanh(x @ self.z))
+        return recomputed(both(recomputed(x))) @ self.a
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def test_a_weight_that_a_custom_gradient_reads_gets_that_gradient():
+    x, found = np.random.default_rng(0).normal(size=(8, 257)).astype("float32"), []
+    for fit in (keras.Sequential.fit, dt.fit):
+        keras.utils.set_random_seed(0)
+        with dt.scope(config(2, shard_weights=True)):
+            model = keras.Sequential([keras.Input((257,)), OwnGradients()])
+            model.compile(keras.optimizers.SGD(1.0), "mse")
+            fit(model, x, x, 4, verbose=0, shuffle=False)
+        found.append(model.get_weights())
+    assert_close(*found)
