@@ -1,5 +1,6 @@
 """Traces a function, and copies its graph op by op into the graph that is being traced."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -23,6 +24,9 @@ class GraphCopy:
             self._into._add_function_recursive(called)
         for variable in graph.variables:
             self._into.watch_variable(variable)
+        # A graph keeps its Python callbacks alive, and this one will be gone before the copy runs.
+        callbacks = (getattr(each, "_py_funcs_used_in_graph", []) for each in (self._into, graph))
+        self._into._py_funcs_used_in_graph = list(itertools.chain(*callbacks))
         self.position = {op: n for n, op in enumerate(in_order(graph))}
         self.tensors = {inner.name: self._into.capture(outer) for outer, inner in graph.captures}
         self._copies: dict[tf.Operation, tf.Operation] = {}

@@ -1,6 +1,7 @@
 """Tensors that take the place of Keras weights in a trace, and get the same gradients."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 
@@ -31,7 +32,9 @@ def reading_instead(
 
     try:
         for weight, value in zip(weights, values, strict=True):
-            vars(value)["_stands_for"], weight._value = weight._value, value
+            read_value = functools.partial(tf.identity, value)
+            vars(value).update(_stands_for=weight._value, read_value=read_value)
+            weight._value = value
         with wrapped(tf.GradientTape, "__enter__", enter), _in_custom_gradients(trained):
             yield
     finally:

@@ -12,6 +12,7 @@ from dist_train.errors import UsageError
 from dist_train.memory import split
 from dist_train.memory.slice_updates import SliceUpdates
 from dist_train.memory.weight_shards import WeightShards
+from dist_train.model import paths
 from dist_train.model.variable_tracker import VariableTracker
 
 # These treat every value on its own, so a slice of a variable can be updated alone.
@@ -68,6 +69,16 @@ class OptimizerShards:
         """Copies this replica's slice of each replicated variable into `parts`."""
         for index in self._copied:
             self.parts[index].assign(self._local_slice(self._variables[index]))
+
+    def load_again(self, written: Sequence[Variable], is_kept: tf.Tensor) -> None:
+        """Takes in what the forward pass wrote to variables that also train, if `is_kept`.
+
+        Spectral normalization writes its kernel, for one.
+        """
+        changed = {id(paths.backing(variable)) for variable in written}
+        for n in (n for n in self._copied if id(paths.backing(self._variables[n])) in changed):
+            part = self.parts[n]
+            part.assign(tf.where(is_kept, self._local_slice(self._variables[n]), part))
 
     def own_gradients(
         self, gradients: list[Gradient], squares: Sequence[tf.Tensor]

@@ -96,6 +96,8 @@ class Applier:
         def apply() -> None:
             for variable, change in zip(analysis.state, sums.changes, strict=True):
                 _change(context, variable, change, sums.examples, is_first)
+            if optimizer.shards:
+                optimizer.shards.load_again(analysis.state, counted)
             # Dividing here lets XLA fuse the division into the optimizer's own pass.
             gradients = list(self._gradients(sums, sparse, penalty_gradients))
             keep = counted if context.selects else None

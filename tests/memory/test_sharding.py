@@ -1,5 +1,7 @@
 """`shard_weights` and `shard_optimizer`, against the same run on one device."""
 
+import gc
+
 import keras
 import numpy as np
 import pytest
@@ -158,12 +160,14 @@ class OwnGradients(keras.Layer):
     def call(self, x):
         @tf.custom_gradient
         def both(x):
+            total = self.a + self.z
+
             def gradient(upstream, variables):
                 assert len(variables) == 2
                 of_a = tf.matmul(x, upstream, transpose_a=True)
-                return tf.matmul(upstream, self.a + self.z, transpose_b=True), [of_a, 3 * of_a]
+                return tf.matmul(upstream, total, transpose_b=True), [of_a, 3 * of_a]
 
-            return x @ (self.a + self.z), gradient
+            return x @ total, gradient
 
         recomputed = tf.recompute_grad(lambda x: tf.tanh(x @ self.z))
         return recomputed(both(recomputed(x))) @ self.a
@@ -172,13 +176,40 @@ class OwnGradients(keras.Layer):
         return shape
 
 
-def test_a_weight_that_a_custom_gradient_reads_gets_that_gradient():
+class CallsPython(keras.layers.Dense):
+    def call(self, x):
+        offset = tf.numpy_function(lambda: np.float32(0.5), [], tf.float32)
+        return x @ self._kernel.value.read_value() + self.bias + tf.ensure_shape(offset, [])
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        OwnGradients,
+        lambda: CallsPython(257),
+        lambda: keras.layers.SpectralNormalization(keras.layers.Dense(257)),
+    ],
+    ids=["custom gradients", "a Python callback", "a kernel that the forward pass writes"],
+)
+def test_a_layer_trains_as_in_keras_whatever_it_does_with_its_weights(layer):
     x, found = np.random.default_rng(0).normal(size=(8, 257)).astype("float32"), []
+    collect = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: gc.collect())
     for fit in (keras.Sequential.fit, dt.fit):
         keras.utils.set_random_seed(0)
         with dt.scope(config(2, shard_weights=True)):
-            model = keras.Sequential([keras.Input((257,)), OwnGradients()])
+            model = keras.Sequential([keras.Input((257,)), layer()])
             model.compile(keras.optimizers.SGD(1.0), "mse")
-            fit(model, x, x, 4, verbose=0, shuffle=False)
+            fit(model, x, x, 4, 2, verbose=0, shuffle=False, callbacks=[collect])
         found.append(model.get_weights())
     assert_close(*found)
+
+
+def test_a_skipped_update_leaves_a_written_kernel_alone_with_the_loop_of_a_gpu(gpus):
+    def task():
+        model = keras.Sequential([keras.layers.SpectralNormalization(keras.layers.Dense(3))])
+        x = np.random.default_rng(0).normal(size=(12, 3)).astype("float32")
+        y = np.where(np.arange(12)[:, None] == 5, np.nan, x).astype("float32")
+        return dt.Task(model=model, optimizer=keras.optimizers.SGD(), loss="mse", train_data=(x, y))
+
+    ours = trained(task, config(None, batch_size=4, shard_optimizer=True), strategy=gpus)
+    assert_close(weights(ours), weights(trained(task, config(1, batch_size=4))))
