@@ -205,8 +205,14 @@ def _trace(
 
     def xla_objection() -> str | None:
         """Traces again, since some of TensorFlow builds other graphs for XLA."""
+
+        def for_any_rows(*leaves: tf.Tensor) -> list[Any]:
+            """The loop's trace serves short micro-batches too, and XLA takes fewer such graphs."""
+            hide = tf.compat.v1.placeholder_with_default
+            return run(*(hide(leaf, [None, *leaf.shape[1:]]) for leaf in leaves))
+
         with group.strategy.scope():
-            return xla.objection(run, specs)
+            return xla.objection(run if pipeline.always_full(0) else for_any_rows, specs)
 
     with tracker.closed():
         function = tf.function(run, autograph=False).get_concrete_function(*specs)

@@ -6,7 +6,17 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Scalar, assert_identical, config, regression, scalar_task, w
+from helpers import (
+    Scalar,
+    assert_close,
+    assert_identical,
+    config,
+    regression,
+    scalar_task,
+    trained,
+    w,
+    weights,
+)
 from processes import TESTS, run
 
 import dist_train as dt
@@ -132,3 +142,23 @@ def test_calls_stay_short_whatever_steps_per_loop_says():
     assert choices.updates_per_call(1000) == 1
     choices.observe(10, 1.0)
     assert [choices.updates_per_call(limit) for limit in ("auto", 3, 1000)] == [5, 3, 20]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "jit"), [(8, True), (7, False)])
+def test_xla_is_off_for_a_loop_that_it_takes_only_with_a_fixed_batch(count, jit, gpus):
+    class Looping(keras.layers.Dense):
+        def call(self, x):
+            def step(n, x):
+                return n + 1, tf.tensordot(x, self.kernel, 1) + self.bias
+
+            return tf.while_loop(lambda n, _: n < 2, step, (0, x), maximum_iterations=2)[1]
+
+    def task():
+        x = np.random.default_rng(0).normal(size=(count, 3, 2)).astype("float32")
+        model, optimizer = keras.Sequential([Looping(2)]), keras.optimizers.SGD(0.1)
+        return dt.Task(model=model, optimizer=optimizer, loss="mse", train_data=(x, x))
+
+    ours = trained(task, config(None, batch_size=4, jit_compile="auto"), strategy=gpus)
+    assert ours.engine.tuned.jit == jit
+    assert_close(weights(ours), weights(trained(task, config(1, batch_size=4))))
