@@ -56,10 +56,13 @@ class Applier:
                 slices = list(map(_table, slices, tables))
             shards = self._optimizer.shards
             squares = self._sharded_squares(buffers, slices) if shards else []
+            # A call with an argument from inside the block would not itself wait for the mark.
+            # Once inlined, it would count the step and decay the weights after a failed pass.
+            is_first = _is_first()
             # The marks stay outside XLA. A program that fails to start may still have freed the
             # variables that it was to write, and marks of its own would show nothing.
             with self._context.clock.applying([*buffers, *squares]):
-                stats = self._apply(buffers, slices, _is_first(), squares)
+                stats = self._apply(buffers, slices, is_first, squares)
                 if shards:
                     if gathered := shards.exchange():
                         (xla.function(shards.store) if self._jit else shards.store)(gathered)

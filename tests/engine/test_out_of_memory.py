@@ -31,10 +31,11 @@ def heavy_task(norm):
     model = keras.Sequential(
         [Heavy(), *[keras.layers.BatchNormalization()] * norm, keras.layers.Dense(1)]
     )
-    return dt.Task(model=model, optimizer=keras.optimizers.Adam(), loss="mse", train_data=(x, x))
+    optimizer = keras.optimizers.AdamW(weight_decay=10.0)  # It has writes that need no gradient.
+    return dt.Task(model=model, optimizer=optimizer, loss="mse", train_data=(x, x))
 
 
-@pytest.mark.parametrize(("on_gpus", "norm"), [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(("on_gpus", "norm"), [(True, False), (False, False), (False, True)])
 @pytest.mark.sampled(2)
 def test_a_failure_on_the_second_replica_halves_the_micro_batch(on_gpus, norm, gpus):
     settings = {"batch_size": 8, "self_check": False}
