@@ -68,7 +68,7 @@ def _in_custom_gradients(trained: Sequence[tf.Tensor]) -> contextlib.AbstractCon
             first = graph_copy.op_count()
             result, gradient = function(*given)
             accepted = inspect.getfullargspec(gradient)
-            # One that takes no variables has read a tensor that was made from the weight earlier.
+            # If `gradient` takes no `variables`, any weight was read outside `function`.
             if accepted.varkw or "variables" in accepted.args + accepted.kwonlyargs:
                 read.extend(x for x in _inputs_since(first) if id(x) in known)
             stack.enter_context(wrapped(custom_gradient, "_get_dependent_variables", with_read))
@@ -84,7 +84,7 @@ def _in_custom_gradients(trained: Sequence[tf.Tensor]) -> contextlib.AbstractCon
 
 
 def _inputs_since(first: int) -> Iterator[tf.Tensor]:
-    """Yields the inputs of the newest ops, each as its own graph has it."""
+    """Yields the inputs of the ops from index `first` on. A capture gives its outer tensor."""
     graph = tf.compat.v1.get_default_graph()
     captured: dict[tf.Operation, tf.Tensor] = {}
     operations = graph.get_operations()[first:]

@@ -207,7 +207,7 @@ def _trace(
         """Traces again, since some of TensorFlow builds other graphs for XLA."""
 
         def for_any_rows(*leaves: tf.Tensor) -> list[Any]:
-            """The loop's trace serves short micro-batches too, and XLA takes fewer such graphs."""
+            """Hides the batch size, as the loop does for short batches. XLA may then refuse."""
             hide = tf.compat.v1.placeholder_with_default
             return run(*(hide(leaf, [None, *leaf.shape[1:]]) for leaf in leaves))
 

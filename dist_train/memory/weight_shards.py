@@ -19,7 +19,8 @@ from dist_train.model.variable_tracker import LEAST_SHARDED_VALUES, VariableTrac
 
 _SCATTER = "scatter_gradient"  # The name scope of the ops that turn a gradient into rows.
 _RECEIVED = "received"  # The op in that scope which the copy replaces with a collective.
-_PRODUCTS = "MatMul", "MatMulV2", "MatMulV3", "Einsum", "Filter", "FilterV2"  # How their types end.
+# Suffixes of the op types that compute a kernel's gradient, such as Conv2DBackpropFilter.
+_PRODUCTS = "MatMul", "MatMulV2", "MatMulV3", "Einsum", "Filter", "FilterV2"
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -168,7 +169,7 @@ class _Rewrite:
         return derived
 
     def _find_gradient_makers(self) -> set[tf.Operation]:
-        """Finds the ops that make a weight's whole gradient, which wait for the last to be sent."""
+        """Finds the ops that make a whole gradient. They wait until the previous one is sent."""
         makers = set()
         for received in filter(_is_received, self._operations):
             waiting = list(received.inputs)

@@ -29,7 +29,7 @@ class Applier:
         self._packer = packer
         self._by_rows = bool(self._analysis.sparse) and self._optimizer.takes_rows(context.selects)
         self._sharded = [n for n, v in enumerate(self._optimizer.variables) if v in context.shards]
-        self._compiles_slices = False  # For the trial trace that decides it.
+        self._compiles_slices = False  # `_should_compile` traces an update, which reads this.
         compiles = context.may_compile and self._should_compile()
         # Compiling for all weights at once takes hundreds of megabytes of the host's memory.
         self._compiles_slices = compiles and bool(self._sharded) and context.group.policy.is_host
@@ -56,8 +56,8 @@ class Applier:
                 slices = list(map(_table, slices, tables))
             shards = self._optimizer.shards
             squares = self._sharded_squares(buffers, slices) if shards else []
-            # A call with an argument from inside the block would not itself wait for the mark.
-            # Once inlined, it would count the step and decay the weights after a failed pass.
+            # Made outside `applying`: TensorFlow omits the control edge of a call that has an input
+            # from inside. The inlined optimizer would then count a step after a failed pass.
             is_first = _is_first()
             # The marks stay outside XLA. A program that fails to start may still have freed the
             # variables that it was to write, and marks of its own would show nothing.
