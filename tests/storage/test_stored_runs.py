@@ -5,8 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
+import stored_features
 import stored_runs
-from processes import TESTS, contents
+import tensorflow as tf
+from processes import TESTS, contents, run
 
 from dist_train.storage.migrate import FORMAT
 
@@ -41,3 +43,33 @@ def test_a_sweep_goes_on(tmp_path, results):
     }
     assert scores.keys() == {3, 2} and scores[3] == results["sweep"]
     assert contents(tmp_path / "sweep/trials/000") == before
+
+
+@pytest.fixture
+def features(tmp_path, monkeypatch):
+    """Makes a copy of the stored runs the current folder, and returns their unbroken results."""
+    shutil.copytree(TESTS / "fixtures/features_of_format_3", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return json.loads((tmp_path / "results.json").read_text())
+
+
+@pytest.mark.parametrize("name", stored_features.RUNS)
+def test_a_run_resumes_in_the_middle_of_an_epoch(features, name):
+    if name == "pipeline" and tf.__version__.startswith("2.20."):
+        pytest.skip("TensorFlow 2.20 shuffles in another order than 2.22, which recorded the run")
+    runner = stored_features.runner_of(name, name)
+    assert runner.step == stored_features.STOP
+    runner.train()
+    np.testing.assert_allclose(stored_features.result_of(runner), features[name], atol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.core
+def test_a_script_that_stopped_in_its_second_fit_resumes(tmp_path, features):
+    before = contents(tmp_path / "script/fit-001/checkpoints")
+    (tmp_path / "stop").touch()  # A script that repeated its fourth update would stop again.
+    run("run", *stored_features.SCRIPT_FLAGS, "--workdir=script", "--", stored_features.SCRIPT)
+    for name, values in json.loads((tmp_path / "result.json").read_text()).items():
+        np.testing.assert_allclose(values, features["script"][name], atol=1e-5, err_msg=name)
+    assert contents(tmp_path / "script/fit-001/checkpoints") == before
+    assert not (tmp_path / "script/fit-003").exists()
