@@ -54,9 +54,10 @@ def features(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", stored_features.RUNS)
-def test_a_run_resumes_in_the_middle_of_an_epoch(features, name):
+def test_a_run_resumes_in_the_middle_of_an_epoch(features, name, request):
     if name == "pipeline" and tf.__version__.startswith("2.20."):
-        pytest.skip("TensorFlow 2.20 shuffles in another order than 2.22, which recorded the run")
+        reason = "on TensorFlow 2.20, a pipeline with a prefetch gets no seed for each epoch"
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
     runner = stored_features.runner_of(name, name)
     assert runner.step == stored_features.STOP
     runner.train()
