@@ -12,6 +12,7 @@ import pytest
 
 import dist_train  # noqa: F401  # isort: skip  (It sets the environment for TensorFlow.)
 import keras
+import long_run_graph
 import processes
 from keras.src.trainers import trainer
 from stand_ins import gcs, s3
@@ -25,8 +26,14 @@ from dist_train.host import signals
 os.environ.pop("TF_CONFIG", None)
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 strategy.logical_cpus(8)
+long_run_graph.make_default()
 gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 gc.freeze()  # Spares each collection a walk over TensorFlow's modules.
+
+
+def pytest_addoption(parser):
+    help = "give the tests that are not marked `core` the graph of a short run"
+    parser.addoption("--short-runs", action="store_true", help=help)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -54,6 +61,18 @@ def private_home(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(home / "state")
     os.environ["TFDS_DATA_DIR"] = str(home / "tfds")
     os.environ["MPLCONFIGDIR"] = str(home / "matplotlib")
+
+
+@pytest.fixture
+def short_run(monkeypatch):
+    """Lets a short run skip Grappler, XLA and the replicas' own pipelines, as a user's does."""
+    monkeypatch.setenv(long_run_graph.SHORT_RUN, "1")
+
+
+@pytest.fixture(autouse=True)
+def short_runs_if_asked(request):
+    if request.config.getoption("--short-runs") and not request.node.get_closest_marker("core"):
+        request.getfixturevalue("short_run")
 
 
 @pytest.fixture
@@ -124,6 +143,7 @@ def two_worker_result(tmp_path_factory):
                 "train",
                 processes.SMALL,
                 f"--workdir={shared / 'unbroken'}",
+                env=processes.COLD,  # Forked workers are compared with these.
             )
     return processes.final_tensors(shared / "unbroken")
 

@@ -1,6 +1,8 @@
 """Helpers for tests that run real processes."""
 
+import atexit
 import contextlib
+import functools
 import json
 import os
 import pathlib
@@ -11,6 +13,8 @@ import subprocess
 import sys
 import time
 
+import fork_client
+import fork_server
 import psutil
 import pytest
 
@@ -23,14 +27,23 @@ TESTS = pathlib.Path(__file__).parent
 ROOT = TESTS.parent
 CLUSTER_PROGRAMS = pathlib.Path(os.environ.get("CLUSTER_PROGRAMS", ROOT / ".venv-clusters/bin"))
 SMALL = f"--task={TESTS / 'tasks.py'}:small"
+# With this in its environment, a process and its children import TensorFlow themselves.
+COLD = {fork_client.FOLDER: ""}
+
+
+@functools.cache
+def _fork_servers():
+    servers = fork_server.Servers()
+    atexit.register(servers.close)
+    return servers
 
 
 def environment(**extra):
-    return {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(map(str, [ROOT, TESTS, TESTS / "quick_start"])),
-        **{k: str(v) for k, v in extra.items()},
-    }
+    """Returns a child's environment, in which quick_start/sitecustomize.py sets the child up."""
+    path = os.pathsep.join(map(str, [ROOT, TESTS, TESTS / "quick_start"]))
+    common = {**os.environ, "PYTHONPATH": path}
+    common[fork_client.FOLDER] = _fork_servers().serve(common)
+    return common | {name: str(value) for name, value in extra.items()}
 
 
 def start(*arguments, env=None, cwd=None, program=("-m", "dist_train"), prefix=()):
@@ -86,13 +99,14 @@ def free_ports(count):
 
 
 def start_group(*arguments, env=None, **options):
-    """Two workers, joined by TF_CONFIG alone."""
+    """Two workers, joined by TF_CONFIG alone. Each orders a set of strings in its own way."""
     cluster = {"worker": [f"127.0.0.1:{port}" for port in free_ports(2)]}
     configs = [
         json.dumps({"cluster": cluster, "task": {"type": "worker", "index": n}}) for n in range(2)
     ]
     return [
-        start(*arguments, env={**(env or {}), "TF_CONFIG": config}, **options) for config in configs
+        start(*arguments, env={"PYTHONHASHSEED": n, "TF_CONFIG": config} | (env or {}), **options)
+        for n, config in enumerate(configs)
     ]
 
 

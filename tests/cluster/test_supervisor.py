@@ -97,11 +97,11 @@ def test_a_killed_supervisor_leaves_no_orphans(tmp_path, cli):
     supervisor = start(
         "launch", "--", "train", SMALL, workdir, env={"ACT": f"0 2 SIGSTOP {marker}"}
     )
-    wait_for_pid(marker)
+    worker = wait_for_pid(marker)
     family = [child.pid for child in psutil.Process(supervisor.pid).children(recursive=True)]
     supervisor.kill()
     finish(supervisor, -9)
-    wait_for(lambda: not any(map(is_alive, family)), 30)
+    wait_for(lambda: not any(map(is_alive, [worker, *family])), 30)
     assert len(family) == 2
     status = cli("status", workdir)
     assert "run: dead" in status and "launch on local: dead" in status

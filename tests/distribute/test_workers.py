@@ -58,7 +58,7 @@ def test_a_signal_to_any_worker_stops_all_and_one_process_goes_on(tmp_path, cli,
     proxy = {"https_proxy": f"http://127.0.0.1:{free_ports(1)[0]}", "no_proxy": ""}
     variables = {"ACT": f"1 6 wait {marker}", **proxy}
     group = start_group("train", SMALL, f"--workdir={workdir}", env=variables)
-    assert wait_for_pid(marker) == group[1].pid
+    wait_for_pid(marker)
     group[1].send_signal(signal.SIGTERM)
     outputs = [finish(worker, 75) for worker in group]
     assert "Stopped at step 6" in outputs[0]

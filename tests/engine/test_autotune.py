@@ -62,7 +62,7 @@ def wide():
 
 @pytest.mark.slow
 def test_a_long_run_measures_without_touching_its_state_and_a_resume_reuses_the_choice(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, short_run
 ):
     settings = config(1, 2, batch_size=8, steps=10_000, jit_compile="auto", workdir=tmp_path)
     runner = dt.Runner(wide, settings)
@@ -80,7 +80,7 @@ def test_a_long_run_measures_without_touching_its_state_and_a_resume_reuses_the_
 
 @pytest.mark.slow
 @pytest.mark.soak
-def test_a_short_run_compiles_nothing_until_it_is_extended(tmp_path):
+def test_a_short_run_compiles_nothing_until_it_is_extended(tmp_path, short_run):
     def compiled(steps, updates):
         settings = config(1, batch_size=1, steps=steps, jit_compile="auto", workdir=tmp_path)
         runner = dt.Runner(scalar_task([1]), settings)

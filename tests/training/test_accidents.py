@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 from helpers import config, regression, scalar_task, trained, w
 from processes import (
+    COLD,
     SMALL,
     TESTS,
     contents,
@@ -180,7 +181,7 @@ def test_a_closed_pipe_does_not_end_a_run_and_sighup_saves_it(tmp_path):
 @pytest.mark.sampled(2)
 def test_a_run_whose_input_blocks_can_be_ended(tmp_path, numbers, code):
     flags = f"--task={TESTS / 'tasks.py'}:blocking", f"--set=marker={tmp_path}/marker"
-    process = start("train", *flags, env={"DIST_TRAIN_BLOCKED_SECONDS": 2})
+    process = start("train", *flags, env={"DIST_TRAIN_BLOCKED_SECONDS": 2, **COLD})
     wait_for((tmp_path / "marker").exists)
     wait_for(lambda: is_idle(process.pid))
     for number in numbers:

@@ -20,6 +20,7 @@ from helpers import (
     weights,
 )
 from processes import (
+    COLD,
     SMALL,
     TESTS,
     final_tensors,
@@ -277,6 +278,7 @@ def test_a_request_to_stop_saves_and_exits_75(tmp_path, cli, how):
         "--log_every=100000000",
         "--eval_every=100000000",
         f"--workdir={tmp_path}",
+        env=COLD,
     )
     wait_for(lambda: Workdir(str(tmp_path)).last_status().get("step"))
     if how == "stop":
