@@ -147,7 +147,7 @@ class KerasCallbacks(Listener):
         assert self._engine
         self.begin()
         if not self._at["told"]:
-            self._at["logs"] = self._training_logs() | self._at["logs"]
+            self._at["logs"] = dict(sorted((self._training_logs() | self._at["logs"]).items()))
         if self._after_validation is not None:  # Keras's metrics hold the last data that they saw.
             self._engine.metrics.put(self._after_validation)
             self._merged = self._after_validation = None
@@ -282,7 +282,10 @@ class KerasCallbacks(Listener):
 
 
 def _as_keras(logs: Scores) -> dict[str, Any]:
-    return {name: np.array(v, "float32") if isinstance(v, list) else v for name, v in logs.items()}
+    """Converts logs to the form in which Keras hands them to callbacks, sorted by name."""
+    return {
+        n: np.array(v, "float32") if isinstance(v, list) else v for n, v in sorted(logs.items())
+    }
 
 
 def _plain(log: object) -> object:

@@ -22,8 +22,9 @@ from dist_train.inspection.levels import Uncuttable
 from dist_train.model import terms
 from dist_train.model.objective import BoundObjective
 
-# What a batch's value counts for. Keras weights an output's loss by the batch's size only where
-# it has traced that size, which it does for the first batch and not for a shorter one.
+# What a batch's value counts for. Keras weights an output's loss by the output's leading size only
+# where it has traced that size. If that size follows the batch's, Keras has traced it for the first
+# batch and not for a shorter one.
 ONCE, BY_EXAMPLES, BY_EXAMPLES_IF_FULL, AS_THE_LAST = range(4)
 
 
@@ -44,6 +45,9 @@ class Logs:
         # Each log's metric, and its key in that metric's result. `None`: the model's own results.
         self._sources: dict[bool, dict[str, tuple[keras.Metric, Any]] | None] = {}
         self._last: dict[tuple[bool, str], keras.metrics.Mean] = {}
+        # By the `id` of an output's tracker: the batch's size and the output's leading size in each
+        # pass so far. `None` stands for a size that the trace does not know.
+        self._leading_sizes: dict[int, set[tuple[int | None, int | None]]] = {}
 
     @property
     def metrics(self) -> list[keras.Metric]:
@@ -109,6 +113,8 @@ class Logs:
             counts = ONCE if sample_weight is None else None
             if any(metric is part_of for part_of in keras_training.output_trackers(model)):
                 counts = BY_EXAMPLES_IF_FULL if keras_training.KNOWS_FULL_BATCHES else ONCE
+                sizes = _static(reductions._rows), _static(sample_weight)
+                self._leading_sizes.setdefault(id(metric), set()).add(sizes)
             elif metric is keras_training.loss_tracker(model) and sample_weight is not None:
                 counts = BY_EXAMPLES
             is_scalar = tf.convert_to_tensor(values).shape.rank == 0
@@ -142,10 +148,13 @@ class Logs:
         """
         logged = {name for tally in self._tallies[training] for name in tally.names or ()}
         of_loss = [name for name in values if name not in logged]
-        sizes = {BY_EXAMPLES: examples, BY_EXAMPLES_IF_FULL: tf.where(examples == full, full, 1)}
         for metric, names, counts in self._tallies[training]:
             value = tf.cast(tf.add_n([values[name] for name in names or of_loss]), metric.dtype)
-            weight = tf.cast(sizes.get(counts, 1), metric.dtype)
+            size = examples if counts == BY_EXAMPLES else 1
+            if counts == BY_EXAMPLES_IF_FULL:
+                leading = full * _rows_for_each_example(self._leading_sizes[id(metric)])
+                size = tf.where(examples == full, leading or 1, 1)
+            weight = tf.cast(size, metric.dtype)
             for variable, part in ((metric.total, value * weight), (metric.count, weight)):
                 new = part if counts == AS_THE_LAST else variable + part
                 variable.assign(tf.where(is_real, new, variable))
@@ -199,6 +208,24 @@ def logs_of(objective: BoundObjective) -> Logs:
     """Returns the logs of one of a compiled model's objectives."""
     assert isinstance(objective.logs, Logs)
     return objective.logs
+
+
+def _static(size: tf.Tensor | int | None) -> int | None:
+    value = None if size is None else tf.get_static_value(size)
+    return None if value is None else int(value)
+
+
+def _rows_for_each_example(sizes: set[tuple[int | None, int | None]]) -> int:
+    """Returns an output's leading size over the batch's, or 0 if the two do not go together.
+
+    Args:
+        sizes: The batch's size and the output's leading size, in each pass that has been seen.
+    """
+    if any(rows is None and leading is not None for rows, leading in sizes):
+        return 0
+    ratios = {leading / rows for rows, leading in sizes if rows and leading is not None} or {1.0}
+    ratio, *others = ratios
+    return int(ratio) if ratio.is_integer() and not others else 0
 
 
 def _flat(logs: Mapping[str, Nest]) -> dict[str, Any]:
