@@ -123,10 +123,10 @@ class Predictor:
         def predict(iterator: tf.distribute.DistributedIterator) -> Any:
             batch = pipeline.streams.take(iterator).batch
             flat = group.strategy.run(self._shards.gathering(forward), (batch,))
-            kept = kept_members.leaves_of(batch.leaves, pipeline.format.spec) if keeps else {}
+            kept = kept_members.parts_of(batch.leaves, pipeline.format.spec, group) if keeps else {}
             return (
                 list(map(self._from_all, flat)),
-                {name: group.parts(leaf) for name, leaf in kept.items()},
+                kept,
                 group.parts(batch.rows),
                 group.parts(batch.more)[0],
             )

@@ -82,12 +82,16 @@ def test_kept_members_come_back_beside_their_outputs_and_never_reach_the_model(t
 
     runner = dt.Runner(task, config(2, batch_size=4))
     data = {"age": np.arange(7), "name": np.array(list("=bcdéfg")), "row": np.arange(7) + 2**40}
-    found = runner.predict(data, keep=["name", "row", "age"])
-    assert list(found) == ["name", "row", "age", "risk"]
+    data["date"] = np.arange(7) / 3 + 20240101  # float32 has too few digits for it.
+    found = runner.predict(data, keep=["name", "row", "age", "date"])
+    assert list(found) == ["name", "row", "age", "date", "risk"]
     assert all(found[name].tolist() == data[name].tolist() for name in data)
     np.testing.assert_allclose(found["risk"], runner.task.model({"age": data["age"]}), rtol=1e-6)
     predictions.write(str(tmp_path / "a.npz"), [found])
     assert np.load(tmp_path / "a.npz")["name"].tolist() == data["name"].tolist()
+    predictions.write(str(tmp_path / "a.csv"), [found])
+    rows = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
+    assert [float(row["date"]) for row in rows] == data["date"].tolist()
     with pytest.raises(dt.UsageError, match="Did you mean 'name'"):
         runner.predict(data, keep=["nam"])
 
