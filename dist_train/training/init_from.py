@@ -3,10 +3,11 @@
 import contextlib
 import hashlib
 import os
+import re
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import keras
 import numpy as np
@@ -20,7 +21,8 @@ from dist_train.model import paths
 from dist_train.storage import checkpoint, files
 from dist_train.training.notices import Notices
 
-_KERAS = (".keras", ".h5")
+_KERAS = (".keras", ".h5", ".hdf5")
+_FACTOR = re.compile(r"lora_(\w+)_[ab]")  # One of the two factors of a LoRA adapter.
 _ById = dict[int, np.ndarray]  # Values by the `id` of the variable that they belong to.
 
 
@@ -38,12 +40,26 @@ def loader(path: str, notices: Notices) -> Callable[[NamedVariables], dict[str, 
         fitting = {n: values[n] for n in names if n in values and values[n].shape == state.shape(n)}
         if not fitting:
             raise UsageError(f"No weight in {path} fits this model. Check init_from.")
+        _check_adapters(path, values, fitting)
         notices.note(f"init_from loaded {len(fitting)} of {len(names)} weights from {path}.")
         if left := [name for name in names if name not in fitting]:
             notices.warn(f"init_from has nothing that fits {', '.join(left)}, so they start fresh")
         return fitting
 
     return load
+
+
+def _check_adapters(path: str, stored: Collection[str], fitting: Collection[str]) -> None:
+    """Refuses to load a weight without the adapter that holds what the stored run has learned."""
+    for name in stored:
+        layer, _, own = name.rpartition("/")
+        factor = _FACTOR.fullmatch(own)
+        if factor and name not in fitting and f"{layer}/{factor[1]}" in fitting:
+            raise UsageError(
+                f"init_from={path} has trained a LoRA adapter in {layer}, and this model has none "
+                "of the same rank there, so that training would be lost. Enable the same adapter, "
+                "or merge it with `dist-train export --to=FILE.weights.h5` and start from there."
+            )
 
 
 def fingerprint(path: str) -> str:
@@ -67,6 +83,11 @@ def _foreign_files(path: str) -> list[str]:
         latest = checkpoints.latest_prefix(files.read(pointer))
         path = files.join(path, latest.rpartition("/")[2])
     if not files.exists(f"{path}.index"):
+        if os.path.isfile(path) or os.path.isfile(files.join(path, "saved_model.pb")):
+            raise UsageError(
+                f"init_from cannot read {path}. Give a workdir, a TensorFlow checkpoint, or a "
+                f"Keras file that ends in {', '.join(_KERAS)}."
+            )
         return []
     folder, _, name = path.rpartition("/")
     data = (each for each in files.listdir(folder) if each.startswith(f"{name}.data-"))
@@ -107,7 +128,9 @@ def _from_keras(path: str, model: keras.Model) -> _ById:
     def assign(_: Callable[..., None], variable: keras.Variable, value: np.ndarray) -> None:
         if tuple(variable.shape) != tuple(np.shape(value)):
             raise ValueError("The shapes differ.")
-        if "lora_kernel" not in variable.name:  # Keras zeroes both factors, which could not learn.
+        # A Keras file holds an adapter merged into its weight. Keras then zeroes both factors,
+        # which could never learn. Values from the file are arrays, and those zeros are a tensor.
+        if not (_FACTOR.fullmatch(variable.name) and tf.is_tensor(value) and not np.any(value)):
             found[id(variable.value)] = np.array(value)
 
     # A vocabulary or an optimizer's state would be loaded only now, and not again on a resume.

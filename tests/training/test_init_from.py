@@ -7,6 +7,7 @@ import tensorflow as tf
 from helpers import assert_close, config, copies, regression_data
 
 import dist_train as dt
+from dist_train.export import export
 
 layers = keras.layers
 
@@ -45,6 +46,7 @@ def managed(model, path):
 SAVERS = {
     "a.keras": lambda model, path: model.save(path),
     "a.weights.h5": lambda model, path: model.save_weights(path),
+    "a.hdf5": lambda model, path: model.save(path),
     "prefix": lambda model, path: tf.train.Checkpoint(model).write(path),
     "folder": managed,
     "of_keras_2": lambda model, path: tf.train.Checkpoint(model=as_keras_2(model)).write(path),
@@ -83,6 +85,51 @@ def test_a_file_that_is_missing_damaged_or_of_another_model_is_refused(tmp_path)
     (tmp_path / "a.keras").write_text("Not found")
     with pytest.raises(dt.UsageError, match=r"a\.keras cannot be read"):
         started_from(tmp_path / "a.keras")
+    np.savez(tmp_path / "a.npz")
+    with pytest.raises(dt.UsageError, match=r"cannot read .*a\.npz\. Give a workdir"):
+        started_from(tmp_path / "a.npz")
     keras.Sequential([keras.Input((3,)), layers.Dense(9)]).save(tmp_path / "a.keras")
     with pytest.raises(dt.UsageError, match="No weight"):
         started_from(tmp_path / "a.keras")
+
+
+def adaptable(rank=None):
+    """Has each kind of stock layer that takes an adapter."""
+    adapted = [
+        layers.Embedding(4, 3),
+        layers.Conv1D(3, 1),
+        layers.EinsumDense("abc,cd->abd", (None, 2)),
+        layers.Dense(1),
+    ]
+    model = keras.Sequential([keras.Input((3,), dtype="int32"), *adapted])
+    for layer in adapted if rank else ():
+        layer.enable_lora(rank)
+    return model
+
+
+IDS = np.arange(12, dtype="int32").reshape(4, 3) % 4
+
+
+def adapting(rank, **settings):
+    def task():
+        data, optimizer = (IDS, np.ones((4, 3, 1), "float32")), keras.optimizers.SGD(0.5)
+        return dt.Task(model=adaptable(rank), optimizer=optimizer, loss="mse", train_data=data)
+
+    return dt.Runner(task, config(1, batch_size=4, self_check=False, **settings))
+
+
+def test_every_adapter_can_learn_and_none_is_dropped_in_silence(tmp_path):
+    (base := adaptable()).save_weights(tmp_path / "base.weights.h5")
+    runner = adapting(2, init_from=tmp_path / "base.weights.h5", workdir=tmp_path / "run")
+    model = runner.task.model
+    assert_close([model(IDS)], [base(IDS)], tolerance=1e-6)
+    runner.train()
+    factors = [weight for weight in model.weights if weight.name.startswith("lora_")]
+    assert len(factors) == 8 and all(factor.numpy().any() for factor in factors)
+
+    for rank in (None, 1):
+        with pytest.raises(dt.UsageError, match="has trained a LoRA adapter"):
+            adapting(rank, init_from=tmp_path / "run")
+    export(runner, str(tmp_path / "merged.weights.h5"))
+    for rank, path in ((None, "merged.weights.h5"), (2, "run")):
+        assert_close([adapting(rank, init_from=tmp_path / path).task.model(IDS)], [model(IDS)])
