@@ -151,9 +151,17 @@ def _input_spec(runner: Runner, model: keras.Layer | tf.Module) -> Any:
     return keras.tree.pack_sequence_as(specs, [finish(*pair) for pair in flat])
 
 
-def _raw_spec(runner: Runner) -> Any:
+def _raw_spec(runner: Runner, model: keras.Layer | tf.Module) -> Any:
     """Returns the form of `x` before the preprocessor. Text is a string for each example."""
     x = preprocessing.raw_input(as_source(runner.task.train_data), "train_data")
+    is_preprocessed_by_us = runner.task.is_compiled and model is runner.task.model
+    if not (is_preprocessed_by_us or preprocessing.is_raw(x)):  # The task has prepared its data.
+        if preprocessing.takes_only_text(model):
+            return tf.TensorSpec([None], tf.string)
+        raise UsageError(
+            "train_data is preprocessed already, so the form of a raw input is not known. Leave "
+            "out with_preprocessing, or give the task raw text or uint8 pixels."
+        )
     batched = runner.engine.pipeline.format.batched
 
     def free(spec: tf.TensorSpec) -> tf.TensorSpec:
@@ -181,7 +189,7 @@ def _saved_model(
         return named_outputs(model, archive.serve(inputs))
 
     archive = tf.Module()
-    spec = _raw_spec(runner) if with_preprocessing else _input_spec(runner, model)
+    spec = _raw_spec(runner, model) if with_preprocessing else _input_spec(runner, model)
     archive.serve = archive.__call__ = tf.function(serve, input_signature=[spec])
     # Saving traces it again, and only that trace can take a TPU's variables.
     signature = tf.function(named, input_signature=[spec], autograph=False)

@@ -1,10 +1,13 @@
 """`eval` and `export`."""
 
 import json
+import types
 
 import h5py
+import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from helpers import config
 from processes import SMALL, TESTS, records, run
 
@@ -102,3 +105,39 @@ def test_an_export_keeps_its_names_and_may_hold_only_what_was_trained(tmp_path, 
         np.testing.assert_allclose(out[name], expected, atol=1e-6)
     with pytest.raises(dt.UsageError, match="Only a KerasHub backbone"):
         export(runner, "a.lora.h5", trainable_only=True)
+
+
+class Tokenizing(keras.Model):
+    """Has the attributes of a KerasHub task."""
+
+    def __init__(self, **converters):
+        super().__init__()
+        self.table = keras.layers.Embedding(4, 1)
+        self.words = keras.layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=2)
+        self.preprocessor = types.SimpleNamespace(tokenizer=self.words, **converters)
+
+    def build(self, shape):
+        self.table.build(shape)
+        self.words.build([None])
+
+    def call(self, x):
+        return tf.reduce_mean(self.table(x), 1)
+
+    def preprocess_samples(self, x):
+        return self.preprocessor.tokenizer(x)
+
+
+def test_a_model_that_trained_on_tokens_is_exported_to_take_text(tmp_path):
+    def runner_of(**converters):
+        def task():
+            data, optimizer = (np.int64([[2, 3]] * 4), np.ones(4)), keras.optimizers.SGD()
+            model = Tokenizing(**converters)
+            return dt.Task(model=model, optimizer=optimizer, loss="mse", train_data=data)
+
+        return dt.Runner(task, config(1, batch_size=4, self_check=False))
+
+    export(runner := runner_of(), str(tmp_path / "saved"), with_preprocessing=True)
+    served = tf.saved_model.load(tmp_path / "saved")(["a b", "b"])
+    np.testing.assert_allclose(served, runner.task.model(np.int64([[2, 3], [3, 0]])), atol=1e-6)
+    with pytest.raises(dt.UsageError, match="preprocessed already"):
+        export(runner_of(image_converter=abs), str(tmp_path / "other"), with_preprocessing=True)

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dist_train.compat.tensor_types import ModelParts, Nest
+from dist_train.compat.tensor_types import ModelParts, Nest, SpecNest
 from dist_train.data.elements import peek
 from dist_train.data.order import no_autograph
 from dist_train.data.sources import KEPT, Source
@@ -25,6 +25,18 @@ def raw_input(source: Source, name: str) -> Any:
     return keras.utils.unpack_x_y_sample_weight(peek(source.open(0, 1), 1, name).spec)[0]
 
 
+def is_raw(x: SpecNest) -> bool:
+    """Returns whether an input holds text or bytes, which no preprocessor would have left."""
+    return any(spec.dtype in (tf.string, tf.uint8) for spec in tf.nest.flatten(x))
+
+
+def takes_only_text(model: ModelParts) -> bool:
+    """Returns whether the model's preprocessor has a tokenizer, and converts no image or sound."""
+    preprocessor = getattr(model, "preprocessor", None)
+    parts = "tokenizer", "image_converter", "audio_converter"
+    return [name for name in parts if getattr(preprocessor, name, None)] == ["tokenizer"]
+
+
 def applied(task: Task, source: Source, name: str) -> Source:
     """Maps the model's preprocessor over `source`, if the data is raw.
 
@@ -35,9 +47,9 @@ def applied(task: Task, source: Source, name: str) -> Source:
     if prepare is None or task.objectives:
         return source
     if not task.is_compiled:
-        kinds = {spec.dtype for spec in tf.nest.flatten(raw_input(source, name))}
-        if not kinds & {tf.string, tf.uint8}:
-            if all(kind.is_floating for kind in kinds):
+        x = raw_input(source, name)
+        if not is_raw(x):
+            if all(spec.dtype.is_floating for spec in tf.nest.flatten(x)):
                 raise UsageError(
                     f"The model has a preprocessor, and {name} holds floats, which may or may not "
                     "be prepared already. Give raw pixels as uint8. For prepared ones, set "
