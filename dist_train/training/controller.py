@@ -17,6 +17,7 @@ from dist_train.hooks import RunnerView
 from dist_train.host import console, signals
 from dist_train.storage.progress import Best, Window
 from dist_train.storage.records import finite
+from dist_train.training import skipped_updates
 from dist_train.training.display import Display, Meter
 from dist_train.training.run_files import RunFiles
 from dist_train.training.run_state import RunState
@@ -285,10 +286,20 @@ class Controller:
 
     def _conclude(self) -> None:
         ending = self._schedule.ending(self._progress)
+        if share := self._skipped_share():
+            ending += f", but {share}"
+            self._run.notices.warn(f"in the whole run, {share}. Their batches trained nothing")
+            self._files.record_notices(self._run.notices, self._cursor.step)
         self._files.set_status(finished=True, ending=ending)
         if self._history:
             self._display.conclude(self._cursor.step, ending, self._progress.best)
         self._run.monitors.check_logged(self._run.engine)
+
+    def _skipped_share(self) -> str | None:
+        """Describes the run's skipped updates, unless there are none beyond a loss scale's own."""
+        skipped, updates = self._files.skipped_updates(), self._cursor.step
+        routine = skipped_updates.routine_count(self._run.engine.optimizers[0].scaler, updates)
+        return skipped_updates.describe(skipped, updates) if skipped > routine else None
 
     def _record_training(self) -> dict[str, Any]:
         engine, window = self._run.engine, self._progress.window
@@ -296,9 +307,9 @@ class Controller:
         if window.skipped:
             values["skipped_updates"] = window.skipped
             if self._group.is_chief and not engine.scales_loss:
-                console.warn(
-                    f"{window.skipped} non-finite updates were skipped by step {self._cursor.step}"
-                )
+                share = skipped_updates.describe(window.skipped, window.updates)
+                first = self._cursor.step - window.updates + 1
+                console.warn(f"in steps {first} to {self._cursor.step}, {share}")
         self._progress.window = Window()
         return self._record("train", values | self._meter.take(engine))
 

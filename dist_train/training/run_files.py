@@ -47,6 +47,7 @@ class RunFiles:
         self._trackers: list[trackers.Tracker] = []
         self._status: dict[str, Any] = {}
         self._made_with: dict[str, Any] = {}
+        self._skipped = 0
         self.saver = Saver(self.workdir, config, group)
         self.profiler = Profiler(self._writable)
 
@@ -111,6 +112,14 @@ class RunFiles:
             self._log.record(record)
         for tracker in self._trackers:
             tracker.record(record)
+        self._skipped += record.get("skipped_updates", 0)
+
+    def skipped_updates(self) -> int:
+        """Counts the recorded updates that were not finite. The chief counts earlier starts too."""
+        if not (self._log and self.workdir):
+            return self._skipped
+        self._log.flush()
+        return sum(record.get("skipped_updates", 0) for record in self.workdir.records("train"))
 
     def mark(self, kind: str, step: int, **fields: Any) -> None:
         """Notes something that happened to the run, for `dist-train report`."""
