@@ -1,4 +1,7 @@
-"""Process-wide settings that TensorFlow's speed depends on. The user's own always win."""
+"""Process-wide settings that TensorFlow's speed depends on. The user's own always win.
+
+They also apply to the user's own code, so none of them may choose a kernel or change a result.
+"""
 
 import contextlib
 import ctypes
@@ -30,9 +33,6 @@ def set_default_environment() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     # A cached size or absence would hide what another process has just written to gs://.
     os.environ.setdefault("GCS_STAT_CACHE_MAX_AGE", "0")
-    if platform.machine() == "x86_64":
-        # TensorFlow leaves oneDNN off on AMD processors, where it is also the faster choice.
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def divide_cores(replicas: int) -> int:

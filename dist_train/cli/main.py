@@ -106,7 +106,8 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def main(argv: list[str]) -> int:
-    logging.set_verbosity(logging.WARNING)
+    if argv[1:2] != ["run"]:
+        logging.set_verbosity(logging.WARNING)
     try:
         return dispatch(argv[1:])
     except errors.Error as error:
@@ -127,10 +128,12 @@ def _leave_flags_to_commands(argv: list[str]) -> list[str]:
 
 
 def run() -> None:
-    if sys.argv[1:2] == ["run"] and "PYTHONHASHSEED" not in os.environ:
-        # The order of a set of strings, and so a vocabulary, must be the same in a rerun.
-        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
-    if sys.argv[1:2] != ["run"]:  # A script may leave files for the last collection to close.
-        atexit.register(gc.freeze)  # That collection takes a second after TensorFlow's import.
+    if sys.argv[1:2] == ["run"]:
+        if "PYTHONHASHSEED" not in os.environ:
+            # The order of a set of strings, and so a vocabulary, must be the same in a rerun.
+            os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
+        # The script finds absl, logging and the garbage collector as Python has left them.
+        sys.exit(main(sys.argv))
+    atexit.register(gc.freeze)  # The last collection takes a second after TensorFlow's import.
     with runtime.collecting_rarely():
         app.run(main, flags_parser=_leave_flags_to_commands)

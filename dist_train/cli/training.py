@@ -9,8 +9,8 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from dist_train import errors, runtime
-from dist_train.cli import options, preparation
+from dist_train import errors
+from dist_train.cli import options, preparation, running
 from dist_train.config import FIELDS, HARDWARE, Config
 from dist_train.errors import UsageError
 from dist_train.host import console, hardware, launcher, scripts, signals
@@ -89,16 +89,14 @@ def train(given: dict[str, Any]) -> None:
 
 def run(given: dict[str, Any]) -> None:
     script, *arguments = script_of(given.pop("command"))
+    given = _with_absolute_paths(given)
     config = Config(**given)
     if config.workdir:
         Workdir(config.workdir).check_writable()
     preparation.start_worker()
     preparation.choose_plugin(given)
-    with runtime.quiet_start():  # The devices are left for the script to choose.
-        from dist_train.fitting import script as routing
-
     with launcher.handing_down(given):
-        routing.run(script, arguments, config)
+        running.run(script, arguments, config)
 
 
 def execute(given: dict[str, Any]) -> None:
@@ -106,9 +104,17 @@ def execute(given: dict[str, Any]) -> None:
     command = program_of(given.pop("command"))
     Config(**given)
     preparation.choose_plugin(given)
-    os.environ[launcher.FLAGS_VARIABLE] = json.dumps({"workdir": None} | given)
+    os.environ[launcher.FLAGS_VARIABLE] = json.dumps(
+        {"workdir": None} | _with_absolute_paths(given)
+    )
     program = sys.executable if scripts.is_python(command[0]) else command[0]
     os.execvp(program, [program, *command[1:]])
+
+
+def _with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
+    """Resolves the flags' paths in the current folder, which the user's program may leave."""
+    paths = (name for name in ("workdir", "init_from") if given.get(name))
+    return given | {name: files.absolute(given[name]) for name in paths}
 
 
 def program_of(command: list[str]) -> list[str]:

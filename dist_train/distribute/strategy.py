@@ -9,13 +9,13 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from dist_train import runtime
-from dist_train.compat import collectives
+from dist_train.compat import collectives, spare_devices
 from dist_train.config import Config
 from dist_train.errors import Error, UsageError
-from dist_train.host import compile_cache, hardware, rendezvous, signals, worker_port
+from dist_train.host import compile_cache, hardware, launcher, rendezvous, signals, worker_port
 
 # Logical CPUs cannot be added once TensorFlow has started and idle ones cost nothing, so the
-# first request makes enough for later runners too.
+# first request makes enough for later runners too. They stay hidden until one asks for them.
 _SPARE_CPUS = 8
 _FORMING_SECONDS = 120  # Once every worker is up.
 _group_keys = itertools.count(1000, 1000)
@@ -62,6 +62,19 @@ def create(config: Config) -> tf.distribute.Strategy:
     return one_device(devices[0] if devices else "/CPU:0")
 
 
+def reserve(config: Config) -> None:
+    """Configures the CPUs or GPUs that `config` names, which must precede TensorFlow's start.
+
+    It does not start TensorFlow, so the program can still set its threads and its memory limits.
+    """
+    with runtime.quiet_start():
+        compile_cache.start()
+    if config.cpu_devices:
+        logical_cpus(config.cpu_devices)
+    else:
+        _choose_gpus(config.gpus)
+
+
 def adopt(strategy: tf.distribute.Strategy) -> tf.distribute.Strategy:
     """Accepts a user's strategy. TensorFlow's default one names no device, so it is replaced."""
     if tf.distribute.has_strategy() or strategy is not tf.distribute.get_strategy():
@@ -87,7 +100,10 @@ def logical_cpus(count: int) -> tuple[str, ...]:
         _grow_on_demand(tf.config.list_physical_devices("GPU"))
     cpu = tf.config.list_physical_devices("CPU")[0]
     if count > len(tf.config.get_logical_device_configuration(cpu) or [cpu]):
-        parts = [tf.config.LogicalDeviceConfiguration()] * max(count, _SPARE_CPUS)
+        is_final = bool(launcher.flags().get("cpu_devices"))  # The flag decides for every runner.
+        parts = [tf.config.LogicalDeviceConfiguration()] * max(
+            count, 0 if is_final else _SPARE_CPUS
+        )
         try:
             tf.config.set_logical_device_configuration(cpu, parts)
         except RuntimeError:
@@ -96,13 +112,14 @@ def logical_cpus(count: int) -> tuple[str, ...]:
                 "tensors and datasets inside the task function, and create the runner with "
                 "the most cpu_devices first."
             ) from None
+        spare_devices.hide_all_but(count)
         if not tf.config.threading.get_intra_op_parallelism_threads():
             tf.config.threading.set_intra_op_parallelism_threads(runtime.divide_cores(count))
+    spare_devices.show_at_least(count)
     return tuple(f"/CPU:{index}" for index in range(count))
 
 
-@functools.cache
-def _gpus(chosen: str | None) -> tuple[str, ...]:
+def _choose_gpus(chosen: str | None) -> tuple[str, ...]:
     cards = tf.config.list_physical_devices("GPU")
     if not cards and (reason := hardware.why_gpu_is_unusable(tf.test.is_built_with_cuda())):
         raise UsageError(f"{reason} To train on the CPU instead, set cpu_devices=1.")
@@ -122,6 +139,9 @@ def _gpus(chosen: str | None) -> tuple[str, ...]:
             raise UsageError(f"gpus={chosen} names a GPU that this process has hidden.") from None
         return tuple(f"/GPU:{visible.index(card)}" for card in wanted if card in visible)
     return tuple(f"/GPU:{n}" for n in range(len(tf.config.get_visible_devices("GPU"))))
+
+
+_gpus = functools.cache(_choose_gpus)
 
 
 def _grow_on_demand(cards: Sequence[tf.config.PhysicalDevice]) -> None:

@@ -23,6 +23,7 @@ from dist_train.errors import UsageError
 from dist_train.fitting.calls import Calls
 from dist_train.host import hardware, launcher, signals
 from dist_train.model.variable_tracker import is_worth_sharding
+from dist_train.storage import files
 
 
 class _Here(threading.local):
@@ -56,15 +57,19 @@ class Scope:
         if config.run_eagerly:
             raise UsageError("run_eagerly is for tasks. Give it to model.compile() instead.")
         signals.start_heartbeat()
+        if config.workdir:  # The program may change its folder between two calls of `fit`.
+            config = dataclasses.replace(config, workdir=files.absolute(config.workdir))
         self.config, self._strategy = config, strategy
         if config.workdir and not keras_training.is_seeded():
             runtime.seed_python_if_untouched(config.seed)
-        # These have to be set up before TensorFlow starts. Other devices are left to the script
-        # to choose until its first call of `fit`.
-        chosen = config.cpu_devices, config.gpus, config.tpu, config.strategy == "tpu", strategy
-        is_urgent = any(chosen) or hardware.worker_count() > 0
-        workers = self.group if is_urgent else None
-        if not is_urgent:
+        # A TPU and a group of workers must be joined before the program's first op. Otherwise
+        # TensorFlow is not started here, since the program could no longer configure it then.
+        workers = None
+        if config.tpu or config.strategy == "tpu" or strategy or hardware.worker_count():
+            workers = self.group
+        elif config.cpu_devices or config.gpus:
+            strategies.reserve(config)
+        else:
             os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         self.calls = Calls(config, workers)
 
@@ -121,8 +126,8 @@ def scope(
     if isinstance(config, Config):
         config = under_launcher(config, lambda: launcher.flags().get("workdir"))
     inner = Scope(config, strategy)
-    if outer and outer.config.workdir == config.workdir:  # It holds the lock, and counts the calls.
-        inner.calls = outer.calls
+    if outer and outer.config.workdir == inner.config.workdir:
+        inner.calls = outer.calls  # The outer scope holds the lock, and counts the calls.
     with inner.entered():
         yield
 

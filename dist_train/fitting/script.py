@@ -1,7 +1,7 @@
-"""`dist-train run`: an unchanged Keras script, inside the scope."""
+"""Routes an unchanged script's calls of `Model.fit` to ours, for `dist-train run`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import keras
 
@@ -10,21 +10,7 @@ from dist_train.config import Config
 from dist_train.fitting import call
 from dist_train.fitting.scope import Scope
 from dist_train.frontend import saving
-from dist_train.host import console, hardware, launcher, scripts
-
-
-def run(script: str, arguments: Sequence[str], config: Config) -> None:
-    """Runs a script as `python script arguments` would, with `Model.fit` routed to ours."""
-    trained: list[object] = []
-    with routed(config), launcher.watching_runners(lambda task, *_: trained.append(task)):
-        # Every worker, and every rerun, must split and shuffle its data alike.
-        keras.utils.set_random_seed(config.seed)
-        scripts.run_as_main([script, *arguments])
-    if not trained and hardware.is_chief():
-        console.warn(
-            f"{script} never called Model.fit, so it ran on one device and no checkpoint was "
-            "saved. To distribute a loop of your own, describe its loss with dist_train.Objective"
-        )
+from dist_train.host import hardware
 
 
 @contextlib.contextmanager
@@ -38,3 +24,8 @@ def routed(config: Config) -> Iterator[Scope]:
         saving.atomic_among(hardware.worker_count()),
     ):
         yield scope
+
+
+def seed(value: int) -> None:
+    """Seeds the generators of TensorFlow and Keras, and with them Python's and NumPy's."""
+    keras.utils.set_random_seed(value)

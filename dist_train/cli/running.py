@@ -1,0 +1,101 @@
+"""`dist-train run`: starts a script as Python would, and steps in when it imports TensorFlow.
+
+TensorFlow and Keras read many environment variables while they load, and a script often sets those
+in its first lines. So we import them, and route `Model.fit`, only when the script asks for them.
+"""
+
+import contextlib
+import functools
+import importlib
+import os
+import random
+import signal
+import sys
+import types
+from collections.abc import Sequence
+
+from dist_train import errors, runtime
+from dist_train.config import Config
+from dist_train.host import console, hardware, imports, launcher, scripts
+
+# Our own modules count too, since routing imports them and must find none of them half loaded.
+_LOADS_TENSORFLOW = r"tensorflow|keras|dist_train\..+"
+_KERAS_2 = "calls fit on a Keras 2 model, from tf_keras, and dist_train trains only Keras 3 models"
+_TO_KERAS_3 = "Import keras in place of tf_keras, and unset TF_USE_LEGACY_KERAS"
+
+
+class _CtrlC(KeyboardInterrupt):
+    """Ctrl-C outside `fit`. The script may catch it, and otherwise the run counts as stopped."""
+
+
+def run(script: str, arguments: Sequence[str], config: Config) -> None:
+    """Runs a script as `python script arguments` would, with `Model.fit` routed to ours."""
+    import numpy as np
+
+    # Every worker, and every rerun, must split and shuffle its data alike.
+    random.seed(config.seed)
+    np.random.seed(config.seed)
+    if hardware.worker_count() <= 1:
+        signal.signal(signal.SIGINT, _raise_ctrl_c)
+    # Forked processes share this one's lock on the workdir, which it takes on that import.
+    os.register_at_fork(before=lambda: importlib.import_module("keras"))
+    fits: list[object] = []
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(launcher.watching_runners(lambda task, *_: fits.append(task)))
+        stack.enter_context(imports.before_first("tf_keras", lambda: _watch_keras_2(fits)))
+        route = functools.partial(_route_fit, config, stack)
+        if "tensorflow" in sys.modules:  # Checking a workdir on gs:// imports it.
+            route()
+        else:
+            stack.enter_context(imports.before_first(_LOADS_TENSORFLOW, route))
+        try:
+            scripts.run_as_main([script, *arguments])
+        except _CtrlC:
+            raise errors.Interrupted from None
+    if not fits and hardware.is_chief():
+        console.warn(
+            f"{script} never called Model.fit, so it ran on one device and no checkpoint was "
+            "saved. To distribute a loop of your own, describe its loss with dist_train.Objective"
+        )
+
+
+def _raise_ctrl_c(number: int, frame: types.FrameType | None) -> None:
+    raise _CtrlC
+
+
+def _route_fit(config: Config, stack: contextlib.ExitStack) -> None:
+    """Imports TensorFlow and Keras, and makes `Model.fit` ours until `stack` closes."""
+    import numpy as np
+
+    if (backend := os.environ.get("KERAS_BACKEND") or "tensorflow") != "tensorflow":
+        console.warn(f"Keras runs on TensorFlow under dist-train run, and not on {backend}")
+        os.environ["KERAS_BACKEND"] = "tensorflow"
+    # The imports draw from these generators, and how often depends on the libraries' versions.
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with runtime.quiet_start():  # The devices are left for the script to choose.
+        from dist_train.fitting import script
+
+    stack.enter_context(script.routed(config))
+    script.seed(config.seed)
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)
+
+
+def _watch_keras_2(fits: list[object]) -> None:
+    """Imports Keras 2, and makes its `fit` say, before it trains, that it is not distributed."""
+    model_class = importlib.import_module("tf_keras").Model
+    original = model_class.fit
+
+    @functools.wraps(original)
+    def fit(model: object, *arguments: object, **options: object) -> object:
+        if hardware.worker_count() > 1:  # Each worker would train alone.
+            raise errors.UsageError(f"The script {_KERAS_2}. {_TO_KERAS_3}, or use one worker.")
+        if _KERAS_2 not in fits:
+            fits.append(_KERAS_2)
+            console.warn(
+                f"the script {_KERAS_2}. So the call is not distributed, and saves no checkpoint. "
+                + _TO_KERAS_3
+            )
+        return original(model, *arguments, **options)
+
+    model_class.fit = fit
