@@ -23,6 +23,10 @@ class UsageError(Error, ValueError):
     exit_code = BAD_INPUT
 
 
+class DataError(UsageError):
+    """The data is not what it should be, so no other way of training on it would be right."""
+
+
 class DivergedError(Error, ArithmeticError):
     """Several updates in a row were not finite."""
 

@@ -182,11 +182,17 @@ class Runner:
             self._run.progress.stopped_under = None
         schedule = Schedule(self.config, until, self._run.listener.pacing)
         self._controller = Controller(self._run, schedule, self._files)
+        goes_on = False
         try:
             with self._working():
-                return self._controller.train(self)
+                history = self._controller.train(self)
+                self.engine.check_data()
+            goes_on = steps is not None
+            return history
         finally:
             self._controller = None
+            if not goes_on:
+                self.engine.close_readers()
 
     def evaluate(self, data: Data | None = None, *, ema: bool = False) -> dict[str, Any]:
         """Returns the loss and metrics on `data`, or on the task's `eval_data` and `eval_sets`.

@@ -1,19 +1,22 @@
 """Looks inside a `tf.data.Dataset`, and makes it again with some of its parts changed."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.data.ops import structured_function
 from tensorflow.python.data.util import structure
+from tensorflow.python.ops import script_ops
 
 from dist_train.compat import draws, internals
-from dist_train.compat.tensor_types import Nest
+from dist_train.compat.tensor_types import Nest, SpecNest
 
 _Function = structured_function.StructuredFunctionWrapper
 # Constructors keep each argument under its own name, with these exceptions.
 _KEPT_AS = {"dataset": "_input_dataset", "options": "_options_attr"}
+_KEPT_AS |= {"rerandomize_each_iteration": "_rerandomize"}
 _KEEP_BATCHES = ("Cache", "Map", "Options", "Prefetch", "Repeat", "Shuffle", "Skip", "Take")
 _KEY = "dist_train_key"
 _IN_MEMORY = ("TensorSlice", "Tensor", "Range")
@@ -53,9 +56,29 @@ def cache_file(dataset: tf.data.Dataset) -> str:
         return argument(dataset, "filename").numpy().decode() if kind(dataset) == "Cache" else ""
 
 
+@contextlib.contextmanager
+def eagerly_beside(dataset: tf.data.Dataset) -> Iterator[None]:
+    """Runs ops at once, also during a trace, on the host that a dataset cannot leave."""
+    with tf.init_scope(), tf.device(dataset._variant_tensor.device):
+        yield
+
+
+def length(dataset: tf.data.Dataset) -> int:
+    """Returns `Dataset.cardinality`, also during a trace."""
+    with eagerly_beside(dataset):
+        return int(dataset.cardinality())
+
+
 def races(dataset: tf.data.Dataset) -> bool:
     """Returns whether a parallel transformation was allowed to yield in any order."""
     return argument(dataset, "deterministic") in ("false", False)
+
+
+def is_reseeded(dataset: tf.data.Dataset) -> bool:
+    """Returns whether a shuffle, or `Dataset.random`, draws anew whenever it is iterated."""
+    if kind(dataset) == "Shuffle":
+        return argument(dataset, "reshuffle_each_iteration") is not False
+    return kind(dataset) == "Random" and bool(argument(dataset, "rerandomize_each_iteration"))
 
 
 def shuffle_seeds(dataset: tf.data.Dataset) -> tuple[int, int]:
@@ -66,6 +89,73 @@ def shuffle_seeds(dataset: tf.data.Dataset) -> tuple[int, int]:
 def functions(dataset: tf.data.Dataset) -> list[Any]:
     """Returns the concrete functions that a transformation calls."""
     return [each.function for each in _unwrapped(dataset)._functions()]
+
+
+def written_variables(stage: tf.data.Dataset) -> list[tf.Variable]:
+    """Returns the variables that a stage's functions change, such as a random layer's seed."""
+    found = []
+    for function in functions(stage):
+        written = set(map(id, internals.written_handles(function)))
+        for variable in function.graph.variables:
+            copies = getattr(variable, "values", [variable])
+            found += [each for each in copies if id(each.handle) in written]
+    return found
+
+
+def python_code(nodes: Iterable[tf.compat.v1.NodeDef]) -> list[object]:
+    """Returns the Python functions that some ops call.
+
+    For `from_generator` it returns the dict of attributes that holds the user's callable.
+    """
+    found: list[object] = []
+    for token in (node.attr["token"].s.decode() for node in nodes if "PyFunc" in node.op):
+        function = script_ops._py_funcs._funcs.get(token)
+        if isinstance(function, script_ops.EagerFunc):
+            function = function._func
+        owner = getattr(getattr(function, "__wrapped__", None), "__self__", None)
+        found.append(
+            vars(owner) if isinstance(owner, tf.data.Dataset._GeneratorState) else function
+        )
+    return found
+
+
+class _EquivalentDataset(tf.data.Dataset):
+    """Another graph for the elements of `original`, which `stages` goes on to inspect."""
+
+    def __init__(self, original: tf.data.Dataset, variant: tf.Tensor) -> None:
+        self._original = original
+        super().__init__(variant)
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [self._original]
+
+    @property
+    def element_spec(self) -> SpecNest:
+        return self._original.element_spec
+
+
+def standing_for(original: tf.data.Dataset, variant: tf.Tensor) -> tf.data.Dataset:
+    """Wraps the result of a dataset op that gives the same elements as `original`."""
+    return _EquivalentDataset(original, variant)
+
+
+def rewritten(dataset: tf.data.Dataset, given: tf.data.Options) -> tf.data.Dataset:
+    """Applies the graph rewrites that an iterator would, such as making a plain `map` parallel.
+
+    The elements keep their order, whatever the user's options allow. No `prefetch` is added.
+    """
+    options = given.merge(tf.data.Options())
+    options.deterministic = True
+    options.experimental_optimization.inject_prefetch = False
+    dataset = dataset.with_options(options)
+    variant = tf.raw_ops.FinalizeDataset(
+        input_dataset=dataset._variant_tensor, **dataset._flat_structure
+    )
+    return standing_for(dataset, variant)
+
+
+def is_spec_of_none(spec: object) -> bool:
+    return isinstance(spec, type(structure.type_spec_from_value(None)))
 
 
 def is_constant(stage: tf.data.Dataset) -> bool:
@@ -100,6 +190,8 @@ def remade(
         value = True if name == "deterministic" else argument(dataset, name)
         if value is not None or parameter.default is parameter.empty:
             arguments[name] = tf.nest.map_structure(again, value)
+    if kind(dataset) == "Prefetch":  # TensorFlow 2.20 takes no tensor for it.
+        arguments["buffer_size"] = int(arguments["buffer_size"])
     return type(dataset)(**arguments | changes)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from dist_train.compat.tensor_types import Count, Nest, SpecNest
+from dist_train.data import agreement
 from dist_train.data.elements import ElementFormat, Leaves
 from dist_train.data.layout import (
     BatchLayout,
@@ -19,6 +20,10 @@ from dist_train.data.order import Order, no_autograph, numbered
 from dist_train.data.sources import DatasetSource, IndexedSource, Source
 
 _BULK_VALUES = 2**16
+_NOT_MASKED = (
+    "The model's mask hides all of an example, or not all of its padding, so its result would "
+    "depend on the other examples' lengths. Filter out the examples that hold nothing but padding."
+)
 _UNEVEN = (
     "A batch's members differ in length, though the first batch's did not. To have such batches "
     "kept whole, start the data with one. The lengths:"
@@ -39,6 +44,8 @@ class ReplicaBatch(NamedTuple):
         more: 1 if this worker has more data in this epoch, else 0.
         whole_loss_parts: What each example carries of a whole-batch loss. That loss's gradients
             with respect to the outputs then follow the data in `leaves`.
+        digests: On several workers that each read the whole update, a digest of each member of it.
+            `Delivery` takes them out before the batch reaches a replica.
     """
 
     leaves: Leaves
@@ -46,6 +53,7 @@ class ReplicaBatch(NamedTuple):
     extents: Leaves
     more: tf.Tensor
     whole_loss_parts: Any = ()
+    digests: tf.Tensor | tuple[()] = ()
 
     def micro_batch(self, index: Count, format: ElementFormat) -> list[tf.Tensor]:
         """Returns the leaves of one micro-batch as [row, ...], without their padding."""
@@ -95,15 +103,20 @@ def _dealt_updates(
     order: Order,
     start: tf.Tensor,
 ) -> tf.data.Dataset:
+    def with_digests(batch: ReplicaBatch, update: Leaves) -> ReplicaBatch:
+        if not format.compared:
+            return batch
+        digests = agreement.of_update([update[index] for index in format.compared])
+        return batch._replace(digests=tf.stack([digests] * len(local_replicas)))
+
+    def deal_stack(stack: tuple[Leaves, tf.Tensor, Leaves], *rest: tf.Tensor) -> ReplicaBatch:
+        return with_digests(_deal_batches(layout, local_replicas, stack, *rest), stack[0])
+
     if format.batched:
         blocks = _look_ahead(_stacked_batches(source, format, layout, order, start))
-        return blocks.map(
-            no_autograph(lambda *block: _deal_batches(layout, local_replicas, *block))
-        )
+        return blocks.map(no_autograph(deal_stack))
 
-    # With fixed shapes, keys are dealt out first and each worker loads only its own. Lengths
-    # that vary are padded to the longest of the whole update, which needs every example.
-    deferred = not format.varying and not isinstance(source, DatasetSource)
+    deferred = loads_own_rows(source, format)
     if deferred and isinstance(source, IndexedSource):
         permutation = order.permutation(source.size)
         if not (source.transforms or format.padding):
@@ -121,6 +134,9 @@ def _dealt_updates(
     def deal(index: tf.Tensor, block: tuple[Leaves, tf.Tensor, tf.Tensor]) -> ReplicaBatch:
         keys, count, more = block
         indices, rows = assign_update(layout, local_replicas, count)
+        for check in () if format.is_unpadded else format.mask_checks:
+            is_hidden = tf.reduce_all(format.ignores_padding(check, keys))
+            tf.debugging.Assert(is_hidden | (count == 0), [_NOT_MASKED])
         if not deferred:
             leaves = tuple(format.narrow(tf.gather(leaf, indices)) for leaf in keys)
         elif source.transforms:
@@ -131,10 +147,20 @@ def _dealt_updates(
         else:
             loaded = source.load(tf.gather(keys[0], indices))
             leaves = tuple(map(format.narrow, tf.nest.flatten(loaded)))
-        return ReplicaBatch(leaves, rows, (), tf.fill([len(local_replicas)], more))
+        return with_digests(
+            ReplicaBatch(leaves, rows, (), tf.fill([len(local_replicas)], more)), keys
+        )
 
     threads = tf.data.AUTOTUNE if deferred and source.transforms else None
     return numbered(blocks).map(no_autograph(deal), num_parallel_calls=threads)
+
+
+def loads_own_rows(source: Source, format: ElementFormat) -> bool:
+    """Returns whether keys are dealt out first, so that each worker loads only its own examples.
+
+    Lengths that vary are padded to the longest of the whole update, which needs every example.
+    """
+    return not (format.batched or format.varying or isinstance(source, DatasetSource))
 
 
 def empty_like(spec: SpecNest) -> Any:

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat import datasets
 from dist_train.compat.tensor_types import Nest
+from dist_train.data import agreement
 from dist_train.errors import UsageError
 
 if TYPE_CHECKING:
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     import scipy.sparse
 
 _LARGEST_COPY = 2**24  # Bytes. A tensor is read without Python, which a small model would wait for.
+_LARGEST_READ = 2**32  # Bytes.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,6 +94,33 @@ def table_values(table: "pandas.DataFrame") -> np.ndarray:
             "columns as a dict."
         )
     return np.asarray(table.to_numpy("float64", na_value=np.nan))
+
+
+def is_none(member: object) -> bool:
+    """Returns whether a member of an element is `None`, or is the spec that tf.data gives that."""
+    return member is None or datasets.is_spec_of_none(member)
+
+
+def without_absent(element: Nest) -> Nest:
+    """Drops the labels or weights at the end of an element, if they are given as `None`."""
+    while type(element) is tuple and len(element) in (2, 3) and is_none(element[-1]):
+        element = element[:-1]
+    return element
+
+
+def checksum(column: _Column) -> int:
+    """Returns a checksum of a column's bytes. Of a very large mapped file, it reads some rows."""
+    if isinstance(column, np.memmap) and column.nbytes > _LARGEST_READ:
+        count = max(2, _LARGEST_READ // 16 * len(column) // column.nbytes)
+        return agreement.checksum([column[np.linspace(0, len(column) - 1, count, dtype=int)]])
+    if isinstance(column, _InPlace | np.memmap):
+        array = column.array if isinstance(column, _InPlace) else column
+        step = max(1, _LARGEST_COPY * len(array) // max(1, array.nbytes))
+        return agreement.checksum([array[at : at + step] for at in range(0, len(array), step)])
+    is_sparse = hasattr(column, "indptr")
+    return agreement.checksum(
+        [column.data, column.indices, column.indptr] if is_sparse else [column]
+    )
 
 
 def not_dense(member: object) -> UsageError:

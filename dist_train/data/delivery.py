@@ -19,12 +19,14 @@ class Delivered(NamedTuple):
         more: Whether this worker has more data in the epoch.
         made_at: When the pipeline had the batch ready.
         next_rows: The next update's row counts, as [replica, micro-batch].
+        digests: As in `ReplicaBatch`, or `None`.
     """
 
     batch: ReplicaBatch
     more: Any = None
     made_at: Any = None
     next_rows: Any = None
+    digests: tf.Tensor | None = None
 
 
 class Delivery:
@@ -43,7 +45,10 @@ class Delivery:
         return batches
 
     def unwrap(self, element: ReplicaBatch) -> Delivered:
-        return Delivered(element)
+        if isinstance(element.digests, tuple):
+            return Delivered(element)
+        digests = self._group.parts(element.digests)[0]
+        return Delivered(element._replace(digests=()), digests=digests)
 
 
 class WithHostHeader(Delivery):
@@ -56,7 +61,7 @@ class WithHostHeader(Delivery):
     def wrap(self, batches: tf.data.Dataset, replicas: int) -> tf.data.Dataset:
         def add_header(batch: ReplicaBatch) -> Any:
             now = tf.zeros([], tf.float64) if internals.is_deterministic() else tf.timestamp()
-            fields = [now, batch.more, batch.rows, *batch.extents]
+            fields = [now, batch.more, batch.digests, batch.rows, *batch.extents]
             header = tf.concat([tf.reshape(tf.cast(f, tf.float64), [-1]) for f in fields], 0)
             leaves = (tf.cast(x, tf.int64) if x.dtype == tf.int32 else x for x in batch.leaves)
             return batch._replace(leaves=tuple(leaves)), tf.io.serialize_tensor(header)
@@ -72,13 +77,15 @@ class WithHostHeader(Delivery):
                 with tf.device(device):  # An iterator's outputs name no device of their own.
                     batch = tf.nest.map_structure(tf.identity, batch)
                 shapes = [part.shape for part in (batch.rows, *batch.extents)]
-                sizes = [1, 1, *(shape.num_elements() for shape in shapes)]
+                compared = 0 if isinstance(batch.digests, tuple) else batch.digests.shape[0]
+                sizes = [1, 1, compared, *(shape.num_elements() for shape in shapes)]
                 fields = tf.reshape(tf.io.parse_tensor(header, tf.float64), [sum(sizes)])
-                made_at, more, *counts = tf.split(fields, sizes)
+                made_at, more, digests, *counts = tf.split(fields, sizes)
                 rows, *extents = map(tf.reshape, (tf.cast(c, tf.int32) for c in counts), shapes)
-                batches.append(batch._replace(rows=rows, extents=tuple(extents)))
+                batches.append(batch._replace(rows=rows, extents=tuple(extents), digests=()))
             joined = tf.nest.map_structure(lambda *parts: self._group.per_replica(parts), *batches)
-            return Delivered(joined, more=more[0] > 0, made_at=made_at[0])
+            digests = tf.cast(digests, tf.int64) if compared else None
+            return Delivered(joined, more[0] > 0, made_at[0], digests=digests)
 
 
 class WithNextRows(Delivery):
@@ -128,6 +135,10 @@ class Reader:
         self.handles = tf.nest.flatten(iterator, expand_composites=True)
         self.spec = tf.type_spec_from_value(iterator)
         self.next_rows = next_rows
+
+    def close(self) -> None:
+        """Drops the iterator, which stops its threads and frees any cache file that it writes."""
+        self.iterator, self.handles = None, []
 
     @property
     def shape_key(self) -> bytes:

@@ -1,12 +1,15 @@
 """The format of a source's elements: their leaves, whether they are batched, and their padding."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from dist_train.compat import datasets, internals
 from dist_train.compat.tensor_types import Nest, SpecNest
+from dist_train.data import looks
+from dist_train.data.columns import is_none, not_dense
 from dist_train.data.order import Order
 from dist_train.data.padding import Padding
 from dist_train.data.sources import DatasetSource, Source
@@ -23,6 +26,10 @@ class ElementFormat:
 
     Attributes:
         padding: What is trimmed from each micro-batch, if anything is.
+        is_unpadded: Whether each example is a micro-batch of its own, from which `assemble` cuts
+            the padding that the pipeline has added.
+        compared: The positions of the leaves that workers compare in each update.
+        mask_checks: What each padded example has to pass, for its padding to have no effect.
 
     Args:
         kept_whole: The elements are batches that cannot be cut, such as a graph's nodes and
@@ -30,6 +37,9 @@ class ElementFormat:
     """
 
     padding: Padding | None = None
+    is_unpadded = False
+    compared: Sequence[int] = ()
+    mask_checks: Sequence[Callable[..., tf.Tensor]] = ()
 
     def __init__(self, spec: SpecNest, batched: bool, keep_float64: bool, kept_whole: bool) -> None:
         self.spec = spec
@@ -54,6 +64,12 @@ class ElementFormat:
     def lengths_vary(self) -> bool:
         """Returns whether micro-batches differ in more than their number of rows."""
         return bool(self.varying or self.padding)
+
+    @property
+    def padded_leaves(self) -> list[int]:
+        """Returns the positions of the leaves that reach the model with padding of ours."""
+        masks = range(self._count, self._count + len(self._masked))
+        return [] if self.is_unpadded else [*self._masked, *masks]
 
     @property
     def input_leaves(self) -> list[int]:
@@ -94,6 +110,8 @@ class ElementFormat:
                 real = tf.slice(tensors[index], tf.zeros_like(size[0]), size[0])
                 tensors[index] = tf.ensure_shape(real, self.shapes[index])
         for index, mask in zip(self._masked, leaves[self._count :], strict=False):
+            if self.is_unpadded:
+                tensors[index], mask = _without_padding(tensors[index], mask)
             # Layers understand one kind of mask on an input: over the steps of [batch, step, n].
             if index >= self._inputs or (tensors[index].shape.rank, mask.shape.rank) == (3, 2):
                 tensors[index] = tf.identity(tensors[index])
@@ -108,6 +126,24 @@ class ElementFormat:
             return None
         steps = tf.reduce_any(mask, list(range(2, mask.shape.rank)))
         return tf.reduce_sum(tf.cast(steps, tf.int64), 1)
+
+    def of_one_length(self, leaves: Sequence[tf.Tensor], least: int = 1) -> list[tf.Tensor]:
+        """Pads the padded leaves of shape [row, length, ...] further, to the longest of them."""
+        padded, result = self.padded_leaves, list(leaves)
+        most = tf.reduce_max([least, *(tf.shape(leaves[n])[1] for n in padded)])
+        for n in padded:
+            gaps = [[0, 0], [0, most - tf.shape(leaves[n])[1]]]
+            result[n] = tf.pad(leaves[n], gaps + [[0, 0]] * (leaves[n].shape.rank - 2))
+        return result
+
+    def ignores_padding(
+        self, check: Callable[..., tf.Tensor], leaves: Sequence[tf.Tensor]
+    ) -> tf.Tensor:
+        """Returns whether each example of a padded batch passes one of `mask_checks`, as [row]."""
+        leaves = self.of_one_length(leaves)
+        is_real = tf.reduce_any(leaves[self._count :], 0)
+        lengths = tf.maximum(tf.math.count_nonzero(is_real, 1, dtype=tf.int32), 1)
+        return check(lengths, *leaves) | (lengths == tf.shape(is_real)[1])
 
     def sample(self, elements: Sequence[Nest], rows: int) -> Leaves:
         """Returns the leaves of `rows` examples, repeating `elements` as needed."""
@@ -125,7 +161,13 @@ class ElementFormat:
         columns = zip(*map(self.flatten, elements), strict=True)
         if self.batched:
             return tuple(tf.concat(column[:1] if self.varying else column, 0) for column in columns)
-        return tuple(map(_padded_stack, columns))
+        leaves = tuple(map(_padded_stack, columns))
+        if not self.is_unpadded:
+            return leaves
+        # Such examples never share a batch, so a sample of them takes the first one's shape.
+        shapes = (leaf.shape for leaf in self.flatten(elements[0]))
+        leaves = tuple(x[:, *map(slice, shape)] for x, shape in zip(leaves, shapes, strict=True))
+        return (*leaves[: self._count], *map(tf.ones_like, leaves[self._count :]))
 
     def specs(self, rows: int) -> list[tf.TensorSpec]:
         """Returns the leaves of a micro-batch of `rows` examples."""
@@ -136,6 +178,15 @@ class ElementFormat:
 def _as_int32(leaf: tf.Tensor) -> tf.Tensor:
     """Undoes `WithHostHeader`'s widening. The maximum keeps Grappler from undoing it any sooner."""
     return tf.cast(tf.maximum(leaf, tf.int32.min), tf.int32)
+
+
+def _without_padding(leaf: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Cuts a leaf of shape [row, ...], and its mask, to the positions that are real in any row."""
+    axes, kept = range(mask.shape.rank), [slice(None)] * mask.shape.rank
+    for axis in (axis for axis in axes[1:] if mask.shape[axis] is None):
+        is_real = tf.reduce_any(mask, [other for other in axes if other != axis])
+        kept[axis] = slice(tf.maximum(tf.math.count_nonzero(is_real, dtype=tf.int32), 1))
+    return leaf[*kept], mask[*kept]
 
 
 def _padded_stack(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -150,38 +201,50 @@ def has_uneven_members(element: Nest) -> bool:
 
 
 class Preview(NamedTuple):
-    """What the start of a source shows."""
+    """What the start of a source shows.
 
-    spec: Any
-    first: list[Any]
-    is_constant: bool  # Whether nothing that a hook does can change the elements.
+    Attributes:
+        first: The first few elements.
+        again: The same elements as a second pass gives them, if they were read twice.
+        is_constant: Whether nothing that a hook does can change the elements.
+    """
+
+    spec: SpecNest
+    first: list[Nest]
+    again: list[Nest] | None
+    is_constant: bool
 
 
-def peek(source: Source, count: int, name: str) -> Preview:
-    """Reads up to `count` elements."""
+def peek(source: Source, count: int, name: str, twice: bool = False) -> Preview:
+    """Reads up to `count` elements of an opened source, which messages call `name`."""
     if source.size == 0:
         raise UsageError(f"{name} is empty. Check its split, paths and filters.")
-    elements = source.elements(Order.unshuffled(), tf.constant(0, tf.int64))
+    one_pass = functools.partial(source.elements, Order.of_look(), tf.constant(0, tf.int64))
+    with looks.undone(source):
+        first = _read(elements := one_pass(), count)
+        again = _read(one_pass(), count) if twice and not source.is_at_hand else None
+    spec = elements.element_spec
+    if any(map(is_none, tf.nest.flatten(spec))):
+        raise not_dense(None)
+    if first:  # Python functions lose shapes. Take the rank from the data, and let every size vary.
+        spec = tf.nest.map_structure(_with_rank, spec, first[0])
+    if not isinstance(source, DatasetSource):  # Its keys are ours, and only its maps are in doubt.
+        return Preview(spec, first, again, datasets.is_constant(elements))
+    is_constant = all(map(datasets.is_constant, datasets.stages(elements)))
+    return Preview(spec, first, again, is_constant and not source.pipeline.obstacle)
+
+
+def _read(elements: tf.data.Dataset, count: int) -> list[Nest]:
     iterator = iter(elements.take(count))
     # On a pod, reading past the end would be an error on the remote host.
     taken = (iterator.get_next_as_optional() for _ in range(count))
-    first = [element.get_value() for element in taken if element.has_value()]
-    spec = elements.element_spec
-    if any(leaf.shape.rank is None for leaf in tf.nest.flatten(spec)) and first:
-        # Python functions lose shapes. Take the rank from the data, and let every size vary.
-        spec = tf.nest.map_structure(
-            lambda leaf, value: (
-                tf.TensorSpec([None] * value.shape.rank, leaf.dtype)
-                if leaf.shape.rank is None
-                else leaf
-            ),
-            spec,
-            first[0],
-        )
-    if not isinstance(source, DatasetSource):  # Its keys are ours, and only its maps are in doubt.
-        return Preview(spec, first, datasets.is_constant(elements))
-    is_constant = all(map(datasets.is_constant, datasets.stages(elements)))
-    return Preview(spec, first, is_constant and not source.pipeline.obstacle)
+    return [element.get_value() for element in taken if element.has_value()]
+
+
+def _with_rank(spec: tf.TypeSpec, value: tf.Tensor) -> tf.TypeSpec:
+    if isinstance(spec, tf.TensorSpec) and spec.shape.rank is None:
+        return tf.TensorSpec([None] * value.shape.rank, spec.dtype)
+    return spec
 
 
 def looks_batched(

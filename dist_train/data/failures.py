@@ -8,7 +8,9 @@ from typing import Protocol
 
 import tensorflow as tf
 
-from dist_train.errors import UsageError
+from dist_train.errors import DataError, UsageError
+
+_MISCOUNTED = r"expected to contain (\d+) elements? but contained ((?:only|at least) \d+)"
 
 
 class Files(Protocol):
@@ -20,7 +22,8 @@ open_files = weakref.WeakSet[Files]()
 
 
 @contextlib.contextmanager
-def explained() -> Iterator[None]:
+def explained(name: str = "The data") -> Iterator[None]:
+    """Explains a failure to read the data that messages call `name`."""
     try:
         yield
     except tf.errors.OpError as error:
@@ -32,4 +35,11 @@ def explained() -> Iterator[None]:
         )
         for files in list(open_files) if isinstance(error, of_files) else ():
             files.find_damage()
+        if counted := re.search(_MISCOUNTED, error.message):
+            raise DataError(
+                f"{name} should have {counted[1]} elements in an epoch, and has {counted[2]}. "
+                "Either a file has lost records, or a cache() or snapshot() holds other data or "
+                "was cut short by an iterator that stopped early. Restore the file, or delete the "
+                "cache's files. Read a cache in memory to its end before any other use."
+            ) from None
         raise

@@ -10,16 +10,21 @@ no_autograph = tf.autograph.experimental.do_not_convert
 
 
 class Order(NamedTuple):
-    """The order of one epoch."""
+    """The order of one epoch.
+
+    Attributes:
+        is_look: Whether the read is a sample or a trial, which must leave the data as it is.
+    """
 
     seed: int
     epoch: tf.Tensor
     shuffle: bool
+    is_look: bool = False
 
     @classmethod
-    def unshuffled(cls) -> Self:
-        """Returns the source's own order."""
-        return cls(0, tf.constant(0, tf.int64), shuffle=False)
+    def of_look(cls) -> Self:
+        """Returns the source's own order, for a sample."""
+        return cls(0, tf.constant(0, tf.int64), shuffle=False, is_look=True)
 
     def key(self, purpose: int, index: Count) -> tf.Tensor:
         """Returns a seed of shape [..., 2] that differs by purpose, index, epoch and run."""

@@ -1,16 +1,19 @@
 """The input pipeline: one source, checked against the run's settings and cut into updates."""
 
+import contextlib
 import copy
 import dataclasses
 import math
 import weakref
 import zlib
+from collections.abc import Iterator
 
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import datasets
 from dist_train.compat.tensor_types import Nest
+from dist_train.data import agreement, batching, looks
 from dist_train.data.delivery import Reader, delivery_for
 from dist_train.data.elements import ElementFormat, has_uneven_members, looks_batched, peek
 from dist_train.data.layout import BatchLayout, row_counts
@@ -39,6 +42,7 @@ class DataOptions:
     Attributes:
         input_rank: The rank of the model's only input, if the model declares it.
         keep_float64: Whether float64 data stays so, and is not cast to float32.
+        checks_order: Whether the start of the data is read twice, to see that it repeats.
     """
 
     seed: int
@@ -49,6 +53,9 @@ class DataOptions:
     keep_float64: bool = False
     skips_passes: bool = False
     has_lanes: bool = True
+    rewrites_datasets: bool = True
+    renews_iterators: bool = True
+    checks_order: bool = False
 
 
 @dataclasses.dataclass
@@ -58,7 +65,10 @@ class _Contents:
     seed: int = 0
     sources: dict[int, Source] = dataclasses.field(default_factory=dict)  # By host.
     first: list[Nest] = dataclasses.field(default_factory=list)
-    streams: weakref.WeakKeyDictionary["InputPipeline", Streams] = dataclasses.field(
+    again: list[Nest] | None = None
+    is_looked_at: bool = False
+    # By `is_looked_at`, for each arrangement.
+    streams: weakref.WeakKeyDictionary["InputPipeline", dict[bool, Streams]] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
     )
 
@@ -71,6 +81,7 @@ class InputPipeline:
         layout: How an update is divided.
         spans_epochs: Whether a reader goes on into the next pass, which it then reads ahead.
         is_brief: Whether too little will be read to repay a pipeline for each replica.
+        stream_check: Compares the updates that several workers read, if each reads them whole.
     """
 
     is_brief = False
@@ -89,10 +100,14 @@ class InputPipeline:
                 opened = contents.sources[index] = source.open(index, self._hosts)
                 opened.skips_passes = options.skips_passes and opened.infinite
                 opened.lanes = opened.lanes if options.has_lanes else 1
-                peeked.append(peek(opened, count, name))
+                opened.gets_rewrites = options.rewrites_datasets
+                opened.renews_order = options.renews_iterators
+                twice = group.size > 1 or (training and options.checks_order)
+                peeked.append(peek(opened, count, name, twice))
             if opened.shards == 1:
                 break
-        spec, contents.first, is_constant = next((each for each in peeked if each.first), peeked[0])
+        preview = next((each for each in peeked if each.first), peeked[0])
+        spec, contents.first, contents.again, is_constant = preview
         expected = options.batch_size is None
         seen = looks_batched(self.source, spec, next(iter(self.first), None), options.input_rank)
         self.batching_is_assumed = seen is None
@@ -108,7 +123,8 @@ class InputPipeline:
         self._training = training
         is_shared = self.source.shards == 1
         self.spans_epochs = is_shared and (is_constant or (training and self.source.seekable))
-        self.element_rows = self._agree_with_other_workers()
+        self.element_rows = self._rows_of_an_element()
+        self.stream_check = self._compare_workers() if is_shared and group.size > 1 else None
         size = self.source.batch_size or options.batch_size or _DEFAULT_EVAL_BATCH
         if uneven and self.source.batches_per_update:
             size = self.source.batches_per_update
@@ -127,10 +143,16 @@ class InputPipeline:
         return self._contents.first
 
     @property
+    def again(self) -> list[Nest] | None:
+        """Returns the same elements as a second pass gives them, if they were read twice."""
+        return self._contents.again
+
+    @property
     def streams(self) -> Streams:
         contents = self._contents
-        if self not in contents.streams:
-            contents.streams[self] = Streams(
+        own, is_look = contents.streams.setdefault(self, {}), contents.is_looked_at
+        if is_look not in own:
+            own[is_look] = Streams(
                 group=self._group,
                 sources=contents.sources,
                 format=self.format,
@@ -140,8 +162,20 @@ class InputPipeline:
                 shuffle=self._shuffle,
                 spans_epochs=self.spans_epochs,
                 reshuffles=self._training,
+                is_look=is_look,
             )
-        return contents.streams[self]
+        return own[is_look]
+
+    @contextlib.contextmanager
+    def looked_at(self) -> Iterator[None]:
+        """Yields the time in which readers, of any arrangement, leave no trace in the data."""
+        # Only a user's own pipeline is read in another way by a look, which takes a new trace.
+        self._contents.is_looked_at = isinstance(self.source, DatasetSource)
+        try:
+            with looks.undone(self.source):
+                yield
+        finally:
+            self._contents.is_looked_at = False
 
     def signature(self) -> tuple[object, ...]:
         """Returns a value that is equal for pipelines which one traced loop can read."""
@@ -184,6 +218,13 @@ class InputPipeline:
         pipeline = copy.copy(self)
         pipeline.format = copy.copy(self.format)
         pipeline.format.padding = padding
+        return pipeline.arranged(self.layout.micro_batches)
+
+    def unpadded(self) -> "InputPipeline":
+        """Returns the same data with each example in a micro-batch of its own, and of its shape."""
+        pipeline = copy.copy(self)
+        pipeline.format = copy.copy(self.format)
+        pipeline.format.is_unpadded = True
         return pipeline.arranged(self.layout.micro_batches)
 
     def read_apart(self) -> "InputPipeline":
@@ -262,7 +303,8 @@ class InputPipeline:
             return BatchLayout(
                 None, cuts * (batches_per_update or micro_batches), replicas, cuts=cuts
             )
-        if piece := 1 if self.format.kept_whole else piece and min(piece, size):
+        is_one_by_one = self.format.kept_whole or self.format.is_unpadded
+        if piece := 1 if is_one_by_one else piece and min(piece, size):
             share = -(-size // self.source.shards) * self.source.shards
             return BatchLayout(size, -(-share // (piece * replicas)), replicas, piece)
         hosts = self._hosts if self._reads_apart else None
@@ -280,20 +322,37 @@ class InputPipeline:
         parts = layout.cuts * layout.replicas
         return -(-self.element_rows // parts) if self.format.batched else layout.rows
 
-    def _agree_with_other_workers(self) -> int:
-        """Checks that the data is there and is shared. Returns the rows of one element."""
+    def _rows_of_an_element(self) -> int:
+        """Returns the most rows in any worker's first element. Refuses data that none has."""
         leaves = tf.nest.flatten(self.first)
         rows = leaves[0].shape[0] if leaves and self.format.batched else len(leaves[:1])
-        digest = 0
-        if isinstance(self.source, DatasetSource) and self.source.shards == 1:
-            for leaf in leaves:
-                digest = zlib.crc32(tf.io.serialize_tensor(leaf).numpy(), digest)
-        by_worker = self._group.gather([rows, digest, self.source.size or 0])
-        if not by_worker[:, 0].any():
+        if not (most := int(self._group.gather([rows]).max())):
             raise UsageError(f"{self.name} is empty. Check its split, paths and filters.")
-        if self.source.shards == 1 and (by_worker != by_worker[0]).any():
-            raise UsageError(
-                f"{self.name} differs between the workers. Give all the same data in the same "
-                "order, or give each its own part with dist_train.data.per_worker."
-            )
-        return int(by_worker[:, 0].max())
+        return most
+
+    def _compare_workers(self) -> agreement.StreamCheck | None:
+        """Refuses data that differs between the workers. Returns the check for later updates."""
+        source, group, names = self.source, self._group, agreement.member_names(self.format.spec)
+        spec = zlib.crc32(repr(self.format.spec).encode())
+        shape = {"its length": source.size or 0, "its shapes or types": spec}
+        with tf.device(self.host), looks.undone(source):
+            agreement.check_data(group, self.name, shape | source.checksums())
+
+        once, again = (
+            _checksums(each, len(names)) for each in (self.first, self.again or self.first)
+        )
+        # A member that a map augments from a state may differ, while the examples are the same.
+        repeats = np.flatnonzero(group.gather(np.equal(once, again)).all(0)).tolist()
+        at_start = range(len(names)) if isinstance(source, DatasetSource) else repeats
+        agreement.check_data(group, self.name, {names[n]: once[n] for n in at_start})
+        if batching.loads_own_rows(source, self.format) or source.is_at_hand:
+            return None
+        self.format.compared = repeats or list(at_start)
+        compared = [names[n] for n in self.format.compared]
+        return agreement.StreamCheck(group, self.name, compared) if compared else None
+
+
+def _checksums(elements: list[Nest], leaves: int) -> list[int]:
+    """Returns a checksum of each leaf, over all of `elements`."""
+    rows = [tf.nest.flatten(element) for element in elements]
+    return [agreement.checksum([row[n] for row in rows]) for n in range(leaves)]

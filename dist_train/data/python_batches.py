@@ -22,6 +22,7 @@ import tensorflow as tf
 from dist_train.compat.tensor_types import ArrayNest, Count
 from dist_train.data.columns import not_dense
 from dist_train.data.order import Order
+from dist_train.data.python_state import copied
 from dist_train.data.sources import DatasetSource, Source
 from dist_train.errors import UsageError
 
@@ -65,7 +66,7 @@ class PythonBatches(DatasetSource):
         self._sends_events = sends_events
         self._signature: Any = None
         self.shuffles_batches = isinstance(reader, _Indexed) and reader.length is not None
-        super().__init__(lambda *_: self._dataset(Order.unshuffled(), 0), True, 0)
+        super().__init__(lambda *_: self._dataset(Order.of_look(), 0), True, 0)
 
     @property
     def functions(self) -> list[object]:
@@ -73,11 +74,15 @@ class PythonBatches(DatasetSource):
         is_function = inspect.isfunction(self._batches)
         return [self._batches if is_function else type(self._batches), *self._maps]
 
+    @property
+    def python_code(self) -> list[object]:
+        """Leaves out an iterator, since its reader keeps the batches that a look has taken."""
+        return [*self._maps, *([] if isinstance(self._reader, _Once) else [self._batches])]
+
     def open(self, worker: int, workers: int) -> Source:
-        first = list(itertools.islice(self._reader.read(0, range(_JUDGED)), _JUDGED))
-        if not first:
-            raise UsageError("The data gives no batches. A generator can be read only once.")
-        self._signature = tf.nest.map_structure(_spec_of, *map(_as_batch, first))
+        self._judge()
+        if self._sends_events:
+            self.reach(0, has_begun=True)
         opened = super().open(worker, workers)
         opened.size = self._length
         opened.infinite = isinstance(self._reader, _Indexed) and self._length is None
@@ -90,6 +95,7 @@ class PythonBatches(DatasetSource):
     def reach(self, epoch: int, has_begun: bool) -> None:
         """Tells a `PyDataset` of every epoch's start and end that it has not heard of yet."""
         if isinstance(self._reader, _Indexed):
+            self._judge()
             self._reader.reach(epoch, has_begun)
 
     def notify(self, event: str) -> None:
@@ -117,9 +123,17 @@ class PythonBatches(DatasetSource):
             self._reader.ignore_repeats()
         return self._reader.from_the_start() if isinstance(self._reader, _Once) else self._batches
 
+    def _judge(self) -> None:
+        """Takes the batches' shapes from the first two. Keras reads those once at its start."""
+        if self._signature is None:
+            first = list(itertools.islice(self._reader.read(0, range(_JUDGED)), _JUDGED))
+            if not first:
+                raise UsageError("The data gives no batches. A generator can be read only once.")
+            self._signature = tf.nest.map_structure(_spec_of, *map(_as_batch, first))
+
     def _dataset(self, order: Order, start: Count) -> tf.data.Dataset:
         def read(epoch: np.int64, start: np.int64, permutation: np.ndarray) -> Iterator[Any]:
-            if self._sends_events:
+            if self._sends_events and not order.is_look:
                 self.reach(int(epoch), has_begun=True)
             first = int(start)
             indices = permutation[first:].tolist() if len(permutation) else itertools.count(first)
@@ -250,7 +264,7 @@ class _Once:
             missing = min(sys.maxsize, max(0, self._start + count - stream.count))
             for batch in itertools.islice(self._batches, missing):
                 # A generator may fill the same arrays again.
-                stream.recent.append(tf.nest.map_structure(_copied, batch))
+                stream.recent.append(tf.nest.map_structure(copied, batch))
                 stream.count += 1
 
 
@@ -346,10 +360,6 @@ def _as_arrays(batch: ArrayNest) -> Any:
     if batch is None or isinstance(batch, tf.RaggedTensor | tf.SparseTensor):
         raise not_dense(batch)
     return batch.toarray() if hasattr(batch, "toarray") else np.asarray(batch)
-
-
-def _copied(member: object) -> object:
-    return member.copy() if isinstance(member, np.ndarray) else member
 
 
 def _spec_of(*arrays: np.ndarray) -> tf.TensorSpec:

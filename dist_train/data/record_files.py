@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,11 +14,12 @@ from dist_train.compat.tensor_types import Count, Nest
 from dist_train.data import failures
 from dist_train.data.order import Order, no_autograph, numbered
 from dist_train.data.sources import SHUFFLE_BUFFER, ArraySource, Source
-from dist_train.errors import UsageError
+from dist_train.errors import DataError, UsageError
 from dist_train.host import signals
 from dist_train.storage import downloads, files
 
 _CACHE_BYTES = 512 * 2**20
+_COMPARED_BYTES = 2**30
 _FILES_AT_ONCE = 16
 _LANES = (1, 2, 4, 8, 16, 48)
 _FILES_PER_LANE = 4  # A lane that starts within a file reads up to half of it for nothing.
@@ -69,7 +71,7 @@ class RecordFiles(Source):
     def open(self, worker: int, workers: int) -> Source:
         if not self.size:
             return self
-        records = self.keys(Order.unshuffled(), tf.constant(0, tf.int64))
+        records = self.keys(Order.of_look(), tf.constant(0, tf.int64))
         if self._cache is not False and (cached := self._cached(records)):
             return cached.open(worker, workers)
         failures.open_files.add(opened := copy.copy(self))
@@ -101,12 +103,29 @@ class RecordFiles(Source):
     def load(self, key: tf.Tensor) -> Any:
         return key if self._stand_in is None else tf.where(key == "", self._stand_in, key)
 
+    def checksums(self) -> dict[str, int]:
+        """Reads small local files whole, and the ends of large ones. Remote ones are shared."""
+        local = {
+            name: os.path.getsize(name) for name, _, _ in self._files if not files.is_remote(name)
+        }
+        most = max(_COMPARED_BYTES // max(1, len(local)), 2**16)
+        found = {}
+        for number, (name, skip, take) in enumerate(self._files, 1):
+            digest = zlib.crc32(repr((skip, take, local.get(name, name))).encode())
+            if name in local:
+                with open(name, "rb") as file:
+                    file.seek(max(0, local[name] - most))
+                    while chunk := file.read(2**24):
+                        digest = zlib.crc32(chunk, digest)
+            found[f"file {number} of {len(self._files)}"] = digest
+        return found
+
     def find_damage(self) -> None:
         for name, skip, take in self._files:
             if (found := count_records(name, self._compression)) < skip + take:
-                raise UsageError(
-                    f"{name} has {found} records, and had {skip + take} when the run began. "
-                    "Restore it, and run again to resume."
+                raise DataError(
+                    f"{name} has {found} records, and should have {skip + take} or more. "
+                    "Restore it, and run again."
                 )
 
     def _cached(self, records: tf.data.Dataset) -> ArraySource | None:
@@ -187,7 +206,10 @@ def count_records(name: str, compression: str | None) -> int:
     signals.note_progress()
     try:
         records = tf.data.TFRecordDataset(_readable(name), compression, buffer_size=2**20)
-        return sum(len(batch) for batch in records.batch(64))
+        count = sum(len(batch) for batch in records.batch(64))
+        if compression and not _stream_ends(_readable(name)):
+            raise tf.errors.DataLossError(None, None, "its compressed stream breaks off")
+        return count
     except (tf.errors.NotFoundError, FileNotFoundError):
         raise UsageError(f"{name} is missing. Restore it, or leave it out of the data.") from None
     except tf.errors.DataLossError as error:
@@ -196,6 +218,26 @@ def count_records(name: str, compression: str | None) -> int:
             f"{name} is damaged or truncated: {cause}. Replace it, or leave it out of the data. "
             'If it is compressed, give compression="GZIP" or "ZLIB".'
         ) from None
+
+
+def _stream_ends(path: str) -> bool:
+    """Returns whether a GZIP or ZLIB file is whole.
+
+    TensorFlow takes a stream that breaks off between two records for the end of the file.
+    """
+    either_header = zlib.MAX_WBITS | 32
+    stream = zlib.decompressobj(either_header)
+    try:
+        for chunk in files.chunks(path):
+            while chunk:
+                if stream.eof:  # GZIP files may be joined.
+                    stream = zlib.decompressobj(either_header)
+                stream.decompress(chunk, 2**24)
+                chunk = stream.unused_data if stream.eof else stream.unconsumed_tail
+        stream.flush()
+    except zlib.error:
+        return False
+    return stream.eof
 
 
 def _readable(name: str | bytes) -> str:

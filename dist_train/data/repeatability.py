@@ -4,7 +4,6 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import draws
-from dist_train.data.elements import peek
 from dist_train.data.pipeline import InputPipeline
 from dist_train.data.sources import DatasetSource
 
@@ -27,9 +26,9 @@ def disorder(pipeline: InputPipeline) -> str | None:
 
 
 def _changes(pipeline: InputPipeline) -> bool:
-    with tf.device(pipeline.host):
-        again = peek(pipeline.source, len(pipeline.first), pipeline.name).first
-    before, now = (tf.nest.flatten(elements) for elements in (pipeline.first, again))
+    if pipeline.again is None:
+        return False
+    before, now = (tf.nest.flatten(elements) for elements in (pipeline.first, pipeline.again))
     return len(before) != len(now) or not all(
         np.array_equal(one, other, equal_nan=one.dtype.is_floating)
         for one, other in zip(before, now, strict=True)

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from dist_train.compat import draws, internals
 from dist_train.compat.tensor_types import Nest
-from dist_train.data import columns
+from dist_train.data import agreement, columns
 from dist_train.data.order import Order, no_autograph, numbered
 from dist_train.data.user_pipeline import UserPipeline
 from dist_train.errors import UsageError
@@ -38,6 +38,8 @@ class Source:
     shuffles_batches = False  # Whether batches are put in another order, as examples would be.
     may_run_out = False  # Whether an epoch may be empty, as it may in Keras.
     skips_passes = False  # Whether endless data starts in its last pass, and not in its first.
+    gets_rewrites = False  # Whether tf.data optimizes a user's `Dataset`, as it does under Keras.
+    renews_order = False  # Whether an iterator that cannot tell epochs apart is made to.
     batch_size: int | None = None  # For examples to evaluate on, in place of training's.
     batches_per_update: int | None = None  # If set, an update is this many batches.
     _maps: tuple[Callable[..., Any], ...] = ()
@@ -70,6 +72,18 @@ class Source:
     def functions(self) -> list[object]:
         """Returns the user's code that makes the examples."""
         return list(self._maps)
+
+    @property
+    def python_code(self) -> list[object]:
+        """Returns the user's functions and loaders whose state a read may change."""
+        return list(self._maps)
+
+    def checksums(self) -> dict[str, int]:
+        """Returns checksums of what an opened source holds, each under a name for messages.
+
+        Workers compare them where each loads only its own rows, and so sees no others.
+        """
+        return {}
 
     def open(self, worker: int, workers: int) -> "Source":
         """Returns the source ready to read, for one worker of a group."""
@@ -111,7 +125,9 @@ class Source:
             seeded = {"seed": tf.add(seed, [0, index << 48])} if _takes_seed(function) else {}
             with draws.made_stateless(new_key):
                 element = internals.with_autograph(function)(*arguments, **seeded)
-            element = tuple(element) if isinstance(element, list) else element
+            element = columns.without_absent(
+                tuple(element) if isinstance(element, list) else element
+            )
             element = tf.nest.map_structure(_as_tensor, element)
         return _with_lists_stacked(element)
 
@@ -170,7 +186,8 @@ class ArraySource(IndexedSource):
     def open(self, worker: int, workers: int) -> Source:
         opened = copy.copy(self)
         with tf.device("/CPU:0"):
-            opened._columns = columns.converted(self._columns, self._floatx, self._in_place)
+            given = columns.without_absent(self._columns)
+            opened._columns = columns.converted(given, self._floatx, self._in_place)
         lengths = [c.shape[0] if len(c.shape) else None for c in tf.nest.flatten(opened._columns)]
         if len(set(lengths)) != 1 or lengths[0] is None:
             raise UsageError(
@@ -178,6 +195,10 @@ class ArraySource(IndexedSource):
             )
         opened.size = lengths[0]
         return opened
+
+    def checksums(self) -> dict[str, int]:
+        found = map(columns.checksum, tf.nest.flatten(self._columns))
+        return dict(zip(agreement.member_names(self._columns), found, strict=True))
 
     def load(self, key: tf.Tensor) -> Any:
         return tf.nest.map_structure(lambda column: columns.rows(column, key), self._columns)
@@ -217,7 +238,11 @@ class DatasetSource(Source):
         return opened
 
     def keys(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
-        return self.pipeline.read(order, start, self._shuffle_buffer, self.skips_passes)
+        buffer, seeks = self._shuffle_buffer, self.skips_passes
+        elements = self.pipeline.read(order, start, buffer, seeks, self.gets_rewrites)
+        if columns.without_absent(spec := elements.element_spec) is spec:
+            return elements
+        return elements.map(no_autograph(lambda *element: columns.without_absent(element)))
 
     def elements(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
         return super().elements(order, start) if self.transforms else self.keys(order, start)
@@ -263,6 +288,8 @@ def _takes_seed(function: Callable[..., Nest]) -> bool:
 
 
 def _as_tensor(value: Nest) -> Any:
+    if value is None:
+        raise columns.not_dense(value)
     return value if tf.is_tensor(value) else tf.convert_to_tensor(value)
 
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dist_train.compat import collectives, datasets, internals
 from dist_train.compat.tensor_types import ConcreteFunction, Nest
-from dist_train.data import batching
+from dist_train.data import batching, looks
 from dist_train.data.delivery import Delivered, Delivery, Reader
 from dist_train.data.elements import ElementFormat
 from dist_train.data.layout import BatchLayout
@@ -34,6 +34,7 @@ class Streams:
         sources: The opened source of each host that has data of its own, and of this one.
         spans_epochs: Whether an iterator goes on into the next epoch, which it then reads ahead.
         reshuffles: Whether each epoch has its own order and random draws, as in training.
+        is_look: Whether the iterators are for trials, as in `Order`.
     """
 
     group: WorkerGroup
@@ -45,6 +46,7 @@ class Streams:
     shuffle: bool
     spans_epochs: bool
     reshuffles: bool
+    is_look: bool
 
     def __post_init__(self) -> None:
         group = self.group
@@ -98,12 +100,10 @@ class Streams:
 
         @tf.function(autograph=False)
         def read() -> tf.data.Dataset:
-            elements = self._source.elements(
-                self._order(tf.constant(epoch, tf.int64)), tf.constant(start, tf.int64)
-            )
-            return elements.take(layout.stride)
+            order = self._order(tf.constant(epoch, tf.int64))._replace(is_look=True)
+            return self._source.elements(order, tf.constant(start, tf.int64)).take(layout.stride)
 
-        with tf.device(self.group.host):
+        with tf.device(self.group.host), looks.undone(self._source):
             return list(read())
 
     def describe(self, epoch: int, position: int, offset: int) -> str:
@@ -163,7 +163,7 @@ class Streams:
         """Returns an epoch's order, and seeds the graph that is being traced."""
         # Dataset.shuffle mixes in the global seed, which another runner may have changed.
         internals.seed_graph(self.seed % (2**31 - 2) + 1)
-        return Order(self.seed, epoch, self.shuffle)
+        return Order(self.seed, epoch, self.shuffle, self.is_look)
 
     def _has_one_iterator(self) -> bool:
         """Returns whether a plain iterator feeds every replica, as is cheaper for one on a CPU.

@@ -16,6 +16,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import tfds_downloads
+from dist_train.data import agreement
 from dist_train.data.record_files import FileInstruction, RecordFiles
 from dist_train.data.sources import IndexedSource, Source
 from dist_train.errors import UsageError, suggest
@@ -26,6 +27,7 @@ if TYPE_CHECKING:  # Importing it takes seconds.
     from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
 
 _ARRAY_RECORD = "array_record"
+_COMPARED = 1024  # The ArrayRecords that workers compare, from all over the data.
 # TFDS warns of data that is not prepared yet, of any config, and of its own use of an old name.
 _NEEDLESS = "has no dataset_info.json", "Using custom data configuration", "FeatureConnector."
 logging.getLogger("absl").addFilter(lambda said: not any(n in said.getMessage() for n in _NEEDLESS))
@@ -217,6 +219,10 @@ class _ArrayRecords(IndexedSource):
         opened = copy.copy(self)
         opened._reader = ArrayRecordDataSource(self._instructions)
         return opened
+
+    def checksums(self) -> dict[str, int]:
+        rows = np.unique(np.linspace(0, self.size - 1, _COMPARED, dtype=int))
+        return {"its records": agreement.checksum([self.load(tf.constant(rows))])}
 
     def load(self, key: tf.Tensor) -> Any:
         def read(rows: np.ndarray) -> np.ndarray:

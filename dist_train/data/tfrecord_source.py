@@ -65,7 +65,9 @@ def _files(pattern: str) -> list[str]:
 
 def _count(name: str, compression: str | None) -> int:
     """Returns a file's number of records, from the cache if this machine has counted them."""
-    noted = downloads.cache_path(f"records-{compression or 'plain'}", name)
+    noted = downloads.cache_path(
+        f"records-{f'whole-{compression}' if compression else 'plain'}", name
+    )
     with contextlib.suppress(OSError, ValueError):
         return int(files.read(noted))
     with tf.device("/CPU:0"):

@@ -7,7 +7,6 @@ So is a cache, or a shuffle that keeps its order, with all that comes before it:
 split that one order into training and held-out examples.
 """
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,13 +14,11 @@ import tensorflow as tf
 
 from dist_train.compat import datasets, draws
 from dist_train.compat.tensor_types import Count
-from dist_train.data import file_caches
+from dist_train.data.caches import Caches
 from dist_train.data.order import Order, no_autograph, numbered
-from dist_train.host import signals
 
 _ONE_FOR_ONE = ("Map", "Prefetch", "Options", "Restructured")
 _MOST_PASSES = 2**28
-_filled = weakref.WeakSet[tf.data.Dataset]()
 
 
 class UserPipeline:
@@ -29,36 +26,39 @@ class UserPipeline:
 
     Attributes:
         obstacle: Why the dataset has to be used as it is, if it has to.
+        caches: Gives the form of a stage that is safe to stop reading part way.
     """
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
-        self._dataset = dataset
+        self._dataset, self._options = dataset, dataset.options()
         self._stages = list(datasets.stages(dataset))
         self._as_they_are = [
             each for stage in self._stages if _is_fixed(stage) for each in datasets.stages(stage)
         ]
-        for stage in filter(_is_fixed, self._stages):
-            if path := datasets.cache_file(stage):
-                file_caches.claim(path)
-            _fill(stage)
+        self.caches = Caches(dataset)
+        self.caches.prepare()
         self.obstacle: str | None = None
         try:
-            self._remade(dataset, Order.unshuffled())
+            self._remade(dataset, Order.of_look())
         except (TypeError, ValueError, AttributeError) as error:
             self.obstacle = f"one of its stages cannot be given a seed for each epoch ({error})"
 
-    def read(self, order: Order, start: Count, buffer: int, seeks: bool) -> tf.data.Dataset:
+    def read(
+        self, order: Order, start: Count, buffer: int, seeks: bool, rewrites: bool
+    ) -> tf.data.Dataset:
         """Returns the epoch from `start` on.
 
         Args:
             buffer: The size of our own shuffle, if the order asks for one.
             seeks: Whether endless data is shuffled pass by pass, which lets it skip whole passes.
+            rewrites: Whether the user's stages get tf.data's graph rewrites. tf.data applies them
+                only to the outermost pipeline, and we read the user's inside a `flat_map`.
         """
         buffers = [buffer] if order.shuffle else []
         if seeks and not self.obstacle and not tf.executing_eagerly():
-            return self._seek(self._dataset, order, start, buffers)
-        elements = self._dataset if self.obstacle else self._remade(self._dataset, order)
-        return _shuffled(elements, order, buffers).skip(start)
+            elements = self._seek(self._dataset, order, start, buffers, rewrites)
+            return datasets.rewritten(elements, self._options) if rewrites else elements
+        return self._one_pass(self._dataset, order, buffers, rewrites).skip(start)
 
     def stateful_operations(self) -> set[str]:
         """Returns the kinds of op in its functions, without those that `read` replaces."""
@@ -71,10 +71,24 @@ class UserPipeline:
                 kinds |= {n.op for inner in graph.library.function for n in inner.node_def}
         return kinds
 
+    def _one_pass(
+        self, stage: tf.data.Dataset, order: Order, buffers: Sequence[Count], rewrites: bool
+    ) -> tf.data.Dataset:
+        """Returns one pass over `stage`, which fails if it does not have its known length."""
+        if self.obstacle:
+            elements = self.caches.safe(stage, order.is_look)
+        else:
+            elements = self._remade(stage, order)
+        if rewrites:
+            elements = datasets.rewritten(elements, self._options)
+        if not order.is_look and (length := _certain_length(stage)):
+            elements = elements.apply(tf.data.experimental.assert_cardinality(length))
+        return _shuffled(elements, order, buffers)
+
     def _remade(self, stage: tf.data.Dataset, order: Order) -> tf.data.Dataset:
         """Rebuilds `stage` for one epoch. A stage with nothing random in or before it is kept."""
-        if _is_fixed(stage):
-            return stage
+        if not _varies(stage):
+            return self.caches.safe(stage, order.is_look)
         return self._on(
             stage, [self._remade(each, order) for each in datasets.inputs(stage)], order
         )
@@ -84,7 +98,7 @@ class UserPipeline:
     ) -> tf.data.Dataset:
         """Applies `stage`'s transformation to `sources`, which begin at position `start`."""
         number = next(n for n, each in enumerate(self._stages) if each is stage)
-        if _reshuffles(stage):
+        if datasets.is_reseeded(stage):
             # Shuffles with one seed, as of images and of their masks, must stay in step.
             seeds = datasets.shuffle_seeds(stage)
             key = order.key(3, -1 - hash(seeds if any(seeds) else number) % 2**31)
@@ -96,36 +110,46 @@ class UserPipeline:
                 no_autograph(lambda position, element: function(order.key(3, position), element)),
                 num_parallel_calls=datasets.argument(stage, "num_parallel_calls"),
             )
-        same = all(new is old for new, old in zip(sources, datasets.inputs(stage), strict=True))
-        return stage if same and not datasets.races(stage) else datasets.remade(stage, sources)
+        safe = self.caches.safe_on(stage, sources, order.is_look)
+        return datasets.remade(stage, sources) if safe is None else safe
 
     def _seek(
-        self, stage: tf.data.Dataset, order: Order, start: Count, buffers: Sequence[Count]
+        self,
+        stage: tf.data.Dataset,
+        order: Order,
+        start: Count,
+        buffers: Sequence[Count],
+        rewrites: bool,
     ) -> Any:
         """Endless `stage` from `start` on. The shuffles in `buffers` move up to its `repeat`."""
         kind, before = datasets.kind(stage), datasets.inputs(stage)
         if kind == "Repeat" and not _is_endless(before[0]):
-            return self._passes(before[0], order, start, buffers)
-        if _reshuffles(stage):
+            return self._passes(before[0], order, start, buffers, rewrites)
+        if kind == "Shuffle" and datasets.is_reseeded(stage):
             size = datasets.argument(stage, "buffer_size")
-            return self._seek(before[0], order, start, [size, *buffers])
+            return self._seek(before[0], order, start, [size, *buffers], rewrites)
         if kind in _ONE_FOR_ONE or (kind in ("Batch", "PaddedBatch") and not buffers):
             each = 1 if kind in _ONE_FOR_ONE else datasets.argument(stage, "batch_size")
-            source = self._seek(before[0], order, start * each, buffers)
+            source = self._seek(before[0], order, start * each, buffers, rewrites)
             return self._on(stage, [source], order, start)
-        return _shuffled(self._remade(stage, order), order, buffers).skip(start)
+        return self._one_pass(stage, order, buffers, rewrites).skip(start)
 
     def _passes(
-        self, repeated: tf.data.Dataset, order: Order, start: Count, buffers: Sequence[Count]
+        self,
+        repeated: tf.data.Dataset,
+        order: Order,
+        start: Count,
+        buffers: Sequence[Count],
+        rewrites: bool,
     ) -> Any:
         def one_pass(number: tf.Tensor) -> tf.data.Dataset:
-            of_pass = order._replace(epoch=number)
-            return _shuffled(self._remade(repeated, of_pass), of_pass, buffers)
+            return self._one_pass(repeated, order._replace(epoch=number), buffers, rewrites)
 
-        with tf.init_scope():
-            size = int(repeated.cardinality())
+        size: Count = datasets.length(repeated)
         if size < 0:  # Counting stops at `start`, so it never costs more than replaying would.
-            size = repeated.take(start + 1).reduce(tf.constant(0, tf.int64), lambda n, _: n + 1)
+            counted = self._one_pass(repeated, order, [], rewrites).take(start + tf.sign(start))
+            size = counted.reduce(tf.constant(0, tf.int64), lambda n, _: n + 1)
+            size = tf.maximum(size, 1)
         passes = tf.data.Dataset.range(start // size, _MOST_PASSES)
         return passes.flat_map(no_autograph(one_pass)).skip(start % size)
 
@@ -138,29 +162,31 @@ def _shuffled(elements: tf.data.Dataset, order: Order, buffers: Sequence[Count])
 
 
 def _is_endless(stage: tf.data.Dataset) -> bool:
-    with tf.init_scope():
-        return bool(stage.cardinality() == tf.data.INFINITE_CARDINALITY)
+    return bool(datasets.length(stage) == tf.data.INFINITE_CARDINALITY)
+
+
+def _certain_length(stage: tf.data.Dataset) -> int:
+    """Returns the number of elements that a sound pass must have, or 0 if that is not known.
+
+    A mixture can report itself endless and still end, so a `take` of one proves nothing.
+    """
+    if any(datasets.kind(each) == "DirectedInterleave" for each in datasets.stages(stage)):
+        return 0
+    return max(0, datasets.length(stage))
 
 
 def _is_fixed(stage: tf.data.Dataset) -> bool:
     """Returns whether a stage gives its elements in one order, however often it is read."""
     kind = datasets.kind(stage)
-    return kind in ("Cache", "Snapshot") or (kind == "Shuffle" and not _reshuffles(stage))
+    return kind in ("Cache", "Snapshot") or (kind == "Shuffle" and not datasets.is_reseeded(stage))
 
 
-def _fill(stage: tf.data.Dataset) -> None:
-    """Reads a cache of shuffled data to its end, since it forgets an order that is read in part."""
-    is_shuffled = any(map(_reshuffles, datasets.stages(stage)))
-    if datasets.kind(stage) == "Shuffle" or not is_shuffled or stage in _filled:
-        return
-    for _ in () if _is_endless(stage) else stage.map(no_autograph(lambda *_: 0)).batch(256):
-        signals.note_progress()
-    _filled.add(stage)
-
-
-def _reshuffles(stage: tf.data.Dataset) -> bool:
-    is_shuffle = datasets.kind(stage) == "Shuffle"
-    return is_shuffle and datasets.argument(stage, "reshuffle_each_iteration") is not False
+def _varies(stage: tf.data.Dataset) -> bool:
+    """Returns whether a stage has to be made again for each epoch."""
+    if _is_fixed(stage):
+        return False
+    is_random = datasets.is_reseeded(stage) or _draws(stage) or datasets.races(stage)
+    return is_random or any(map(_varies, datasets.inputs(stage)))
 
 
 def _draws(stage: tf.data.Dataset) -> bool:

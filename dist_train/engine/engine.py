@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from dist_train.compat import cleanup, keras_training, xla
 from dist_train.compat.tensor_types import Variable
+from dist_train.data import failures
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
 from dist_train.data.sources import Data
@@ -102,7 +103,7 @@ class Engine:
         size = self.pipeline.source.size
         if size is not None and cursor.position >= size:  # The data has shrunk under the run.
             cursor.move(0, 0, ended=True)
-        with self.program.tracing():
+        with self.program.tracing(), self.pipeline.looked_at():
             self.pipeline = autotune.resolve(
                 self.tuned, self.program, self.builder, self.pipeline, planned_updates
             )
@@ -127,7 +128,8 @@ class Engine:
             if failure is None:
                 return total
             if not isinstance(failure, tf.errors.ResourceExhaustedError):
-                raise failure
+                with failures.explained(self.pipeline.name):
+                    raise failure
             self._halve_micro_batch(failure)
             objectives_done += sum(stats.updates > last.updates for stats in every)
             count = 1
@@ -154,6 +156,8 @@ class Engine:
             failure = error
         every = loop.stats(window)
         last = every[-1]
+        if failure is None:
+            loop.check_data(self.pipeline, last)
         is_empty = last.ended and not last.examples and not cursor.position
         if is_empty and not self.pipeline.source.may_run_out:
             self._reader_at = None
@@ -167,6 +171,8 @@ class Engine:
         overran = failure is not None or any(stats.halted for stats in every)
         stale = overran or (last.ended and not self.pipeline.spans_epochs)
         self._reader_at = None if stale else (cursor.epoch, cursor.position)
+        if stale:
+            reader.close()
         window.updates += int(last.updates)
         window.skipped += int(max(stats.skipped for stats in every))
         self.is_warm, self.is_whole = True, every[0].updates == last.updates
@@ -223,6 +229,18 @@ class Engine:
         self._loops: dict[bytes, Loop] = {}
         self._reader: Reader | None = None
         self._reader_at = None
+
+    def check_data(self) -> None:
+        """Raises unless all workers have read the same data in every update so far."""
+        if self.pipeline.stream_check:
+            self.pipeline.stream_check.compare()
+
+    def close_readers(self) -> None:
+        """Stops reading ahead, so that the program finds its data as training has left it."""
+        if self._reader:
+            self._reader.close()
+        self._reader_at = None
+        self.evaluator.close_readers()
 
     def drop_data(self) -> None:
         """Lets go of all data, and keeps the traced loops for `restart`."""
@@ -310,7 +328,8 @@ class Engine:
         while True:  # An evaluation changes nothing, so it can simply start again.
             try:
                 pipeline = self.evaluator.arrange(source, self.pipeline)
-                return self.evaluator.score(pipeline, should_stop, around)
+                with failures.explained(source.name):
+                    return self.evaluator.score(pipeline, should_stop, around)
             except tf.errors.ResourceExhaustedError as error:
                 self._halve_micro_batch(error)
 

@@ -63,14 +63,17 @@ class Evaluator:
             self._task_pipelines[source.name] = count, self._trimmed(arranged)
         return self._task_pipelines[source.name][1]
 
-    def drop_readers(self) -> None:
+    def close_readers(self) -> None:
         self._readers.clear()
+
+    def drop_readers(self) -> None:
+        self.close_readers()
         self._task_pipelines.clear()
 
     def loop(self, pipeline: InputPipeline, reader: Reader) -> Loop:
         program = self._program
         cut = pipeline.layout, pipeline.always_full(0), pipeline.source.shards, reader.shape_key
-        key = reader.spec, repr(pipeline.format.spec), cut
+        key = reader.spec, repr(pipeline.format.spec), cut, pipeline.format.is_unpadded
         if key not in self.loops:
             with program.tracing():
                 if pipeline.format.padding:
@@ -142,6 +145,7 @@ class Evaluator:
             else:
                 run(max(self._tuned.updates_per_call("auto"), min(done, 4)))
             last = loop.stats(window)[-1]
+            loop.check_data(pipeline, last)
             done += int(last.updates)
             if last.ended and done == 1 and not (last.examples or pipeline.source.may_run_out):
                 raise UsageError(

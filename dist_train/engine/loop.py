@@ -12,7 +12,9 @@ import tensorflow as tf
 
 from dist_train import runtime
 from dist_train.compat import internals
+from dist_train.data import agreement
 from dist_train.data.delivery import Delivered, Reader
+from dist_train.data.pipeline import InputPipeline
 from dist_train.model.terms import Role
 from dist_train.storage.progress import Window
 from dist_train.update.stats import UpdateStats
@@ -38,6 +40,8 @@ class Loop:
         self._group = group = self._context.group
         with tf.device(group.host):
             self._waited = tf.Variable(np.float64(0), trainable=False)
+            compared = len(self._context.pipeline.format.compared)
+            self._digests = tf.Variable(np.zeros(compared, np.int64), trainable=False)
         with tf.device(group.devices[0] if group.policy.runs_ahead else group.host):
             sizes = [UpdateStats.size(len(step.context.analysis.terms)) for step in steps]
             self._totals = [tf.Variable(np.zeros(size), trainable=False) for size in sizes]
@@ -82,6 +86,11 @@ class Loop:
                 window.add_norms(analysis.objective.name, stats.norm, stats.counted)
         return every
 
+    def check_data(self, pipeline: InputPipeline, stats: UpdateStats) -> None:
+        """Hands the digests of what the last call has read to the workers' comparison."""
+        if check := pipeline.stream_check:
+            check.add(self._digests.numpy(), int(stats.updates), is_due=bool(stats.ended))
+
     def seconds_waited(self) -> float:
         """Returns how long the last call stood waiting for input."""
         return float(self._waited.numpy())
@@ -110,6 +119,9 @@ class Loop:
         self.update_graph = tf.compat.v1.get_default_graph()
         delivered = self._take(iterator)
         batch, go_on = delivered.batch, tf.constant(True)
+        if delivered.digests is not None:
+            with tf.device(self._group.host):
+                self._digests.assign((31 * self._digests + delivered.digests) % agreement.MODULUS)
         for step, total in zip(self.steps, self._totals, strict=True):
             vector = step.run(batch)
             with tf.device(total.device):

@@ -46,6 +46,11 @@ class Plan:
         whole: By objective, whether its loss has taken the whole batch.
         skips_passes: Whether endless data is shuffled pass by pass, so that it can seek.
         has_lanes: Whether streamed files are shuffled in lanes, which hosts can read apart.
+        rewrites_datasets: Whether a user's `Dataset` gets tf.data's rewrites. They decide what
+            `ignore_errors` drops.
+        renews_iterators: Whether a Grain `IterDataset` is shuffled anew in each epoch.
+        runs_unpadded: Whether examples of different shapes run one by one, since padding them
+            could change the result.
         batch_norm: As in `Config`. `None` until a program has been built.
         seeds: What told apart the random layers of a model that was made before the run.
         updates_per_pass: Of the training data. It spares `total_steps` a second call of the task.
@@ -54,6 +59,9 @@ class Plan:
     whole: dict[str, bool] = dataclasses.field(default_factory=dict)
     skips_passes: bool = True
     has_lanes: bool = True
+    rewrites_datasets: bool = True
+    renews_iterators: bool = True
+    runs_unpadded: bool = False
     batch_norm: str | None = None
     seeds: list[int] = dataclasses.field(default_factory=list)
     updates_per_pass: int | None = None

@@ -11,7 +11,7 @@ from dist_train.compat import keras_training, variables
 from dist_train.config import Config
 from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import WorkerGroup, group_of
-from dist_train.errors import DivergedError, StorageError, UsageError
+from dist_train.errors import DataError, DivergedError, StorageError, UsageError
 from dist_train.fitting import keras_loop, record
 from dist_train.fitting.matching import Call
 from dist_train.fitting.scope import Scope, scope_of
@@ -32,7 +32,7 @@ _SEED_STRIDE = 1_000_003  # Each call shuffles and draws anew.
 # The config's settings that decide a call's result, besides those that `fit` is given too.
 _DECISIVE = ("seed", "patience", "monitor", "monitor_mode", "eval_every")
 # Keras's own loop would meet these too.
-_FINAL = (StorageError, DivergedError, tf.errors.ResourceExhaustedError)
+_FINAL = (DataError, StorageError, DivergedError, tf.errors.ResourceExhaustedError)
 
 
 def fit(model: keras.Model, *arguments: object, **options: object) -> keras.callbacks.History:

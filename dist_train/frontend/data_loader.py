@@ -48,6 +48,9 @@ class DataLoader:
             keep_float64=is_wide or (self.is_prepared and not is_tpu),
             skips_passes=self.plan.skips_passes,
             has_lanes=self.plan.has_lanes,
+            rewrites_datasets=self.plan.rewrites_datasets,
+            renews_iterators=self.plan.renews_iterators,
+            checks_order=bool(config.workdir),
         )
         source = source if self.is_prepared else preprocessing.applied(task, source, name)
         pipeline = InputPipeline(source, options, self.group, name=name, training=training)
@@ -58,7 +61,9 @@ class DataLoader:
     def open_training(self, batches_per_update: int) -> InputPipeline:
         """Opens `train_data`, cut into micro-batches. `accumulation_steps=auto` starts with one."""
         config, pipeline = self.config, self.open(self.task.train_data, "train_data", training=True)
-        if size := config.micro_batch_size:
+        if self.plan.runs_unpadded and pipeline.format.padded_leaves:
+            pipeline = pipeline.unpadded()
+        elif size := config.micro_batch_size:
             count = -(-pipeline.examples_per_update // (size * self.group.replicas))
             # With pieces of a fixed size, batch norm meets the same examples on any devices.
             norms = layers.batch_norms(self.task.model).values()

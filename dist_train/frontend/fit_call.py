@@ -14,7 +14,7 @@ from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine.engine import Engine
 from dist_train.engine.metric_state import Values
 from dist_train.engine.program import Plan, Program
-from dist_train.errors import UsageError
+from dist_train.errors import DataError, UsageError
 from dist_train.frontend import fallback, kept_engine
 from dist_train.frontend.builder import Builder
 from dist_train.frontend.callback_group import CallbackGroup
@@ -171,6 +171,8 @@ class FitFrontend(Frontend):
             return "the validation data is a generator, or is not dense"
         try:
             builder.add_evaluation("", self._data.validation)
+        except DataError:
+            raise
         except levels.Uncuttable as error:
             return error.cause
         except Exception as error:  # If the fault is the script's, Keras reports it in its words.

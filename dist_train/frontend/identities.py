@@ -12,9 +12,9 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import datasets, draws, keras_training
+from dist_train.data import looks
 from dist_train.data.elements import peek
 from dist_train.data.pipeline import InputPipeline
-from dist_train.data.sources import Source
 from dist_train.frontend import callback_group, inputs
 from dist_train.frontend.digests import MADE_WITH, Digests, without_secrets
 from dist_train.frontend.fit_arguments import FitArguments
@@ -56,9 +56,7 @@ def of_task(task: Task, pipeline: InputPipeline) -> RunIdentity:
     if source.shards == 1:
         code["the code that makes train_data"] = digests.of(source.functions)
         data["train_data"] = digests.of(source.arrays)
-        with tf.device(pipeline.host):
-            first = _if_repeatable(source, pipeline.first)
-        if first:
+        if first := _if_repeatable(pipeline.first, pipeline.again):
             data[f"the first {len(pipeline.first)} elements of train_data"] = first
     functions = tf.nest.flatten([task.loss, [each.loss for each in task.objectives]])
     shown = {
@@ -180,8 +178,10 @@ def _first_batches(member: object, data: FitData) -> list[float] | None:
         source = inputs.of_batches(member, seed=0)
     with draws.GlobalGenerators().in_use():
         try:
-            opened = copy.copy(source).open(0, 1)
-            return _if_repeatable(opened, peek(opened, _BATCHES, "The data").first)
+            with looks.undone(source):  # Opening a loader reads from it.
+                opened = copy.copy(source).open(0, 1)
+            preview = peek(opened, _BATCHES, "The data", twice=True)
+            return _if_repeatable(preview.first, preview.again)
         except (ValueError, TypeError, AttributeError):  # Such data is left to Keras's own loop.
             return None
 
@@ -192,11 +192,10 @@ def _is_opaque(member: object) -> bool:
     return is_dataset and any("PyFunc" in kind for kind in datasets.operations(member))
 
 
-def _if_repeatable(source: Source, first: Sequence[object]) -> list[float] | None:
+def _if_repeatable(first: Sequence[object], again: Sequence[object] | None) -> list[float] | None:
     """Returns statistics of a source's first elements, unless a second read differs."""
-    if source.is_at_hand:
+    if again is None:
         return None
-    again = peek(source, len(first), "The data").first
     return found if (found := _statistics(first)) == _statistics(again) else None
 
 

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from dist_train.compat.tensor_types import ArrayNest
 from dist_train.data import sources
-from dist_train.data.columns import table_values
+from dist_train.data.columns import is_none, table_values
 from dist_train.data.python_batches import PythonBatches
 from dist_train.data.sources import Source
 from dist_train.errors import UsageError
@@ -69,7 +69,8 @@ def of_arrays(columns: ArrayNest, batch_size: int, steps: int | None = None) -> 
 def of_batches(x: Any, seed: int, batches_per_update: int = 1, steps: int | None = None) -> Source:
     source: Source
     if isinstance(x, tf.data.Dataset):
-        if any(spec.shape.rank == 0 for spec in tf.nest.flatten(x.element_spec)):
+        specs = (spec for spec in tf.nest.flatten(x.element_spec) if not is_none(spec))
+        if any(spec.shape.rank == 0 for spec in specs):
             raise UsageError("The dataset holds single examples. Batch it, as Keras needs too.")
         source = sources.dataset(x.take(steps) if steps else x, batched=True)
     else:

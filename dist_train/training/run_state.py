@@ -11,14 +11,15 @@ import tensorflow as tf
 from dist_train import hooks as hooking
 from dist_train.compat import keras_passes
 from dist_train.config import Config
-from dist_train.data import repeatability
+from dist_train.data import agreement, repeatability
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine import autotune
 from dist_train.engine.engine import Engine
 from dist_train.engine.named_variables import WEIGHTS, NamedVariables
 from dist_train.engine.program import Plan
-from dist_train.errors import UsageError
+from dist_train.errors import DataError, UsageError
 from dist_train.host import program_flags
+from dist_train.model import paths
 from dist_train.storage import checkpoint
 from dist_train.storage.progress import Best, Progress
 from dist_train.task import loading
@@ -62,7 +63,7 @@ class RunState:
         earlier = [manifest["choices"] if stored else None, memory_note]
         plan = Plan(**manifest["plan"]) if stored else Plan()
         if self.changes:
-            earlier, plan.whole = [], {}
+            earlier, plan.whole, plan.runs_unpadded = [], {}, False
         if stored:
             resume.check_resumable(manifest["obstacle"], self.progress, config)
         resume_point = ResumePoint(self.progress, manifest["callbacks"] if stored else {}, carried)
@@ -104,6 +105,7 @@ class RunState:
 
     def follow_changed_model(self) -> None:
         """Builds the model again as a callback has left it. Its variables keep their values."""
+        self.engine.check_data()
         self._frontend.let_go(self.engine)
         plan = dataclasses.replace(self.engine.program.plan, whole={})
         self._adopt(
@@ -132,6 +134,7 @@ class RunState:
 
     def save(self, saver: Saver, best: Best | None = None) -> None:
         """Hands a snapshot to `saver`. `best` is the score that this checkpoint is the best by."""
+        self.engine.check_data()
         name = saver.next_name(self.progress.cursor.step)
         if best:
             self.progress.best = {**best, "checkpoint": name}
@@ -148,6 +151,7 @@ class RunState:
         fresh_optimizer: bool,
     ) -> None:
         """Swaps in a new engine, once it is known to work."""
+        self.engine.check_data()
         changed = parameters.complete(self._function, self.params | dict(params))
         for name, value in params.items():
             if self.config.workdir and parameters.is_opaque(parameters.encode(value)):
@@ -161,7 +165,7 @@ class RunState:
             for name, value in self.engine.state.snapshot().items()
             if not (fresh_optimizer and name.startswith("optimizer/"))
         }
-        plan = dataclasses.replace(self.engine.program.plan, whole={})
+        plan = dataclasses.replace(self.engine.program.plan, whole={}, runs_unpadded=False)
         engine = self._build(changed, carried, given, [], plan)
         self.prepare(engine)
         self._check_schedules(engine)
@@ -202,18 +206,33 @@ class RunState:
     def _adopt(self, engine: Engine, resume_point: ResumePoint) -> None:
         """Makes `engine` the run's own, unless its data cannot be shared among the workers."""
         pipeline, is_shared = engine.pipeline, self.group.size > 1
-        is_read_again = self.config.self_check and (self.config.workdir or is_shared)
-        disorder = repeatability.disorder(pipeline) if is_read_again else None
+        disorder = repeatability.disorder(pipeline) if self.config.workdir or is_shared else None
         if self.group.gather([is_shared and pipeline.source.shards == 1 and bool(disorder)]).any():
             raise UsageError(
                 f"{disorder or 'The order of train_data varies'}, so the workers would repeat some "
                 f"examples and miss others. {repeatability.FIX}, or use dist_train.data.per_worker."
             )
+        if is_shared:
+            self._compare_weights(engine)
         self._disorder = self.group.from_chief(disorder or "")
         self.listener = self._frontend.listener(engine, self.config, resume_point)
         self.engine = engine
         self.notices.of_program(engine.program)
         self.traced.remember(engine)
+
+    def _compare_weights(self, engine: Engine) -> None:
+        """Refuses workers that start from different weights, which equal updates keep apart."""
+        digests = {
+            path: agreement.checksum([engine.group.parts(paths.backing(variable))[0].numpy()])
+            for path, variable in engine.program.weights.items()
+            if not engine.program.tracker.is_per_replica(paths.backing(variable))
+        }
+        if path := agreement.differing(self.group, digests):
+            raise DataError(
+                f"The starting weights differ between the workers, in {path}. Give all workers the "
+                "same weights: load the same file, and seed whatever sets them, as with "
+                "keras.utils.set_random_seed(0) before the model is made."
+            )
 
     def _check_schedules(self, engine: Engine) -> None:
         """Refuses a rebuild whose new schedule would start after its own end."""

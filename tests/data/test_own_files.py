@@ -1,6 +1,7 @@
 """A user's own data: Grain datasets, TFRecord files, and batches from Python code."""
 
 import itertools
+import shutil
 
 import grain
 import keras
@@ -13,6 +14,7 @@ from processes import need
 from stand_ins import gcs
 
 import dist_train as dt
+from dist_train.data import failures, record_files
 
 
 def twice(n):
@@ -50,6 +52,22 @@ def test_an_iter_dataset_resumes_on_another_layout_without_replaying(tmp_path):
     resumed = trained(scalar_task(data), config(1, **settings))
     assert (resumed.step, w(resumed)) == (10, -(1000**2) / 100)
     assert not set(read) & set(range(100, 1200))
+
+
+def test_an_iter_dataset_is_shuffled_anew_in_each_epoch_and_seeks_there():
+    shuffled = grain.MapDataset.range(300).shuffle(seed=1).map(twice)
+    feed, expected = feed_of(shuffled.to_iter_dataset(), 1, 1), [shuffled[n][0] for n in range(600)]
+    assert flat(feed) + flat(feed, 1) == expected
+    resumed = feed_of(shuffled.to_iter_dataset(), 1, 1)
+    resumed.source.set_state(feed.source.get_state(1, 200))
+    assert flat(resumed, 1, 200) == expected[500:]
+
+
+@pytest.mark.parametrize("prepare", [lambda data: data, lambda data: data.to_iter_dataset()])
+def test_grains_last_batch_may_be_short(prepare):
+    data = prepare(grain.MapDataset.range(70).map(twice)).batch(8)
+    expected = [list(range(first, min(first + 8, 70))) for first in range(0, 70, 8)]
+    assert updates(feed_of(data, 2, 1, batch_size=None)) == expected
 
 
 @pytest.mark.parametrize(
@@ -105,6 +123,32 @@ def test_a_bad_file_is_named(shards, when, spoil, message):
 
     with pytest.raises(dt.UsageError, match=rf"a-00002-of-00004 .*({message})"):
         trained(task, config(1, batch_size=8))
+
+
+@pytest.mark.parametrize("compression", ["GZIP", "ZLIB"])
+def test_a_compressed_file_is_refused_wherever_it_is_cut(compression, tmp_path):
+    path = tmp_path / "records"
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for number in range(8):
+            writer.write(f"{number}")
+    whole = path.read_bytes()
+    assert record_files.count_records(str(path), compression) == 8
+    for size in range(1, len(whole)):
+        path.write_bytes(whole[:size])
+        with pytest.raises(dt.UsageError, match="damaged or truncated"):
+            record_files.count_records(str(path), compression)
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_a_tfds_file_that_has_lost_whole_records_is_named(prepared, cache, tmp_path):
+    path = sorted(shutil.copytree(prepared["tfrecord"], tmp_path / "copy").glob("*.tfrecord*"))[3]
+    records = list(tf.data.TFRecordDataset(str(path)).as_numpy_iterator())
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for record in records[:-1]:
+            writer.write(record)
+    message = f"{path.name} has {len(records) - 1} records"
+    with pytest.raises(dt.UsageError, match=message), failures.explained():
+        updates(feed_of(dt.data.tfds(path.parent, cache=cache)))
 
 
 def test_a_task_takes_a_pydataset_and_a_generator_function():

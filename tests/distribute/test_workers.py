@@ -14,6 +14,7 @@ from processes import (
     finish,
     free_ports,
     records,
+    result_of,
     start_group,
     wait_for_pid,
 )
@@ -50,6 +51,23 @@ def test_two_workers_give_the_known_answers(tmp_path):
     assert "do not take bfloat16" in first["bfloat16"]
     assert first["digits"] == 1438
     assert sum("Preparing uci_digits" in output for output in outputs) == 1
+
+
+def test_workers_refuse_different_data_and_weights(tmp_path):
+    group = start_group(tmp_path, program=[TESTS / "distribute/disagreeing_cases.py"])
+    first, second = (result_of(finish(worker)) for worker in group)
+    assert first == second
+    assert first == {
+        "late label": "train_data differs between the workers, in its labels",
+        "late validation row": "eval_data differs between the workers, in its inputs",
+        "grain split": "train_data differs between the workers, in its inputs",
+        "assigned weights": "The starting weights differ between the workers, in w",
+        "weights in a scope": 1.9608,  # The chief's 2 replaces the other's 3.
+        "late in a stream": "train_data differs between the workers, in its labels",
+        "before a save": "train_data differs between the workers, in its labels",
+        "augmented": "trained",
+    }
+    assert not list(tmp_path.glob("run/checkpoints/*"))
 
 
 def test_a_signal_to_any_worker_stops_all_and_one_process_goes_on(tmp_path, cli, two_worker_result):

@@ -86,7 +86,7 @@ def on_a_pod(folder, tfds_folder):
 
 def _sources_on(pod, folder, tfds_folder):
     def ids(start=0, end=COUNT):
-        return tf.data.Dataset.range(start, end).map(lambda n: (n,))
+        return tf.data.Dataset.range(start, end).map(lambda n: (n,)).prefetch(1).cache()
 
     def looked_up():
         keys = tf.range(COUNT, dtype=tf.int64)

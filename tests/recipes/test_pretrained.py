@@ -134,9 +134,7 @@ def test_the_classifier_trains_its_head_and_then_everything(killed_and_resumed, 
     cli("predict", "--workdir=run", "--to=test.npz")
     runner = dt.Runner.open("run")
     export(runner, "saved", with_preprocessing=True)
-    test = runner.task.predict_data.open(0, 1).elements(
-        Order.unshuffled(), tf.constant(0, tf.int64)
-    )
+    test = runner.task.predict_data.open(0, 1).elements(Order.of_look(), tf.constant(0, tf.int64))
     images, labels = next(iter(test.batch(128)))
     np.save("images.npy", images)
     program = 'np.save("out", tf.saved_model.load("saved")(np.load("images.npy")))'

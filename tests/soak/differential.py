@@ -1,6 +1,7 @@
 """Draws tasks or Keras scripts, and compares each run with plain Keras on one device.
 
-With `--of=reruns` it kills and edits drawn scripts, and compares them with an unbroken run.
+With `--of=reruns` it kills and edits drawn scripts, and compares them with an unbroken run. With
+`--of=pipelines` it compares what scripts read from their `tf.data` pipelines.
 
 tests/offline python tests/soak/differential.py [--of=tasks] [--count=500] [--first=0]
 """
@@ -8,14 +9,18 @@ tests/offline python tests/soak/differential.py [--of=tasks] [--count=500] [--fi
 import argparse
 import collections
 import gc
+import importlib
 import sys
 
-from dist_train.distribute import strategy  # isort: skip
-import drawn_programs
-import drawn_reruns
-import drawn_tasks
+from dist_train.distribute import strategy
 
-DRAWN = {"tasks": drawn_tasks, "scripts": drawn_programs, "reruns": drawn_reruns}
+DRAWN = {
+    "tasks": "drawn_tasks",
+    "scripts": "drawn_programs",
+    "reruns": "drawn_reruns",
+    "pipelines": "drawn_pipelines",
+    "models": "drawn_models",
+}
 
 
 def main():
@@ -25,12 +30,13 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     given, same = parser.parse_args(), collections.Counter()
     strategy.logical_cpus(3)
+    drawn = importlib.import_module(DRAWN[given.of])
     gc.set_threshold(100_000)
     for seed in range(given.first, given.first + given.count):
         gc.collect()
         gc.freeze()  # Spares later collections a walk over what TensorFlow never frees.
         try:
-            outcome = DRAWN[given.of].outcome(seed)
+            outcome = drawn.outcome(seed)
         except Exception as error:
             outcome = repr(error)
         if outcome.startswith("same"):

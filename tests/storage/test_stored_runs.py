@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import stored_features
 import stored_runs
-import tensorflow as tf
 from processes import TESTS, contents, run
 
 from dist_train.storage.migrate import FORMAT
@@ -54,10 +53,7 @@ def features(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", stored_features.RUNS)
-def test_a_run_resumes_in_the_middle_of_an_epoch(features, name, request):
-    if name == "pipeline" and tf.__version__.startswith("2.20."):
-        reason = "on TensorFlow 2.20, a pipeline with a prefetch gets no seed for each epoch"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=False))
+def test_a_run_resumes_in_the_middle_of_an_epoch(features, name):
     runner = stored_features.runner_of(name, name)
     assert runner.step == stored_features.STOP
     runner.train()

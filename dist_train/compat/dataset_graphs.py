@@ -1,0 +1,246 @@
+"""Copies a `tf.data.Dataset` through its serialized graph, with some stages left out.
+
+The graph shows what the Python objects hide: the datasets that a `flat_map` captures or builds, and
+the handles of caches and of shuffles' generators. A copy keeps those handles. So it fills the same
+caches as the original, and reads them once they are full.
+"""
+
+import glob
+import itertools
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import tensorflow as tf
+from google.protobuf import message
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_def_registry
+
+from dist_train.compat import datasets
+
+CACHES = {"CacheDataset", "CacheDatasetV2", "SnapshotDatasetV2"}
+PREFETCH = "PrefetchDataset"
+# The ops whose last input is a generator of seeds, with the attribute that makes it advance.
+RESEEDED = {
+    "ShuffleDatasetV3": "reshuffle_each_iteration",
+    "RandomDatasetV2": "rerandomize_each_iteration",
+}
+_LARGEST = 2**30  # Bytes of tensors. A serialized graph cannot exceed 2 GiB.
+_numbers = itertools.count()
+
+
+def hidden_nodes(stage: tf.data.Dataset) -> list[NodeDef]:
+    """Returns the ops of a stage's functions, and of the datasets that the stage holds."""
+    return function_nodes(stage) + held_nodes(stage)
+
+
+def function_nodes(stage: tf.data.Dataset) -> list[NodeDef]:
+    """Returns the ops of a stage's functions, and of the functions that those call."""
+    graphs = [function.graph.as_graph_def() for function in datasets.functions(stage)]
+    return [node for graph in graphs for node in _all_nodes(graph)]
+
+
+def held_nodes(stage: tf.data.Dataset) -> list[NodeDef]:
+    """Returns the ops of the datasets that a stage captures, or has as its elements."""
+    held = [t for function in datasets.functions(stage) for t in function.captured_inputs]
+    held += datasets.argument(stage, "tensors") or []
+    with datasets.eagerly_beside(stage):
+        variants = [t for t in held if t.dtype == tf.variant and not tf.is_symbolic_tensor(t)]
+        scalars = [each for t in variants for each in tf.unstack(tf.reshape(t, [-1]))]
+        graphs = [graph for graph in map(_serialized, scalars) if graph]
+    nodes = [node for graph in graphs for node in _all_nodes(graph) if node.op != "Const"]
+    return [NodeDef.FromString(node.SerializeToString()) for node in nodes]  # Frees the tensors.
+
+
+def is_written(path: str, is_snapshot: bool) -> bool:
+    """Returns whether the files of a cache or of a snapshot exist on this machine."""
+    if is_snapshot:
+        return bool(glob.glob(f"{glob.escape(path)}/*/snapshot.metadata"))
+    return os.path.exists(f"{path}.index")
+
+
+class GraphCopy:
+    """A dataset's graph, in which no `prefetch` comes before a cache.
+
+    When an iterator is dropped, TensorFlow cancels its stages. A cancelled `prefetch` reports the
+    end of its data. A cache that a background thread is reading believes that, and is complete and
+    short from then on. Other stages report an error, after which the cache is only discarded.
+
+    Args:
+        is_look: Whether the copy gets its own generators of seeds, and writes no files.
+        freezes: Whether shuffles before a cache keep one order, as the full cache would.
+    """
+
+    def __init__(self, dataset: tf.data.Dataset, is_look: bool, freezes: bool) -> None:
+        self._dataset = dataset
+        is_small = sum(map(_tensor_bytes, datasets.stages(dataset))) < _LARGEST
+        with datasets.eagerly_beside(dataset):
+            self._graph = _serialized(dataset._variant_tensor) if is_small else None
+        if self._graph:
+            self._resources = _take_out_resources(self._graph, dataset)
+            _edit(self._graph, is_look, freezes)
+            weakref.finalize(self, _unregister, _registered_anew(self._graph)).atexit = False
+
+    def made(self, sources: Sequence[tf.data.Dataset] = ()) -> tf.data.Dataset | None:
+        """Returns the copy, or `None` if TensorFlow cannot serialize the dataset.
+
+        Args:
+            sources: The datasets that the last stage reads in place of its own inputs.
+        """
+        if not (whole := self._graph):
+            return None
+        last = next(node.input[0] for node in whole.node if node.op == "_Retval")
+        nodes = {node.name: node for node in whole.node}
+        given = dict(self._resources)
+        given |= {n: s._variant_tensor for n, s in zip(nodes[last].input, sources, strict=False)}
+        needed = _upstream(nodes, [last], given)
+        graph = GraphDef(library=whole.library, versions=whole.versions)
+        graph.node.extend(node for node in whole.node if node.name in needed - given.keys())
+        inputs = {name: tensor for name, tensor in given.items() if name in needed}
+
+        def build() -> tf.Tensor:
+            mapped = {name: tf.identity(tensor) for name, tensor in inputs.items()}
+            return tf.graph_util.import_graph_def(graph, mapped, [f"{last}:0"])[0]
+
+        traced = tf.function(build, autograph=False).get_concrete_function
+        return datasets.standing_for(
+            self._dataset, traced()() if tf.executing_eagerly() else build()
+        )
+
+
+def _serialized(variant: tf.Tensor) -> GraphDef | None:
+    ignore_state = tf.data.experimental.ExternalStatePolicy.IGNORE.value
+    try:
+        text = tf.raw_ops.DatasetToGraphV2(
+            input_dataset=variant, external_state_policy=ignore_state, strip_device_assignment=True
+        )
+        graph = GraphDef.FromString(text.numpy())
+    except (tf.errors.OpError, message.DecodeError):  # It is no dataset, or is too large.
+        return None
+    return graph if graph.node else None
+
+
+def _tensor_bytes(stage: tf.data.Dataset) -> int:
+    tensors = (t for t in datasets.argument(stage, "tensors") or () if t.dtype.is_numeric)
+    return sum((t.shape.num_elements() or 0) * t.dtype.size for t in tensors)
+
+
+def _all_nodes(graph: GraphDef) -> Iterator[NodeDef]:
+    yield from graph.node
+    for function in graph.library.function:
+        yield from function.node_def
+
+
+def _take_out_resources(graph: GraphDef, dataset: tf.data.Dataset) -> dict[str, tf.Tensor]:
+    """Finds the graph's copies of variables and tables. Returns the originals by node name."""
+    functions = (f for stage in datasets.stages(dataset) for f in datasets.functions(stage))
+    captures = {function.name.decode(): function.captured_inputs for function in functions}
+    originals: dict[str, tf.Tensor] = {}
+    for node in graph.node:
+        arguments = [each.name for each in op_def_registry.get(node.op).input_arg]
+        if arguments[1:2] == ["other_arguments"]:
+            called = next(value.func.name for value in node.attr.values() if value.func.name)
+            pairs = zip(node.input[1:], captures.get(called, ()), strict=False)
+            originals |= {name: tensor for name, tensor in pairs if tensor.dtype == tf.resource}
+    return originals
+
+
+def _edit(graph: GraphDef, is_look: bool, freezes: bool) -> None:
+    nodes = {node.name: node for node in graph.node}
+    inner = [node for function in graph.library.function for node in function.node_def]
+    caches = [node.name for node in graph.node if node.op in CACHES]
+    # A cache within a function may read any dataset of the graph.
+    cached = set(nodes) if any(node.op in CACHES for node in inner) else _upstream(nodes, caches)
+
+    def is_left_out(node: NodeDef) -> bool:
+        if node.op == PREFETCH:
+            return node.name in cached
+        if not (is_look and node.op in CACHES):
+            return False
+        path = os.fsdecode(tf.make_ndarray(nodes[node.input[1]].attr["value"].tensor).item())
+        return bool(path) and "://" not in path and not is_written(path, "Snapshot" in node.op)
+
+    for node in [node for node in graph.node if node.op in RESEEDED]:
+        is_frozen = freezes and node.name in cached
+        if node.attr[RESEEDED[node.op]].b and (is_look or is_frozen):
+            node.attr[RESEEDED[node.op]].b = not is_frozen
+            node.input[-1] = graph.node.add(name=f"{node.name}_own", op="DummySeedGenerator").name
+    _leave_out(graph.node, is_left_out, "")
+    for node in [node for node in graph.node if node.op == "Pack" and len(node.input) == 1]:
+        _as_reshape(node, graph)
+
+    unwanted = {PREFETCH, *(CACHES if is_look else ())}
+    for function in graph.library.function:
+        _leave_out_of_function(function, unwanted)
+
+
+def _as_reshape(pack: NodeDef, graph: GraphDef) -> None:
+    """Keeps Grappler from turning a stack of one dataset into `ExpandDims`, which takes none."""
+    shape = graph.node.add(name=f"{pack.name}_shape", op="Const")
+    shape.attr["dtype"].type = tf.int32.as_datatype_enum
+    shape.attr["value"].tensor.CopyFrom(tf.make_tensor_proto([1], tf.int32))
+    pack.op = "Reshape"
+    pack.input.append(shape.name)
+    for name in set(pack.attr) - {"T"}:
+        del pack.attr[name]
+
+
+def _leave_out(
+    nodes: Sequence[NodeDef], is_left_out: Callable[[NodeDef], bool], output: str
+) -> dict[str, str]:
+    """Connects the readers of some stages to those stages' inputs. Returns the renamed tensors."""
+    renamed = {node.name + output: node.input[0] for node in nodes if is_left_out(node)}
+    for name in renamed:
+        while renamed[name] in renamed:
+            renamed[name] = renamed[renamed[name]]
+    for node in nodes:
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+    return renamed
+
+
+def _leave_out_of_function(function: FunctionDef, kinds: set[str]) -> None:
+    renamed = _leave_out(function.node_def, lambda node: node.op in kinds, ":handle:0")
+    for result, name in list(function.ret.items()):
+        function.ret[result] = renamed.get(name, name)
+
+
+def _registered_anew(graph: GraphDef) -> list[str]:
+    """Registers the graph's functions under new names, and returns those.
+
+    An old name stands for the unedited function, and goes when Python collects that.
+    """
+    suffix = f"_copy{next(_numbers)}"
+    names = {function.signature.name for function in graph.library.function}
+    for function in graph.library.function:
+        function.signature.name += suffix
+    del graph.library.gradient[:]
+    for node in _all_nodes(graph):
+        if node.op in names:
+            node.op += suffix
+        for called in (f for value in node.attr.values() for f in (value.func, *value.list.func)):
+            if called.name in names:
+                called.name += suffix
+    for function in graph.library.function:
+        context.context().add_function_def(function)
+    return [name + suffix for name in names]
+
+
+def _unregister(names: Sequence[str]) -> None:
+    for name in filter(context.context().has_function, names):
+        context.context().remove_function(name)
+
+
+def _upstream(
+    nodes: Mapping[str, NodeDef], ends: Iterable[str], given: Iterable[str] = ()
+) -> set[str]:
+    """Returns the names of `ends` and of all that they need. The search stops at `given`."""
+    found, waiting, stops = set[str](), list(ends), set(given)
+    while waiting:
+        name = waiting.pop().lstrip("^").partition(":")[0]
+        if name not in found and name not in stops:
+            waiting += nodes[name].input
+        found.add(name)
+    return found

@@ -1,0 +1,232 @@
+"""Records what the user's data code can change, so that a look at the data can be undone."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import random
+import types
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dist_train.host import user_code
+
+_LONGEST_SEARCHED = 1000  # The members of a longer list are taken to be data, and not state.
+_COPIED_BYTES = 2**26
+_SAMPLED_VALUES = 4096
+_Undo = Callable[[], object]
+
+
+class PythonState:
+    """The state that some functions and loaders can reach, as it is now.
+
+    That is the closures and globals that the user's functions name, the attributes of the user's
+    objects, lists, dicts and arrays, and random generators. Until `restore`, each `Dataset` among
+    them is replaced by `stand_in(dataset)`, and each iterator records what is taken from it.
+
+    Args:
+        roots: Functions, loaders, and dicts that hold them.
+    """
+
+    def __init__(
+        self, roots: Iterable[object], stand_in: Callable[[tf.data.Dataset], tf.data.Dataset]
+    ) -> None:
+        self._stand_in, self._copied_bytes = stand_in, 0
+        self._seen: dict[int, object] = {}
+        self._undo: list[_Undo] = []
+        self._swaps: list[_Undo] = []
+        self._recorders: dict[int, _Recorder] = {}
+        self._is_reversible: list[Callable[[], bool]] = []
+        self._undo.append(functools.partial(np.random.set_state, np.random.get_state()))
+        self._undo.append(functools.partial(random.setstate, random.getstate()))
+        self._waiting = list(roots)
+        while self._waiting:
+            if id(value := self._waiting.pop()) not in self._seen:
+                self._seen[id(value)] = value
+                self._record(value)
+
+    def restore(self) -> bool:
+        """Undoes every change, or none if some cannot be undone. Returns whether it could.
+
+        A part would be worse than none: labels might return to an order that their images have
+        left. What was taken from an iterator is put back in either case.
+        """
+        is_reversible = all(check() for check in self._is_reversible)
+        for undo in [*self._undo, *self._swaps] if is_reversible else self._swaps:
+            undo()
+        return is_reversible
+
+    def _record(self, value: object) -> None:
+        if isinstance(value, types.FunctionType):
+            self._record_function(value)
+        elif isinstance(value, types.MethodType):
+            self._waiting += [value.__func__, value.__self__]
+        elif isinstance(value, functools.partial):
+            self._waiting += [value.func, value.args, value.keywords]
+        elif isinstance(value, dict | list | set | tuple):
+            self._record_container(value)
+        elif isinstance(value, np.ndarray):
+            self._record_array(value)
+        elif undo := _undo_of_generator(value):
+            self._undo.append(undo)
+        elif isinstance(value, keras.Layer):
+            self._waiting += [v.value for v in value.variables if v.name == "seed_generator_state"]
+        elif isinstance(value, tf.random.Generator | keras.random.SeedGenerator):
+            self._waiting.append(value.state.value if _is_of_keras(value) else value.state)
+        elif isinstance(value, tf.Variable):
+            if value.dtype.is_integer:  # A counter or a seed. Weights are left alone.
+                self._undo.append(functools.partial(_put_value, value, value.numpy()))
+        elif _is_users_object(value):
+            classes = [kind for kind in type(value).__mro__ if user_code.is_users(kind)]
+            self._waiting += [vars(value), *(m for kind in classes for m in vars(kind).values())]
+        elif isinstance(value, Iterator):  # Such as an open file, whose position stays advanced.
+            self._is_reversible.append(lambda: False)
+
+    def _record_function(self, function: types.FunctionType) -> None:
+        if user_code.is_library(function.__code__.co_filename):
+            self._waiting.append(getattr(function, "__wrapped__", None))
+            return
+        self._waiting += [function.__defaults__, function.__kwdefaults__]
+        for cell in user_code.cells(function).values():
+            put = functools.partial(setattr, cell, "cell_contents")
+            self._record_place(cell, None, cell.cell_contents, put)
+        named = function.__globals__
+        for name in (name for name in user_code.names(function.__code__) if name in named):
+            self._record_place(named, name, named[name], functools.partial(named.__setitem__, name))
+
+    def _record_container(
+        self, held: dict[object, object] | list[object] | set[object] | tuple[object, ...]
+    ) -> None:
+        if not isinstance(held, tuple):
+            before = list(held.items() if isinstance(held, dict) else held)
+            self._undo.append(functools.partial(_put_members, held, before))
+        if len(held) > _LONGEST_SEARCHED:
+            return
+        if isinstance(held, dict):
+            for key, value in list(held.items()):
+                self._follow(value, functools.partial(held.__setitem__, key))
+        elif isinstance(held, list):
+            for index, value in enumerate(held):
+                self._follow(value, functools.partial(held.__setitem__, index))
+        else:
+            self._waiting += held
+
+    def _record_place(
+        self, owner: object, name: str | None, value: object, put: Callable[[object], None]
+    ) -> None:
+        """Records a closure's cell or a global, which several functions may name."""
+        if (key := hash((id(owner), name))) not in self._seen:
+            self._seen[key] = owner
+            self._undo.append(functools.partial(put, value))
+            self._follow(value, put)
+
+    def _follow(self, value: object, put: Callable[[object], None]) -> None:
+        """Searches `value`, or replaces it for the look by calling `put`."""
+        owner = value.__self__ if isinstance(value, types.MethodType) else value
+        if isinstance(owner, tf.data.Dataset):
+            stand_in = self._stand_in(owner)
+            put(
+                getattr(stand_in, value.__name__)
+                if isinstance(value, types.MethodType)
+                else stand_in
+            )
+            self._swaps.append(functools.partial(put, value))
+        elif isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
+            recorder = self._recorders.setdefault(id(value), _Recorder(value))
+            put(recorder)
+            self._swaps.append(lambda: put(recorder.from_the_start))
+            # The state that has made those items has to stay as they have left it.
+            self._is_reversible.append(lambda: not recorder.taken)
+        else:
+            self._waiting.append(value)
+
+    def _record_array(self, array: np.ndarray) -> None:
+        if not array.flags.writeable or not array.size:
+            return
+        if self._copied_bytes + array.nbytes <= _COPIED_BYTES and not isinstance(array, np.memmap):
+            self._copied_bytes += array.nbytes
+            self._undo.append(functools.partial(np.copyto, array, array.copy()))
+        else:
+            before = _sampled_checksum(array)
+            self._is_reversible.append(lambda: _sampled_checksum(array) == before)
+
+
+class _Recorder:
+    """An iterator that keeps what it has taken from another."""
+
+    def __init__(self, items: Iterator[object]) -> None:
+        self._items = items
+        self.taken: list[object] = []
+
+    def __iter__(self) -> "_Recorder":
+        return self
+
+    def __next__(self) -> object:
+        item = next(self._items)
+        self.taken.append(tf.nest.map_structure(copied, item))
+        return item
+
+    @functools.cached_property
+    def from_the_start(self) -> Iterator[object]:
+        return itertools.chain(self.taken, self._items) if self.taken else self._items
+
+
+def copied(member: object) -> object:
+    """Copies an array, since a generator may fill the same one again."""
+    return member.copy() if isinstance(member, np.ndarray) else member
+
+
+def _is_of_keras(value: object) -> bool:
+    return any(kind.__module__.startswith("keras.") for kind in type(value).__mro__)
+
+
+def _is_users_object(value: object) -> bool:
+    if isinstance(value, keras.utils.PyDataset | types.SimpleNamespace):
+        return True
+    if isinstance(value, type | types.ModuleType | tf.Module) or not hasattr(value, "__dict__"):
+        return False
+    return user_code.is_users(type(value)) and not _is_of_keras(value)
+
+
+def _undo_of_generator(value: object) -> _Undo | None:
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return functools.partial(setattr, bits, "state", copy.deepcopy(bits.state))
+    if isinstance(value, np.random.RandomState):
+        return functools.partial(value.set_state, value.get_state(legacy=False))
+    if isinstance(value, random.Random):
+        with contextlib.suppress(NotImplementedError):  # SystemRandom has no state.
+            return functools.partial(value.setstate, value.getstate())
+    return None
+
+
+def _put_value(variable: tf.Variable, value: np.ndarray) -> None:
+    if not np.array_equal(variable.numpy(), value):
+        variable.assign(value)
+
+
+def _put_members(
+    held: dict[object, object] | list[object] | set[object], before: list[object]
+) -> None:
+    if isinstance(held, list):
+        if len(held) != len(before) or any(a is not b for a, b in zip(held, before, strict=True)):
+            held[:] = before
+    elif isinstance(held, set):
+        held.intersection_update(before)
+        held.update(before)
+    else:
+        was: dict[object, object] = dict(before)  # type: ignore[arg-type]
+        for key in held.keys() - was.keys():
+            del held[key]
+        for key, value in was.items():
+            if key not in held or held[key] is not value:
+                held[key] = value
+
+
+def _sampled_checksum(array: np.ndarray) -> int:
+    at = np.linspace(0, array.size - 1, _SAMPLED_VALUES, dtype=np.int64)
+    return zlib.crc32(array[np.unravel_index(at, array.shape)].tobytes())
