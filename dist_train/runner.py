@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import random
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -187,7 +188,12 @@ class Runner:
             with self._working():
                 history = self._controller.train(self)
                 self.engine.check_data()
-            goes_on = steps is not None
+                if not (goes_on := steps is not None):
+                    self.engine.close_readers()
+                of_numpy, of_python = np.random.get_state(), random.getstate()
+            if self._run.shares_draws:
+                np.random.set_state(of_numpy)
+                random.setstate(of_python)
             return history
         finally:
             self._controller = None

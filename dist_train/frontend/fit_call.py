@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import random
 import sys
 from collections.abc import Iterator, Mapping
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import keras_passes, keras_training
@@ -90,6 +92,7 @@ class FitFrontend(Frontend):
     def start(self, resume_point: ResumePoint) -> None:
         """Begins the callbacks' first epoch, as Keras does before it traces the model."""
         given, progress = self._given, resume_point.progress
+        self._continue_draws()
         params = {"verbose": given.verbose, "epochs": given.epochs, "steps": self._data.batches}
         group = CallbackGroup(
             self._model, given.callbacks, params, self._group, resume_point, self._config
@@ -123,6 +126,20 @@ class FitFrontend(Frontend):
     def let_go(self, engine: Engine) -> None:
         engine.state.join(with_slots=True)
         self._hand_back(engine.metrics.values())
+
+    def _continue_draws(self) -> None:
+        """Keeps Python code in a `Dataset` from drawing the same numbers in every call of `fit`.
+
+        A lone call hands the global generators back as it has left them, as Keras does. A stored
+        call may be restored without drawing, and workers read ahead by different amounts. There
+        the script gets its own state back, and each later call draws from a seed of its own.
+        """
+        if not self._data.may_draw_globally:
+            return
+        self.shares_draws = not self._config.workdir and self._group.size == 1
+        if not self.shares_draws and (seed := self._data.later_seed) is not None:
+            np.random.seed(seed)
+            random.seed(seed)
 
     def _attempt(self, config: Config, group: WorkerGroup, plan: Plan) -> Program:
         if self._is_distributed and (config.shard_optimizer or config.shard_weights):

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from dist_train.compat import dataset_graphs, datasets
 from dist_train.compat.tensor_types import ArrayNest
 from dist_train.data.python_batches import PythonBatches
 from dist_train.data.sources import Source
@@ -26,6 +27,7 @@ class FitData:
         steps_per_epoch: In updates, if an epoch is to end before the data does.
         batches: Keras's batches in an epoch, where that is known.
         validation: The source to validate on, if there is one that our loop can read.
+        later_seed: The seed of any call but the script's first.
 
     Args:
         batches_per_update: The optimizer's `gradient_accumulation_steps`.
@@ -36,6 +38,7 @@ class FitData:
         self, given: FitArguments, seed: int, batches_per_update: int, steps_per_execution: int
     ) -> None:
         self._given = given
+        self.later_seed: int | None = None
         data, held_out = _data(given.x, given.y, given.sample_weight), given.validation_data
         if held_out is not None:
             is_whole = inputs.is_batched(held_out)
@@ -81,7 +84,15 @@ class FitData:
         """Returns the arrays or the batches, each under a name for messages."""
         return {TRAINING: self._data, "the validation data": self._held_out}
 
+    @property
+    def may_draw_globally(self) -> bool:
+        """Returns whether a `Dataset` runs Python, which may draw from the global generators."""
+        given = (each for each in self.members().values() if isinstance(each, tf.data.Dataset))
+        stages = (stage for dataset in given for stage in datasets.stages(dataset))
+        return any(datasets.python_code(dataset_graphs.function_nodes(each)) for each in stages)
+
     def reseed(self, seed: int) -> None:
+        self.later_seed = seed
         for source in (self.training, self.validation):
             if isinstance(source, PythonBatches):
                 source.reseed(seed)

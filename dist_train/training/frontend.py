@@ -33,12 +33,14 @@ class Frontend(abc.ABC):
         function: Its signature declares the run's parameters.
         source_file: The user's file, whose commit the workdir records.
         has_own_batches: Whether the data's batches are updates, whatever the accumulation.
+        shares_draws: Whether training advances the program's NumPy and Python generators.
     """
 
     name: str
     function: loading.TaskFunction
     source_file: str | None
     has_own_batches = False
+    shares_draws = False
 
     def start(self, resume_point: ResumePoint) -> None:  # noqa: B027
         """Runs once, before the first program is built."""

@@ -97,6 +97,10 @@ class RunState:
             frontend.name, self.first_params, frontend.source_file, level, self.progress
         )
 
+    @property
+    def shares_draws(self) -> bool:
+        return self._frontend.shares_draws
+
     def obstacle_to_resuming(self) -> str | None:
         """Returns why a checkpoint of this moment could not be resumed exactly, or `None`."""
         if self._disorder and self.progress.cursor.position:

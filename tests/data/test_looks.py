@@ -148,6 +148,24 @@ def test_a_pydataset_is_read_as_often_as_keras_reads_it(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_later_fit_does_not_repeat_a_generators_global_draws(tmp_path):
+    def batches():
+        yield np.random.rand(4, 1) + random.random(), np.zeros((4, 1))
+
+    def program():
+        data = Dataset.from_generator(batches, output_signature=(tf.TensorSpec([4, 1]),) * 2)
+        models = [line(), line()]
+        for model in models:
+            model.fit(data, shuffle=False, verbose=0)
+        return [model.get_weights()[0].item() for model in models] + [np.random.rand()]
+
+    expected = plainly(program)
+    assert under_ours(program, 1, 1) == pytest.approx(expected, rel=1e-5)
+    first, second, _ = under_ours(program, 1, 1, workdir=tmp_path)
+    assert first == pytest.approx(expected[0], rel=1e-5) and second != first
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("member", ["train_data", "eval_data"])
 def test_an_epoch_that_ends_short_is_an_error(member, tmp_path):
     def cached(rows):
