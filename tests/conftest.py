@@ -30,6 +30,17 @@ long_run_graph.make_default()
 gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 gc.freeze()  # Spares each collection a walk over TensorFlow's modules.
 
+# These tests are about what surrounds the updates, or about commands that are short for users too.
+# A long run's graph would cost them a sixth more time.
+SHORT_RUNS = (
+    *("cli/", "recipes/", "report/", "selftest/", "sweeps/", "task/"),
+    *("test_absl_program.py", "test_docs.py", "test_export.py", "test_secrets.py"),
+    *("fitting/test_left_alone.py", "fitting/test_reruns.py", "gates/test_first_hour.py"),
+    *("storage/test_cloud_storage.py", "storage/test_faults.py", "storage/test_frozen_stores.py"),
+    *("training/test_accidents.py", "training/test_edits.py", "training/test_init_from.py"),
+    "training/test_trackers.py",
+)
+
 
 def pytest_addoption(parser):
     help = "give the tests that are not marked `core` the graph of a short run"
@@ -70,8 +81,10 @@ def short_run(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def short_runs_if_asked(request):
-    if request.config.getoption("--short-runs") and not request.node.get_closest_marker("core"):
+def short_runs_where_asked(request):
+    is_asked = request.config.getoption("--short-runs")
+    is_listed = request.path.relative_to(processes.TESTS).as_posix().startswith(SHORT_RUNS)
+    if is_listed or (is_asked and not request.node.get_closest_marker("core")):
         request.getfixturevalue("short_run")
 
 

@@ -83,10 +83,12 @@ def test_the_choice_of_kernels_is_left_to_tensorflow(monkeypatch):
 
 def test_a_seeded_start_does_not_depend_on_who_imports_keras(tmp_path):
     draws = "[random.random(), np.random.rand(), float(keras.random.normal(()))]"
-    imports = "import json, random, numpy as np, keras"
+    imports = "import json, os, random, numpy as np\nos.environ['KERAS_BACKEND'] = 'jax'"
+    imports += "\nimport keras"
     (tmp_path / "script.py").write_text(f"{imports}\nprint('RESULT', json.dumps({draws}))")
     forked, cold = (run("run", "--", "script.py", cwd=tmp_path, env=env) for env in ({}, COLD))
     assert result_of(forked) == result_of(cold)
+    assert "Keras runs on TensorFlow under dist-train run, and not on jax" in cold
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])
