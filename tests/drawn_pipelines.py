@@ -81,7 +81,7 @@ class Pipeline:
     def __init__(self, draw, folder, first):
         self.draw, self.folder, self.promise, self.calls = draw, folder, ORDER, []
         self.ids = first + np.arange(draw.randint(18, 40))
-        self.files, self.story = 0, []
+        self.files, self.story, self.captured = 0, [], []
         self.data = self.tell(draw.choice(SOURCES))(self)
 
     def tell(self, step):
@@ -169,6 +169,7 @@ class Pipeline:
 
     def captured_cache(self):
         cached = self.standard_cache()
+        self.captured.append(cached)  # Its Python functions would go when it is collected.
         if self.draw.random() < 0.5:
             return Dataset.range(1).flat_map(lambda _: cached)
         return Dataset.from_tensor_slices([cached]).interleave(lambda each: each)
@@ -255,10 +256,13 @@ def program(seed, folder, after_fit=lambda: None):
     if form == "own" and draw.random() < 0.3:
         options["validation_steps"] = 2
 
+    updates = []  # Keras 3.15's own count also grows when unknown data runs out.
+
     def after_batch(batch, logs):
+        updates.append(batch)
         model.stop_training = plan == "stop" and batch == 1
         if training.promise == ORDER:  # The rate tells the updates apart.
-            model.optimizer.learning_rate = float(model.optimizer.iterations.numpy() + 1)
+            model.optimizer.learning_rate = len(updates) + 1.0
 
     callbacks = [keras.callbacks.LambdaCallback(on_train_batch_end=after_batch)]
     fed = datasets[0].repeat() if plan == "repeat" else datasets[0]
@@ -266,7 +270,7 @@ def program(seed, folder, after_fit=lambda: None):
     after_fit()
 
     found = {"story": [plan, *(each.story for each in pipelines)]}
-    found["updates"] = int(model.optimizer.iterations.numpy())
+    found["updates"] = updates
     if training.promise == ORDER or (training.promise == MULTISET and plan == "epochs"):
         found["trained on"] = model.get_weights()[0].tolist()
     if validation and validation.promise <= (ORDER if "validation_steps" in options else MULTISET):

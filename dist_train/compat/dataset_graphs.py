@@ -10,6 +10,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import tensorflow as tf
 from google.protobuf import message
@@ -32,27 +33,39 @@ _LARGEST = 2**30  # Bytes of tensors. A serialized graph cannot exceed 2 GiB.
 _numbers = itertools.count()
 
 
-def hidden_nodes(stage: tf.data.Dataset) -> list[NodeDef]:
-    """Returns the ops of a stage's functions, and of the datasets that the stage holds."""
-    return function_nodes(stage) + held_nodes(stage)
+class Hidden(NamedTuple):
+    """The ops within one stage, without its constants.
+
+    Attributes:
+        called: Those of its functions, and of the functions that they call.
+        held: Those of the datasets that it captures, or has as its elements.
+    """
+
+    called: list[NodeDef]
+    held: list[NodeDef]
 
 
-def function_nodes(stage: tf.data.Dataset) -> list[NodeDef]:
-    """Returns the ops of a stage's functions, and of the functions that those call."""
-    graphs = [function.graph.as_graph_def() for function in datasets.functions(stage)]
-    return [node for graph in graphs for node in _all_nodes(graph)]
+_hidden = weakref.WeakKeyDictionary[tf.data.Dataset, Hidden]()
 
 
-def held_nodes(stage: tf.data.Dataset) -> list[NodeDef]:
-    """Returns the ops of the datasets that a stage captures, or has as its elements."""
-    held = [t for function in datasets.functions(stage) for t in function.captured_inputs]
-    held += datasets.argument(stage, "tensors") or []
-    with datasets.eagerly_beside(stage):
-        variants = [t for t in held if t.dtype == tf.variant and not tf.is_symbolic_tensor(t)]
-        scalars = [each for t in variants for each in tf.unstack(tf.reshape(t, [-1]))]
-        graphs = [graph for graph in map(_serialized, scalars) if graph]
-    nodes = [node for graph in graphs for node in _all_nodes(graph) if node.op != "Const"]
-    return [NodeDef.FromString(node.SerializeToString()) for node in nodes]  # Frees the tensors.
+def hidden_in(stage: tf.data.Dataset) -> Hidden:
+    """Returns the ops that a stage hides. They are kept, since finding them copies its tensors."""
+    if stage not in _hidden:
+        functions = datasets.functions(stage)
+        tensors = [tensor for function in functions for tensor in function.captured_inputs]
+        tensors += datasets.argument(stage, "tensors") or []
+        variants = [t for t in tensors if t.dtype == tf.variant and not tf.is_symbolic_tensor(t)]
+        with datasets.eagerly_beside(stage):
+            scalars = (each for t in variants for each in tf.unstack(tf.reshape(t, [-1])))
+            held = _without_constants(filter(None, map(_serialized, scalars)))
+        _hidden[stage] = Hidden(_without_constants(f.graph.as_graph_def() for f in functions), held)
+    return _hidden[stage]
+
+
+def python_code(dataset: tf.data.Dataset) -> list[object]:
+    """Returns the Python code that any stage of a dataset calls, as `datasets.python_code` does."""
+    found = map(hidden_in, datasets.stages(dataset))
+    return datasets.python_code(node for each in found for node in each.called + each.held)
 
 
 def is_written(path: str, is_snapshot: bool) -> bool:
@@ -132,6 +145,12 @@ def _all_nodes(graph: GraphDef) -> Iterator[NodeDef]:
     yield from graph.node
     for function in graph.library.function:
         yield from function.node_def
+
+
+def _without_constants(graphs: Iterable[GraphDef]) -> list[NodeDef]:
+    """Returns copies of the other nodes, since a node keeps its whole graph in memory."""
+    nodes = (node for graph in graphs for node in _all_nodes(graph) if node.op != "Const")
+    return [NodeDef.FromString(node.SerializeToString()) for node in nodes]
 
 
 def _take_out_resources(graph: GraphDef, dataset: tf.data.Dataset) -> dict[str, tf.Tensor]:

@@ -12,7 +12,7 @@ from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import DataError
 
 MODULUS = 2**31 - 1  # A digest is below it, so that a float64 holds the digest exactly.
-_COMPARED_EVERY = 100  # Updates. A comparison is a collective, and may cost as much as an update.
+_COMPARED_EVERY = 500  # Updates. A comparison is a collective, and may cost as much as an update.
 _MEMBERS = "inputs", "labels", "weights"
 _FIX = (
     "Give all workers the same data in the same order: seed every split and shuffle, as with "

@@ -28,7 +28,6 @@ class Caches:
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self._dataset = dataset
-        self._hidden: dict[int, tuple[set[str], set[str]]] = {}
         self._copies: dict[tuple[int, bool], tf.data.Dataset] = {}
         self._graphs: dict[tuple[int, bool], GraphCopy] = {}
 
@@ -69,7 +68,7 @@ class Caches:
 
     def _is_at_risk(self, stage: tf.data.Dataset, is_look: bool) -> bool:
         """Returns whether a read that stops part way could change the stage's own state."""
-        hidden, held = self._operations(stage)
+        hidden, held = _operations(stage)
         if is_look:
             writes = datasets.kind(stage) == "Snapshot" or datasets.cache_file(stage)
             if writes or hidden & CACHES or held & _HELD_STATE or datasets.is_reseeded(stage):
@@ -77,17 +76,9 @@ class Caches:
         if hidden & CACHES:
             return PREFETCH in hidden
         return _is_cache(stage) and any(
-            datasets.kind(each) == "Prefetch" or PREFETCH in self._operations(each)[0]
+            datasets.kind(each) == "Prefetch" or PREFETCH in _operations(each)[0]
             for each in _unsettled(stage)
         )
-
-    def _operations(self, stage: tf.data.Dataset) -> tuple[set[str], set[str]]:
-        """Returns the kinds of op that a stage hides, and those in the datasets that it holds."""
-        if id(stage) not in self._hidden:
-            held = {node.op for node in dataset_graphs.held_nodes(stage)}
-            own = {node.op for node in dataset_graphs.function_nodes(stage)}
-            self._hidden[id(stage)] = own | held, held
-        return self._hidden[id(stage)]
 
     def _fill(self, stage: tf.data.Dataset, is_bounded: bool) -> None:
         count = datasets.length(stage)
@@ -110,6 +101,12 @@ class Caches:
         else:
             _filled.add(stage)
         self._copies.clear()
+
+
+def _operations(stage: tf.data.Dataset) -> tuple[set[str], set[str]]:
+    """Returns the kinds of op that a stage hides, and those in the datasets that it holds."""
+    called, held = ({node.op for node in nodes} for nodes in dataset_graphs.hidden_in(stage))
+    return called | held, held
 
 
 def _is_cache(stage: tf.data.Dataset) -> bool:

@@ -18,8 +18,8 @@ def undone(source: Source) -> Iterator[None]:
     """
     code, variables = list(source.python_code), []
     if isinstance(source, DatasetSource) and hasattr(source, "dataset"):  # It has been opened.
+        code += dataset_graphs.python_code(source.dataset)
         for stage in datasets.stages(source.dataset):
-            code += datasets.python_code(dataset_graphs.hidden_nodes(stage))
             variables += datasets.written_variables(stage)
     values = [variable.read_value() for variable in variables]
     state = PythonState(code, lambda dataset: Caches(dataset).safe(dataset, is_look=True))

@@ -7,6 +7,7 @@ So is a cache, or a shuffle that keeps its order, with all that comes before it:
 split that one order into training and held-out examples.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,9 @@ from dist_train.data.order import Order, no_autograph, numbered
 
 _ONE_FOR_ONE = ("Map", "Prefetch", "Options", "Restructured")
 _MOST_PASSES = 2**28
+# In values computed. Starting the threads of a rewritten pass takes longer than computing these.
+_LITTLE_WORK = 2**22
+_WORK_OF_AN_OP = 2**10
 
 
 class UserPipeline:
@@ -35,6 +39,7 @@ class UserPipeline:
         self._as_they_are = [
             each for stage in self._stages if _is_fixed(stage) for each in datasets.stages(stage)
         ]
+        self._rewritten: dict[int, tf.data.Dataset] = {}
         self.caches = Caches(dataset)
         self.caches.prepare()
         self.obstacle: str | None = None
@@ -75,15 +80,23 @@ class UserPipeline:
         self, stage: tf.data.Dataset, order: Order, buffers: Sequence[Count], rewrites: bool
     ) -> tf.data.Dataset:
         """Returns one pass over `stage`, which fails if it does not have its known length."""
-        if self.obstacle:
-            elements = self.caches.safe(stage, order.is_look)
+        rewrites = rewrites and _work(stage) > _LITTLE_WORK
+        if self.obstacle or not _varies(stage):
+            elements = self._steady(stage, order.is_look, rewrites)
         else:
             elements = self._remade(stage, order)
-        if rewrites:
-            elements = datasets.rewritten(elements, self._options)
+            elements = datasets.rewritten(elements, self._options) if rewrites else elements
         if not order.is_look and (length := _certain_length(stage)):
             elements = elements.apply(tf.data.experimental.assert_cardinality(length))
         return _shuffled(elements, order, buffers)
+
+    def _steady(self, stage: tf.data.Dataset, is_look: bool, rewrites: bool) -> tf.data.Dataset:
+        """Returns a stage that every epoch reads alike. It is rewritten once, not in each epoch."""
+        safe = self.caches.safe(stage, is_look)
+        if rewrites and id(safe) not in self._rewritten:
+            with datasets.eagerly_beside(stage):
+                self._rewritten[id(safe)] = datasets.rewritten(safe, self._options)
+        return self._rewritten[id(safe)] if rewrites else safe
 
     def _remade(self, stage: tf.data.Dataset, order: Order) -> tf.data.Dataset:
         """Rebuilds `stage` for one epoch. A stage with nothing random in or before it is kept."""
@@ -173,6 +186,24 @@ def _certain_length(stage: tf.data.Dataset) -> int:
     if any(datasets.kind(each) == "DirectedInterleave" for each in datasets.stages(stage)):
         return 0
     return max(0, datasets.length(stage))
+
+
+def _work(dataset: tf.data.Dataset) -> float:
+    """Estimates the values that one pass computes. It is infinite wherever a size is unknown.
+
+    So it is finite only without `ignore_errors`, where tf.data's rewrites change nothing but speed.
+    """
+    stages = list(datasets.stages(dataset))
+    lengths, per_element = list(map(datasets.length, stages)), 0
+    graphs = (function.graph for stage in stages for function in datasets.functions(stage))
+    for op in (op for graph in graphs for op in graph.get_operations()):
+        if "PyFunc" in op.type or any(value.func.name for value in op.node_def.attr.values()):
+            return math.inf
+        for tensor in op.outputs:
+            if not tensor.shape[1:].is_fully_defined() or tensor.dtype in (tf.string, tf.variant):
+                return math.inf
+            per_element += _WORK_OF_AN_OP + math.prod(size or 1 for size in tensor.shape)
+    return math.inf if min(lengths) < 0 else max(lengths) * per_element
 
 
 def _is_fixed(stage: tf.data.Dataset) -> bool:

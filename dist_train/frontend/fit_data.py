@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dist_train.compat import dataset_graphs, datasets
+from dist_train.compat import dataset_graphs
 from dist_train.compat.tensor_types import ArrayNest
 from dist_train.data.python_batches import PythonBatches
 from dist_train.data.sources import Source
@@ -88,8 +88,7 @@ class FitData:
     def may_draw_globally(self) -> bool:
         """Returns whether a `Dataset` runs Python, which may draw from the global generators."""
         given = (each for each in self.members().values() if isinstance(each, tf.data.Dataset))
-        stages = (stage for dataset in given for stage in datasets.stages(dataset))
-        return any(datasets.python_code(dataset_graphs.function_nodes(each)) for each in stages)
+        return any(map(dataset_graphs.python_code, given))
 
     def reseed(self, seed: int) -> None:
         self.later_seed = seed

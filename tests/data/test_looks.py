@@ -191,7 +191,7 @@ def test_a_pipeline_gets_the_rewrites_that_an_iterator_of_its_own_gets():
     assert len(expected) == 3
     assert updates(feed_of(data, 1, 1, batch_size=None)) == expected
 
-    source = feed_of(Dataset.range(9).shuffle(9).map(lambda n: n + 1)).source
+    source = feed_of(Dataset.range(9999).shuffle(9).map(lambda n: n + 1)).source
     order = Order(0, tf.constant(1, tf.int64), shuffle=False)
     kinds = datasets.operations(source.keys(order, tf.constant(0, tf.int64)))
     assert "ParallelMapDatasetV2" in kinds
