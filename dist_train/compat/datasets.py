@@ -96,7 +96,8 @@ def written_variables(stage: tf.data.Dataset) -> list[tf.Variable]:
     found = []
     for function in functions(stage):
         written = set(map(id, internals.written_handles(function)))
-        for variable in function.graph.variables:
+        used = (reference() for reference in function.graph._weak_variables)
+        for variable in (variable for variable in used if variable is not None):
             copies = getattr(variable, "values", [variable])
             found += [each for each in copies if id(each.handle) in written]
     return found
@@ -147,10 +148,12 @@ def rewritten(dataset: tf.data.Dataset, given: tf.data.Options) -> tf.data.Datas
     options = given.merge(tf.data.Options())
     options.deterministic = True
     options.experimental_optimization.inject_prefetch = False
-    dataset = dataset.with_options(options)
-    variant = tf.raw_ops.FinalizeDataset(
-        input_dataset=dataset._variant_tensor, **dataset._flat_structure
+    # `with_options` would warn of each option that is overridden.
+    serialized, form = options._to_proto().SerializeToString(), dataset._flat_structure
+    variant = tf.raw_ops.OptionsDataset(
+        input_dataset=dataset._variant_tensor, serialized_options=serialized, **form
     )
+    variant = tf.raw_ops.FinalizeDataset(input_dataset=variant, **form)
     return standing_for(dataset, variant)
 
 

@@ -20,6 +20,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat.tensor_types import ArrayNest, Count
+from dist_train.data import looks
 from dist_train.data.columns import not_dense
 from dist_train.data.order import Order
 from dist_train.data.python_state import copied
@@ -124,9 +125,11 @@ class PythonBatches(DatasetSource):
         return self._reader.from_the_start() if isinstance(self._reader, _Once) else self._batches
 
     def _judge(self) -> None:
-        """Takes the batches' shapes from the first two. Keras reads those once at its start."""
+        """Takes the batches' shapes from the first two. Keras reads a `PyDataset`'s too."""
         if self._signature is None:
-            first = list(itertools.islice(self._reader.read(0, range(_JUDGED)), _JUDGED))
+            is_a_look = isinstance(self._reader, _Again)
+            with looks.undone(self) if is_a_look else contextlib.nullcontext():
+                first = list(itertools.islice(self._reader.read(0, range(_JUDGED)), _JUDGED))
             if not first:
                 raise UsageError("The data gives no batches. A generator can be read only once.")
             self._signature = tf.nest.map_structure(_spec_of, *map(_as_batch, first))

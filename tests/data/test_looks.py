@@ -15,7 +15,7 @@ from helpers import config, scalar_task, trained, w
 
 import dist_train as dt
 from dist_train.compat import datasets
-from dist_train.data import caches
+from dist_train.data import caches, looks
 from dist_train.data.elements import peek
 from dist_train.data.order import Order
 
@@ -56,17 +56,28 @@ CACHED = {
 }
 
 
+def drop_readers(source, is_look):
+    """Drops iterators while their threads read, which spoils an unguarded cache most times."""
+    zero = tf.constant(0, tf.int64)
+    for _ in range(4):
+        next(iter(source.keys(Order(0, zero, False, is_look), zero).batch(4).take(3)))
+
+
 @pytest.mark.parametrize("kind", [*CACHED, "behind a generator"])
 def test_a_cache_is_whole_after_a_sample_and_a_dropped_reader(kind, tmp_path):
     if kind in CACHED:
         data = CACHED[kind](str(tmp_path / "cache"))
     else:
         cached = slow().cache()
-        data = Dataset.from_generator(lambda: cached.as_numpy_iterator(), output_signature=NUMBER)
-    feed = feed_of(data.prefetch(ROWS), 1, 1, shuffle=False)
+        data = Dataset.from_generator(
+            lambda: cached.batch(4).take(99).unbatch(), output_signature=NUMBER
+        )
+    source = dt.data.dataset(data).open(0, 1)
+    with looks.undone(source):
+        drop_readers(source, is_look=True)
     assert set(os.listdir(tmp_path)) <= {"cache.dist-train"}  # Our claim on the file.
     if kind in CACHED:
-        next(feed.reader().iterator)
+        drop_readers(source, is_look=False)
     assert [int(n) for n in data] == list(range(ROWS))
 
 
@@ -118,6 +129,17 @@ def test_a_look_leaves_generators_and_random_layers_as_they_were():
     data = Dataset.from_generator(lambda: once, output_signature=NUMBER)
     peek(dt.data.dataset(data).open(0, 1), 3, "data")
     assert [int(n) for n in data] == list(range(9))
+
+
+def test_opening_a_generator_function_leaves_its_cache_and_its_state():
+    cached, calls = slow().cache().batch(2).prefetch(ROWS), []
+
+    def batches():
+        calls.append("called")
+        yield from cached
+
+    feed_of(batches, 1, 1, batch_size=None)
+    assert not calls and len(list(cached)) == ROWS // 2
 
 
 class Drawing(keras.utils.PyDataset):
