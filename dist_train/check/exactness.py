@@ -124,9 +124,9 @@ def _reduced_gradients(engine: Engine) -> dict[str, np.ndarray]:
     found: dict[str, np.ndarray] = {}
     batch = engine.pipeline.streams.take(engine.pipeline.reader().iterator).batch
     for step in engine.train_loop.steps[: 1 if engine.program.objectives[0].logs else None]:
-        reading = dataclasses.replace(step, apply=Applier(step.context, step.packer).flat_gradients)
+        reading = Applier(step.context, step.packer).flat_gradients
         with tf.device(engine.group.host):
-            flat = tf.function(reading.run, autograph=False)(batch)
+            flat = tf.function(step.reduced, autograph=False)(batch, reading)
         variables = step.context.optimizer.variables
         parts = tf.split(flat, [variable.shape.num_elements() for variable in variables])
         found |= _named(engine.program, step.context.analysis, variables, parts)

@@ -58,7 +58,7 @@ STATELESS: dict[str, Callable[..., tf.Tensor]] = {
     "RandomShuffle": _shuffled,
 }
 STATEFUL = {*STATELESS, "ParameterizedTruncatedNormal", "SampleDistortedBoundingBoxV2"}
-_FUNCTIONS = {
+FUNCTIONS = {
     "RandomUniform": "random_uniform",
     "RandomUniformInt": "random_uniform_int",
     "RandomStandardNormal": "random_standard_normal",
@@ -68,6 +68,14 @@ _FUNCTIONS = {
     "Multinomial": "multinomial",
     "RandomShuffle": "random_shuffle",
 }
+
+
+def is_draw(kind: str) -> bool:
+    """Returns whether an op of this kind draws random numbers."""
+    is_random = any(
+        word in kind for word in ("Random", "Multinomial", "Shuffle", "TruncatedNormal")
+    )
+    return is_random and not any(word in kind for word in ("Get", "Grad", "Dataset", "Index"))
 
 
 def _filled(value: float) -> Callable[..., tf.Tensor]:
@@ -118,8 +126,8 @@ def made_stateless(new_key: Callable[[], tf.Tensor | None]) -> Iterator[None]:
         return STATELESS[kind](tf.cast(keys[stream], tf.int64), **given)
 
     with contextlib.ExitStack() as stack:
-        for kind, name in _FUNCTIONS.items():
-            wrapper = functools.partial(draw, kind, _signature(gen_random_ops, name))
+        for kind, name in FUNCTIONS.items():
+            wrapper = functools.partial(draw, kind, signature_of(gen_random_ops, name))
             stack.enter_context(patching.wrapped(gen_random_ops, name, wrapper))
         yield
 
@@ -149,13 +157,13 @@ def made_constant() -> Iterator[None]:
         stack.enter_context(made_stateless(lambda: tf.zeros([2], tf.int64)))
         for module, constants in _CONSTANT.items():
             for name, constant in constants.items():
-                wrapper = functools.partial(draw, constant, _signature(module, name))
+                wrapper = functools.partial(draw, constant, signature_of(module, name))
                 stack.enter_context(patching.wrapped(module, name, wrapper))
         yield
 
 
 @functools.cache
-def _signature(module: types.ModuleType, name: str) -> inspect.Signature:
+def signature_of(module: types.ModuleType, name: str) -> inspect.Signature:
     return inspect.signature(getattr(module, name))
 
 

@@ -39,24 +39,12 @@ class GraphCopy:
         placeholders = {tensor.op for tensor in graph.inputs}
         self.live = sorted(live - placeholders, key=self.position.__getitem__)
 
-    def clone(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
-        """Creates an op like `op` on other inputs."""
-        attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
-        dtypes = [tensor.dtype for tensor in op.outputs]
-        with self._into.device(op.device):
-            new = self._into._create_op_internal(
-                op.type, list(inputs), dtypes, name=op.name, attrs=attributes, op_def=op.op_def
-            )
-        for ours, theirs in zip(new.outputs, op.outputs, strict=True):
-            ours.set_shape(theirs.shape)
-        return new
-
     def copy(self, op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
         """Clones `op` with its control inputs, as the op that later ones take their inputs from."""
         with tf.control_dependencies(
             [self._copies[c] for c in op.control_inputs if c in self._copies]
         ):
-            new = self._copies[op] = self.clone(op, inputs)
+            new = self._copies[op] = clone(op, inputs)
         self.tensors |= {old.name: ours for old, ours in zip(op.outputs, new.outputs, strict=True)}
         return new
 
@@ -64,6 +52,19 @@ class GraphCopy:
         """Returns the copies of what the function returns."""
         flat = [self.tensors[tensor.name] for tensor in self._function.graph.outputs]
         return tf.nest.pack_sequence_as(self._function.structured_outputs, flat)
+
+
+def clone(op: tf.Operation, inputs: Sequence[tf.Tensor], device: str | None = None) -> tf.Operation:
+    """Creates an op like `op` on other inputs, in the graph that is being traced."""
+    attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"}
+    graph, dtypes = tf.compat.v1.get_default_graph(), [tensor.dtype for tensor in op.outputs]
+    with graph.device(op.device if device is None else device):
+        new = graph._create_op_internal(
+            op.type, list(inputs), dtypes, name=op.name, attrs=attributes, op_def=op.op_def
+        )
+    for ours, theirs in zip(new.outputs, op.outputs, strict=True):
+        ours.set_shape(theirs.shape)
+    return new
 
 
 def in_order(graph: tf.Graph) -> dict[tf.Operation, int]:

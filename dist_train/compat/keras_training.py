@@ -146,10 +146,11 @@ def validation(
     return validate
 
 
-def on_reducing(seen: Callable[[tf.Tensor, str, tf.Tensor], tf.Tensor]) -> Any:
-    """Calls `seen(loss, reduction, divisor)` for the result of each Keras loss, which it replaces.
+def on_reducing(seen: Callable[[tf.Tensor, str, tf.Tensor, tf.Tensor], tf.Tensor]) -> Any:
+    """Calls `seen(loss, reduction, divisor, total)` for each Keras loss, and returns that instead.
 
     `divisor` is `None` where the loss is not divided, or is divided by its number of values.
+    `total` is the loss before it is divided, or `None` if its weights cannot cancel.
     """
 
     def reduce(
@@ -161,12 +162,15 @@ def on_reducing(seen: Callable[[tf.Tensor, str, tf.Tensor], tf.Tensor]) -> Any:
         dtype: str | None = None,
     ) -> Any:
         loss, weights = original(values, sample_weight, mask, reduction, dtype), mask
+        total = None
         if reduction == "mean_with_sample_weight":
+            if sample_weight is not None and loss.shape.rank == 0 < len(values.shape):
+                total = original(values, sample_weight, mask, "sum", dtype)
             weights = reductions.apply_mask(sample_weight, mask, "float32", reduction)
         elif reduction not in ("mean", "sum_over_batch_size"):
             weights = None
         divisor = None if weights is None else tf.reduce_sum(tf.cast(weights, tf.float32))
-        return seen(loss, reduction, divisor)
+        return seen(loss, reduction, divisor, total)
 
     return wrapped(reductions, "reduce_weighted_values", reduce)
 

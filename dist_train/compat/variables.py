@@ -14,6 +14,7 @@ from tensorflow.python.distribute.values import DistributedVariable
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.training import moving_averages
 
 from dist_train.compat import collectives, internals
 from dist_train.compat.patching import wrapped
@@ -157,6 +158,24 @@ def on_local_copies() -> contextlib.AbstractContextManager[None]:
         return original(function, tensor_inputs, list(map(local_copy, captured_inputs)))
 
     return wrapped(ConcreteFunction, "_call_flat", call)
+
+
+def averaging_locally() -> contextlib.AbstractContextManager[None]:
+    """Makes `tf.train.ExponentialMovingAverage` write this replica's copy alone."""
+
+    def assign(
+        original: Callable[..., tf.Tensor],
+        variable: tf.Variable,
+        value: tf.Tensor,
+        decay: tf.Tensor | float,
+        zero_debias: bool = True,
+        name: str | None = None,
+    ) -> tf.Tensor:
+        if zero_debias:  # Only TensorFlow 1 does that.
+            return original(variable, value, decay, zero_debias, name)
+        return variable.assign_sub((variable - value) * tf.cast(1.0 - decay, variable.dtype))
+
+    return wrapped(moving_averages, "assign_moving_average", assign)
 
 
 @contextlib.contextmanager

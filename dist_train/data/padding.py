@@ -1,7 +1,7 @@
 """Finds the padding at the end of each example, and cuts updates so that little of it is left."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +10,8 @@ from dist_train.data.layout import ceil
 
 _MOST_ROWS = 2  # A piece of short examples has up to this many times a micro-batch's rows.
 _COSTS_TRIED = 64
+# Takes each example's length as [rows], and the leaves. Returns which examples may be trimmed.
+MaskCheck = Callable[..., tf.Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,18 +23,17 @@ class Padding:
     Attributes:
         values: For each leaf of shape [rows, length, ...], by its index, the value that pads it.
             `None` is for a leaf whose padding may hold anything.
-        anchors: The inputs that start with a real position. An example that does not is kept
-            whole, since attention to nothing but padding would depend on its length.
         length: The padded length, or `None` if that varies.
         is_static: Whether a compiler needs few lengths, and the row counts as they are.
         keeps_rows: Whether each micro-batch must keep its number of rows.
+        checks: What the proof has assumed of the data. An example that fails one is kept whole.
     """
 
     values: Mapping[int, float | None]
-    anchors: Sequence[int]
     length: int | None
     is_static: bool = False
     keeps_rows: bool = False
+    checks: Sequence[MaskCheck] = ()
 
     @property
     def unit(self) -> int:
@@ -54,9 +55,8 @@ class Padding:
         in_any = tf.reduce_any(list(is_real.values()), 0)
         full = tf.shape(in_any)[1]
         lengths = tf.reduce_max(tf.where(in_any, tf.range(full) + 1, 1), 1)
-        for n in self.anchors:
-            lengths = tf.where(is_real[n][:, 0], lengths, full)
-        return lengths
+        passed = [check(lengths, *leaves) for check in self.checks]
+        return tf.where(tf.reduce_all(passed, 0), lengths, full) if passed else lengths
 
     def rounded(self, lengths: tf.Tensor, leaves: Sequence[tf.Tensor]) -> tf.Tensor:
         full = tf.shape(leaves[next(iter(self.values))])[1]
@@ -152,9 +152,7 @@ def find(
         values = {n: 0.0 if value == 0 else None for n, value in values.items()}
     if all(value is None for value in values.values()):
         values = dict.fromkeys(alike, 0.0)
-    starts = {n: arrays[n][:, 0].reshape(len(arrays[n]), -1) for n in inputs if n in values}
-    anchors = [n for n in starts if values[n] is not None and (starts[n] != values[n]).any(1).all()]
-    return Padding(values, anchors, length)
+    return Padding(values, length)
 
 
 def _is_sequence(spec: tf.TensorSpec) -> bool:

@@ -12,7 +12,7 @@ from dist_train.data import failures
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
 from dist_train.data.sources import Data
-from dist_train.engine import autotune, diagnosis, ema, throughput
+from dist_train.engine import autotune, diagnosis, ema, rewrites, throughput
 from dist_train.engine.evaluator import AroundBatch, Evaluator
 from dist_train.engine.loop import Loop
 from dist_train.engine.metric_state import MetricState
@@ -47,6 +47,7 @@ class Engine:
         is_torn: Whether that failure came while an optimizer was writing, which cannot be undone.
     """
 
+    is_warm: bool
     _reader_at: tuple[int, int] | None  # The epoch and position that `_reader` has reached.
 
     def __init__(
@@ -146,6 +147,8 @@ class Engine:
             The stats of each objective that was to run, and the call's error, if any.
         """
         self.prepare(cursor)
+        if not self.is_warm:
+            self._audit(cursor)
         loop, reader, failure = self._choose_loop(cursor), self._seek(cursor), None
         if objectives_done:
             with self.program.tracing():
@@ -321,6 +324,25 @@ class Engine:
         if not self.train_loop or self.pipeline.source.is_at_hand:
             return 0.0
         return self.train_loop.seconds_waited()
+
+    def _audit(self, cursor: Cursor) -> None:
+        """Checks the loop's rewrites, and traces it again if any has to be dropped."""
+        contexts, audit = (
+            [step.context for step in self._choose_loop(cursor).steps],
+            self.builder.audit,
+        )
+        with self.program.tracing():
+            if not audit.drops_any(contexts):
+                return
+        if rewrites.TRIM_PADDING in audit.dropped:
+            self.pipeline = self.pipeline.trimming(None)
+            self.program.train_pipeline.format.padding = (
+                None  # Evaluation and prediction follow it.
+            )
+        self.recut(self.pipeline.layout.micro_batches)
+        self.evaluator.drop_readers()
+        self.evaluator.loops.clear()
+        self.prepare(cursor)
 
     def _score(
         self, source: InputPipeline, should_stop: Callable[[], bool], around: AroundBatch | None

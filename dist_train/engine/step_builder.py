@@ -1,5 +1,6 @@
 """Puts a task's objectives and optimizers together as compiled loops."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +10,10 @@ import tensorflow as tf
 from dist_train.data.batching import ReplicaBatch
 from dist_train.data.delivery import Reader
 from dist_train.data.pipeline import InputPipeline
+from dist_train.engine.audit import Audit
 from dist_train.engine.loop import Loop
 from dist_train.engine.program import Program
+from dist_train.engine.rewrites import REWRITES
 from dist_train.inspection import tpu_limits
 from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.memory.weight_shards import WeightShards
@@ -38,6 +41,7 @@ class StepBuilder:
         self._program = program
         self._optimizers = optimizers
         self.may_compile = self.may_rewrite = True
+        self.audit = Audit()
         self.clock = Clock(program.tracker)
         self.draw_keys = DrawKeys(program.tracker)
         self.shards = shards
@@ -87,7 +91,9 @@ class StepBuilder:
                 row_counts=reader.next_rows,
                 selects=selects or program.group.policy.runs_ahead,
             )
-            steps.append(ObjectiveStep.build(context))
+            allowed = (each for each in REWRITES if each not in self.audit.dropped)
+            applying = [each for each in allowed if each.applies(context)]
+            steps.append(ObjectiveStep.build(dataclasses.replace(context, pass_rewrites=applying)))
         return steps
 
     def dry_update(self, pipeline: InputPipeline, jit: bool) -> None:

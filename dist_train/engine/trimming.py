@@ -16,8 +16,9 @@ from dist_train.engine.program import Program
 from dist_train.errors import UsageError
 from dist_train.inspection import length_proof
 from dist_train.inspection.analysis import GraphAnalysis
-from dist_train.inspection.length_proof import LengthPowers, Untrimmable
-from dist_train.model import gradients, layers, terms
+from dist_train.inspection.length_flow import LengthPowers
+from dist_train.inspection.length_proof import Untrimmable
+from dist_train.model import layers
 
 _LEAST_LENGTH = 16
 _LEAST_SAVING = 0.25  # Less would not repay a pass of varying shapes.
@@ -56,15 +57,17 @@ def for_prediction(
     """Returns the padding that `call`'s outputs do not depend on. The weights must be whole."""
 
     def outputs(leaves: Sequence[tf.Tensor]) -> dict[Hashable, tuple[str, tf.Tensor]]:
-        with program.objectives[0].without_randomness():
+        with program.objectives[0].without_statistics():
             return {n: ("an output", x) for n, x in enumerate(tf.nest.flatten(call(leaves)))}
 
     try:
         sample, padding = _find(pipeline)
-        powers = length_proof.prove(outputs, sample, padding, program.tracker)
+        shown = length_proof.prove(outputs, sample, padding, program.tracker)
     except Untrimmable:
         return None
-    return padding if padding.length and powers == LengthPowers({}, []) else None
+    if not (padding.length and shown.was_compared and shown.powers == LengthPowers({}, [])):
+        return None
+    return dataclasses.replace(padding, checks=[shown.mask_check] if shown.mask_check else [])
 
 
 def _trimmed(
@@ -75,11 +78,16 @@ def _trimmed(
         with tf.device(program.group.host):
             _check_saving(sample, padding)
     _check_program(program, pipeline, analyses)
-    proven = []
+    proven, checks = [], []
     for analysis in analyses:
         compute = functools.partial(_terms, analysis)
         with program.tracing():
-            powers = length_proof.prove(compute, sample, padding, program.tracker)
+            powers, mask_check, was_compared = length_proof.prove(
+                compute, sample, padding, program.tracker
+            )
+        checks += [mask_check] if mask_check else []
+        if not (was_compared or analysis.training):  # The audit compares a training pass.
+            raise Untrimmable("the step draws random numbers")
         if (powers.results or powers.variables) and not padding.length:
             raise Untrimmable("the loss or a metric depends on each batch's padded length")
         if powers.results and not analysis.objective.can_adjust_terms:
@@ -88,7 +96,9 @@ def _trimmed(
     is_static = program.group.policy.static_shapes or options.jit_compile is True
     is_static |= program.prefers_xla and options.jit_compile == "auto"
     is_bounded = options.bounds_rows or any(a.sparse and a.pads_slices for a in analyses)
-    padding = dataclasses.replace(padding, is_static=is_static, keeps_rows=is_static or is_bounded)
+    padding = dataclasses.replace(
+        padding, is_static=is_static, keeps_rows=is_static or is_bounded, checks=checks
+    )
     return pipeline.trimming(padding), proven
 
 
@@ -131,21 +141,4 @@ def _check_program(
 def _terms(
     analysis: GraphAnalysis, leaves: Sequence[tf.Tensor]
 ) -> dict[Hashable, tuple[str, tf.Tensor]]:
-    """Traces an objective without its backward pass, and returns each term's total and weight."""
-    objective, batch = analysis.objective, analysis.pipeline.format.assemble(leaves)
-    with objective.without_randomness():
-        outputs = objective.forward(batch, analysis.training)
-        found = objective.score(batch, outputs, analysis.training, terms.rows_of(batch))
-    # Terms that share a backward pass at the full length must share their weight at any.
-    groups = [set(names) for names in gradients.by_divisor(found)]
-    for names in (found.keys() & names for names in analysis.divisor_names):
-        if names and not any(names <= group for group in groups):
-            raise ValueError("the loss's terms are averaged over different things")
-    results: dict[Hashable, tuple[str, tf.Tensor]] = {}
-    for name, term in found.items():
-        subject = terms.subject(name, term.role)
-        results |= {
-            (name, "total"): (subject, term.total),
-            (name, "weight"): (subject, term.weight),
-        }
-    return results
+    return length_proof.of_objective(analysis, leaves)[1]

@@ -259,7 +259,7 @@ class Builder:
         metrics.reset_new(task, found, self._metrics, tracker, device)
         self._metrics |= found
         if not self._is_cut:
-            return analyses
+            return list(map(self._for_whole_batch, analyses))
         with draws.GlobalGenerators().in_use():
             return [self._made_exact(analysis, device) for analysis in analyses]
 
@@ -285,11 +285,21 @@ class Builder:
             return analyse(objective, pipeline, training, self._tracker)
         return analysis
 
+    def _for_whole_batch(self, analysis: GraphAnalysis) -> GraphAnalysis:
+        """Gives any custom gradient of an uncut step the upstream gradient that Keras would."""
+        objective = analysis.objective
+        if not (analysis.training and analysis.has_custom_gradients and analysis.reached):
+            return analysis
+        objective.joins_terms = True
+        return analyse(objective, analysis.pipeline, analysis.training, self._tracker)
+
     def _made_exact(self, analysis: GraphAnalysis, device: str) -> GraphAnalysis:
         """Applies what the inspection of an objective finds. Returns its analysis as it then is."""
         objective, tracker = analysis.objective, self._tracker
         found = decision.inspect(analysis, tracker, self._request(objective, device))
         objective.kinds |= found.kinds
+        objective.draws.shared |= found.shared_draws
+        objective.joins_terms = found.joins_terms
         tracker.merges |= found.merges
         objective.gathers_outputs = self._plan.whole[objective.name] = found.level is Level.GATHERED
         if found.reason:
@@ -299,7 +309,7 @@ class Builder:
                 "second forward pass, about a third more time."
             )
         is_same = not found.kinds and all(map(tracker.writes_stay, analysis.metric_variables))
-        if is_same and not objective.gathers_outputs:
+        if is_same and not (objective.gathers_outputs or found.shared_draws):
             return analysis
         return analyse(objective, analysis.pipeline, analysis.training, tracker)
 

@@ -32,7 +32,7 @@ def call_once(
     Two examples on the host cost least. Some models need a whole micro-batch, or a GPU.
 
     Raises:
-        Uncuttable: If they run only on the `whole_rows` examples of a whole batch.
+        Uncuttable: If a model runs only on the `whole_rows` examples of a whole batch.
     """
     group = tracker.group
     devices = [group.host, *group.devices[: group.policy.runs_ahead]]
@@ -53,7 +53,9 @@ def call_once(
             failure = failure if rows > pipeline.rows else error
         else:
             if failure and rows > pipeline.rows:
-                raise decision.fails_on_a_piece(failure) from failure
+                with tracker.eagerly(device):
+                    for objective in objectives:
+                        _leave_to_whole_batch(objective, pipeline, training, failure)
             return device
     assert failure
     if not (pipeline.batching_is_assumed and _WRONG_RANK.search(str(failure))):
@@ -63,6 +65,20 @@ def call_once(
         f"The model rejects the number of axes in its input: {failure}\n"
         f"Most likely {guess.format(name=pipeline.name)}"
     ) from failure
+
+
+def _leave_to_whole_batch(
+    objective: BoundObjective, pipeline: InputPipeline, training: bool, failure: Exception
+) -> None:
+    """Notes that a loss needs the whole batch, unless the model itself fails on a piece."""
+    batch = pipeline.format.assemble(samples.micro_batch(pipeline, pipeline.rows))
+    if not objective.loss.splits:
+        raise decision.fails_on_a_piece(failure) from failure
+    try:
+        objective.forward(batch, training)
+    except Exception as error:
+        raise decision.fails_on_a_piece(error) from error
+    objective.needs_whole_batch = True
 
 
 def _call(objective: BoundObjective, pipeline: InputPipeline, rows: int, training: bool) -> None:

@@ -8,14 +8,15 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from dist_train.compat import draws, internals, keras_passes, tapes, xla
+from dist_train.compat import custom_gradients, draws, internals, keras_passes, tapes, xla
 from dist_train.compat import variables as lending
 from dist_train.compat.tensor_types import Gradient, Variable
 from dist_train.data import samples
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
-from dist_train.inspection.length_proof import LengthPowers
+from dist_train.inspection.length_flow import LengthPowers
+from dist_train.inspection.operations import READS_NO_VALUES
 from dist_train.model import layers, whole_loss
 from dist_train.model import terms as loss_terms
 from dist_train.model.gradients import PassResult
@@ -26,7 +27,6 @@ from dist_train.model.variable_tracker import VariableTracker
 # Below this many values, a dense accumulator costs less than keeping a table's rows apart.
 _SPARSE_FROM = 2**20
 _Traced = TypeVar("_Traced")
-_READS_NO_VALUES = ("Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +53,8 @@ class GraphAnalysis:
         state: The written variables whose changes are reduced, such as moving statistics.
         metric_variables: The written variables that each replica keeps for itself.
         seeds: The random generators that the pass draws from.
+        private_seeds: Those of them that a loaded function uses, by `id`.
+        has_custom_gradients: Whether the user has replaced the gradient of any op.
         gathers_weights: Whether the pass uses sharded weights.
         syncs: Whether the user's own code talks to other replicas.
         pooled: The batch norm layers that take their statistics from all replicas.
@@ -88,6 +90,8 @@ class GraphAnalysis:
     products: Mapping[int, float] = dataclasses.field(default_factory=dict)
     kept_on_host: str | None = None
     state: Sequence[tf.Variable] = ()
+    private_seeds: Set[int] = frozenset()
+    has_custom_gradients: bool = False
     gathers_weights: bool = False
     syncs: bool = False
     pooled: Sequence[keras.Layer] = ()
@@ -99,6 +103,11 @@ class GraphAnalysis:
     def draws_statefully(self) -> bool:
         """Returns whether the pass uses `tf.random`'s ops, whose state no checkpoint reaches."""
         return bool(self.operations & draws.STATEFUL)
+
+    @property
+    def has_16_bit_floats(self) -> bool:
+        tensors = (tensor for op in self.graph.get_operations() for tensor in op.outputs)
+        return any(tensor.dtype in (tf.float16, tf.bfloat16) for tensor in tensors)
 
     @property
     def written(self) -> list[tf.Variable]:
@@ -145,9 +154,9 @@ def on_first_replica(trace: Callable[[], _Traced], group: WorkerGroup) -> _Trace
     return found[0]
 
 
-def nodes(graph: tf.Graph) -> Iterator[Any]:
+def nodes(graph: tf.Graph | tf.compat.v1.GraphDef) -> Iterator[tf.compat.v1.NodeDef]:
     """Yields every node of a graph, and of the functions that it calls."""
-    definition = graph.as_graph_def()
+    definition = graph.as_graph_def() if isinstance(graph, tf.Graph) else graph
     yield from definition.node
     for function in definition.library.function:
         yield from function.node_def
@@ -167,7 +176,9 @@ def _trace(
 ) -> GraphAnalysis:
     group, variables = tracker.group, objective.variables if training else []
     local = LocalReplicaContext(group.strategy, group.first_replica)
-    specs = pipeline.specs()
+    specs, whole_rows = pipeline.specs(), pipeline.examples_per_update
+    if objective.needs_whole_batch and not objective.gathers_outputs:
+        specs = pipeline.format.specs(whole_rows)
     results: list[Any] = []
     norms = {id(norm): norm for norm in layers.batch_norms(objective.parts).values()}
 
@@ -182,8 +193,18 @@ def _trace(
         def output_gradients(flat: list[tf.Tensor], form: OutputForm) -> Any:
             copies.extend(map(tf.identity, leaves))
             forms.append(form)
+            if not objective.needs_whole_batch:
+                whole = pipeline.format.assemble(copies)
+                return whole_loss.score(objective.score, whole, flat, form, training, variables)
+            rows = tf.shape(flat[0])[0]
+            repeated = tf.ensure_shape(tf.range(whole_rows) % rows, [whole_rows])
+            copies[:] = [tf.identity(tf.gather(copy, repeated)) for copy in copies]
             whole = pipeline.format.assemble(copies)
-            return whole_loss.score(objective.score, whole, flat, form, training, variables)
+            flat = [tf.gather(output, repeated) for output in flat]
+            gradients, parts = whole_loss.score(
+                objective.score, whole, flat, form, training, variables
+            )
+            return [g[:rows] if tf.is_tensor(g) else g for g in gradients], parts
 
         inlines = any(map(tracker.pools_statistics, norms.values()))
         with (
@@ -216,6 +237,10 @@ def _trace(
 
     with tracker.closed():
         function = tf.function(run, autograph=False).get_concrete_function(*specs)
+    definition = function.graph.as_graph_def()
+    if _calls_a_function_that_draws(definition) and not objective.draws.inlines_functions:
+        objective.draws.inlines_functions = True
+        return _trace(objective, pipeline, training, tracker)
     result, scored_leaves, *form = results.pop()
     pads_slices = group.size > 1 or (
         group.policy.runs_ahead and (group.replicas > 1 or pipeline.is_bounded)
@@ -245,7 +270,8 @@ def _trace(
     moved = set(map(id, written))
     pooled = [norm for norm in norms.values() if norm.built and id(norm.moving_mean.value) in moved]
     pooled = list(filter(tracker.pools_statistics, pooled))
-    is_nested = among(_given_to_functions(function.graph), group)
+    is_nested = among(_given_to(function.graph, "While", "If", "Case", "PartitionedCall"), group)
+    is_private = among(_given_to(function.graph, "PartitionedCall"), group)
     written = [variable for variable in written if id(variable) not in objective.put_back]
     stays = {id(v) for v in written if objective.writes_stay or tracker.writes_stay(v)}
     return GraphAnalysis(
@@ -267,11 +293,13 @@ def _trace(
         state=[v for v in written if id(v) not in stays],
         metric_variables=[v for v in written if id(v) in stays],
         seeds=[seed for seed in tracker.seeds if is_captured(seed[0])],
+        private_seeds={id(state) for state, _ in tracker.seeds if is_private(state)},
+        has_custom_gradients=any(map(custom_gradients.is_replaced, nodes(definition))),
         syncs=local.asked_to_sync and group.replicas > 1,
         pooled=pooled,
         nested=[norm for norm in pooled if is_nested(norm.moving_mean.value)],
         graph=function.graph,
-        operations={node.op for node in nodes(function.graph)},
+        operations={node.op for node in nodes(definition)},
         xla_objection=xla_objection,
     )
 
@@ -287,6 +315,7 @@ def _run_eagerly(
         result = objective.run(batch, training, variables)
     for variable, value in state.values():
         variable.assign(value)
+    objective.summaries.writes_eagerly = True
     gradients = enumerate(zip(variables, each, strict=True) for each in result.gradients)
     return GraphAnalysis(
         objective=objective,
@@ -316,9 +345,14 @@ def _of_terms(result: PassResult) -> dict[str, Any]:
     }
 
 
-def _given_to_functions(graph: tf.Graph) -> list[tf.Tensor]:
-    """Returns the captured tensors that a loop, a branch or a call takes."""
-    callers = ("While", "If", "Case", "PartitionedCall")
+def _calls_a_function_that_draws(definition: tf.compat.v1.GraphDef) -> bool:
+    inner = (node for function in definition.library.function for node in function.node_def)
+    calls = any(node.op.endswith("PartitionedCall") for node in nodes(definition))
+    return calls and any(draws.is_draw(node.op) for node in inner)
+
+
+def _given_to(graph: tf.Graph, *callers: str) -> list[tf.Tensor]:
+    """Returns the captured tensors that certain kinds of op take, such as loops and calls."""
     return [
         outside
         for inside, outside in tapes.captures(graph).items()
@@ -342,7 +376,7 @@ def sources(tensors: Sequence[tf.Tensor], follows: Callable[[tf.Operation], bool
 
 def reads_values(tensor: tf.Tensor, inputs: set[tf.Operation]) -> bool:
     """Returns whether a tensor depends on the values, and not just shapes, of `inputs`."""
-    behind = sources([tensor], lambda op: op.type not in _READS_NO_VALUES)
+    behind = sources([tensor], lambda op: op.type not in READS_NO_VALUES)
     return any(op in inputs for op in behind)
 
 

@@ -1,15 +1,24 @@
 """Works out the `Flow` of an op's outputs from those of its inputs, for ops that call no graph."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import static_shapes
 from dist_train.inspection import flows as scales
-from dist_train.inspection.flows import CONSTANT, COUNT, ONE, SOME_SUM, Flow, Kind, Scale
-from dist_train.inspection.operations import COPIES, FILLS, ON_SIZES, RULES, Algebra, Rule
+from dist_train.inspection.flows import CONSTANT, COUNT, ONE, SOME_SUM, UPSTREAM, Flow, Kind, Scale
+from dist_train.inspection.operations import (
+    COPIES,
+    FILLS,
+    ON_SIZES,
+    READS_NO_VALUES,
+    RULES,
+    TAKES_SIZES,
+    Algebra,
+    Rule,
+)
 from dist_train.inspection.rows import Mixes, Rows, is_selection, require
 
 _GUARD = 1e-5  # A constant up to this size that is added to a divisor only guards against 0.
@@ -30,14 +39,15 @@ _INTO_BINS = {
 class Arithmetic:
     """Each method raises `Mixes` where it cannot show how an output depends on the examples."""
 
-    def __init__(self, rows: Rows) -> None:
-        self._rows = rows
+    def __init__(self, rows: Rows, is_differentiable: Callable[[tf.Tensor], bool]) -> None:
+        self._rows, self._is_differentiable = rows, is_differentiable
+        self._trained_sums: set[Hashable] = set()
         self._names: dict[Hashable, int] = {}
         self._name_of: dict[Hashable, int] = {}
 
     def flow(self, op: tf.Operation, given: list[Flow], output: tf.Tensor) -> Flow:
         kinds = {flow.kind for flow in given}
-        if op.type in ("Shape", "ShapeN", "Size", "Rank", "ZerosLike", "OnesLike"):
+        if op.type in READS_NO_VALUES:
             return self._of_shape(op, given[output.value_index], output)
         require(Kind.MIXED not in kinds)
         if kinds & {Kind.MAX, Kind.MIN}:
@@ -47,6 +57,9 @@ class Arithmetic:
             return Flow(Kind.EXAMPLE)
         if kinds <= {Kind.SHARED} and (found := self._without_examples(op, given, output)):
             return found
+        if op.type == "StopGradient" and given[0].kind in (Kind.SHARED, Kind.ROWS):
+            scale = frozenset((self._stopped(s), power) for s, power in given[0].scale)
+            given = [dataclasses.replace(given[0], scale=scale)]
         if op.type in _LOOKUPS:
             return self._looked_up(op, given, output)
         if op.type == "Where":
@@ -73,6 +86,8 @@ class Arithmetic:
                 continue
             names = tuple(self._name_of[each.ref()] for each in inputs)
             if op.type in COPIES and not _rounds(op):
+                if op.type == "StopGradient" and self._is_differentiable(op.inputs[0]):
+                    names = (self._names.setdefault((op.type, names[0]), len(self._names)),)
                 self._name_of[waiting.pop().ref()] = names[0]
                 continue
             is_opaque = op.op_def.is_stateful or op.type == "Placeholder"
@@ -82,11 +97,18 @@ class Arithmetic:
             self._name_of[waiting.pop().ref()] = self._names.setdefault(key, len(self._names))
         return self._name_of[tensor.ref()]
 
+    def _stopped(self, symbol: Hashable) -> Hashable:
+        """Renames a sum whose gradient is stopped, since the two cancel only in value."""
+        if symbol not in self._trained_sums:
+            return symbol
+        return self._names.setdefault(("StopGradient", symbol), len(self._names))
+
     def _by_rule(self, op: tf.Operation, rule: Rule, given: list[Flow], output: tf.Tensor) -> Flow:
         every = list(zip(op.inputs, given, strict=True))
         values = every[rule.values]
         settings = [flow for n, flow in enumerate(given) if n not in range(len(given))[rule.values]]
         require(all(flow.kind is Kind.SHARED for flow in settings))
+        require(op.type in TAKES_SIZES or all(flow.is_constant for flow in settings))
         rows = [(tensor, flow) for tensor, flow in values if flow.kind is Kind.ROWS]
         require(all(flow.kind in (Kind.SHARED, Kind.ROWS) for _, flow in values))
         algebra = Algebra.NONLINEAR if op.type == "Cast" and _rounds(op) else rule.algebra
@@ -96,7 +118,8 @@ class Arithmetic:
             kind = Kind.ROWS if self._rows.axes(output) and op.type in FILLS else Kind.SHARED
             require(kind is Kind.ROWS or not self._rows.axes(output))
             return Flow(kind, scale, is_zero=is_zero)
-        scale = ONE if op.type == "Sign" else self._scale(algebra, [flow for _, flow in values])
+        drops_factor = op.type == "Sign" and UPSTREAM not in dict(given[0].scale)
+        scale = ONE if drops_factor else self._scale(algebra, [flow for _, flow in values])
         require(SOME_SUM not in dict(scale))
         if not self._rows.has_none(output):
             layout = self._rows.layout_after(op, rule, rows, output)
@@ -113,6 +136,8 @@ class Arithmetic:
         symbol: Hashable = self.name(op.inputs[0]) if is_one_number else SOME_SUM
         if is_one_number and _is_filled(op.inputs[0]):
             symbol = COUNT
+        elif is_one_number and self._is_differentiable(op.inputs[0]):
+            self._trained_sums.add(symbol)
         return Flow(Kind.SHARED, scales.product(scale, scales.power(symbol)), cause=op)
 
     def _scale(self, algebra: Algebra, given: list[Flow]) -> Scale:
@@ -177,6 +202,8 @@ class Arithmetic:
             return Flow(Kind.ROWS, value.scale, is_zero=value.is_zero)
         if op.type == "BroadcastGradientArgs":
             return CONSTANT  # It names axes.
+        if found and op.type in ("FloorDiv", "FloorMod", "Sub") and output.dtype.is_integer:
+            require(self._keeps_multiples(op))
         if op.type == "Const" or (found and op.type in ON_SIZES and output.dtype.is_integer):
             if (value := _small_value(output)) is not None:
                 return self._of_value(value, value)
@@ -191,6 +218,21 @@ class Arithmetic:
             return None
         copies = op.type in COPIES or op.type in ("BroadcastTo", "Tile", "Fill")
         return Flow(Kind.SHARED, is_zero=copies and given[op.type == "Fill"].is_zero)
+
+    def _keeps_multiples(self, op: tf.Operation) -> bool:
+        """Returns False for sizes such as half of a batch, or all but one of its examples.
+
+        They are neither constant, nor proportional to the batch.
+        """
+        first, second = map(_small_value, op.inputs)
+        if first is None or second is None:
+            return True
+        if op.type != "Sub":
+            return not np.any(first % np.maximum(second, 1))
+        follows_batch = [(size != 0) & (size % self._rows.count == 0) for size in (first, second)]
+        return not np.any(
+            np.logical_or(*follows_batch) & ((first - second) % self._rows.count != 0)
+        )
 
     def _of_value(self, some: np.ndarray, whole: np.ndarray) -> Flow:
         """Returns a constant's flow. A multiple of the number of examples counts as that."""
@@ -289,6 +331,11 @@ class Arithmetic:
         bins, values = (given[position] for position in _INTO_BINS[op.type])
         require(not bins.scale and {bins.kind, values.kind} <= {Kind.ROWS, Kind.SHARED})
         require(all(flow.is_constant or flow is bins or flow is values for flow in given))
+        if op.type == "UnsortedSegmentSum" and bins.is_constant and values.kind is Kind.ROWS:
+            # The gradient of a gather along another axis, which leaves the examples apart.
+            require(self._rows.axis(op.inputs[0], values.layout) >= op.inputs[1].shape.rank)
+            self._rows.axis(output, values.layout)
+            return Flow(Kind.ROWS, values.scale, values.layout)
         require(op.type != "DenseBincount" or not op.get_attr("binary_output"))
         require(not self._rows.axes(output) and not scales.sums_in(values.scale))
         self._rows.common_layout([bins, values])

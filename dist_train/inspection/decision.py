@@ -4,17 +4,20 @@ A result is cut only if the graph shows that it adds up, and a trial on a few ex
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Mapping, Sequence, Set
 
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import keras_passes, xla
+from dist_train.compat.draw_sites import Site
 from dist_train.data import samples
 from dist_train.data.pipeline import InputPipeline
 from dist_train.errors import UsageError
-from dist_train.inspection import blame, levels
+from dist_train.inspection import blame, levels, text_lengths
 from dist_train.inspection.analysis import GraphAnalysis, analyse
+from dist_train.inspection.backward import Backward
 from dist_train.inspection.levels import Level, Uncuttable
 from dist_train.inspection.proof import Proof, Shown, prove
 from dist_train.inspection.self_check import AS_ASSUMED, NO_RULE, RULES, SelfCheck, Verdict
@@ -56,12 +59,16 @@ class Inspection:
     Attributes:
         kinds: `terms.MEAN` or `terms.SUM`, for the scalar terms that were assumed to be otherwise.
         merges: As in `VariableTracker.merges`.
+        shared_draws: As in `RandomDraws.shared`.
+        joins_terms: As in `BoundObjective.joins_terms`.
         reason: What needs the whole batch, where the user has not asked for that.
     """
 
     level: Level
     kinds: dict[str, str]
     merges: dict[int, str]
+    shared_draws: Set[Site]
+    joins_terms: bool = False
     reason: str | None = None
 
 
@@ -84,6 +91,12 @@ def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request)
             f"the batch norm {norm.name} runs inside a graph's loop or branch, where it "
             "cannot reach the other replicas",
             "Call it directly, or set batch_norm=local for statistics from each replica",
+        )
+    if tag := analysis.objective.summaries.undivided:
+        raise Uncuttable(
+            f"the step writes the summary {tag!r}, which is no scalar or lies in a branch, loop or "
+            "tf.function, and would be written for each micro-batch",
+            "Write it from a callback or a hook",
         )
     proof = Proof.blank(analysis)
     if request.is_checked and not analysis.pipeline.format.kept_whole:
@@ -109,9 +122,14 @@ def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request)
         elif shown.rule != AS_ASSUMED:
             merges[id(variable)] = shown.rule
 
-    splits = analysis.objective.loss.splits
+    splits, joins_terms = analysis.objective.loss.splits, proof.backward is not Backward.LINEAR
+    if joins_terms:
+        _check_gradient(analysis, proof, request)
+        faults.insert(0, _Fault("a custom gradient", False, proof.backward_cause))
+    elif analysis.objective.needs_whole_batch and not faults:
+        faults.append(_Fault("the loss or a metric", False, None))
     if not faults and not (request.whole and splits):
-        return Inspection(Level.CUT, kinds, merges)
+        return Inspection(Level.CUT, kinds, merges, proof.shared_draws)
     if proof.outputs.rule == NO_RULE:
         cause = proof.outputs.cause
         how = "" if cause is None else f", from the op {cause.name} on"
@@ -130,7 +148,8 @@ def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request)
         subject = faults[0].subject if faults else "the loss"
         line = blame.of_op(faults[0].cause) if faults else None
         raise Uncuttable(f"{subject} needs the whole batch, but {obstacle}", _PER_EXAMPLE, line)
-    return Inspection(Level.GATHERED, kinds, merges, None if request.whole else faults[0].subject)
+    reason = None if request.whole else faults[0].subject
+    return Inspection(Level.GATHERED, kinds, merges, proof.shared_draws, joins_terms, reason)
 
 
 def gathering_obstacle(analysis: GraphAnalysis, pipeline: InputPipeline) -> str | None:
@@ -154,6 +173,20 @@ def fails_on_a_piece(error: Exception) -> Uncuttable:
     return Uncuttable(cause, _ANY_SIZE, blame.of_error(error))
 
 
+def _check_gradient(analysis: GraphAnalysis, proof: Proof, request: Request) -> None:
+    """Refuses a custom gradient that is not linear, unless gathering gives it its true input."""
+    can_gather = analysis.objective.loss.splits and request.whole is not False
+    has_penalties = Role.PENALTY in analysis.roles  # Their gradients would reach it apart.
+    if proof.backward is Backward.WHOLE or has_penalties or not can_gather:
+        what = "combines examples" if proof.backward is Backward.WHOLE else "is not linear"
+        raise Uncuttable(
+            f"a custom gradient {what}, or is not shown to be otherwise",
+            "Have it multiply each example's upstream gradient by a factor that does not depend on "
+            "that gradient. To clip, give the optimizer clipnorm, global_clipnorm or clipvalue",
+            blame.of_op(proof.backward_cause),
+        )
+
+
 def _obstacle_to_gathering(
     analysis: GraphAnalysis, tracker: VariableTracker, proof: Proof, is_asked: bool
 ) -> str | None:
@@ -168,6 +201,10 @@ def _obstacle_to_gathering(
             whole = analyse(objective, pipeline, analysis.training, tracker)
     except UsageError as error:
         return levels.summary(error).partition(": ")[2]
+    if whole.draws_statefully:
+        return (
+            "a loaded function or tf.vectorized_map draws numbers that a second pass cannot repeat"
+        )
     return gathering_obstacle(whole, pipeline)
 
 
@@ -189,15 +226,14 @@ def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Reques
             f"Set accumulation_steps=1. Or: {_IN_THE_LOSS}",
         )
     if proof.syncs:  # Code that talks to the other replicas answers for its own exactness.
-        return Proof.blank(analysis)
+        return dataclasses.replace(Proof.blank(analysis), shared_draws=proof.shared_draws)
+    if proof.pads_text:
+        text_lengths.check(analysis, tracker, leaves)
+        analysis.objective.pads_empty_text = True
     verdict = _agreed(_verdict(analysis, tracker, request, leaves), tracker)
 
     def combined(shown: Sequence[Shown], tried: Sequence[str]) -> list[Shown]:
-        pairs = zip(shown, tried, strict=True)
-        return [
-            by_graph if by_graph.rule == NO_RULE or rule == AS_ASSUMED else Shown(rule)
-            for by_graph, rule in pairs
-        ]
+        return list(itertools.starmap(_confirmed, zip(shown, tried, strict=True)))
 
     return dataclasses.replace(
         proof,
@@ -205,6 +241,13 @@ def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Reques
         terms=combined(proof.terms, [NO_RULE if verdict.mixes else t for t in verdict.terms]),
         variables=combined(proof.variables, verdict.variables),
     )
+
+
+def _confirmed(by_graph: Shown, by_trial: str) -> Shown:
+    """Returns the graph's rule, unless the trial contradicts it."""
+    if by_graph.rule == NO_RULE or by_trial in (AS_ASSUMED, by_graph.rule):
+        return by_graph
+    return Shown(by_trial if by_graph.rule == AS_ASSUMED else NO_RULE)
 
 
 def _may_differ_in_evaluation(analysis: GraphAnalysis) -> bool:
@@ -228,9 +271,7 @@ def _verdict(
     verdict = Verdict.blank(analysis)
     if leaves[0].shape[0] < 2:
         return verdict
-    tensors = (tensor for op in analysis.graph.get_operations() for tensor in op.outputs)
-    is_coarse = any(tensor.dtype in (tf.float16, tf.bfloat16) for tensor in tensors)
-    tolerance = 5e-2 if is_coarse or request.device != tracker.group.host else 1e-3
+    tolerance = 5e-2 if analysis.has_16_bit_floats or request.device != tracker.group.host else 1e-3
     # A user's own `tf.function` would keep the draws that it was traced with.
     with tracker.eagerly(request.device), xla.functions_run_eagerly(), np.errstate(all="ignore"):
         try:

@@ -17,6 +17,7 @@ Scale = frozenset[tuple[Hashable, int]]  # Each symbol with its power.
 
 COUNT = "the number of examples"
 SOME_SUM = "a sum that is not told from others"  # It can never cancel.
+UPSTREAM = "the factor on a gradient"  # A custom gradient that passes it on is linear.
 ONE: Scale = frozenset()
 MEAN_SCALE: Scale = frozenset({(SOME_SUM, 1), (COUNT, -1)})
 
@@ -48,6 +49,7 @@ class Flow:
         is_zero: Whether the tensor, or what has been added to a state, is zero.
         is_held: Whether it depends on a part of a loss that was taken out as a term of its own.
         cause: The op that first combined examples, to name in a message.
+        is_differentiable: Whether a gradient can flow from it to a variable.
     """
 
     kind: Kind
@@ -58,6 +60,7 @@ class Flow:
     is_zero: bool = False
     is_held: bool = False
     cause: tf.Operation | None = dataclasses.field(default=None, compare=False)
+    is_differentiable: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def is_constant(self) -> bool:
@@ -85,7 +88,8 @@ def product(*scales: Scale) -> Scale:
 
 def sums_in(scale: Scale) -> list[Hashable]:
     """Returns the sums over examples that a scale multiplies by, each as often as it does."""
-    return [symbol for symbol, exponent in scale if symbol != COUNT for _ in range(exponent)]
+    sums = (pair for pair in scale if pair[0] not in (COUNT, UPSTREAM))
+    return [symbol for symbol, exponent in sums for _ in range(exponent)]
 
 
 def divisor(scale: Scale) -> Scale | None:

@@ -9,17 +9,18 @@ large negative number for a softmax. An op with no rule here is taken to depend 
 import dataclasses
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat import draws, kernels
 from dist_train.inspection import operations
 from dist_train.inspection.operations import Algebra
-from dist_train.inspection.rows import Mixes, require
+from dist_train.inspection.rows import Mixes, require, slice_entry
 from dist_train.model import marks
 
-_MASKED = 1e4  # A logit this far below the others has a probability of 0.
+MASKED = 1e4  # A logit this far below the others has a probability of 0.
 _REDUCTIONS = {"Sum", "Mean", "Max", "Min", "Prod", "Any", "All", "ArgMax", "ArgMin"}
 _IDENTITIES = {"Sum": 0, "Mean": 0, "Any": 0, "All": 1, "Prod": 1}
 _MOVES = {"Squeeze", "ExpandDims", "Pack", "Unpack", "ConcatV2", "Split", "SplitV"}
@@ -71,9 +72,44 @@ class Observed:
         values: Of each tensor that is computed from constants and shapes alone, by name.
     """
 
+    rows: int
     lengths: tuple[int, int]
     shapes: Mapping[str, Sequence[tuple[int, ...]]]
     values: Mapping[str, Sequence[np.ndarray]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """A softmax or an extreme over positions, which ignores its masked tail only if some position
+    of the head is not masked as well. That depends on the data, so mask_check.py checks it.
+
+    Attributes:
+        scores: Of shape [rows, ...]. They are masked by a large value whose sign is not `sign`.
+        axis: The axis of positions that is chosen among.
+        others: The other axes of positions, such as that of attention's queries.
+    """
+
+    op: tf.Operation
+    scores: tf.Tensor
+    sign: int
+    axis: int
+    others: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class LengthPowers:
+    """The power of the padded length that each result is proportional to, where that is not 0.
+
+    A mean over all positions of a masked loss has the power -1, for example. Such a result is
+    scaled back to what the full length would have given.
+
+    Attributes:
+        results: By the keys that the pass returned.
+        variables: Each variable that the pass adds to, with the power of what it adds.
+    """
+
+    results: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
+    variables: Sequence[tuple[tf.Variable, int]] = ()
 
 
 class LengthWalk:
@@ -81,11 +117,13 @@ class LengthWalk:
 
     Attributes:
         flows: By the tensor's name. Set those of the graph's inputs before calling `follow`.
+        choices: What the flows assume of the data.
     """
 
     def __init__(self, observed: Observed) -> None:
         self._seen = observed
         self.flows: dict[str, Flow] = {}
+        self.choices: list[Choice] = []
 
     def __getitem__(self, tensor: tf.Tensor) -> Flow:
         return self.flows.get(tensor.name, Flow())
@@ -112,6 +150,9 @@ class LengthWalk:
         if op.type not in _SPREADS and all(flow.is_invariant for flow in given):
             return Flow()
 
+        if draws.is_draw(op.type):  # Its values are unknown, and alike for any length.
+            require(all(self[t].is_invariant for name, t in kernels.inputs(op) if name != "shape"))
+            return Flow(dict.fromkeys(self._varying(output), Axis()))
         rule = operations.RULES.get(op.type)
         positions = range(len(given))[rule.values if rule else slice(None)]
         positions = range(1, 2) if op.type == "Fill" else positions
@@ -167,7 +208,7 @@ class LengthWalk:
         for n in self._varying(output):
             own = [(n - output.shape.rank + t.shape.rank, t) for t in inputs]
             along = [self[tensor].axes.get(axis) for axis, tensor in own]
-            sizes = (self._shapes(t)[0][axis] for axis, t in own if axis >= 0)
+            sizes = (self.shapes(t)[0][axis] for axis, t in own if axis >= 0)
             require(any(along) or all(size == 1 for size in sizes))
             step, *others = {axis.step for axis in along if axis} or {1}
             require(not others)
@@ -178,7 +219,7 @@ class LengthWalk:
 
     def _reshaped(self, op: tf.Operation, output: tf.Tensor) -> Flow:
         flow, axes = self[op.inputs[0]], {}
-        runs = self._shapes(op.inputs[0]), self._shapes(output), self._seen.lengths
+        runs = self.shapes(op.inputs[0]), self.shapes(output), self._seen.lengths
         for n, axis in flow.axes.items():
             places = set()
             for before, after, length in zip(*runs, strict=True):
@@ -197,9 +238,14 @@ class LengthWalk:
         require(op.type == "Slice" or set(self._numbers(op.inputs[3])) == {1})
         if not flow.axes:  # The first rows of a table of positions.
             begin, axes = self._numbers(op.inputs[1]), self._varying(output)
-            sizes = {tuple(shape[n] for shape in self._shapes(output)) for n in axes}
+            sizes = {tuple(shape[n] for shape in self.shapes(output)) for n in axes}
             require(min(begin) >= 0 and sizes <= {self._seen.lengths})
             return Flow(dict.fromkeys(axes, Axis()), flow.power)
+        for (
+            n
+        ) in flow.axes:  # A slice from the end may keep all of these lengths, and not of others.
+            entry = n if op.type == "Slice" else slice_entry(op, op.inputs[0].shape.rank, n)
+            require(entry is None or self._numbers(op.inputs[1])[entry] == 0)
         if op.type == "StridedSlice" and len(flow.axes) == 1 and not self._varying(output):
             begin, end = self._numbers(op.inputs[1]), self._numbers(op.inputs[2])
             require(not any(begin) and set(end) <= {0, 1})  # The first position is always real.
@@ -212,6 +258,8 @@ class LengthWalk:
         reduced = {n % rank for n in self._numbers(op.inputs[1])}
         over = [flow.axes[n].tail for n in reduced & flow.axes.keys()]
         require(len(over) < 2 and all(_is_identity(op.type, tail) for tail in over))
+        for n in reduced & flow.axes.keys() if op.type not in _IDENTITIES else ():
+            self._note_choice(op, n, 1 if op.type.endswith("Max") else -1)
         axes, keeps_rank = {}, output.shape.rank == rank
         for n, axis in ((n, axis) for n, axis in flow.axes.items() if n not in reduced):
             stays = op.type in ("Mean", "Max", "Min", "Any", "All")
@@ -223,8 +271,17 @@ class LengthWalk:
     def _softmax(self, op: tf.Operation, output: tf.Tensor) -> Flow:
         flow, last = self[op.inputs[0]], output.shape.rank - 1
         require(not flow.power and _is_identity("Max", flow.axes[last].tail))
+        self._note_choice(op, last, 1)
         tails = {last: 0.0 if op.type == "Softmax" else None}
         return Flow({n: Axis(tails.get(n), axis.step) for n, axis in flow.axes.items()})
+
+    def _note_choice(self, op: tf.Operation, axis: int, sign: int) -> None:
+        scores, axes = op.inputs[0], self[op.inputs[0]].axes
+        shape = self.shapes(scores)[0]
+        require(
+            shape[0] == self._seen.rows and all(shape[n] == self._seen.lengths[0] for n in axes)
+        )
+        self.choices.append(Choice(op, scores, sign, axis, tuple(sorted(axes.keys() - {axis}))))
 
     def _contracted(self, op: tf.Operation, output: tf.Tensor) -> Flow:
         *of_inputs, of_output = _subscripts(op)
@@ -258,13 +315,17 @@ class LengthWalk:
     ) -> Flow:
         """Handles an op that leaves each position where it is, as far as its rule shows."""
         rule, found = operations.RULES[op.type], []
-        is_causal = op.type == "Cumsum" and not op.get_attr("reverse")
         acted = list(rule.acts_on)
-        if rule.axis_input is not None and not is_causal:
+        if rule.axis_input is not None:
             acted += self._numbers(op.inputs[rule.axis_input])
         for tensor in (tensor for tensor in inputs if self[tensor].axes):
             axes = self[tensor].axes.keys()
-            require(not axes & {n % tensor.shape.rank for n in acted})
+            for n in axes & {n % tensor.shape.rank for n in acted}:
+                # A running sum never reaches back from the tail, unless the next example's
+                # positions follow on the same axis.
+                size = self[tensor].axes[n].step * self._seen.lengths[0]
+                require(op.type == "Cumsum" and not op.get_attr("reverse"))
+                require(self.shapes(tensor)[0][n] == size)
             require(not rule.leading or axes == {0})
             found.append(self._aligned(tensor, output, op.type in _MOVES and len(inputs) == 1))
         require(all(axes == found[0] for axes in found))
@@ -286,20 +347,20 @@ class LengthWalk:
     ) -> dict[int, Axis]:
         """Matches the axes of positions in an input and an output, which keep order and size."""
         axes, after = self[tensor].axes, self._varying(output)
-        sizes = [self._shapes(tensor)[0][n] for n in sorted(axes)]
-        require(sizes == [self._shapes(output)[0][n] for n in after])
+        sizes = [self.shapes(tensor)[0][n] for n in sorted(axes)]
+        require(sizes == [self.shapes(output)[0][n] for n in after])
         return {
             new: axes[n] if keeps_tail else Axis(step=axes[n].step)
             for n, new in zip(sorted(axes), after, strict=True)
         }
 
-    def _shapes(self, tensor: tf.Tensor) -> Sequence[tuple[int, ...]]:
+    def shapes(self, tensor: tf.Tensor) -> Sequence[tuple[int, ...]]:
         static = tuple(tensor.shape) if tensor.shape.rank else ()
         return self._seen.shapes.get(tensor.name, [static] * 2)
 
     def _varying(self, tensor: tf.Tensor, is_checked: bool = True) -> list[int]:
         """Returns the axes whose size depends on the length, which must be proportional to it."""
-        (short, long), lengths = self._shapes(tensor), self._seen.lengths
+        (short, long), lengths = self.shapes(tensor), self._seen.lengths
         require(len(short) == len(long))
         axes = [n for n in range(len(short)) if short[n] != long[n]]
         require(not is_checked or all(short[n] * lengths[1] == long[n] * lengths[0] for n in axes))
@@ -322,7 +383,7 @@ def _only_value(values: np.ndarray) -> float | None:
 def _is_identity(reduction: str, tail: float | None) -> bool:
     if tail is None or reduction in _IDENTITIES:
         return tail is not None and tail == _IDENTITIES[reduction]
-    return tail <= -_MASKED if reduction.endswith("Max") else tail >= _MASKED
+    return tail <= -MASKED if reduction.endswith("Max") else tail >= MASKED
 
 
 def _power(op: tf.Operation, flows: Sequence[Flow]) -> int:
@@ -350,6 +411,8 @@ def _fold(op: tf.Operation, values: Sequence[float | None]) -> float | None:
         return (last if values[1] == last else None) if first is None else values[1 + (not first)]
     if (op.type in _PRODUCTS and 0 in values) or (op.type in _QUOTIENTS and first == 0):
         return 0.0
+    if any(math.isinf(value or 0) for value in values) and op.type in _PRODUCTS | _QUOTIENTS:
+        return None  # A mask's size is not known well enough to be scaled.
     if None not in values:
         function = getattr(tf.raw_ops, op.type)
         names = list(inspect.signature(function).parameters)
@@ -360,7 +423,7 @@ def _fold(op: tf.Operation, values: Sequence[float | None]) -> float | None:
         return float(function(**given, **options) if is_plain else sum(numbers))
     if op.type in ("Add", "AddV2", "Sub"):
         total = (first or 0) + (last or 0) * (-1 if op.type == "Sub" else 1)
-        return -math.inf if total <= -_MASKED else None
+        return -math.inf if total <= -MASKED else None
     return 1.0 if op.type == "LogicalOr" and 1 in values else None
 
 

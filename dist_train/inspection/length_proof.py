@@ -4,21 +4,26 @@ The pass is traced with an unknown length, and run on two examples at two length
 show that the padding has no effect (length_flow.py), and the two runs must agree.
 """
 
-import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import internals, tapes, variables
-from dist_train.data.padding import Padding
-from dist_train.inspection import blame, levels
-from dist_train.inspection.length_flow import Axis, Flow, LengthWalk, Observed
-from dist_train.model import marks
+from dist_train.compat import custom_gradients, draws, internals, tapes, variables
+from dist_train.compat.tensor_types import Nest
+from dist_train.data.padding import MaskCheck, Padding
+from dist_train.inspection import blame, levels, mask_check
+from dist_train.inspection.analysis import GraphAnalysis
+from dist_train.inspection.length_flow import Axis, Flow, LengthPowers, LengthWalk, Observed
+from dist_train.inspection.operations import READS_NO_VALUES
+from dist_train.inspection.rows import Mixes
+from dist_train.model import gradients, marks, terms
 from dist_train.model.variable_tracker import VariableTracker
 
-_OF_SHAPES = ("Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike")
+# Ops on sizes whose results at two lengths say nothing about any other length.
+_THRESHOLDS = {"Greater", "GreaterEqual", "Less", "LessEqual", "Equal", "NotEqual", "Minimum"}
+_THRESHOLDS |= {"Maximum", "FloorMod", "Mod", "ClipByValue"}
 Pass = Callable[[Sequence[tf.Tensor]], Mapping[Hashable, tuple[str, tf.Tensor]]]
 
 
@@ -26,20 +31,17 @@ class Untrimmable(Exception):
     """Trimming is not shown to be exact. The message is the reason."""
 
 
-@dataclasses.dataclass(frozen=True)
-class LengthPowers:
-    """The power of the padded length that each result is proportional to, where that is not 0.
-
-    A mean over all positions of a masked loss has the power -1, for example. Such a result is
-    scaled back to what the full length would have given.
+class Shown(NamedTuple):
+    """What the proof has found.
 
     Attributes:
-        results: By the keys that the pass returned.
-        variables: Each variable that the pass adds to, with the power of what it adds.
+        mask_check: What each example has to pass before it is trimmed, if anything.
+        was_compared: False if random draws kept the two runs from being compared.
     """
 
-    results: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)
-    variables: Sequence[tuple[tf.Variable, int]] = ()
+    powers: LengthPowers
+    mask_check: MaskCheck | None
+    was_compared: bool
 
 
 class _Run(NamedTuple):
@@ -50,7 +52,7 @@ class _Run(NamedTuple):
 
 def prove(
     compute: Pass, sample: Sequence[tf.Tensor], padding: Padding, tracker: VariableTracker
-) -> LengthPowers:
+) -> Shown:
     """Raises `Untrimmable` unless the padded length is at most a factor in every result.
 
     Args:
@@ -59,8 +61,10 @@ def prove(
     """
     long = sample[next(iter(padding.values))].shape[1]
     lengths = min(5, long - 1), long
-    inputs = [_padded(sample, padding, lengths[0], length) for length in lengths]
-    specs = [tf.TensorSpec(padding.shape(n, x.shape), x.dtype) for n, x in enumerate(inputs[0])]
+    with tf.device(tracker.group.host):
+        inputs = [_padded(sample, padding, lengths[0], length) for length in lengths]
+    shapes_of_leaves = (padding.shape(n, [None, *x.shape[1:]]) for n, x in enumerate(inputs[0]))
+    specs = list(map(tf.TensorSpec, shapes_of_leaves, (leaf.dtype for leaf in sample)))
     results: dict[Hashable, tuple[str, tf.Tensor]] = {}
     operations: list[tf.Operation] = []
 
@@ -70,13 +74,19 @@ def prove(
         operations.extend(leaves[0].graph.get_operations())
         tensors = [t for op in operations for t in op.outputs if _has_values(t)]
         shapes = {t.name: tf.shape(t) for t in tensors if not t.shape.is_fully_defined()}
-        return _Run([tensor for _, tensor in results.values()], shapes, _of_shapes(operations))
+        return _Run(
+            [tensor for _, tensor in results.values()],
+            shapes,
+            _of_shapes(operations, padding.length),
+        )
 
     with tracker.eagerly(tracker.group.host), tracker.closed(), variables.unpacked():
         try:
             function = tf.function(observe, autograph=False).get_concrete_function(*specs)
             written = _written(function, tracker)
             runs = [_run(function, leaves, written, tracker) for leaves in inputs]
+        except Untrimmable:
+            raise
         except Exception as error:  # The untrimmed pass runs, so the length is the cause.
             raise Untrimmable(
                 f"the step fails on another length: {levels.summary(error)}"
@@ -85,32 +95,73 @@ def prove(
             n: [tuple(run.shapes[n].numpy().tolist()) for run in runs] for n in runs[0].shapes
         }
         values = {name: [run.values[name].numpy() for run in runs] for name in runs[0].values}
-        walk = LengthWalk(Observed(lengths, shapes, values))
+        observed = Observed(inputs[0][0].shape[0], lengths, shapes, values)
+        walk = LengthWalk(observed)
         for n, value in padding.values.items():
             walk.flows[function.inputs[n].name] = Flow({1: Axis(value)})
         added = _follow(walk, operations)
 
     powers = {key: _power(walk[tensor], name) for key, (name, tensor) in results.items()}
+    can_compare = not any(draws.is_draw(op.type) for op in internals.operations(function.graph))
     is_coarse = any(t.dtype.size == 2 for op in operations for t in op.outputs if _has_values(t))
     for key, short, full in zip(results, runs[0].results, runs[1].results, strict=True):
         short, full = np.asarray(short, float), np.asarray(full, float)
         near = (5e-2 if is_coarse else 1e-3) * np.abs(full).max(initial=0) + 1e-5
-        if not np.allclose(short * (long / lengths[0]) ** powers[key], full, 0, near, True):
+        scaled = short * (long / lengths[0]) ** powers[key]
+        if can_compare and not np.allclose(scaled, full, 0, near, True):
             raise Untrimmable(f"{results[key][0]} changes with the padded length")
     outside = tapes.captures(function.graph)
     if any(id(outside.get(handle)) not in written for handle in added):
         raise Untrimmable("the step adds a value that depends on the padded length to a variable")
-    return LengthPowers(
+    found = LengthPowers(
         {key: power for key, power in powers.items() if power},
         [(written[id(outside[handle])], power) for handle, power in added.items()],
     )
+    if not walk.choices:
+        return Shown(found, None, can_compare)
+    try:
+        leaves, sequence = function.inputs[: len(specs)], next(iter(padding.values))
+        check = mask_check.build(walk, observed, leaves, sequence)
+        with tf.device(tracker.group.host):  # On another number of rows than was observed.
+            check(tf.ones([1], tf.int32), *(leaf[:1] for leaf in inputs[1]))
+    except (Mixes, tf.errors.InvalidArgumentError):
+        place = _place(walk.choices[0].op)
+        raise Untrimmable(f"a mask is not shown to follow from the data alone{place}") from None
+    return Shown(found, check, can_compare)
+
+
+def of_objective(
+    analysis: GraphAnalysis, leaves: Sequence[tf.Tensor]
+) -> tuple[Nest, dict[Hashable, tuple[str, tf.Tensor]]]:
+    """Traces an objective. Returns the model's outputs, and each term's total and weight."""
+    objective, batch = analysis.objective, analysis.pipeline.format.assemble(leaves)
+    with objective.without_statistics():
+        outputs = objective.forward(batch, analysis.training)
+        found = objective.score(batch, outputs, analysis.training, terms.rows_of(batch))
+    # Terms that share a backward pass at the full length must share their weight at any.
+    groups = [set(names) for names in gradients.by_divisor(found)]
+    for names in (found.keys() & names for names in analysis.divisor_names):
+        if names and not any(names <= group for group in groups):
+            raise Untrimmable("the loss's terms are averaged over different things")
+    for op in internals.operations(leaves[0].graph) if analysis.training else ():
+        if custom_gradients.is_replaced(op.node_def):
+            raise Untrimmable(f"a custom gradient is not shown to ignore the padding{_place(op)}")
+    results: dict[Hashable, tuple[str, tf.Tensor]] = {}
+    for name, term in found.items():
+        subject = terms.subject(name, term.role)
+        results |= {
+            (name, "total"): (subject, term.total),
+            (name, "weight"): (subject, term.weight),
+        }
+    return outputs, results
 
 
 def _padded(
     sample: Sequence[tf.Tensor], padding: Padding, real: int, length: int
 ) -> list[tf.Tensor]:
     """Returns two examples of at most `real` positions, padded to `length`."""
-    leaves = [leaf.numpy()[:2] for leaf in sample]
+    longest = np.argsort(-np.asarray(padding.real_lengths(sample)), kind="stable")
+    leaves = [leaf.numpy()[np.resize(longest, 2)] for leaf in sample]
     for n, value in padding.values.items():
         leaves[n] = leaves[n][:, :length].copy()
         if value is not None:
@@ -147,12 +198,21 @@ def _has_values(tensor: tf.Tensor) -> bool:
     return bool(tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool)
 
 
-def _of_shapes(operations: Sequence[tf.Operation]) -> dict[str, tf.Tensor]:
-    """Returns the tensors that are computed from constants and shapes alone, by name."""
+def _of_shapes(operations: Sequence[tf.Operation], most: int | None) -> dict[str, tf.Tensor]:
+    """Returns the tensors that are computed from constants and shapes alone, by name.
+
+    Args:
+        most: The greatest length that any batch can have, if there is one.
+    """
     found: dict[str, tf.Tensor] = {}
     for op in operations:
         is_pure = op.type != "Placeholder" and not op.op_def.is_stateful
-        if op.type in _OF_SHAPES or (is_pure and all(t.name in found for t in op.inputs)):
+        if op.type in _THRESHOLDS and all(t.name in found for t in op.inputs):
+            limits = [tf.get_static_value(t) for t in op.inputs]
+            known = [np.abs(np.asarray(limit, float)) for limit in limits if limit is not None]
+            is_within = any(((limit > 1) & (limit < (most or np.inf))).any() for limit in known)
+            is_pure &= len(known) == len(limits) or not is_within
+        if op.type in READS_NO_VALUES or (is_pure and all(t.name in found for t in op.inputs)):
             found |= {tensor.name: tensor for tensor in op.outputs if _has_values(tensor)}
     return found
 

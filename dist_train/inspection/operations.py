@@ -98,7 +98,7 @@ _GROUPS = [
         Rule(_NONLINEAR, leading=True),
         """MaxPool MaxPoolV2 MaxPool3D Dilation2D AdjustContrastv2 AdjustHue AdjustSaturation
         ImageProjectiveTransformV3 ReverseSequence SoftmaxCrossEntropyWithLogits
-        SparseSoftmaxCrossEntropyWithLogits StatelessMultinomial Multinomial""",
+        SparseSoftmaxCrossEntropyWithLogits""",
     ),
     # These move examples along their axis, which `rows.py` follows.
     (
@@ -106,6 +106,7 @@ _GROUPS = [
         "Reshape Tile Slice StridedSlice SplitV SpaceToBatchND BatchToSpaceND",
     ),
     (Rule(_PRODUCT, _SECOND), "Split"),
+    (Rule(_PRODUCT, slice(4, 5)), "StridedSliceGrad"),
     (Rule(_SUM, slice(-1)), "ConcatV2"),
 ]
 RULES = {name: rule for rule, names in _GROUPS for name in names.split()}
@@ -119,9 +120,16 @@ COPIES |= {"CheckNumerics", "Cast", "Reshape", "Squeeze", "ExpandDims"}
 # Ops that compute shapes. What they say of the number of examples is read from their value.
 ON_SIZES = {"Shape", "ShapeN", "Size", "StridedSlice", "Slice", "GatherV2", "Unpack", "Pack"}
 ON_SIZES |= {"ConcatV2", "Prod", "FloorDiv", "FloorMod", "SelectV2", "BroadcastArgs", "Split"}
-ON_SIZES |= {"DynamicStitch", "ConcatOffset", "SplitV"}
-# Ops that fill a given shape with values that are alike, or are drawn alike.
-FILLS = {"Fill", "BroadcastTo", "Tile", "Empty", "RandomUniform", "RandomUniformInt"}
-FILLS |= {"RandomStandardNormal", "TruncatedNormal", "RandomGamma", "RandomPoissonV2"}
-FILLS |= {"StatelessRandomUniformV2", "StatelessRandomUniformIntV2", "StatelessRandomNormalV2"}
-FILLS |= {"StatelessTruncatedNormalV2", "StatelessRandomGammaV3", "StatelessRandomBinomial"}
+ON_SIZES |= {"DynamicStitch", "ConcatOffset", "SplitV", "Sub"}
+# Ops that fill a given shape with values that are alike.
+FILLS = {"Fill", "BroadcastTo", "Tile", "Empty"}
+# Ops whose settings are sizes, which may follow the number of examples. Any other op's settings,
+# such as a value to pad with, must be constant.
+TAKES_SIZES = {"Reshape", "Tile", "BroadcastTo", "Slice", "StridedSlice", "StridedSliceGrad"}
+TAKES_SIZES |= {"SplitV", "Pad", "AvgPoolGrad", "AvgPool3DGrad", "Conv2DBackpropInput"}
+TAKES_SIZES |= {"Conv3DBackpropInputV2", "DepthwiseConv2dNativeBackpropInput"}
+READS_NO_VALUES = {"Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike"}
+# Stateful ops that give every micro-batch the same result for the same inputs.
+REPEATABLE = {"ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
+REPEATABLE |= {"LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2", "HashTableV2"}
+REPEATABLE |= {"CheckNumerics", "CheckNumericsV2", "Empty", "RngReadAndSkip", "Print"}

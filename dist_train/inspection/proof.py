@@ -2,18 +2,20 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import tensorflow as tf
 
-from dist_train.compat import static_shapes, tapes
+from dist_train.compat import internals, static_shapes, tapes
+from dist_train.compat.draw_sites import Site
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.inspection import flows as scales
 from dist_train.inspection.analysis import GraphAnalysis, handles, on_first_replica
-from dist_train.inspection.flows import CONSTANT, COUNT, ONE, Flow, Kind
+from dist_train.inspection.backward import Backward
+from dist_train.inspection.flows import COUNT, ONE, Flow, Kind
 from dist_train.inspection.self_check import AS_ASSUMED, NO_RULE
 from dist_train.inspection.walk import Walk
-from dist_train.model import marks, terms
+from dist_train.model import marks, summaries, terms
 from dist_train.model import outputs as output_forms
 from dist_train.model.variable_tracker import VariableTracker
 
@@ -40,6 +42,11 @@ class Proof:
         by_model: For each of those, whether the forward pass writes it, and not the loss.
         syncs: Whether the user's code talks to the other replicas.
         output_bytes: The size of one example's outputs.
+        shared_draws: The places in the code that draw once for the whole batch.
+        pads_text: Whether `TextVectorization` pads to the longest text, which the rest ignores.
+        backward: What the custom gradients need. One in the loss needs at most `BY_EXAMPLE`, since
+            a loss that is given the whole batch's outputs may do anything.
+        backward_cause: The op whose gradient needs that.
     """
 
     outputs: Shown
@@ -48,6 +55,10 @@ class Proof:
     by_model: list[bool]
     syncs: bool = False
     output_bytes: int = 0
+    shared_draws: Set[Site] = frozenset()
+    pads_text: bool = False
+    backward: Backward = Backward.LINEAR
+    backward_cause: tf.Operation | None = None
 
     @classmethod
     def blank(cls, analysis: GraphAnalysis) -> "Proof":
@@ -66,11 +77,12 @@ class Proof:
             outputs=graver(self.outputs, other.outputs),
             terms=list(map(graver, self.terms, other.terms)),
             variables=list(map(graver, self.variables, other.variables)),
+            shared_draws={*self.shared_draws, *other.shared_draws},
         )
 
 
 def prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[tf.Tensor]) -> Proof:
-    """Traces the objective without its backward pass, and follows the examples through it.
+    """Traces the objective, and follows the examples through it and through its custom gradients.
 
     Args:
         sample: The leaves of some examples, which give the sizes that vary in the data.
@@ -84,31 +96,60 @@ def _prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[t
     outputs: list[tf.Tensor] = []
     found: dict[str, terms.Term] = {}
     forward_ops: list[tf.Operation] = []
+    sites: list[Site] = []
+    failures: list[Shown] = []
 
     def run(*leaves: tf.Tensor) -> None:
-        with local, objective.without_randomness(), marks.known_layers(), static_shapes.of_calls():
+        with (
+            local,
+            objective.without_statistics(),
+            objective.draws.marking() as marked,
+            marks.known_layers(),
+            static_shapes.of_calls(),
+        ):
             batch = analysis.pipeline.format.assemble(leaves)
             result = objective.forward(batch, analysis.training)
             outputs.extend(output_forms.flatten(result, count)[0])
             forward_ops.extend(leaves[0].graph.get_operations())
-            found.update(objective.score(batch, result, analysis.training, count))
+            try:
+                found.update(objective.score(batch, result, analysis.training, count))
+            except (ValueError, TypeError, tf.errors.OpError):
+                if not objective.loss.splits:
+                    raise
+                failures.append(Shown(NO_RULE))  # It names its batch size, and so needs all of it.
+            sites.extend(marked)
 
     specs = [tf.TensorSpec([count, *leaf.shape[1:]], leaf.dtype) for leaf in sample]
     with tracker.closed():
         graph = tf.function(run, autograph=False).get_concrete_function(*specs).graph
-
     owners = {id(handle): id(v) for v in analysis.written for handle in handles(v, group)}
     outside = tapes.captures(graph)
-    walk = Walk(count, {id(v) for v in analysis.written if tracker.is_per_replica(v)})
+    walk = Walk(
+        count,
+        {id(v) for v in analysis.written if tracker.is_per_replica(v)},
+        checks_gradients=analysis.training and analysis.has_custom_gradients,
+        has_private_generators=bool(analysis.private_seeds),
+    )
     walk.start(graph.inputs, [_input_flow(t, outside, owners, walk) for t in graph.inputs])
-    walk.follow(forward_ops)
-    by_model = [id(variable) in walk.values for variable in analysis.written]
-    walk.follow(graph.get_operations()[len(forward_ops) :])
-
+    operations = graph.get_operations()
+    with local, objective.users_code(), tracker.closed():  # The walk traces custom gradients.
+        walk.follow(forward_ops)
+        by_model = [id(variable) in walk.values for variable in analysis.written]
+        of_model = set(walk.gradients)
+        walk.follow(operations[len(forward_ops) :])
+    needs = {
+        op: need if op in of_model else min(need, Backward.BY_EXAMPLE)
+        for op, need in walk.gradients.items()
+    }
     mixed = [walk[output] for output in outputs if not _is_per_example(walk, output)]
     return Proof(
         outputs=Shown(NO_RULE, mixed[0].cause) if mixed else Shown(AS_ASSUMED),
-        terms=[_of_term(walk, found.get(name)) for name in analysis.terms],
+        terms=[
+            failures[0]
+            if failures and role is not terms.Role.PENALTY
+            else _of_term(walk, name, found.get(name))
+            for name, role in zip(analysis.terms, analysis.roles, strict=True)
+        ],
         variables=[
             _of_variable(walk.values.get(id(v)), id(v), tracker.is_per_replica(v))
             for v in analysis.written
@@ -116,6 +157,10 @@ def _prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[t
         by_model=by_model,
         syncs=local.asked_to_sync,
         output_bytes=sum(4 * (output.shape.num_elements() or 0) for output in outputs) // count,
+        shared_draws={sites[number] for number in walk.draws.shared},
+        pads_text=any(marks.PADDED_TEXT in op.name for op in internals.operations(graph)),
+        backward=max(needs.values(), default=Backward.LINEAR),
+        backward_cause=max(needs, key=needs.__getitem__, default=None),
     )
 
 
@@ -123,6 +168,11 @@ def _count(analysis: GraphAnalysis, sample: Sequence[tf.Tensor]) -> int:
     """Returns a number of examples that cannot be mistaken for any other size in the graph."""
     tensors = itertools.chain(sample, *(op.outputs for op in analysis.graph.get_operations()))
     sizes = {size for tensor in tensors if tensor.shape.rank for size in tensor.shape if size}
+    constants = (op.outputs[0] for op in analysis.graph.get_operations() if op.type == "Const")
+    numbers = (
+        t for t in constants if t.shape.rank == 0 and (t.dtype.is_floating or t.dtype.is_integer)
+    )
+    sizes |= {value for value in map(float, map(tf.get_static_value, numbers)) if 0 < value < 2**20}
     return next(prime for prime in _PRIMES if all(size % prime for size in sizes))
 
 
@@ -133,7 +183,7 @@ def _input_flow(
         return Flow(Kind.ROWS, layout=1)
     if tensor.dtype == tf.resource:
         return Flow(Kind.HANDLE, variable=owners.get(id(outside[tensor.op])))
-    return Flow(Kind.MIXED) if walk.rows.axes(tensor) else CONSTANT
+    return walk.of_outside(tensor)
 
 
 def _is_per_example(walk: Walk, output: tf.Tensor) -> bool:
@@ -142,10 +192,12 @@ def _is_per_example(walk: Walk, output: tf.Tensor) -> bool:
     return is_rows and output.shape[:1] == [walk.rows.count]
 
 
-def _of_term(walk: Walk, term: terms.Term | None) -> Shown:
+def _of_term(walk: Walk, name: str, term: terms.Term | None) -> Shown:
     if term is None:  # It arises only in training.
         return Shown(AS_ASSUMED)
     values, total, weight = (walk[tensor] for tensor in (term.values, term.total, term.weight))
+    if values.is_held and summaries.is_summary(name):  # Its parts add up in different ways.
+        return Shown(NO_RULE, values.cause)
     if values.is_zero:
         return Shown(AS_ASSUMED)
     if values.kind is Kind.SHARED and (rule := _BY_FACTOR.get(_factor(values))):

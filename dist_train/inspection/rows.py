@@ -29,6 +29,16 @@ def is_selection(layout: Hashable) -> bool:
     return isinstance(layout, tuple)
 
 
+def slice_entry(op: tf.Operation, rank: int, axis: int) -> int | None:
+    """Returns which of a strided slice's bounds apply to an axis, or `None` if it is left whole."""
+    new, ellipsis = op.get_attr("new_axis_mask"), op.get_attr("ellipsis_mask")
+    entries: list[int | None] = [n for n in range(op.inputs[1].shape[0]) if not new >> n & 1]
+    if ellipsis:
+        at = entries.index(int(math.log2(ellipsis)))
+        entries[at : at + 1] = [None] * (rank - len(entries) + 1)
+    return entries[axis] if axis < len(entries) else None
+
+
 class Rows:
     """The axes and layouts of rows, in a graph that was traced for `count` examples."""
 
@@ -76,6 +86,9 @@ class Rows:
                 acted += self._numbers(op.inputs[rule.axis_input])
             require(axis not in [each % rank for each in acted])
             require(not rule.leading or axis == after == 0)
+            require(op.type != "ReverseSequence" or op.get_attr("batch_dim") == 0)
+            if op.type == "StridedSliceGrad":  # It undoes a slice, which must have kept every row.
+                require(self._slice_start(op, output, after) == 0)
             if op.type in _MOVES:
                 return self._moved(op, tensor, axis, output, after, layout)
             require(tensor.shape[axis] == output.shape[after])
@@ -127,19 +140,15 @@ class Rows:
             return 0 if whole else self._numbers(op.inputs[1])[axis]
         if op.type == "SplitV" and output.shape[axis] != tensor.shape[axis]:
             return sum(earlier.shape[axis] for earlier in op.outputs[: output.value_index])
-        if op.type != "StridedSlice":
-            return 0
-        new, ellipsis = op.get_attr("new_axis_mask"), op.get_attr("ellipsis_mask")
-        entries: list[int | None] = [n for n in range(op.inputs[1].shape[0]) if not new >> n & 1]
-        if ellipsis:
-            at = entries.index(int(math.log2(ellipsis)))
-            entries[at : at + 1] = [None] * (tensor.shape.rank - len(entries) + 1)
-        if axis >= len(entries) or (entry := entries[axis]) is None:
+        return self._slice_start(op, tensor, axis) if op.type == "StridedSlice" else 0
+
+    def _slice_start(self, op: tf.Operation, sliced: tf.Tensor, axis: int) -> int:
+        if (entry := slice_entry(op, sliced.shape.rank, axis)) is None:
             return 0
         require(self._numbers(op.inputs[3])[entry] == 1)
         if op.get_attr("begin_mask") >> entry & 1:
             return 0
-        return self._numbers(op.inputs[1])[entry] % (tensor.shape[axis] or 2**62)
+        return self._numbers(op.inputs[1])[entry] % (sliced.shape[axis] or 2**62)
 
     def _joined(self, op: tf.Operation, given: list[tuple[tf.Tensor, Flow]]) -> int | None:
         """Returns the layout of batches joined end to end, or `None` along another axis."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.model import outputs as output_forms
 from dist_train.model import paths, terms
@@ -70,7 +71,10 @@ class SelfCheck:
     def verdict(self, leaves: Sequence[tf.Tensor]) -> Verdict:
         count, verdict = leaves[0].shape[0], Verdict.blank(self._analysis)
         first, rest, whole = slice(0, count // 3 + 1), slice(count // 3 + 1, count), slice(0, count)
-        with self._objective.without_randomness(), self._away_from_zero():
+        with (
+            self._objective.without_randomness(),
+            away_from_zero(self._analysis, self._tracker.group),
+        ):
             try:
                 both = self._run(leaves, whole, self._fresh)
                 one = self._run(leaves, first, self._fresh)
@@ -200,26 +204,25 @@ class SelfCheck:
         for copy, value in zip(self._copies, values, strict=True):
             copy.assign(value)
 
-    @contextlib.contextmanager
-    def _away_from_zero(self) -> Iterator[None]:
-        """Fills all-zero matrices with noise for the block.
 
-        A zero matrix, as in an adapter or a new head, would hide every layer before it.
-        """
-        variables = self._analysis.variables
-        matrices = [self._tracker.group.parts(paths.backing(v))[0] for v in variables]
-        matrices = [
-            v for v in matrices if v.shape.rank != 1 or len(matrices) == 1
-        ]  # Biases hide nothing.
-        zeros = [v for v in matrices if v.shape.num_elements() < 2**24 and not v.numpy().any()]
-        for variable in zeros:
-            values = 0.1 * np.random.default_rng(0).standard_normal(variable.shape)
-            variable.assign(np.asarray(values, variable.dtype.as_numpy_dtype))
-        try:
-            yield
-        finally:
-            for variable in zeros:
-                variable.assign(np.zeros(variable.shape, variable.dtype.as_numpy_dtype))
+@contextlib.contextmanager
+def away_from_zero(analysis: GraphAnalysis, group: WorkerGroup) -> Iterator[None]:
+    """Fills all-zero matrices with noise for the block, on every replica.
+
+    A zero matrix, as in an adapter or a new head, would hide every layer before it.
+    """
+    weights = [group.parts(paths.backing(variable)) for variable in analysis.variables]
+    matrices = [copies for copies in weights if copies[0].shape.rank != 1 or len(weights) == 1]
+    small = (copies for copies in matrices if copies[0].shape.num_elements() < 2**24)
+    zeros = [copy for copies in small if not copies[0].numpy().any() for copy in copies]
+    for copy in zeros:
+        values = 0.1 * np.random.default_rng(0).standard_normal(copy.shape)
+        copy.assign(np.asarray(values, copy.dtype.as_numpy_dtype))
+    try:
+        yield
+    finally:
+        for copy in zeros:
+            copy.assign(np.zeros(copy.shape, copy.dtype.as_numpy_dtype))
 
 
 def _only(fitting: list[str]) -> str:

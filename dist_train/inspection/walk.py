@@ -1,15 +1,19 @@
 """Walks a graph, with its branches, loops and variables, and finds each tensor's `Flow`."""
 
+import contextlib
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import tensorflow as tf
 
-from dist_train.compat import static_shapes, tapes
+from dist_train.compat import custom_gradients, draws, static_shapes, tapes
+from dist_train.inspection import backward
 from dist_train.inspection import flows as scales
 from dist_train.inspection.arithmetic import Arithmetic
+from dist_train.inspection.backward import Backward
+from dist_train.inspection.draw_flow import DrawFlows
 from dist_train.inspection.flows import CONSTANT, MEAN_SCALE, Flow, Kind
-from dist_train.inspection.operations import COPIES
+from dist_train.inspection.operations import COPIES, READS_NO_VALUES, REPEATABLE
 from dist_train.inspection.rows import Mixes, Rows, require
 from dist_train.model import marks
 
@@ -22,17 +26,27 @@ class Walk:
 
     Attributes:
         values: What each variable that has been written holds now, by its `id`.
+        gradients: What each op with a custom gradient needs, if `checks_gradients`.
 
     Args:
         count: The number of examples that the step was traced for.
         per_replica: The variables whose copies differ, as a metric's do, by `id`.
+        has_private_generators: As in `DrawFlows`.
     """
 
-    def __init__(self, count: int, per_replica: Collection[int]) -> None:
+    def __init__(
+        self,
+        count: int,
+        per_replica: Collection[int],
+        checks_gradients: bool = False,
+        has_private_generators: bool = False,
+    ) -> None:
         self.values: dict[int, Flow] = {}
+        self.gradients: dict[tf.Operation, Backward] = {}
         self.rows = Rows(count)
-        self._arithmetic = Arithmetic(self.rows)
-        self._per_replica = per_replica
+        self.draws = DrawFlows(self.rows, has_private_generators)
+        self._arithmetic = Arithmetic(self.rows, lambda t: self._known(t).is_differentiable)
+        self._per_replica, self._checks_gradients = per_replica, checks_gradients
         self._flows: dict[object, Flow] = {}
 
     def __getitem__(self, tensor: tf.Tensor) -> Flow:
@@ -44,16 +58,61 @@ class Walk:
 
     def follow(self, operations: Sequence[tf.Operation]) -> None:
         for op in (op for op in operations if op.type != "Placeholder"):
-            # A gradient gives a loop more inputs, which come after it and serve only the gradient.
-            given = [self._flows.get(tensor.ref(), Flow(Kind.MIXED)) for tensor in op.inputs]
+            given = list(map(self._known, op.inputs))
             cause = next((f.cause for f in given if f.cause and f.kind is Kind.MIXED), None)
             cause = cause or next((flow.cause for flow in given if flow.cause), None)
             is_held = any(flow.is_held for flow in given)
+            passes_gradient = op.type != "StopGradient" and op.type not in READS_NO_VALUES
+            passes_gradient &= any(f.is_differentiable or f.kind is Kind.HANDLE for f in given)
             for tensor, flow in zip(op.outputs, self._outputs(op, given), strict=True):
                 if flow.kind is Kind.MIXED or flow.scale or flow.kind is Kind.STATE:
                     flow = dataclasses.replace(flow, cause=cause or flow.cause)
                     flow = dataclasses.replace(flow, is_held=flow.is_held or is_held)
-                self._flows[tensor.ref()] = flow
+                is_discrete = tensor.dtype.is_integer or tensor.dtype.is_bool
+                self._flows[tensor.ref()] = dataclasses.replace(
+                    flow, is_differentiable=passes_gradient and not is_discrete
+                )
+            if self._checks_gradients and passes_gradient:
+                self._check_gradient(op)
+
+    def _known(self, tensor: tf.Tensor) -> Flow:
+        """Returns a tensor's flow, also where a gradient has captured it after its graph was made.
+
+        A gradient gives a loop more inputs too, which come after it and serve only the gradient.
+        """
+        if tensor.ref() in self._flows:
+            return self._flows[tensor.ref()]
+        if not tf.is_symbolic_tensor(tensor):
+            return self.of_outside(tensor)
+        outside = tapes.captures(tensor.graph).get(tensor.op)
+        return Flow(Kind.MIXED) if outside is None else self._known(outside)
+
+    def of_outside(self, tensor: tf.Tensor) -> Flow:
+        """Returns the flow of a captured tensor that is no part of the batch."""
+        if tensor.dtype == tf.resource:
+            return Flow(Kind.HANDLE)
+        return Flow(Kind.MIXED) if self.rows.axes(tensor) else CONSTANT
+
+    def _check_gradient(self, op: tf.Operation) -> None:
+        if not custom_gradients.is_replaced(op.node_def):
+            return
+        before = dict(self.values)
+
+        def follow(
+            graph: tf.Graph, start: Mapping[tf.Operation, Flow], results: Sequence[tf.Tensor]
+        ) -> list[Flow]:
+            self.values = dict(before)
+            self.start([each.outputs[0] for each in start], list(start.values()))
+            self.follow(graph.get_operations())
+            return [self[tensor] for tensor in results]
+
+        def value(tensor: tf.Tensor) -> Flow:
+            flow = self._known(tensor)
+            is_trained = flow.is_differentiable or flow.kind is Kind.HANDLE
+            return dataclasses.replace(self._as_value(flow, op), is_differentiable=is_trained)
+
+        inputs, outputs = list(map(value, op.inputs)), list(map(value, op.outputs))
+        self.gradients[op] = backward.classify(op, inputs, outputs, self._known, follow)
 
     def _outputs(self, op: tf.Operation, given: list[Flow]) -> list[Flow]:
         mixed = Flow(Kind.MIXED, cause=op)
@@ -79,6 +138,8 @@ class Walk:
             return self._known_rows(op, given) if name.startswith(marks.ROW_BY_ROW) else given
         if op.type == "StopGradient" and name.startswith(marks.HELD):
             return [Flow(Kind.SHARED, MEAN_SCALE, is_held=True, cause=op)]
+        if draws.is_draw(op.type):
+            return [self.draws.flow(op, [self._as_value(flow, op) for flow in given])]
         if op.type in ("PartitionedCall", "StatefulPartitionedCall"):
             return self._call(op, "f", op.inputs, given)
         if op.type in ("If", "StatelessIf"):
@@ -103,6 +164,8 @@ class Walk:
             return []
         if Kind.HANDLE in kinds and tapes.resources(op)[1]:
             require(all(self._as_value(flow, op).is_constant for flow in given))
+        # Python code, a clock or an iterator would give each micro-batch another value.
+        require(not (op.op_def.is_stateful and op.outputs) or op.type in REPEATABLE)
         if op.type in ("Add", "AddV2", "Sub") and Kind.STATE in kinds:
             state, other = given if given[0].kind is Kind.STATE else given[::-1]
             if (state is given[0] or op.type != "Sub") and other.kind is Kind.SHARED:
@@ -178,15 +241,21 @@ class Walk:
         return [condition if f.is_constant and not condition.is_constant else f for f in found]
 
     def _loop(self, op: tf.Operation, given: list[Flow]) -> list[Flow]:
+        is_over_examples = any(flow.kind is Kind.EXAMPLES for flow in given)  # As in `tf.map_fn`.
+        is_trained = any(flow.is_differentiable or flow.kind is Kind.HANDLE for flow in given)
         carried = given
         for _ in range(_MOST_ITERATIONS):
             before = carried, dict(self.values)
-            after = self._call(op, "body", op.inputs, carried)
+            start = [dataclasses.replace(flow, is_differentiable=is_trained) for flow in carried]
+            with (
+                self.draws.looping_over_examples() if is_over_examples else contextlib.nullcontext()
+            ):
+                after = self._call(op, "body", op.inputs, start)
             carried = [self._either(op, *pair) for pair in zip(carried, after, strict=True)]
             if (carried, self.values) == before:
                 break
         require((carried, self.values) == before)
-        if any(flow.kind is Kind.EXAMPLES for flow in given):  # As `tf.map_fn` makes.
+        if is_over_examples:
             # Anything else that a turn hands to the next would carry one example to another.
             require(not any(flow.kind is Kind.EXAMPLE for flow in carried if flow not in given))
         else:

@@ -37,7 +37,7 @@ def recomputing(
         return _Rewrite(function, plan, is_compiled_by_xla).run()
 
     rewritten.__name__ = body.__name__
-    return rewritten if chosen else body
+    return rewritten
 
 
 class Plan:
@@ -146,7 +146,7 @@ class _Rewrite:
                 name in kept for name in names
             )
             with tf.control_dependencies(gate if is_first else []):
-                new = copy.clone(op, [values[name] for name in names])
+                new = graph_copy.clone(op, [values[name] for name in names])
             values |= {
                 old.name: ours
                 for old, ours in zip(op.outputs, new.outputs, strict=True)

@@ -230,7 +230,7 @@ class _Rewrite:
         if op in self._weight_of:
             return self._whole[op]
         if op in self._derived:
-            return self._copy.clone(op, list(map(self._value, op.inputs))).outputs[
+            return graph_copy.clone(op, list(map(self._value, op.inputs))).outputs[
                 tensor.value_index
             ]
         if any(op is waiting for waiting, _ in self._waiting):

@@ -10,6 +10,8 @@ from dist_train.compat.tensor_types import Gradient
 from dist_train.model import terms
 from dist_train.model.terms import Term
 
+_JOINED = "(joined)"  # A term whose value is 0, and whose gradient is that of the whole loss.
+
 
 @dataclasses.dataclass
 class PassResult:
@@ -32,12 +34,23 @@ def differentiate(
     watched: Sequence[tf.Variable],
     scale: tf.Tensor | float,
     divisors: list[list[str]] | None,
+    joins_terms: bool,
 ) -> PassResult:
     """Runs one backward pass for each group of terms that share a divisor.
 
     `tape` must be persistent. Each gradient has its variable's shape, and is that of `scale` times
     the group's totals.
+
+    Args:
+        joins_terms: Run one backward pass, from `scale` times the sum of the terms' means. Its
+            result belongs to one more term, which is not divided.
     """
+    if joins_terms and watched:
+        trained = [found[name] for names in by_divisor(found) for name in names]
+        upstream = [_share_of_mean(term) * tf.cast(scale, term.total.dtype) for term in trained]
+        gradients = tape.gradient([term.total for term in trained], watched, upstream)
+        joined = Term(tf.zeros([]), trained[0].weight, terms.SUM, role=terms.Role.PENALTY)
+        return PassResult(found | {_JOINED: joined}, [[_JOINED]], [list(gradients)])
     divisors = divisors or by_divisor(found)
     groups = ([found[name] for name in names] for names in divisors if watched)
     return PassResult(found, divisors, [_gradients(tape, t, watched, scale) for t in groups])
@@ -50,6 +63,12 @@ def by_divisor(found: Mapping[str, Term]) -> list[list[str]]:
         if term.divisor is not None and term.role is not terms.Role.LOG:
             names.setdefault(term.divisor, []).append(name)
     return list(names.values())
+
+
+def _share_of_mean(term: Term) -> tf.Tensor:
+    one = tf.ones([], term.total.dtype)
+    weight = one if term.divisor == terms.SUM else tf.cast(term.weight, one.dtype)
+    return tf.math.divide_no_nan(one, weight)
 
 
 def _gradients(

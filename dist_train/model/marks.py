@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import cast
 
 import keras
 import tensorflow as tf
@@ -11,9 +12,11 @@ from dist_train.compat import keras_training
 HELD = "held_part"  # A part of a loss that has been taken out as a term of its own.
 ROW_BY_ROW = "row_by_row"  # Its first input has a row for each row of its other inputs.
 
+PADDED_TEXT = f"{ROW_BY_ROW}.padded_text"  # The same, but for padding to the longest row.
 STEPS = "recurrent_steps"  # Its first input is a recurrent layer's output for its other inputs.
 MASKED_STEPS = f"{STEPS}_masked"  # The same, where the layer skips steps by its last input.
 
+_ANY_LENGTH = 7
 _LAYERS = keras.layers
 _RECURRENT = (_LAYERS.LSTM, _LAYERS.GRU, _LAYERS.SimpleRNN)
 _KNOWN = (
@@ -45,7 +48,11 @@ def _marked_call(layer: keras.Layer, call: Callable[[], object], arguments: obje
     def mark(output: object) -> object:
         if batch is None or not isinstance(output, tf.Tensor) or not output.shape.rank:
             return output
-        # A length that only the data tells, as of unpadded text, depends on the whole batch.
+        if pads_to_longest(layer, output):
+            marked = _marked(output, inputs, PADDED_TEXT)
+            marked.set_shape(batch.concatenate([_ANY_LENGTH]))
+            return marked
+        # Any other length that only the data tells may depend on the whole batch.
         if not (output.shape[1:].is_fully_defined() and batch.is_compatible_with(output.shape[:1])):
             return output
         marked = _marked(output, inputs, ROW_BY_ROW)
@@ -53,6 +60,22 @@ def _marked_call(layer: keras.Layer, call: Callable[[], object], arguments: obje
         return marked
 
     return tf.nest.map_structure(mark, outputs)
+
+
+def pads_to_longest(layer: keras.Layer, output: object) -> bool:
+    is_tokens = type(layer) is _LAYERS.TextVectorization and isinstance(output, tf.Tensor)
+    return is_tokens and cast(tf.Tensor, output).shape[1:].as_list() == [None]
+
+
+def padding_empty_text() -> contextlib.AbstractContextManager[None]:
+    """Gives a piece of a batch that has only empty texts one position, which layers need."""
+
+    def padded(layer: keras.Layer, call: Callable[[], tf.Tensor], _: object) -> object:
+        if pads_to_longest(layer, output := call()):
+            return tf.pad(output, [[0, 0], [0, tf.cast(tf.shape(output)[1] == 0, tf.int32)]])
+        return output
+
+    return keras_training.around_calls(padded)
 
 
 def recurrent_layers() -> contextlib.AbstractContextManager[None]:

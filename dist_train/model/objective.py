@@ -8,15 +8,17 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
-from dist_train.compat import draws, internals, keras_passes
+from dist_train.compat import custom_gradients, draws, internals, keras_passes, tapes
 from dist_train.compat import variables as lending
 from dist_train.compat.tensor_types import Count, ModelParts, Nest, Variable
 from dist_train.distribute.strategy import device_type
 from dist_train.errors import UsageError
+from dist_train.model import marks, paths, terms
 from dist_train.model import outputs as output_forms
-from dist_train.model import paths, terms
 from dist_train.model.gradients import PassResult, differentiate
 from dist_train.model.penalties import Penalties
+from dist_train.model.random_draws import RandomDraws
+from dist_train.model.summaries import Summaries
 from dist_train.model.terms import Role, Term
 from dist_train.model.whole_loss import OutputGradients, surrogate_terms
 from dist_train.task import Objective
@@ -82,7 +84,12 @@ class BoundObjective:
         parts: The layers, modules and variables that the loss may use.
         is_sharded: Tells the weights that are whole only inside a pass, and so are penalised there.
         weighs: Whether a batch's third member, if it has one, holds weights.
-        is_without_randomness: Whether random draws and batch statistics are taken out.
+        is_without_randomness: Whether random draws are replaced by constants.
+        is_without_statistics: Whether batch norm uses its moving statistics, even in training.
+        joins_terms: Whether the backward pass must start from the loss itself, in its true scale,
+            because a custom gradient is not linear. The pass then sees the whole batch's loss.
+        needs_whole_batch: Whether the loss or a metric fails on a piece of a batch.
+        pads_empty_text: Whether a piece of a batch may get no tokens from `TextVectorization`.
     """
 
     # A compiled model's objectives differ in these.
@@ -108,6 +115,10 @@ class BoundObjective:
         self.name = name
         self.definition = definition
         self.gathers_outputs = self.weighs = self.is_without_randomness = False
+        self.is_without_statistics = self.joins_terms = self.needs_whole_batch = False
+        self.pads_empty_text = False
+        self.summaries = Summaries()
+        self.draws = RandomDraws(self, seed_generator)
         self.loss = loss or FunctionLoss(definition)
         self.kinds = self.loss.kinds
         self.is_sharded: Callable[[Variable], bool] = lambda variable: False
@@ -136,25 +147,28 @@ class BoundObjective:
     def after_apply(self) -> None:
         """Runs in a replica, once in each update, whether or not that was skipped."""
 
-    @contextlib.contextmanager
-    def without_randomness(self) -> Iterator[None]:
-        self.is_without_randomness = True
-        try:
-            yield
-        finally:
-            self.is_without_randomness = False
+    def without_randomness(self) -> contextlib.AbstractContextManager[None]:
+        """Takes out random draws and batch statistics, so that two passes can be compared."""
+        return self._trying("is_without_randomness", "is_without_statistics")
+
+    def without_statistics(self) -> contextlib.AbstractContextManager[None]:
+        return self._trying("is_without_statistics")
+
+    def gathering_outputs(self) -> contextlib.AbstractContextManager[None]:
+        return self._trying("gathers_outputs")
 
     @contextlib.contextmanager
-    def gathering_outputs(self) -> Iterator[None]:
-        """Sets `gathers_outputs` for a trial."""
-        before, self.gathers_outputs = self.gathers_outputs, True
+    def _trying(self, *flags: str) -> Iterator[None]:
+        before = {name: vars(self)[name] for name in flags}
+        vars(self).update(dict.fromkeys(flags, True))
         try:
             yield
         finally:
-            self.gathers_outputs = before
+            vars(self).update(before)
 
     def forward(self, batch: Nest, training: bool) -> Any:
         self.penalties.take_added()
+        self.summaries.take()
         with self.users_code():
             return self.loss.forward(batch, training)
 
@@ -169,7 +183,7 @@ class BoundObjective:
             result = self.result(batch, outputs, training)
             found = terms.read(result, batch, rows, self.kinds, self.weighs)
             totals += [term.total for term in found.values()]
-        found |= self._added(rows)
+        found |= self._added(rows) | self.logged_scalars(rows)
         self._roles |= {name: term.role for name, term in found.items()}
         return found
 
@@ -202,6 +216,7 @@ class BoundObjective:
                 found = self.score(batch, outputs, training, rows)
             else:
                 found, (flat, form) = self._added(rows), output_forms.flatten(outputs, rows)
+            logged = self.logged_scalars(rows)
         if output_gradients is not None:
             by_output, parts = output_gradients(flat, form)
             if found and self.penalties.were_read:
@@ -210,11 +225,19 @@ class BoundObjective:
                     "micro-batch at a time. Leave them out: they are added for you."
                 )
             with tape:
-                found = surrogate_terms(flat, by_output, parts, self._roles, watched, rows) | found
+                divisor = terms.SUM if self.joins_terms else terms.PER_EXAMPLE
+                pulled = surrogate_terms(
+                    flat, by_output, parts, self._roles, watched, rows, divisor
+                )
+                found = pulled | found | logged
         with tape:
             found = {name: adjust(name, term) for name, term in found.items()}
             found |= self._of_sharded_weights(training, rows)
-        return differentiate(tape, found, watched, scale, divisors)
+        return differentiate(tape, found, watched, scale, divisors, self.joins_terms)
+
+    def logged_scalars(self, rows: Count) -> dict[str, Term]:
+        """Returns the terms of what has been given to `tf.summary.scalar` since the last call."""
+        return terms.read(self.summaries.take(), None, rows, self.kinds, False)
 
     def penalty(self, training: bool) -> tf.Tensor:
         return self.penalties.of_weights(self.regularised, training)
@@ -245,13 +268,19 @@ class BoundObjective:
             stack.enter_context(internals.default_seed_generator(self._seed_generator))
             stack.enter_context(keras_passes.one_replica())
             stack.enter_context(lending.on_local_copies())
+            stack.enter_context(custom_gradients.as_in_a_graph())
+            stack.enter_context(lending.averaging_locally())
+            stack.enter_context(self.summaries.collecting(is_trial=self.is_without_statistics))
             if not _is_for_gpus():
                 stack.enter_context(keras_passes.without_cudnn())
+            if self.is_without_statistics:
+                stack.enter_context(keras_passes.frozen_statistics())
+            stack.enter_context(self.draws.repeatable(self.gathers_outputs or self.draws_again))
             if self.is_without_randomness:
                 stack.enter_context(draws.made_constant())
-                stack.enter_context(keras_passes.frozen_statistics())
-            elif self.gathers_outputs or self.draws_again:  # Every pass must draw the same numbers.
-                stack.enter_context(draws.made_stateless(self._seed_generator.next))
+                stack.enter_context(tapes.inlining_functions())  # Their traces would outlive us.
+            if self.pads_empty_text:
+                stack.enter_context(marks.padding_empty_text())
             yield
 
 

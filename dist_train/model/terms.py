@@ -26,12 +26,18 @@ class Role(enum.Enum):
 
 
 class Weighted(NamedTuple):
-    """A loss's values with their weights, and the factor on their mean."""
+    """A loss's values with their weights, and the factor on their mean.
+
+    Attributes:
+        total: For one value that is a weighted mean, the sum behind it. Weights of both signs may
+            cancel within a micro-batch, and the mean would then not tell that sum.
+    """
 
     values: Any
     weights: Any = None
     factor: Any = 1.0
     role: Role = Role.LOSS
+    total: tf.Tensor | None = None
 
 
 class Term(NamedTuple):
@@ -49,11 +55,13 @@ class Term(NamedTuple):
     divisor: Hashable
     values: Any = None
     role: Role = Role.LOSS
+    has_own_total: bool = False  # As in `Weighted.total`.
 
     @property
     def is_weighted_scalar(self) -> bool:
         """Returns whether the loss has divided by its own weights, which may sum to 0 here."""
         is_scalar = self.values is not None and self.values.shape.rank == 0
+        is_scalar &= not self.has_own_total
         return is_scalar and self.divisor not in (PER_EXAMPLE, SUM) and self.role is not Role.LOG
 
 
@@ -127,7 +135,10 @@ def read(
             values = tf.cast(values, tf.float32)
         if not isinstance(weighted.factor, int | float) or weighted.factor != 1:
             values *= tf.cast(weighted.factor, values.dtype)
-        if values.shape.rank == 0:
+        if weighted.total is not None:
+            total, weight = (tf.cast(x, values.dtype) for x in (weighted.total, weighted.weights))
+            term = Term(total, tf.stop_gradient(weight), (name,), has_own_total=True)
+        elif values.shape.rank == 0:
             term = _scalar(name, values, weighted.weights, rows, kinds.get(name))
         else:
             term = _mean(name, values, weighted.weights, rows)
@@ -165,6 +176,7 @@ def _scalar(
 
 
 def _mean(name: str, values: tf.Tensor, given: tf.Tensor | None, rows: Count) -> Term:
+    """Divides by Σ |w|, so that weights of both signs, such as advantages, keep their direction."""
     fixed = values.shape.rank is not None and values.shape[1:].is_fully_defined()
     items = math.prod(values.shape[1:]) if fixed else 1
     if given is None:
@@ -186,5 +198,5 @@ def _mean(name: str, values: tf.Tensor, given: tf.Tensor | None, rows: Count) ->
     spread = _extend(weights, values.shape.rank)
     total = tf.reduce_sum(tf.math.multiply_no_nan(values, spread))
     if fixed and weights.shape.rank == 1:
-        return Term(total / items, tf.reduce_sum(weights), id(given))
-    return Term(total, tf.reduce_sum(tf.broadcast_to(spread, tf.shape(values))), (name,))
+        return Term(total / items, tf.reduce_sum(tf.abs(weights)), id(given))
+    return Term(total, tf.reduce_sum(tf.broadcast_to(tf.abs(spread), tf.shape(values))), (name,))

@@ -43,12 +43,14 @@ def score(
     training: bool,
     variables: Sequence[Variable],
     scale: tf.Tensor | float = 1.0,
+    is_divided_later: bool = True,
 ) -> tuple[list[tf.Tensor], WholeBatchLoss]:
     """Computes the loss on a whole batch, and returns what `OutputGradients` describes.
 
     Args:
         flat: The outputs of every example, each of shape [examples, ...].
         scale: Keeps 16-bit gradients in range while they are computed.
+        is_divided_later: Whether the update divides the gradients by the number of examples.
     """
     rows, watched = terms.rows_of(flat), [paths.backing(v) for v in variables]
     count = tf.cast(rows, tf.float32)
@@ -71,13 +73,14 @@ def score(
     def unscaled(gradient: Gradient, factor: tf.Tensor | float = 1.0) -> tf.Tensor:
         return tf.convert_to_tensor(gradient) * tf.cast(factor / scale, gradient.dtype)
 
+    undivided = count if is_divided_later else 1.0
     by_output = dict(zip(map(id, floats), output_gradients, strict=True))
     return [
-        () if by_output.get(id(output)) is None else unscaled(by_output[id(output)], count)
+        () if by_output.get(id(output)) is None else unscaled(by_output[id(output)], undivided)
         for output in flat
     ], WholeBatchLoss(
         {name: per_example(term) for name, term in found.items()},
-        {n: unscaled(gradient) for n, gradient in enumerate(gradients) if gradient is not None},
+        {n: unscaled(g, undivided / count) for n, g in enumerate(gradients) if g is not None},
     )
 
 
@@ -88,8 +91,9 @@ def surrogate_terms(
     roles: Mapping[str, Role],
     watched: Sequence[tf.Variable],
     rows: Count,
+    divisor: str,
 ) -> dict[str, Term]:
-    """Returns a micro-batch's part of a whole-batch loss."""
+    """Returns a micro-batch's part of a whole-batch loss. `divisor` is that of its gradient."""
     count = tf.cast(rows, tf.float32)
     pairs = [
         pair
@@ -107,7 +111,5 @@ def surrogate_terms(
         for name, (t, w) in parts.terms.items()
     }
     return found | {
-        _SURROGATE: Term(
-            pulled - tf.stop_gradient(pulled), count, terms.PER_EXAMPLE, role=Role.PENALTY
-        )
+        _SURROGATE: Term(pulled - tf.stop_gradient(pulled), count, divisor, role=Role.PENALTY)
     }

@@ -14,7 +14,6 @@ from dist_train.compat.tensor_types import Count, Gradient
 from dist_train.data.batching import ReplicaBatch
 from dist_train.model.outputs import OutputForm
 from dist_train.model.whole_loss import WholeBatchLoss
-from dist_train.update import flat_products
 from dist_train.update.context import UpdateContext
 from dist_train.update.cpu import onednn
 from dist_train.update.cpu.deferred_matmuls import DeferredMatmuls, Factors, LoopState
@@ -86,7 +85,6 @@ class MicroBatch:
                 computed already, and its gradients by the outputs are the last of `leaves`.
         """
         context, analysis = self._context, self._analysis
-        context.reseed(inputs.step, number)
         before = [variable.read_value() for variable in analysis.state]
         rows, changes_by_loss = tf.shape(leaves[0])[0], list[tf.Tensor]()
 
@@ -101,10 +99,10 @@ class MicroBatch:
 
         full_length = FullLength(context, leaves)
         with (
+            context.drawing(inputs.step, number),
             context.guarding_indices() as poison,
             context.normalizing(number, *inputs.is_real),
             full_length.scaling_writes(),
-            flat_products.flattened(),
         ):
             result = analysis.objective.run(
                 context.pipeline.format.assemble(leaves),
@@ -160,7 +158,7 @@ class MicroBatch:
         if isinstance(part, tf.IndexedSlices):
             values = tf.cast(part.values, total.dtype)
             return tf.tensor_scatter_nd_add(total, part.indices[:, None], values)
-        if self._context.group.policy.is_host and tf.is_symbolic_tensor(part):
+        if self._context.uses(onednn.REWRITE) and tf.is_symbolic_tensor(part):
             part = onednn.unfused(part)
         part = tf.cast(part, total.dtype)
         return tf.ensure_shape(part if self._is_only else total + part, total.shape)

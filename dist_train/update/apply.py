@@ -1,5 +1,6 @@
 """Apply: unscale, divide, check for finiteness, clip, and update the variables once."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
@@ -8,7 +9,7 @@ from dist_train.compat import xla
 from dist_train.compat.tensor_types import Gradient, Variable
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.memory import split
-from dist_train.model import paths
+from dist_train.model import paths, summaries
 from dist_train.model.terms import Role
 from dist_train.update.context import UpdateContext
 from dist_train.update.reduce import GradientPacker, Slices, Sums, sum_dtype
@@ -155,7 +156,8 @@ class Applier:
     def _divisors(self, sums: Sums) -> list[tf.Tensor]:
         firsts, summed = (shared[0] for shared in self._analysis.divisors), self._analysis.summed
         weights = [tf.ones([]) if term in summed else sums.weights[term] for term in firsts]
-        return [tf.where(w == 0, 1.0, w) * self._context.loss_factor() for w in weights]
+        # As in Keras, a mean whose weights add up to 0 has no gradient.
+        return [tf.where(w == 0, math.inf, w) * self._context.loss_factor() for w in weights]
 
     def _penalty(self) -> tuple[tf.Tensor, dict[int, tf.Tensor]]:
         """Returns the weight penalty, and its gradient for each regularised variable, by `id`."""
@@ -237,6 +239,7 @@ def _log(context: UpdateContext, sums: Sums, penalty: tf.Tensor, is_real: tf.Ten
     if context.is_last and (logs := analysis.objective.logs):
         means = tf.math.divide_no_nan(_totals(context, sums), sums.weights)
         values = dict(zip(analysis.terms, tf.unstack(means), strict=True)) | {"(penalty)": penalty}
+        values = {name: value for name, value in values.items() if not summaries.is_summary(name)}
         full = context.pipeline.examples_per_update
         logs.record(analysis.training, values, sums.examples, full, is_real)
 

@@ -5,11 +5,15 @@ example, with a tensor of the weight's size for each, and add those up afterward
 """
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import tensorflow as tf
 
+from dist_train.compat import internals
 from dist_train.compat.patching import wrapped
+from dist_train.update.context import UpdateContext
+from dist_train.update.rewrite import Pass, Rewrite
 
 
 def flattened() -> contextlib.AbstractContextManager[None]:
@@ -31,3 +35,21 @@ def flattened() -> contextlib.AbstractContextManager[None]:
         return result
 
     return wrapped(tf, "matmul", matmul)
+
+
+def _applies(context: UpdateContext) -> bool:
+    operations = internals.operations(context.analysis.graph)
+    products = (op for op in operations if op.type.startswith("BatchMatMul"))
+    return context.rewrites and any(op.inputs[1].shape.rank == 2 for op in products)
+
+
+def _wrap(_: UpdateContext, body: Pass) -> Pass:
+    @functools.wraps(body)
+    def rewritten(*arguments: object, **options: object) -> object:
+        with flattened():
+            return body(*arguments, **options)
+
+    return rewritten
+
+
+REWRITE = Rewrite("flattening stacked matrix products", _applies, _wrap)

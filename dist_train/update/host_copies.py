@@ -14,6 +14,8 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import graph_copy, kernels
+from dist_train.update.context import UpdateContext
+from dist_train.update.rewrite import Rewrite
 
 # The fixed Philox key with which TensorFlow scrambles a seed.
 _SCRAMBLING_KEY = np.array([0x02461E29_3EC8F720], np.uint64)
@@ -104,3 +106,10 @@ def _key_and_counter(seed: tf.Tensor) -> list[tf.Tensor]:
         dtype=tf.int64,
     )
     return [tf.bitcast(words, tf.uint64) for words in (bits[:1], bits * [0, 1])]
+
+
+def _applies(context: UpdateContext) -> bool:
+    return context.group.policy.runs_ahead and not (context.jit or context.tracker.runs_eagerly)
+
+
+REWRITE = Rewrite("keeping int32 arithmetic on the GPU", _applies, lambda _, body: avoiding(body))

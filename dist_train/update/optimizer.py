@@ -57,7 +57,7 @@ class Optimizer:
                 "The optimizer has its own gradient_accumulation_steps, which averages means "
                 "and fails under a strategy. Remove it, and set accumulation_steps in the config."
             )
-        self._batches_per_update, self._group = batches_per_update, group
+        self.batches_per_update, self._group = batches_per_update, group
         # `fit` calls this method, so a subclass that was written for it may have changed it.
         is_overridden = (
             type(self.inner).apply_gradients is not keras.optimizers.Optimizer.apply_gradients
@@ -115,13 +115,13 @@ class Optimizer:
         if (rate := getattr(self.inner, "learning_rate", None)) is None:
             return None
         last = keras_passes.scheduled_rate(
-            self.inner, max(self.updates * self._batches_per_update - 1, 0)
+            self.inner, max(self.updates * self.batches_per_update - 1, 0)
         )
         return float(tf.convert_to_tensor(rate)) if last is None else last
 
     @property
     def updates(self) -> int:
-        return int(self._first_copy(keras_training.counter(self.inner))) // self._batches_per_update
+        return int(self._first_copy(keras_training.counter(self.inner))) // self.batches_per_update
 
     def apply(
         self,
@@ -161,7 +161,7 @@ class Optimizer:
             if self.shards:
                 own = self.shards.own_gradients(gradients, squares)
                 self.shards.updates.apply(own, self.slot_start_steps, compiles_slices)
-            elif self._batches_per_update > 1:
+            elif self.batches_per_update > 1:
                 keras_training.apply_joined(self.inner, gradients, self.targets)
             elif self._pairs_up:
                 self.inner.apply_gradients(list(zip(gradients, self.targets, strict=True)))
@@ -178,7 +178,7 @@ class Optimizer:
         """
         inner = self.inner
         plain = type(inner) is keras.optimizers.SGD and not inner.momentum and not self.shards
-        plain = plain and self._batches_per_update == 1
+        plain = plain and self.batches_per_update == 1
         constrained = any(getattr(variable, "constraint", None) for variable in self.variables)
         if may_be_undone and (inner.weight_decay or inner.use_ema or constrained):
             return False

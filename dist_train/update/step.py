@@ -14,11 +14,13 @@ from typing import Self, TypeVar
 import tensorflow as tf
 
 from dist_train.data.batching import ReplicaBatch
+from dist_train.model import summaries
 from dist_train.update.accumulate import Accumulator
 from dist_train.update.apply import Applier, report_only
 from dist_train.update.backends import accumulator_for
 from dist_train.update.context import UpdateContext
 from dist_train.update.reduce import GradientPacker, Slices
+from dist_train.update.stats import UpdateStats
 from dist_train.update.whole_batch import WholeBatch
 
 _Values = TypeVar("_Values")
@@ -44,11 +46,33 @@ class ObjectiveStep:
     def run(self, batch: ReplicaBatch) -> tf.Tensor:
         """Makes the update on all replicas, and returns its `UpdateStats` as a vector."""
 
-        def reduce_and_apply(buffers: list[tf.Tensor], slices: list[Slices]) -> tf.Tensor:
-            return self.apply(*self.packer.reduce(buffers, slices))
+        vector = self.reduced(batch, self.apply)
+        self._write_summaries(vector)
+        return vector
 
-        first, *others = self.context.group.parts(self.accumulator.run(batch, reduce_and_apply))
+    def reduced(
+        self, batch: ReplicaBatch, then: Callable[[list[tf.Tensor], list[Slices]], tf.Tensor]
+    ) -> tf.Tensor:
+        """Accumulates and reduces. Returns what `then` makes of the sums on the first replica."""
+
+        def reduce_and_go_on(buffers: list[tf.Tensor], slices: list[Slices]) -> tf.Tensor:
+            return then(*self.packer.reduce(buffers, slices))
+
+        first, *others = self.context.group.parts(self.accumulator.run(batch, reduce_and_go_on))
         return after(others, first)
+
+    def _write_summaries(self, vector: tf.Tensor) -> None:
+        context, analysis = self.context, self.context.analysis
+        # Each stage of a `train_step` has replayed it from the start, and only the last to its end.
+        is_due = context.group.is_chief and (context.is_last or not analysis.objective.draws_again)
+        if is_due and any(map(summaries.is_summary, analysis.terms)):
+            with tf.device(context.group.host):
+                stats = UpdateStats.of(vector)
+                means = tf.unstack(tf.math.divide_no_nan(stats.totals, stats.weights))
+                is_real = (stats.counted > 0) & (stats.examples > 0)
+                analysis.objective.summaries.write(
+                    dict(zip(analysis.terms, means, strict=True)), is_real
+                )
 
 
 def after(dependencies: Sequence[tf.Tensor | tf.Operation], values: _Values) -> _Values:

@@ -19,6 +19,7 @@ from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.model import outputs as output_forms
 from dist_train.model import whole_loss
 from dist_train.model.whole_loss import WholeBatchLoss
+from dist_train.update import host_copies
 from dist_train.update.accumulate import (
     MicroBatch,
     MicroBatchResult,
@@ -120,9 +121,9 @@ class WholeBatch:
             for n, leaf in enumerate(batch.leaves)
         ]
         with LocalReplicaContext.here():
-            gradients, whole_loss_parts = context.staying_on_device(self._loss_of_whole_batch)(
-                context.pipeline.format.assemble(whole), joined[: len(stacks)]
-            )
+            gradients, whole_loss_parts = context.rewritten(
+                self._loss_of_whole_batch, host_copies.REWRITE
+            )(context.pipeline.format.assemble(whole), joined[: len(stacks)])
 
         def local_rows(gradient: Gradient, stack: tf.Tensor) -> tf.Tensor:
             if not tf.is_tensor(gradient):
@@ -143,7 +144,7 @@ class WholeBatch:
         context, analysis = self._context, self._analysis
         assert analysis.outputs
         after_the_last = self._count * self._group.replicas
-        context.reseed(context.clock.step.read_value(), after_the_last)
+        context.reseed(context.clock.step.read_value(), after_the_last, after_the_last)
         state = [variable.read_value() for variable in analysis.state]
         metrics = [variable.read_value() for variable in analysis.metric_variables]
         scale = context.optimizer.loss_scale() if analysis.training else 1.0
@@ -156,6 +157,7 @@ class WholeBatch:
                 analysis.training,
                 analysis.variables,
                 scale,
+                not analysis.objective.joins_terms,
             )
         for variable, value in zip(analysis.metric_variables, metrics, strict=True):
             variable.assign(tf.where(_replica() == 0, variable.read_value(), value))
@@ -219,10 +221,9 @@ class _Collector(MicroBatch):
         score: Scorer | None = None,
     ) -> MicroBatchResult:
         context, analysis = self._context, self._analysis
-        context.reseed(shared.step, number)
         written = analysis.written
         before = [variable.read_value() for variable in written]
-        with context.normalizing(number, *shared.is_real):
+        with context.drawing(shared.step, number), context.normalizing(number, *shared.is_real):
             batch = context.pipeline.format.assemble(leaves)
             outputs = analysis.objective.forward(batch, analysis.training)
         flat, _ = output_forms.flatten(outputs, tf.shape(leaves[0])[0])

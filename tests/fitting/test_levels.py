@@ -105,7 +105,7 @@ SCRIPTS = {
         "uncut",
         lambda: fitted(with_step(lambda _, out: tf.reduce_mean(out * tf.ones((8, 2)))), *PADDED),
     ),
-    "the five largest errors": ("uncut", lambda: fitted(small(loss=largest_errors), *PADDED)),
+    "the five largest errors": ("gathered", lambda: fitted(small(loss=largest_errors), *PADDED)),
     "a layer that mixes examples": ("uncut", lambda: fitted(small(layers.Lambda(centred)))),
     "a stateful layer": ("uncut", stateful),
     "members of two lengths": ("uncut", unlabelled_beside_labelled),

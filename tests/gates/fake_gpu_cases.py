@@ -16,6 +16,8 @@ from gates import gate_tasks
 from stand_ins import fake_devices
 
 from dist_train import export
+from dist_train.engine.audit_passes import Passes
+from dist_train.storage.progress import Cursor
 from dist_train.task import loading
 
 
@@ -54,6 +56,18 @@ def script(task="bare", params=None, **settings):
 def recipe(name, params, **settings):
     config = dt.Config(**loading.load(name).config_defaults | {"quiet": True} | settings)
     return gpu_graphs.partition(dt.Runner(name, config, params).train).summary()
+
+
+def audit(task="bare", params=None, **settings):
+    """Whether the audit's accumulation places. If it does not, it returns and is not cancelled."""
+    config = dt.Config(**{"batch_size": 12, "quiet": True} | settings)
+    engine = dt.Runner(lambda: getattr(gate_tasks, task)(**params or {}), config).engine
+    engine.prepare(Cursor())
+    context, returned = engine.train_loop.steps[0].context, []
+    gpu_graphs.partition(
+        lambda: returned.append(Passes(context, []).rewritten(context.pass_rewrites))
+    )
+    return {"places": not returned}
 
 
 def on_the_cpu():

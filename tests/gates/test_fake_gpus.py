@@ -89,7 +89,7 @@ def test_the_steady_loop_never_waits_for_a_device_or_relays_through_one():
 
 def test_buffers_are_reduced_as_their_gradients_appear_and_bad_settings_are_refused():
     deep = {"task": "deep", "gpus": "0,1", "accumulation_steps": 2, "jit_compile": False}
-    default, odd, ring, narrow, lstm, counter, cpu = partitioned(
+    default, odd, ring, narrow, lstm, counter, cpu, *audits = partitioned(
         deep,
         {"gpus": "0,1,2", "collective": "hierarchical"},
         {"gpus": "0,1", "collective": "ring"},
@@ -97,7 +97,10 @@ def test_buffers_are_reduced_as_their_gradients_appear_and_bad_settings_are_refu
         {"gpus": "0,1", "task": "lstm"},
         {"gpus": "0,1", "task": "counting", "jit_compile": "auto"},
         {"of": "on_the_cpu"},
+        {"of": "audit", "gpus": "0,1", "task": "padded", "accumulation_steps": 2},
+        {"of": "audit", "gpus": "0,1", "task": "wide", "shard_weights": True},
     )
+    assert audits == [{"places": True}] * 2
     assert "do not take bfloat16" in narrow["refused"]
     assert "CudnnRNNV3" in lstm["operations"] and cpu == {"step": 1, "holds_cudnn": False}
     assert counter["all_reduces"] and counter["kept_on_host"].endswith("calls")

@@ -9,6 +9,7 @@ from dist_train.inspection import flows
 from dist_train.inspection.flows import CONSTANT, COUNT, Flow, Kind
 from dist_train.inspection.walk import Walk
 from dist_train.model import marks
+from dist_train.model.random_draws import RandomDraws
 
 layers, ops = keras.layers, keras.ops
 B = 211
@@ -19,7 +20,7 @@ def shown(function, *shapes):
     """`rows`, `sum` or `mean` for the first output of a function of batches, or else `None`."""
 
     def run(*inputs):
-        with marks.known_layers():
+        with marks.known_layers(), RandomDraws(object(), None).marking():
             return tf.identity(tf.nest.flatten(function(*inputs))[0])
 
     specs = [tf.TensorSpec([B, *shape]) for shape in shapes]

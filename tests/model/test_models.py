@@ -338,7 +338,7 @@ def test_unseeded_draws_differ_everywhere_and_repeat(draw):
             self.table = self.add_weight(shape=(8,), initializer="zeros")
 
         def call(self, x):
-            return tf.linalg.matvec(x, self.table) * draw([])
+            return tf.linalg.matvec(x, self.table) * draw(tf.shape(x)[:1])
 
     def draws():
         runner = trained(scalar_task(np.eye(8), model=Noise), config(2, 2, batch_size=4))

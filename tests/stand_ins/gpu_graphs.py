@@ -9,6 +9,7 @@ import os
 import pathlib
 import re
 import tempfile
+import unittest.mock
 
 
 def environment():
@@ -23,12 +24,15 @@ def partition(action):
     from google.protobuf import text_format
     from tensorflow.python.eager import cancellation
 
+    from dist_train.engine.audit import Audit
+
     folder = pathlib.Path(os.environ["TF_DUMP_GRAPH_PREFIX"])
     manager = cancellation.CancellationManager()
     manager.start_cancel()
     with (
         contextlib.suppress(tf.errors.CancelledError),
         cancellation.CancellationManagerContext(manager),
+        unittest.mock.patch.object(Audit, "drops_any", return_value=False),  # It needs kernels.
     ):
         action()
     nodes = {}

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from drawn_models import Applying, Between, KeysOnly, over_all_tokens, with_gradient
 from helpers import assert_close, config, cut, trained, weights
 from keras import layers, ops
 
@@ -35,8 +36,9 @@ class Positions(keras.Layer):
         return x + self.table[: ops.shape(x)[1]]
 
 
-def through(*steps, mask_zero=True):
-    x = tokens = keras.Input((LENGTH,), dtype="int32")
+def through(*steps, mask_zero=True, on_tokens=None):
+    tokens = keras.Input((LENGTH,), dtype="int32")
+    x = Applying(on_tokens)(tokens) if on_tokens else tokens
     x = layers.Embedding(WORDS, 4, mask_zero=mask_zero)(x)
     for step in steps:
         x = step(x)
@@ -94,6 +96,7 @@ def tagger():
         (encoder, 3, 1, {}),
         (tagger, 1, 3, {"jit_compile": True}),
         (recurrent, 1, 1, {}),
+        (lambda: through(layers.LSTM(3, return_sequences=True)), 2, 1, {}),
     ],
 )
 def test_a_script_learns_and_logs_what_it_would_with_the_padding(build, replicas, count, settings):
@@ -159,8 +162,33 @@ def test_examples_and_batches_whose_lengths_vary_are_regrouped(is_batched):
     )
 
 
+@pytest.mark.parametrize("row", [0, 1], ids=["in the sample", "outside it"])
+def test_an_example_that_attends_to_nothing_keeps_its_padding(row):
+    def build():
+        return through(KeysOnly(), layers.Dropout(1e-9), lambda x: x[:, 0])
+
+    plain, (x, y) = compiled(build), data_for(encoder())
+    x[row], x[row + 5, 0] = 0, 0
+    common = {"batch_size": 12, "verbose": 0, "shuffle": False, "validation_data": (x, y)}
+    expected = plain.fit(x, y, **common).history
+    with dt.scope(config(2, 2, trim_padding=True)):
+        model = compiled(build)
+    history = dt.fit(model, x, y, **common).history
+    assert_close(model.get_weights(), plain.get_weights())
+    assert history == {name: pytest.approx(values, 1e-5) for name, values in expected.items()}
+
+
 def by_length(x):
     return x / ops.sqrt(ops.cast(ops.shape(x)[1], "float32"))
+
+
+def by_remainder(x):
+    """The two lengths that the proof runs, 5 and 40, give the same."""
+    return x * ops.cast(ops.shape(x)[1] % 5 + 1, "float32")
+
+
+def unknown_words(tokens):
+    return ops.where(keras.random.uniform(ops.shape(tokens)) < 0.15, 1, tokens)
 
 
 def lambda_of(function, shape=(4,)):
@@ -183,6 +211,12 @@ INEXACT = {
     ),
     "the length as a value": lambda: through(lambda_of(by_length, (LENGTH, 4)), mask_zero=False),
     "a fixed length": lambda: through(layers.Flatten()),
+    "a running sum over all tokens": lambda: through(Applying(over_all_tokens)),
+    "the remainder of the length": lambda: through(Applying(by_remainder)),
+    "words that are drawn into the padding": lambda: through(POOL(), on_tokens=unknown_words),
+    "a gradient that is centred along the length": lambda: through(
+        Between(with_gradient(lambda dy: dy - tf.reduce_mean(dy, 1, True)))
+    ),
     "batch norm": lambda: through(POOL(), layers.BatchNormalization()),
 }
 
@@ -192,7 +226,8 @@ INEXACT = {
 def test_it_is_off_where_the_padding_reaches_the_result(case):
     program = program_of(INEXACT[case])
     assert not program.train_pipeline.format.padding
-    assert "little padding" not in program.why_untrimmed
+    reasons = "is not shown to ignore the padding", "Matrix size-incompatible", "the batch norm"
+    assert any(reason in program.why_untrimmed for reason in reasons), program.why_untrimmed
 
 
 def test_a_loss_or_a_metric_that_counts_the_padding_is_refused():
@@ -203,7 +238,7 @@ def test_a_loss_or_a_metric_that_counts_the_padding_is_refused():
 
 @pytest.mark.parametrize("keeps_rows", [False, True])
 def test_regrouping_keeps_every_example_and_every_real_position(keeps_rows):
-    padding = Padding({0: 0.0}, [0], LENGTH, keeps_rows=keeps_rows)
+    padding = Padding({0: 0.0}, LENGTH, keeps_rows=keeps_rows)
     rows, (x,) = np.int32([[4, 4, 0], [4, 3, 2]]), cut(sequences(24), 24)
     ids = np.arange(24).reshape(2, 3, 4)
     leaves = tf.reshape(x, [2, 3, 4, LENGTH]), tf.constant(ids)

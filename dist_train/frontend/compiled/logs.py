@@ -113,7 +113,7 @@ class Logs:
             counts = ONCE if sample_weight is None else None
             if any(metric is part_of for part_of in keras_training.output_trackers(model)):
                 counts = BY_EXAMPLES_IF_FULL if keras_training.KNOWS_FULL_BATCHES else ONCE
-                sizes = _static(reductions._rows), _static(sample_weight)
+                sizes = _static(reductions.rows), _static(sample_weight)
                 self._leading_sizes.setdefault(id(metric), set()).add(sizes)
             elif metric is keras_training.loss_tracker(model) and sample_weight is not None:
                 counts = BY_EXAMPLES

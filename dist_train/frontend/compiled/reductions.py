@@ -24,6 +24,7 @@ class _Part(NamedTuple):
     held: tf.Tensor  # What Keras was given in place of `value`.
     divisor: tf.Tensor | None
     kind: str | None
+    total: tf.Tensor | None  # As in `terms.Weighted`.
 
 
 class Reductions:
@@ -34,7 +35,7 @@ class Reductions:
     """
 
     def __init__(self, kinds: dict[str, str], rows: Count) -> None:
-        self._kinds, self._rows = kinds, rows
+        self._kinds, self.rows = kinds, rows
         self._graph = tf.compat.v1.get_default_graph()
         self._parts: dict[int, _Part] = {}
         self.tape = tf.GradientTape(persistent=True, watch_accessed_variables=False)
@@ -48,14 +49,18 @@ class Reductions:
     def watching(self, added_losses: bool) -> Iterator[None]:
         """Makes parts of Keras's reductions, and if asked of what `add_loss` was given."""
 
-        def reduced(loss: tf.Tensor, reduction: str, divisor: tf.Tensor | None) -> tf.Tensor:
+        def reduced(
+            loss: tf.Tensor, reduction: str, divisor: tf.Tensor | None, total: tf.Tensor | None
+        ) -> tf.Tensor:
             if reduction != "sum" and divisor is None:
                 return loss
-            return self._hold("part", loss, divisor, terms.SUM if reduction == "sum" else None)
+            return self._hold(
+                "part", loss, divisor, terms.SUM if reduction == "sum" else None, total
+            )
 
         def read(_: keras.Layer, losses: list[tf.Tensor], added: int) -> list[Any]:
             tensors = [tf.convert_to_tensor(loss) for loss in losses[:added]]
-            held = [self._hold("added", v, None, terms.kind_of_sum(v, self._rows)) for v in tensors]
+            held = [self._hold("added", v, None, terms.kind_of_sum(v, self.rows)) for v in tensors]
             return held + losses[added:]
 
         with (
@@ -72,7 +77,7 @@ class Reductions:
         """
         value = tf.convert_to_tensor(value)
         if value.shape.rank != 0:
-            self._kinds.setdefault(name, terms.kind_of_sum(value, self._rows))
+            self._kinds.setdefault(name, terms.kind_of_sum(value, self.rows))
         value = tf.reduce_sum(value if value.dtype == tf.float64 else tf.cast(value, tf.float32))
         parts, found = list(self._parts.values()), {}
         with self.tape.stop_recording():
@@ -81,7 +86,9 @@ class Reductions:
             if factor is not None:
                 term_name = f"{name} {part.label}".lstrip()
                 value -= tf.cast(tf.reduce_sum(factor * part.held), value.dtype)
-                found[term_name] = terms.Weighted(tf.reduce_sum(factor * part.value), part.divisor)
+                total = None if part.total is None else factor * part.total
+                scaled = tf.reduce_sum(factor * part.value)
+                found[term_name] = terms.Weighted(scaled, part.divisor, total=total)
                 if part.kind:
                     self._kinds.setdefault(term_name, part.kind)
         return {name: terms.Weighted(value)} | found
@@ -94,7 +101,12 @@ class Reductions:
         return tf.add_n([tf.cast(term.values, value.dtype) for term in parts])
 
     def _hold(
-        self, label: str, value: tf.Tensor, divisor: tf.Tensor | None, kind: str | None
+        self,
+        label: str,
+        value: tf.Tensor,
+        divisor: tf.Tensor | None,
+        kind: str | None,
+        total: tf.Tensor | None = None,
     ) -> tf.Tensor:
         if not (self.is_at_top and value.dtype.is_floating):
             return value
@@ -102,5 +114,5 @@ class Reductions:
             held = tf.stop_gradient(value, name=marks.HELD)
             self.tape.watch(held)
             label = f"({label} {len(self._parts) + 1})"
-            self._parts[id(value)] = _Part(label, value, held, divisor, kind)
+            self._parts[id(value)] = _Part(label, value, held, divisor, kind, total)
         return self._parts[id(value)].held

@@ -44,7 +44,7 @@ class Pass:
         divisors: list[list[str]] | None,
     ) -> None:
         self._kinds, self._rows = objective.kinds, terms.rows_of(batch)
-        self._by = watched, scale, divisors
+        self._by = watched, scale, divisors, objective.joins_terms
         self.reductions = Reductions(self._kinds, self._rows)
         self.gradients = self.applies = 0
         self.is_seeded = False
@@ -122,11 +122,12 @@ class Step(BoundObjective):
             return (model.train_step if training else model.test_step)(batch) or {}
 
         self.penalties.take_added()
+        self.summaries.take()
         with contextlib.suppress(Reached), self.users_code(), self._intercepting(state):
             diverts = not self.writes_stay
             logged = self.logs.collect(step, training, state.reductions, diverts=diverts)
         self.penalties.take_added()
-        state.result.terms |= state.read(logged)
+        state.result.terms |= state.read(logged) | self.logged_scalars(terms.rows_of(batch))
         return state.result
 
     def on_gradient(

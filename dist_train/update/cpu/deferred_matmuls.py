@@ -16,6 +16,7 @@ from dist_train.compat.tensor_types import Count, Variable
 from dist_train.inspection.analysis import factors_of
 from dist_train.update.context import UpdateContext
 from dist_train.update.reduce import Sums
+from dist_train.update.rewrite import Rewrite
 
 _LEAST_VALUES = 2**16  # A smaller gradient stays in the cache, and costs little to add.
 _LEAST_SPAN = 4
@@ -23,6 +24,27 @@ _LEAST_SPAN = 4
 
 Factors = tuple[tf.Tensor, tf.Tensor]  # A as [rows, inputs], and B as [rows, outputs].
 ArrayPairs = list[tuple[tf.TensorArray, tf.TensorArray]]
+
+
+def _worth_deferring(context: UpdateContext) -> dict[int, int]:
+    """Returns how many micro-batches' factors fit in each gradient, by its index in `dense`."""
+    analysis, found = context.analysis, {}
+    saves_memory = analysis.gathers_weights or context.options.recompute
+    if not context.group.policy.is_host or analysis.syncs or saves_memory:
+        return {}
+    for position, rows_per_example in analysis.products.items():
+        shape = analysis.dense[position][1].shape
+        fitting = math.prod(shape) // math.ceil(
+            rows_per_example * context.pipeline.rows * sum(shape)
+        )
+        if math.prod(shape) >= _LEAST_VALUES and fitting >= _LEAST_SPAN:
+            found[position] = fitting
+    return found
+
+
+REWRITE = Rewrite(
+    "deferring the weights' gradients", lambda context: bool(_worth_deferring(context))
+)
 
 
 class LoopState(NamedTuple):
@@ -37,19 +59,11 @@ class DeferredMatmuls:
     """Chooses which of an objective's gradients wait, and multiplies them out."""
 
     def __init__(self, context: UpdateContext) -> None:
-        analysis, pipeline = context.analysis, context.pipeline
+        analysis, count = context.analysis, context.pipeline.layout.micro_batches
         self._jit = context.jit and not analysis.sparse
-        self._variables: dict[int, Variable] = {}  # By position in `analysis.dense`.
-        count = most = pipeline.layout.micro_batches
-        allowed = context.group.policy.is_host and not analysis.syncs
-        allowed = allowed and not (analysis.gathers_weights or context.options.recompute)
-        for position, rows_per_example in analysis.products.items() if allowed else ():
-            variable = analysis.dense[position][1]
-            values = math.prod(variable.shape)
-            fitting = values // math.ceil(rows_per_example * pipeline.rows * sum(variable.shape))
-            if values >= _LEAST_VALUES and fitting >= _LEAST_SPAN:
-                self._variables[position] = variable
-                most = min(most, fitting)
+        fitting = _worth_deferring(context) if context.uses(REWRITE) else {}
+        self._variables: dict[int, Variable] = {n: analysis.dense[n][1] for n in fitting}
+        most = min([count, *fitting.values()])
         self._span = math.ceil(count / math.ceil(count / most))  # Micro-batches per product.
 
     def without(self, sums: Sums) -> Sums:

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from dist_train.compat import internals
 from dist_train.update.context import UpdateContext
+from dist_train.update.rewrite import Rewrite
 
 
 def function_attributes(context: UpdateContext) -> dict[str, bool]:
@@ -28,3 +29,12 @@ def unfused(gradient: tf.Tensor) -> tf.Tensor:
         return gradient
     flat = tf.reshape(errors, [-1, errors.shape[-1]])
     return tf.reshape(tf.raw_ops.BiasAddGrad(out_backprop=flat), tf.shape(gradient))
+
+
+def _applies(context: UpdateContext) -> bool:
+    """Only Grappler fuses the two gradients."""
+    has_both = {"BiasAddGrad", "Conv2DBackpropFilter"} <= context.analysis.operations
+    return has_both and context.group.policy.is_host and context.rewrites
+
+
+REWRITE = Rewrite("separating the gradient of a convolution's bias", _applies)

@@ -1,0 +1,121 @@
+"""A fault is planted in each rewrite. The audit must find it, and the run must end as Keras's."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from against_keras import assert_alike, fitted, plainly, under_ours
+from drawn_models import Between
+
+from dist_train.compat import graph_copy
+from dist_train.data.padding import Padding
+from dist_train.distribute.worker_group import group_of
+from dist_train.errors import Error
+from dist_train.fitting.scope import Scope
+from dist_train.memory import recompute, weight_shards
+from dist_train.update import flat_products, host_copies
+from dist_train.update.cpu import deferred_matmuls, onednn
+
+layers = keras.layers
+RANDOM = np.random.default_rng(0)
+TOKENS = np.int32(
+    RANDOM.integers(1, 9, (11, 48)) * (np.arange(48) < RANDOM.integers(9, 20, (11, 1)))
+)
+Y = np.float32(RANDOM.normal(size=(11, 2)))
+
+
+def trained(x, *stack):
+    model = keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype), *stack, layers.Dense(2)])
+    model.compile(keras.optimizers.SGD(0.05), "mse")
+    return fitted(model, x, Y, validation_data=(x, Y))
+
+
+def on_tokens():
+    embedding = layers.Embedding(9, 4, "normal", mask_zero=True)
+    return trained(
+        TOKENS,
+        embedding,
+        Between(on_kernel=lambda kernel: 1 * kernel),
+        layers.GlobalAveragePooling1D(),
+    )
+
+
+def on_images():
+    images = np.float32(TOKENS.reshape(11, 4, 4, 3) / 9)
+    return trained(images, layers.Conv2D(2, 2), layers.Flatten())
+
+
+def wide():
+    stack = [layers.Dense(256, "tanh") for _ in range(3)]
+    return trained(np.float32(TOKENS / 9), *stack)
+
+
+def changing(owner, name, change):
+    """Returns a function that plants `change` on the results of `owner.name`."""
+    original = getattr(owner, name)
+    return lambda patch: patch.setattr(owner, name, lambda *a, **o: change(original(*a, **o)))
+
+
+def with_a_larger_gradient(x):
+    return 1.05 * x - tf.stop_gradient(0.05 * x)
+
+
+def in_flat_products(patch):
+    """The values stay right, so only the gradients can show it."""
+
+    def wrapped(owner, name, wrapper, real=flat_products.wrapped):
+        return real(owner, name, lambda *a, **o: with_a_larger_gradient(wrapper(*a, **o)))
+
+    patch.setattr(flat_products, "wrapped", wrapped)
+
+
+def halved(tensors):
+    return {name: t / 2 if t.dtype.is_floating else t for name, t in tensors.items()}
+
+
+FAULTS = {
+    "trim_padding": (on_tokens, changing(Padding, "rounded", lambda n: tf.minimum(n, 8)), {}),
+    "flattening stacked matrix products": (on_tokens, in_flat_products, {}),
+    "separating the gradient of a convolution's bias": (
+        on_images,
+        changing(onednn, "unfused", lambda gradient: -gradient),
+        {},
+    ),
+    "deferring the weights' gradients": (
+        wide,
+        changing(
+            deferred_matmuls.DeferredMatmuls, "factors", lambda f: [(a[::-1], b) for a, b in f]
+        ),
+        {},
+    ),
+    "recompute": (wide, changing(recompute._Rewrite, "_repeat", halved), {"recompute": True}),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_faulty_rewrite_is_dropped_and_named(name, monkeypatch, capsys):
+    program, plant, settings = FAULTS[name]
+    expected = plainly(program)
+    plant(monkeypatch)
+    assert_alike(under_ours(program, **settings), expected)
+    said = capsys.readouterr().err
+    assert f"{name} changes this model's loss or gradients" in said and said.count("warning") == 1
+
+
+def test_a_faulty_rewrite_for_gpus_is_dropped(gpus, monkeypatch, capsys):
+    def rewrite(operations):
+        for op in (op for op in operations if op.type == "Tanh"):
+            graph_copy.replace(op.outputs, [tf.cos(op.inputs[0])])
+        return {}
+
+    expected = plainly(wide)
+    monkeypatch.setattr(host_copies, "_rewrite", rewrite)
+    monkeypatch.setattr(Scope, "group", group_of(gpus))
+    assert_alike(under_ours(wide, None), expected)
+    assert "int32 arithmetic on the GPU changes this model's" in capsys.readouterr().err
+
+
+def test_faulty_sharding_is_refused_since_the_weights_may_not_fit_without_it(monkeypatch):
+    changing(weight_shards.WeightShards, "add_gradient", lambda total: total[::-1])(monkeypatch)
+    with pytest.raises(Error, match="shard_weights changes this model's loss or gradients"):
+        under_ours(wide, shard_weights=True, fallback=False)
