@@ -3,14 +3,14 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dist_train.compat import xla
 from dist_train.data.delivery import Reader
-from dist_train.data.padding import Padding
+from dist_train.data.padding import MaskCheck, Padding
 from dist_train.data.pipeline import InputPipeline
-from dist_train.engine import autotune, trimming
+from dist_train.engine import autotune, own_padding, trimming
 from dist_train.engine.loop import Loop
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
@@ -46,6 +46,7 @@ class Evaluator:
         self._readers = weakref.WeakKeyDictionary[InputPipeline, Reader]()
         self.loops: dict[Any, Loop] = {}
         self._proven: dict[str, tuple[Padding | None, list[GraphAnalysis]]] = {}
+        self._counts_padding: dict[str, tuple[bool, Sequence[MaskCheck]]] = {}
 
     def arrange(self, source: InputPipeline, training: InputPipeline) -> InputPipeline:
         """Cuts `source` into micro-batches that are no larger than training's."""
@@ -118,6 +119,8 @@ class Evaluator:
     def _trimmed(self, pipeline: InputPipeline) -> InputPipeline:
         """Trims the padding if training does, and if that is exact in evaluation too."""
         program = self._program
+        if self._padding_counts(pipeline):
+            return pipeline.unpadded()
         if not program.train_pipeline.format.padding:
             return pipeline
         if _form(pipeline) not in self._proven:
@@ -127,6 +130,20 @@ class Evaluator:
             trimmed, analyses = trimming.for_evaluation(program, pipeline, analyses)
             self._proven[_form(pipeline)] = trimmed.format.padding, analyses
         return pipeline.trimming(self._proven[_form(pipeline)][0])
+
+    def _padding_counts(self, pipeline: InputPipeline) -> bool:
+        """Returns whether the padding that we add could change an evaluation's scores."""
+        program = self._program
+        if not pipeline.format.padded_leaves:
+            return False
+        if _form(pipeline) not in self._counts_padding:
+            self._builder.shards.variables.join()
+            with program.tracing():
+                analyses = program.analyse_evaluation(pipeline)
+            counts = own_padding.counts(program, pipeline, analyses)
+            self._counts_padding[_form(pipeline)] = counts, pipeline.format.mask_checks
+        counts, pipeline.format.mask_checks = self._counts_padding[_form(pipeline)]
+        return counts
 
     def _run(self, loop: Loop, reader: Reader, first: int, count: int) -> None:
         self._builder.shards.variables.split()  # A callback may have had the weights.

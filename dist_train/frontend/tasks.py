@@ -10,6 +10,7 @@ from dist_train.compat import keras_passes, keras_structure, keras_training
 from dist_train.config import Config
 from dist_train.distribute import strategy as strategies
 from dist_train.distribute.worker_group import WorkerGroup, group_of
+from dist_train.engine import own_padding
 from dist_train.engine.engine import Engine
 from dist_train.engine.program import Plan, Program
 from dist_train.errors import UsageError
@@ -80,6 +81,8 @@ class TaskFrontend(Frontend):
                 )
             return task, Builder(task, tracker, config, plan)
 
+        if plan.runs_unpadded:  # Trimming would put examples together again.
+            config = dataclasses.replace(config, trim_padding=False)
         # The data's size is known only once the task has returned it, so it is called with a guess.
         guess = planned.length(config, plan.updates_per_pass or 1000, False)
         task, builder = call(guess)
@@ -97,8 +100,15 @@ class TaskFrontend(Frontend):
         for name, data in {"": task.eval_data, **task.eval_sets}.items():
             if data is not None:
                 builder.add_evaluation(name, data)
-        variable_tracker.claim(parts)
         program = builder.program()
+        if own_padding.counts(program, program.train_pipeline, program.analyses):
+            plan.runs_unpadded = True
+            del task, builder, parts, program
+            gc.collect()
+            return self._attempt(params, config, group, plan)
+        variable_tracker.claim(parts)
+        if program.train_pipeline.format.is_unpadded:
+            program.notes.append(own_padding.NOTE)
         program.notes.extend(_adapter_notes(task))
         return dataclasses.replace(program, identity=identity)
 
