@@ -33,8 +33,9 @@ class IndexGuard:
             found, spoiled = self._found.read_value(), tf.constant(False)
             for indices, count in lookups:
                 indices, count = tf.cast(indices, tf.int64), tf.cast(count, tf.int64)
-                # A GPU has no kernel for the minimum of integers.
-                below, most = tf.reduce_max(-indices), tf.reduce_max(indices)
+                # A GPU has no kernel for the minimum of integers, which Grappler would make of a
+                # plain `reduce_max(-indices)`.
+                below, most = tf.reduce_max(tf.maximum(-indices, 0)), tf.reduce_max(indices)
                 is_bad = (below > 0) | (most >= count)
                 found = tf.where(
                     is_bad, tf.stack([tf.where(below > 0, -below, most), count]), found

@@ -98,7 +98,7 @@ def test_buffers_are_reduced_as_their_gradients_appear_and_bad_settings_are_refu
         {"gpus": "0,1", "task": "counting", "jit_compile": "auto"},
         {"of": "on_the_cpu"},
         {"of": "audit", "gpus": "0,1", "task": "padded", "accumulation_steps": 2},
-        {"of": "audit", "gpus": "0,1", "task": "wide", "shard_weights": True},
+        {"of": "audit", "gpus": "0,1", "task": "text", "recompute": True},
     )
     assert audits == [{"places": True}] * 2
     assert "do not take bfloat16" in narrow["refused"]
