@@ -1,5 +1,6 @@
 """Computes a model's outputs on all replicas, and hands them over in the data's order."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from dist_train.data.elements import peek
 from dist_train.data.pipeline import InputPipeline
 from dist_train.data.sources import Data
 from dist_train.distribute.local_context import LocalReplicaContext
-from dist_train.engine import kept_members, trimming
+from dist_train.engine import kept_members, own_padding, trimming
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
 from dist_train.errors import UsageError
@@ -89,20 +90,27 @@ class Predictor:
                 "per_worker data has no order to keep. Give all workers the same data."
             )
         whole = pipeline.format.kept_whole
-        return pipeline.arranged(1, self._group.replicas * (1 if whole else training.most_rows))
+        pipeline = pipeline.arranged(1, self._group.replicas * (1 if whole else training.most_rows))
+        if pipeline.format.padded_leaves:
+            self._shards.variables.join()
+            call = functools.partial(self._outputs, pipeline)
+            if own_padding.counts_in_prediction(self._program, pipeline, call):
+                return pipeline.arranged(1, 1)
+        return pipeline
+
+    def _outputs(self, pipeline: InputPipeline, leaves: Sequence[tf.Tensor]) -> Nest:
+        objective = self._program.objectives[0]
+        with objective.users_code():
+            outputs = _call(self._program.task.model, pipeline.format.assemble(leaves))
+        objective.penalties.take_added()
+        return outputs
 
     def _trace(
         self, pipeline: InputPipeline, spec: tf.TypeSpec, keeps: bool
     ) -> tuple[Any, list[Any]]:
-        program, group, model = self._program, self._group, self._program.task.model
+        program, group = self._program, self._group
         forms: list[Any] = []
-
-        def call(leaves: Sequence[tf.Tensor]) -> Nest:
-            with program.objectives[0].users_code():
-                outputs = _call(model, pipeline.format.assemble(leaves))
-            program.objectives[0].penalties.take_added()
-            return outputs
-
+        call = functools.partial(self._outputs, pipeline)
         padding = None
         if program.train_pipeline.format.padding and not group.policy.static_shapes:
             self._shards.variables.join()

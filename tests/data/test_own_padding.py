@@ -73,6 +73,7 @@ def test_an_update_and_a_score_are_those_of_the_examples_alone(name):
     expected = [value - 0.1 * tf.convert_to_tensor(gradient) for value, gradient in pairs]
 
     assert runner.evaluate()["loss"] == pytest.approx(float(loss), rel=1e-5)
+    assert_close(runner.predict(runner.task.eval_data), outputs)
     runner.train()
     assert_close(weights(runner), expected)
 
