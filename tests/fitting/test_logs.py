@@ -24,6 +24,17 @@ def test_every_event_lists_its_logs_in_keras_order():
     assert under_ours(program) == plainly(program)
 
 
+def test_a_compiled_metric_may_return_a_dict():
+    class Two(keras.metrics.MeanAbsoluteError):
+        def result(self):
+            return {"single": super().result(), "twice": 2 * super().result()}
+
+    def program():
+        return fitted(small(metrics=[Two()]), validation_data=(X, Y))
+
+    assert_alike(under_ours(program), plainly(program))
+
+
 @pytest.mark.parametrize(
     "reshape",
     [

@@ -162,7 +162,7 @@ class Logs:
     def read(self, training: bool) -> dict[str, Any]:
         """Returns the logs, while the metrics hold their values over all replicas."""
         if (sources := self._sources.get(training)) is None:
-            return dict(self._model.get_metrics_result())
+            return _flat(self._model.get_metrics_result())
         results = {name: (metric.result(), key) for name, (metric, key) in sources.items()}
         return {
             name: result if key is None else result[key] for name, (result, key) in results.items()
