@@ -293,6 +293,16 @@ def last_batch_size(dataset: tf.data.Dataset) -> int | None:
     return int(argument(dataset, "batch_size")) if is_batch else None
 
 
+def rows_of_every_batch(dataset: tf.data.Dataset) -> int | None:
+    """Returns a dataset's batch size, if its stages show that no batch is short."""
+    while kind(dataset) in _KEEP_BATCHES and kind(dataset) != "Map":
+        dataset = inputs(dataset)[0]
+    if kind(dataset) != "Batch":
+        return None
+    size, count = int(argument(dataset, "batch_size")), int(inputs(dataset)[0].cardinality())
+    return size if size == 1 or (count > 0 and count % size == 0) else None
+
+
 def operations(dataset: tf.data.Dataset) -> set[str]:
     """Returns the kinds of op in a pipeline, in the pipelines that it captures too."""
     serialized = dataset._as_serialized_graph(

@@ -230,6 +230,9 @@ def peek(source: Source, count: int, name: str, twice: bool = False) -> Preview:
         spec = tf.nest.map_structure(_with_rank, spec, first[0])
     if not isinstance(source, DatasetSource):  # Its keys are ours, and only its maps are in doubt.
         return Preview(spec, first, again, datasets.is_constant(elements))
+    if not source.transforms and (rows := datasets.rows_of_every_batch(source.dataset)):
+        # Keras traces for the shapes that it meets, and a stateful layer needs to know them.
+        spec = tf.nest.map_structure(functools.partial(_with_rows, rows), spec)
     is_constant = all(map(datasets.is_constant, datasets.stages(elements)))
     return Preview(spec, first, again, is_constant and not source.pipeline.obstacle)
 
@@ -239,6 +242,11 @@ def _read(elements: tf.data.Dataset, count: int) -> list[Nest]:
     # On a pod, reading past the end would be an error on the remote host.
     taken = (iterator.get_next_as_optional() for _ in range(count))
     return [element.get_value() for element in taken if element.has_value()]
+
+
+def _with_rows(rows: int, spec: tf.TypeSpec) -> tf.TypeSpec:
+    is_dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank
+    return tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype) if is_dense else spec
 
 
 def _with_rank(spec: tf.TypeSpec, value: tf.Tensor) -> tf.TypeSpec:
