@@ -1,14 +1,15 @@
 """Upgrades stored records as they are read. No other module knows of an older format.
 
 Format 2 added checksums of the tensors, stores of frozen weights, and a run's `plan`. Format 3
-added the digests of a task's code and data. docs/checkpoints.md describes the present format.
+added the digests of a task's code and data. Format 4 added to the plan how datasets are read and
+whether examples are padded. docs/checkpoints.md describes the present format.
 """
 
 from typing import Any
 
 from dist_train.errors import UsageError
 
-FORMAT = 3
+FORMAT = 4
 Record = dict[str, Any]
 
 # A run keeps the data order and the batch norm that it began with, even where it had no choice.
