@@ -28,7 +28,9 @@ def is_replaced(node: tf.compat.v1.NodeDef) -> bool:
         return True
     for name in ("tape_grad_fn", "grad_fn"):
         function = _enclosed(function, name)
-    return not (getattr(function, "__module__", None) or "").startswith("tensorflow.")
+    # The user may have named one of TensorFlow's public functions as a gradient.
+    is_inner = "<locals>" in getattr(function, "__qualname__", "")
+    return not (is_inner and function.__module__.startswith("tensorflow."))
 
 
 def traced(op: tf.Operation) -> tuple[tf.Graph, list[tf.Tensor | None], list[Gradient | None]]:

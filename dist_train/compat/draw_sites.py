@@ -1,26 +1,21 @@
-"""Steps into TensorFlow's random ops, to tell where each is called and to move its stream."""
+"""Steps into TensorFlow's random ops, to number them and to move their streams."""
 
 import contextlib
 import functools
 import inspect
-import itertools
-import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 
-import keras
 import tensorflow as tf
 from tensorflow.python.ops import (
-    control_flow_v2_func_graphs,
     gen_random_ops,
     gen_stateful_random_ops,
     gen_stateless_random_ops,
     gen_stateless_random_ops_v2,
 )
 
-from dist_train.compat import draws, patching
+from dist_train.compat import code_sites, draws, patching
 from dist_train.compat.tensor_types import Nest
 
-Site = tuple[Hashable, ...]
 _STATELESS = {
     gen_stateless_random_ops_v2: """stateless_random_gamma_v3 stateless_random_normal_v2
         stateless_random_uniform_full_int_v2 stateless_random_uniform_int_v2
@@ -28,32 +23,8 @@ _STATELESS = {
     gen_stateless_random_ops: """stateless_multinomial stateless_parameterized_truncated_normal
         stateless_random_binomial stateless_random_poisson""",
 }
-_NOT_PART_OF_A_SITE = ("tensorflow.", "dist_train.", "contextlib")
 _NUMBER = "_draw_site"
 _VALUES_PER_DRAW = 2**32
-
-
-def site(outermost: object) -> Site:
-    """Identifies the running draw by the calls that led to it, from a method of `outermost` on.
-
-    The result is the same in every trace, and differs between two layers of one class.
-    """
-    calls: list[Hashable] = []
-    for frame in _frames():
-        module, owner = frame.f_globals.get("__name__", ""), frame.f_locals.get("self")
-        # `tf.recompute_grad` calls its function again from the backward pass.
-        if owner is outermost or module.endswith("ops.custom_gradient"):
-            break
-        if not module.startswith(_NOT_PART_OF_A_SITE) or module.startswith("dist_train.recipes"):
-            place = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-            layer = id(owner) if isinstance(owner, keras.Layer | tf.Module) else None
-            calls.append((frame.f_code.co_filename, place, layer))
-    return tuple(calls)
-
-
-def is_vectorized() -> bool:
-    """Returns whether `tf.vectorized_map` is tracing. It makes a draw for each row."""
-    return any(frame.f_code.co_name == "_pfor_impl" for frame in _frames())
 
 
 @contextlib.contextmanager
@@ -63,7 +34,7 @@ def numbered(number: Callable[[], int]) -> Iterator[None]:
 
     def draw(original: Callable[..., tf.Tensor], *arguments: Nest, **options: Nest) -> tf.Tensor:
         drawn = original(*arguments, **options)
-        if _is_part_of(graph):
+        if code_sites.is_part_of(graph):
             drawn.op._set_attr(_NUMBER, tf.compat.v1.AttrValue(i=number()))
         return drawn
 
@@ -93,7 +64,7 @@ def shifted(offset: Callable[[], tf.Tensor], applies: Callable[[], bool]) -> Ite
         **options: Nest,
     ) -> tf.Tensor:
         given = dict(signature.bind(*arguments, **options).arguments)
-        if _is_part_of(graph) and applies():
+        if code_sites.is_part_of(graph) and applies():
             given |= _shifted_key(given, offset())
         return original(**given)
 
@@ -134,20 +105,3 @@ def _even_strides() -> contextlib.AbstractContextManager[None]:
         return original(resource, **options | {"delta": tf.constant(_VALUES_PER_DRAW, tf.uint64)})
 
     return patching.wrapped(gen_stateful_random_ops, "rng_read_and_skip", skip)
-
-
-def _is_part_of(graph: tf.Graph) -> bool:
-    """Returns whether `graph`, or one of its branches or loops, is being traced as it is written.
-
-    A `tf.function` keeps its trace for later callers, so its draws must be left alone.
-    """
-    here = tf.compat.v1.get_default_graph()
-    while here is not graph and isinstance(here, control_flow_v2_func_graphs.ControlFlowFuncGraph):
-        here = here.outer_graph
-    return here is graph and not is_vectorized()
-
-
-def _frames() -> Iterator[types.FrameType]:
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        yield frame

@@ -36,7 +36,8 @@ _OF_OUR_LOOP += ["shard_optimizer", "shard_weights", "recompute"]
 
 
 def unsupported_settings(config: Config) -> list[str]:
-    return [name for name in _OF_OUR_LOOP if getattr(config, name) != FIELDS[name].default]
+    chosen = [name for name in _OF_OUR_LOOP if getattr(config, name) != FIELDS[name].default]
+    return chosen + ["trim_padding"] * (config.trim_padding is True)
 
 
 class KerasLoop(keras.callbacks.Callback):

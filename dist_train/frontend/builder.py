@@ -309,7 +309,9 @@ class Builder:
                 "second forward pass, about a third more time."
             )
         is_same = not found.kinds and all(map(tracker.writes_stay, analysis.metric_variables))
-        if is_same and not (objective.gathers_outputs or found.shared_draws):
+        if is_same and not (
+            objective.gathers_outputs or found.shared_draws or objective.squeezes.axes
+        ):
             return analysis
         return analyse(objective, analysis.pipeline, analysis.training, tracker)
 

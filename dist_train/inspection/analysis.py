@@ -10,13 +10,14 @@ import tensorflow as tf
 
 from dist_train.compat import custom_gradients, draws, internals, keras_passes, tapes, xla
 from dist_train.compat import variables as lending
+from dist_train.compat.code_sites import Site
 from dist_train.compat.tensor_types import Gradient, Variable
 from dist_train.data import samples
 from dist_train.data.pipeline import InputPipeline
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.inspection.length_flow import LengthPowers
-from dist_train.inspection.operations import READS_NO_VALUES
+from dist_train.inspection.operations import READS_NO_VALUES, REPEATABLE
 from dist_train.model import layers, whole_loss
 from dist_train.model import terms as loss_terms
 from dist_train.model.gradients import PassResult
@@ -54,6 +55,7 @@ class GraphAnalysis:
         metric_variables: The written variables that each replica keeps for itself.
         seeds: The random generators that the pass draws from.
         private_seeds: Those of them that a loaded function uses, by `id`.
+        draw_sites: The places in the code that draw random numbers.
         has_custom_gradients: Whether the user has replaced the gradient of any op.
         gathers_weights: Whether the pass uses sharded weights.
         syncs: Whether the user's own code talks to other replicas.
@@ -91,6 +93,7 @@ class GraphAnalysis:
     kept_on_host: str | None = None
     state: Sequence[tf.Variable] = ()
     private_seeds: Set[int] = frozenset()
+    draw_sites: Set[Site] = frozenset()
     has_custom_gradients: bool = False
     gathers_weights: bool = False
     syncs: bool = False
@@ -103,6 +106,13 @@ class GraphAnalysis:
     def draws_statefully(self) -> bool:
         """Returns whether the pass uses `tf.random`'s ops, whose state no checkpoint reaches."""
         return bool(self.operations & draws.STATEFUL)
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Returns False if two runs of the pass may differ, as with Python code or a sampler."""
+        operations = internals.stateful(list(internals.operations(self.graph)))
+        kinds = {op.type for op in operations if op.outputs} - REPEATABLE
+        return kinds <= {"ReadVariableOp", "If", "Case", "While", "StatefulPartitionedCall"}
 
     @property
     def has_16_bit_floats(self) -> bool:
@@ -180,6 +190,7 @@ def _trace(
     if objective.needs_whole_batch and not objective.gathers_outputs:
         specs = pipeline.format.specs(whole_rows)
     results: list[Any] = []
+    sites: set[Site] = set()
     norms = {id(norm): norm for norm in layers.batch_norms(objective.parts).values()}
 
     def note(norm: keras.Layer, item: keras_passes.Moments) -> keras_passes.Moments:
@@ -209,6 +220,7 @@ def _trace(
         inlines = any(map(tracker.pools_statistics, norms.values()))
         with (
             local,
+            objective.draws.marking() as marked,
             keras_passes.statistics_from(note),
             tapes.inlining_functions() if inlines else contextlib.nullcontext(),
         ):
@@ -219,6 +231,7 @@ def _trace(
                 variables,
                 output_gradients=output_gradients if objective.gathers_outputs else None,
             )
+        sites.update(marked)
         results.append((result, [n for n, copy in enumerate(copies) if _is_used(copy)], *forms))
         gradients = [g for item in result.gradients for g in item if g is not None]
         values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
@@ -294,6 +307,7 @@ def _trace(
         metric_variables=[v for v in written if id(v) in stays],
         seeds=[seed for seed in tracker.seeds if is_captured(seed[0])],
         private_seeds={id(state) for state, _ in tracker.seeds if is_private(state)},
+        draw_sites=sites,
         has_custom_gradients=any(map(custom_gradients.is_replaced, nodes(definition))),
         syncs=local.asked_to_sync and group.replicas > 1,
         pooled=pooled,

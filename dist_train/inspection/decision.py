@@ -7,11 +7,12 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence, Set
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import keras_passes, xla
-from dist_train.compat.draw_sites import Site
+from dist_train.compat.code_sites import Site
 from dist_train.data import samples
 from dist_train.data.pipeline import InputPipeline
 from dist_train.errors import UsageError
@@ -135,7 +136,7 @@ def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request)
         how = "" if cause is None else f", from the op {cause.name} on"
         raise Uncuttable(
             f"the model's output for an example may depend on the others in its batch{how}",
-            _IN_THE_LOSS,
+            f"{_IN_THE_LOSS}. If a layer only prepares the data, apply it in the data's pipeline",
             blame.of_op(cause),
         )
     for fault in (fault for fault in faults if fault.is_models):
@@ -213,10 +214,17 @@ def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Reques
     leaves = samples.examples(analysis.pipeline)
     try:
         proof = prove(analysis, tracker, leaves)
+        if not proof.shared_draws <= analysis.draw_sites:
+            raise Uncuttable(
+                "the step draws once for the batch, in code that depends on the batch's size",
+                _ANY_SIZE,
+            )
         if request.evaluates and _may_differ_in_evaluation(analysis):
             proof = proof.unless(
                 prove(dataclasses.replace(analysis, training=False), tracker, leaves)
             )
+    except Uncuttable:
+        raise
     except (ValueError, TypeError, IndexError, AssertionError, tf.errors.OpError) as error:
         raise fails_on_a_piece(error) from error
     if proof.syncs and request.accumulates:
@@ -253,7 +261,12 @@ def _confirmed(by_graph: Shown, by_trial: str) -> Shown:
 def _may_differ_in_evaluation(analysis: GraphAnalysis) -> bool:
     """Returns whether any code that the user wrote can ask if it is training."""
     layers = paths.layers(analysis.objective.parts).values()
-    custom = (layer for layer in layers if not type(layer).__module__.startswith("keras."))
+    holds_code = keras.layers.Lambda | keras.layers.TFSMLayer
+    custom = (
+        layer
+        for layer in layers
+        if isinstance(layer, holds_code) or not type(layer).__module__.startswith("keras.")
+    )
     return analysis.objective.loss.reads_training or any(map(keras_passes.reads_training, custom))
 
 

@@ -45,7 +45,7 @@ class Flow:
             two batches. For selected rows it is the op that selected them. `None`: any layout
             will do, since all rows are alike or are drawn alike.
         extent: For positions, the length of the axis that they index.
-        variable: For a state or a handle, the variable's `id`.
+        variable: For a state, a handle or an extreme that includes a state, the variable's `id`.
         is_zero: Whether the tensor, or what has been added to a state, is zero.
         is_held: Whether it depends on a part of a loss that was taken out as a term of its own.
         cause: The op that first combined examples, to name in a message.

@@ -152,6 +152,8 @@ class LengthWalk:
 
         if draws.is_draw(op.type):  # Its values are unknown, and alike for any length.
             require(all(self[t].is_invariant for name, t in kernels.inputs(op) if name != "shape"))
+            # A draw that the examples share would differ between pieces of different lengths.
+            require(not self._varying(output) or self.shapes(output)[0][0] == self._seen.rows)
             return Flow(dict.fromkeys(self._varying(output), Axis()))
         rule = operations.RULES.get(op.type)
         positions = range(len(given))[rule.values if rule else slice(None)]

@@ -2,12 +2,13 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Sequence, Set
 
 import tensorflow as tf
 
 from dist_train.compat import internals, static_shapes, tapes
-from dist_train.compat.draw_sites import Site
+from dist_train.compat.code_sites import Site
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.inspection import flows as scales
 from dist_train.inspection.analysis import GraphAnalysis, handles, on_first_replica
@@ -19,7 +20,7 @@ from dist_train.model import marks, summaries, terms
 from dist_train.model import outputs as output_forms
 from dist_train.model.variable_tracker import VariableTracker
 
-_PRIMES = (211, 223, 227, 229, 233, 239, 241, 263, 269, 271, 277, 281, 283, 293)
+_LEAST_COUNT, _MOST_COUNT = 211, 2**12
 _BY_FACTOR: dict[scales.Scale | None, str] = {ONE: terms.SUM, scales.power(COUNT, -1): terms.MEAN}
 
 
@@ -104,6 +105,7 @@ def _prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[t
             local,
             objective.without_statistics(),
             objective.draws.marking() as marked,
+            objective.squeezes.pinned(learns=True),
             marks.known_layers(),
             static_shapes.of_calls(),
         ):
@@ -165,7 +167,10 @@ def _prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[t
 
 
 def _count(analysis: GraphAnalysis, sample: Sequence[tf.Tensor]) -> int:
-    """Returns a number of examples that cannot be mistaken for any other size in the graph."""
+    """Returns a prime number of examples that cannot be mistaken for any other size in the graph.
+
+    It exceeds the batch's size, so that a limit on the examples shows as it would in the batch.
+    """
     tensors = itertools.chain(sample, *(op.outputs for op in analysis.graph.get_operations()))
     sizes = {size for tensor in tensors if tensor.shape.rank for size in tensor.shape if size}
     constants = (op.outputs[0] for op in analysis.graph.get_operations() if op.type == "Const")
@@ -173,7 +178,10 @@ def _count(analysis: GraphAnalysis, sample: Sequence[tf.Tensor]) -> int:
         t for t in constants if t.shape.rank == 0 and (t.dtype.is_floating or t.dtype.is_integer)
     )
     sizes |= {value for value in map(float, map(tf.get_static_value, numbers)) if 0 < value < 2**20}
-    return next(prime for prime in _PRIMES if all(size % prime for size in sizes))
+    fitting = 2**30 * analysis.pipeline.rows // max(analysis.largest, 1)  # Sizes are int32.
+    least = max(_LEAST_COUNT, min(analysis.pipeline.examples_per_update, fitting, _MOST_COUNT))
+    primes = (n for n in itertools.count(least) if all(n % k for k in range(2, math.isqrt(n) + 1)))
+    return next(prime for prime in primes if all(size % prime for size in sizes))
 
 
 def _input_flow(
@@ -215,7 +223,7 @@ def _of_variable(flow: Flow | None, variable: int, is_per_replica: bool) -> Show
     """
     if flow is None or (flow.kind is Kind.STATE and flow.variable == variable and flow.is_zero):
         return Shown(AS_ASSUMED)
-    if flow.kind in (Kind.MAX, Kind.MIN) and is_per_replica:
+    if flow.kind in (Kind.MAX, Kind.MIN) and is_per_replica and flow.variable == variable:
         return Shown(flow.kind.name.lower())
     rule = _BY_FACTOR.get(scales.divisor(flow.scale))
     is_change = flow.kind is Kind.STATE and flow.variable == variable

@@ -86,12 +86,16 @@ class Rows:
                 acted += self._numbers(op.inputs[rule.axis_input])
             require(axis not in [each % rank for each in acted])
             require(not rule.leading or axis == after == 0)
+            # Without axes it would remove that of a single example too.
+            require(op.type != "Squeeze" or op.get_attr("squeeze_dims"))
             require(op.type != "ReverseSequence" or op.get_attr("batch_dim") == 0)
             if op.type == "StridedSliceGrad":  # It undoes a slice, which must have kept every row.
                 require(self._slice_start(op, output, after) == 0)
             if op.type in _MOVES:
                 return self._moved(op, tensor, axis, output, after, layout)
             require(tensor.shape[axis] == output.shape[after])
+        if is_selection(layout) and op.type == "Pad":  # Its rows' number shows no change.
+            require(not any(self._numbers(op.inputs[1])[2 * after : 2 * after + 2]))
         if op.type == "Einsum":
             self.check_same_subscript(op, given)
         return layout
@@ -120,6 +124,11 @@ class Rows:
         start = self._start(op, tensor, axis, output)
         if not isinstance(layout, int):
             is_whole = tensor.shape[axis] == output.shape[after] and start == 0
+            require(
+                layout is None
+                or op.type in ("Reshape", "Slice", "StridedSlice")
+                or tensor.shape[axis]
+            )
             require(layout is None or (is_whole and axis == after))
             return layout
         size, new_size = tensor.shape[axis], output.shape[after]
@@ -137,6 +146,7 @@ class Rows:
         """Returns where along the axis of examples an op's output begins."""
         if op.type == "Slice":
             whole = output.shape[axis] == tensor.shape[axis]
+            require(tensor.shape[axis] or self._numbers(op.inputs[2])[axis] == -1)
             return 0 if whole else self._numbers(op.inputs[1])[axis]
         if op.type == "SplitV" and output.shape[axis] != tensor.shape[axis]:
             return sum(earlier.shape[axis] for earlier in op.outputs[: output.value_index])
@@ -146,9 +156,14 @@ class Rows:
         if (entry := slice_entry(op, sliced.shape.rank, axis)) is None:
             return 0
         require(self._numbers(op.inputs[3])[entry] == 1)
-        if op.get_attr("begin_mask") >> entry & 1:
-            return 0
-        return self._numbers(op.inputs[1])[entry] % (sliced.shape[axis] or 2**62)
+        begin, end = (
+            0 if op.get_attr(mask) >> entry & 1 else self._numbers(bounds)[entry]
+            for mask, bounds in zip(("begin_mask", "end_mask"), op.inputs[1:3], strict=True)
+        )
+        # A fixed bound may keep all of these rows, and not all of a larger batch's.
+        require(begin % self.count == end % self.count == 0)
+        require(sliced.shape[axis] or not (begin or end))
+        return begin % (sliced.shape[axis] or 1)
 
     def _joined(self, op: tf.Operation, given: list[tuple[tf.Tensor, Flow]]) -> int | None:
         """Returns the layout of batches joined end to end, or `None` along another axis."""

@@ -172,7 +172,9 @@ class Walk:
                 return [self._plus(op, state, other)]
         if op.type in ("Maximum", "Minimum") and kinds & {Kind.MAX, Kind.MIN}:
             unchanged = [CONSTANT if f.kind is Kind.STATE and f.is_zero else f for f in given]
-            return [self._arithmetic.flow(op, unchanged, op.outputs[0])]
+            extreme = self._arithmetic.flow(op, unchanged, op.outputs[0])
+            held = next((flow.variable for flow in given if flow.variable), None)
+            return [dataclasses.replace(extreme, variable=held)]
         return None
 
     def _read(self, handle: Flow) -> Flow:

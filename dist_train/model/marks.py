@@ -19,11 +19,11 @@ MASKED_STEPS = f"{STEPS}_masked"  # The same, where the layer skips steps by its
 _ANY_LENGTH = 7
 _LAYERS = keras.layers
 _RECURRENT = (_LAYERS.LSTM, _LAYERS.GRU, _LAYERS.SimpleRNN)
-_KNOWN = (
+KNOWN = (
     *(*_RECURRENT, _LAYERS.MelSpectrogram),
     *(_LAYERS.TextVectorization, _LAYERS.StringLookup, _LAYERS.IntegerLookup, _LAYERS.Hashing),
     *(_LAYERS.HashedCrossing, _LAYERS.CategoryEncoding, _LAYERS.Discretization),
-    *(_LAYERS.AugMix, _LAYERS.AutoContrast, _LAYERS.Equalization, _LAYERS.RandAugment),
+    _LAYERS.AutoContrast,
     *(kind for name, kind in vars(_LAYERS).items() if name.startswith("Random")),
 )
 
@@ -40,7 +40,8 @@ def known_layers() -> Iterator[None]:
 
 def _marked_call(layer: keras.Layer, call: Callable[[], object], arguments: object) -> object:
     outputs = call()
-    if type(layer) not in _KNOWN:
+    # Decibels are cut off below the loudest value in the whole batch.
+    if type(layer) not in KNOWN or getattr(layer, "power_to_db", False):
         return outputs
     inputs = [each for each in tf.nest.flatten(arguments) if isinstance(each, tf.Tensor)]
     batch = inputs[0].shape[:1] if inputs and inputs[0].shape.rank else None

@@ -18,6 +18,7 @@ from dist_train.model import outputs as output_forms
 from dist_train.model.gradients import PassResult, differentiate
 from dist_train.model.penalties import Penalties
 from dist_train.model.random_draws import RandomDraws
+from dist_train.model.squeezes import Squeezes
 from dist_train.model.summaries import Summaries
 from dist_train.model.terms import Role, Term
 from dist_train.model.whole_loss import OutputGradients, surrogate_terms
@@ -118,13 +119,14 @@ class BoundObjective:
         self.is_without_statistics = self.joins_terms = self.needs_whole_batch = False
         self.pads_empty_text = False
         self.summaries = Summaries()
-        self.draws = RandomDraws(self, seed_generator)
         self.loss = loss or FunctionLoss(definition)
         self.kinds = self.loss.kinds
         self.is_sharded: Callable[[Variable], bool] = lambda variable: False
         self._roles: dict[str, Role] = {}
         self.parts = [model, definition.variables]
         self.penalties = Penalties(self.parts)
+        self.draws = RandomDraws(self, self.parts, seed_generator)
+        self.squeezes = Squeezes(self)
         self._seed_generator = seed_generator
 
     @property
@@ -271,6 +273,7 @@ class BoundObjective:
             stack.enter_context(custom_gradients.as_in_a_graph())
             stack.enter_context(lending.averaging_locally())
             stack.enter_context(self.summaries.collecting(is_trial=self.is_without_statistics))
+            stack.enter_context(self.squeezes.pinned(learns=False))
             if not _is_for_gpus():
                 stack.enter_context(keras_passes.without_cudnn())
             if self.is_without_statistics:

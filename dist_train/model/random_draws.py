@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator
 import keras
 import tensorflow as tf
 
-from dist_train.compat import draw_sites, draws, tapes
-from dist_train.compat.draw_sites import Site
+from dist_train.compat import code_sites, draw_sites, draws, tapes
+from dist_train.compat.code_sites import Site
+from dist_train.compat.tensor_types import ModelParts
+from dist_train.model import paths
 
 
 class RandomDraws:
@@ -23,10 +25,13 @@ class RandomDraws:
         inlines_functions: Whether the user's `tf.function`s run as plain code, since they draw.
     """
 
-    def __init__(self, objective: object, generator: keras.random.SeedGenerator) -> None:
+    def __init__(
+        self, objective: object, model: ModelParts, generator: keras.random.SeedGenerator
+    ) -> None:
         self.shared: set[Site] = set()
         self.inlines_functions = False
         self._objective, self._generator = objective, generator
+        self._model, self._layers = model, frozenset[int]()
 
     @contextlib.contextmanager
     def repeatable(self, all_of_them: bool) -> Iterator[None]:
@@ -40,7 +45,7 @@ class RandomDraws:
         def new_key() -> tf.Tensor | None:
             must_repeat = all_of_them or self._is_shared()
             return (
-                self._generator.next() if must_repeat and not draw_sites.is_vectorized() else None
+                self._generator.next() if must_repeat and not code_sites.is_vectorized() else None
             )
 
         with (
@@ -61,14 +66,18 @@ class RandomDraws:
     def marking(self) -> Iterator[list[Site]]:
         """Lists the places that draw. `draw_sites.number_of` gives an op's index in the list."""
         sites: list[Site] = []
+        self._layers = self._layers or frozenset(map(id, paths.layers(self._model).values()))
 
         def number() -> int:
-            if (site := draw_sites.site(self._objective)) not in sites:
+            if (site := self._site()) not in sites:
                 sites.append(site)
             return sites.index(site)
 
         with draw_sites.numbered(number):
             yield sites
 
+    def _site(self) -> Site:
+        return code_sites.site(self._objective, self._layers)
+
     def _is_shared(self) -> bool:
-        return bool(self.shared) and draw_sites.site(self._objective) in self.shared
+        return bool(self.shared) and self._site() in self.shared

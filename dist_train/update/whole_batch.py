@@ -7,7 +7,7 @@ with the same random draws, backpropagates those gradients and accumulates as fo
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -33,6 +33,7 @@ from dist_train.update.context import UpdateContext
 from dist_train.update.reduce import GradientPacker, Slices, Sums
 from dist_train.update.slices import SliceArrays
 
+_Values = TypeVar("_Values")
 _TOO_LARGE = (
     "A batch is larger than the first one, and this whole-batch loss gathers a fixed shape. Leave "
     "the data unbatched, and set batch_size."
@@ -125,6 +126,9 @@ class WholeBatch:
                 self._loss_of_whole_batch, host_copies.REWRITE
             )(context.pipeline.format.assemble(whole), joined[: len(stacks)])
 
+        if self._group.replicas > 1 and not analysis.is_repeatable:
+            gradients, whole_loss_parts = self._of_first_replica((gradients, whole_loss_parts))
+
         def local_rows(gradient: Gradient, stack: tf.Tensor) -> tf.Tensor:
             if not tf.is_tensor(gradient):
                 gradient = tf.zeros([tf.size(places), *stack.shape[2:]], stack.dtype)
@@ -136,6 +140,14 @@ class WholeBatch:
             return tf.gather(spread, _replica())[:, : _width(batch.leaves[0])]
 
         return [local_rows(*pair) for pair in zip(gradients, stacks, strict=True)], whole_loss_parts
+
+    def _of_first_replica(self, values: _Values) -> _Values:
+        """Gives every replica the first one's tensors, for a loss that each computes otherwise."""
+        firsts: list[tf.Tensor] = []
+        for tensor in tf.nest.flatten(values):
+            with tf.control_dependencies(firsts[-1:]):  # The workers must gather in one order.
+                firsts.append(self._group.all_gather([tensor[None]])[0][0])
+        return tf.nest.pack_sequence_as(values, firsts)
 
     def _loss_of_whole_batch(
         self, batch: Nest, flat: list[tf.Tensor]

@@ -46,6 +46,10 @@ MODELS = {
         lambda: small(loss=lambda y, output: (y - with_gradient(by_norm)(output)) ** 2),
     ),
     "a clip by norm": ("uncut", lambda: small(Between(with_gradient(by_norm)))),
+    "one of TensorFlow's functions": (
+        "uncut",
+        lambda: small(Between(with_gradient(tf.math.l2_normalize))),
+    ),
     "a clip in a branch": ("uncut", lambda: small(Between(in_a_branch))),
     "a clip of the kernel's": ("uncut", lambda: small(Between(on_kernel=with_gradient(by_value)))),
     "a clip below a penalty": (

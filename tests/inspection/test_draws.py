@@ -77,6 +77,9 @@ FOR_THE_BATCH = {
     "a stateful op in a function": lambda _, x: traced_before(x),
     "a generator that has drawn for each row": after_one_for_each_row,
     "a loop": in_a_loop,
+    "a layer that is made in the call": lambda _, x: layers.Activation(
+        lambda v: v * keras.random.uniform(())
+    )(x),
     "a branch": lambda layer, x: ops.cond(once(layer, 1.0) < 2, lambda: once(layer, x), lambda: x),
 }
 
@@ -145,6 +148,24 @@ def test_a_draw_does_not_hide_that_a_model_depends_on_its_batch(name, capsys):
     draw, possible = MIXING[name]
     values, level = drawn(draw, capsys)
     assert level == "uncut" and max(possible) in values and set(values.ravel()) <= possible
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_a_gathered_loss_samples_once_for_all_replicas(k):
+    def program():
+        table = layers.Dense(500, use_bias=False)
+        model = keras.Sequential([keras.Input((1,)), table])
+
+        def loss(y, output):
+            sampled, *_ = tf.random.uniform_candidate_sampler(tf.cast(y, tf.int64), 1, 5, True, 500)
+            return tf.reduce_sum(tf.gather(output, sampled, axis=1), 1)
+
+        model.compile("sgd", loss)
+        before, ones = table.kernel.numpy(), np.ones((ROWS, 1), "float32")
+        model.fit(ones, ones, batch_size=ROWS, verbose=0)
+        return (before - table.kernel.numpy())[before != table.kernel.numpy()]
+
+    np.testing.assert_allclose(under_ours(program, k=k, fallback=False), [0.01] * 5, 1e-4)
 
 
 def test_python_code_that_draws_is_called_once_for_the_batch(capsys):

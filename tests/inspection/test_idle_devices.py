@@ -3,10 +3,12 @@
 import json
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from against_keras import X, Y, check, fitted, small
 from drawn_models import Between, by_norm, with_gradient
+from drawn_programs import Largest
 
 layers, ops = keras.layers, keras.ops
 TEXTS = ["a b c d e", "b", "", "", "c a", "e e d", "a", "d c", "b b b b", "", "e"]
@@ -58,6 +60,26 @@ def stateful(rows=1):
     return fitted(model, tf.data.Dataset.from_tensor_slices((X[:8, :, None], Y[:8])).batch(rows))
 
 
+def squeezing(rows):
+    """Some micro-batches have one example, though no batch does."""
+
+    def loss(y, output):
+        errors = tf.squeeze((output - y)[:, :, None, None] * [[1.0], [2.0], [3.0]])
+        return tf.reduce_mean(tf.reduce_sum(errors, 1) ** 2)
+
+    return fitted(small(loss=loss), X[:rows], Y[:rows], batch_size=min(rows, 8))
+
+
+class LatestLargest(Largest):
+    def update_state(self, y, output, sample_weight=None):
+        self.most.assign(ops.max(output))
+
+
+def mixing_in_validation():
+    layer = layers.Lambda(lambda x, training=False: x if training else centred(x))
+    return fitted(small(layer), validation_data=(X, Y))
+
+
 def level_of_run(program, capsys, workdir, level):
     said = check(program, capsys, level.replace("gathered", "cut"), workdir=workdir)
     assert json.loads((workdir / "fit-001/run.json").read_text())["level"] == level
@@ -75,6 +97,10 @@ SCRIPTS = {
         "gathered",
         lambda: fitted(small(loss=contrastive), X[:8], Y[:8], validation_data=(X[3:], Y[3:])),
     ),
+    "a squeeze of a short batch's pieces": ("cut", lambda: squeezing(11)),
+    "a squeeze of single examples": ("cut", lambda: squeezing(4)),
+    "the latest batch's maximum": ("gathered", lambda: fitted(small(metrics=[LatestLargest()]))),
+    "a Lambda that mixes examples in validation": ("uncut", mixing_in_validation),
     "a stateful layer on single rows": ("uncut", stateful),
 }
 
@@ -117,6 +143,15 @@ def clipping():
     return keras.optimizers.SGD(0.1, global_clipnorm=0.05)
 
 
+def equalized(in_pipeline):
+    layer, images = layers.Equalization((0, 1), 4), np.abs(X).reshape(11, 3, 1, 1) / 3
+    data = tf.data.Dataset.from_tensor_slices((images, Y)).batch(8)
+    first = [] if in_pipeline else [layer]
+    model = keras.Sequential([keras.Input((3, 1, 1)), *first, layers.Flatten(), layers.Dense(2)])
+    model.compile("sgd", "mse")
+    return fitted(model, data.map(lambda x, y: (layer(x), y)) if in_pipeline else data)
+
+
 def stateless():
     model = keras.Sequential([keras.Input((3, 1)), layers.SimpleRNN(2)])
     model.compile("sgd", "mse")
@@ -130,6 +165,7 @@ ADVICE = {
         lambda: fitted(small(layers.Lambda(centred))),
         lambda: fitted(small(loss=lambda y, output: (y - centred(output)) ** 2)),
     ),
+    "in the data's pipeline": (lambda: equalized(False), lambda: equalized(True)),
     "To clip, give the optimizer": (
         lambda: fitted(small(Between(with_gradient(by_norm)))),
         lambda: fitted(small(Between(), optimizer=clipping())),

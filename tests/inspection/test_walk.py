@@ -1,5 +1,7 @@
 """What a graph is shown to do with its examples, against what NumPy finds by changing one."""
 
+import inspect
+
 import keras
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ def shown(function, *shapes):
     """`rows`, `sum` or `mean` for the first output of a function of batches, or else `None`."""
 
     def run(*inputs):
-        with marks.known_layers(), RandomDraws(object(), None).marking():
+        with marks.known_layers(), RandomDraws(object(), [], None).marking():
             return tf.identity(tf.nest.flatten(function(*inputs))[0])
 
     specs = [tf.TensorSpec([B, *shape]) for shape in shapes]
@@ -115,6 +117,8 @@ FUNCTIONS = {
         lambda x: tf.reduce_mean(tf.boolean_mask(x, x > 0)),
         lambda x: tf.maximum(tf.reduce_mean(x), 1e-6),
         lambda x: tf.math.reduce_variance(x),
+        lambda x: tf.reduce_sum(tf.reshape(tf.tile(x, [1, 25, 1]), [-1])[: 3 * 10**3]),
+        lambda x: tf.reduce_sum(tf.boolean_mask(x, x[:, 0, 0] > -3)[:6]),
     ],
 }
 
@@ -188,9 +192,34 @@ def test_stock_layers_keep_their_examples_apart():
 
 
 def test_stock_layers_that_mix_examples_are_not_taken_for_known():
-    for layer in (layers.MixUp(), layers.CutMix(), layers.Softmax(0), layers.BatchNormalization()):
+    assert shown(layers.MelSpectrogram(8, 4, num_mel_bins=2), (32,)) != "rows"
+    equalizing = layers.Equalization(), layers.RandAugment(), layers.AugMix()
+    mixing = layers.MixUp(), layers.CutMix(), layers.Softmax(0), layers.BatchNormalization()
+    for layer in (*mixing, *equalizing):
         layer(tf.ones((2, *IMAGE)))
         assert shown(lambda x, layer=layer: layer(x, training=True), IMAGE) != "rows"
+
+
+@pytest.mark.core
+def test_the_image_layers_that_are_taken_for_known_ignore_the_other_examples():
+    images = np.float32(RANDOM.uniform(0, 60, (3, *IMAGE)))
+    beside_others = np.concatenate([images[:1], 255 - 4 * images[1:]])
+    found = {}
+    for kind in (k for k in marks.KNOWN if k.__name__.startswith(("Random", "AutoContrast"))):
+        needed = inspect.signature(kind).parameters.values()
+        given = [
+            4 if p.name in ("height", "width") else 0.5 for p in needed if p.default is p.empty
+        ]
+        options = {"value_range": (0, 255)} if "value_range" in map(str, needed) else {}
+        options |= {} if kind is layers.AutoContrast else {"seed": 1}
+        given = (
+            [4]
+            if kind is layers.RandomPosterization
+            else given[: len(given) - 1 - ("value_range" in options)]
+        )
+        one, other = (kind(*given, **options)(x, training=True)[0] for x in (images, beside_others))
+        found[kind.__name__] = np.allclose(one, other, atol=1e-3)
+    assert len(found) > 15 and all(found.values()), found
 
 
 def test_stock_losses_are_means_except_those_over_the_whole_batch():

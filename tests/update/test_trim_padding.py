@@ -212,6 +212,9 @@ INEXACT = {
     "the length as a value": lambda: through(lambda_of(by_length, (LENGTH, 4)), mask_zero=False),
     "a fixed length": lambda: through(layers.Flatten()),
     "a running sum over all tokens": lambda: through(Applying(over_all_tokens)),
+    "noise that the examples share": lambda: through(
+        Applying(lambda x: x + keras.random.normal([1, ops.shape(x)[1], 4]))
+    ),
     "the remainder of the length": lambda: through(Applying(by_remainder)),
     "words that are drawn into the padding": lambda: through(POOL(), on_tokens=unknown_words),
     "a gradient that is centred along the length": lambda: through(
@@ -233,6 +236,8 @@ def test_it_is_off_where_the_padding_reaches_the_result(case):
 def test_a_loss_or_a_metric_that_counts_the_padding_is_refused():
     with pytest.raises(dt.UsageError, match="the loss is not shown to ignore the padding"):
         program_of(decoder, weighted=False, trim_padding=True)
+    with dt.scope(config(1, trim_padding=True)), pytest.raises(dt.UsageError, match="is not shown"):
+        dt.fit(model := compiled(decoder), *data_for(model, weighted=False))
     assert "a metric" in program_of(decoder, metrics=["accuracy"]).why_untrimmed
 
 
