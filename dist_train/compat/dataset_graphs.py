@@ -5,6 +5,7 @@ the handles of caches and of shuffles' generators. A copy keeps those handles. S
 caches as the original, and reads them once they are full.
 """
 
+import gc
 import glob
 import itertools
 import os
@@ -17,10 +18,13 @@ from google.protobuf import message
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python.data.ops.structured_function import StructuredFunctionWrapper
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry
 
 from dist_train.compat import datasets
+from dist_train.compat.tensor_types import ConcreteFunction
+from dist_train.errors import UsageError
 
 CACHES = {"CacheDataset", "CacheDatasetV2", "SnapshotDatasetV2"}
 PREFETCH = "PrefetchDataset"
@@ -29,6 +33,7 @@ RESEEDED = {
     "ShuffleDatasetV3": "reshuffle_each_iteration",
     "RandomDatasetV2": "rerandomize_each_iteration",
 }
+_MUTABLE = ("VarHandleOp", "MutableHashTable", "MutableDenseHashTable", "AnonymousMutable")
 _LARGEST = 2**30  # Bytes of tensors. A serialized graph cannot exceed 2 GiB.
 _numbers = itertools.count()
 
@@ -54,6 +59,8 @@ def hidden_in(stage: tf.data.Dataset) -> Hidden:
         functions = datasets.functions(stage)
         tensors = [tensor for function in functions for tensor in function.captured_inputs]
         tensors += datasets.argument(stage, "tensors") or []
+        if datasets.kind(stage) == "Variant":  # Such as the selector of `choose_from_datasets`.
+            tensors.append(stage._variant_tensor)
         variants = [t for t in tensors if t.dtype == tf.variant and not tf.is_symbolic_tensor(t)]
         with datasets.eagerly_beside(stage):
             scalars = (each for t in variants for each in tf.unstack(tf.reshape(t, [-1])))
@@ -66,6 +73,25 @@ def python_code(dataset: tf.data.Dataset) -> list[object]:
     """Returns the Python code that any stage of a dataset calls, as `datasets.python_code` does."""
     found = map(hidden_in, datasets.stages(dataset))
     return datasets.python_code(node for each in found for node in each.called + each.held)
+
+
+class GeneratorHolder:
+    """The place where `from_generator` keeps the user's callable."""
+
+    def __init__(self, attributes: dict[str, Callable[..., Iterable[object]]]) -> None:
+        self._attributes = attributes
+
+    @property
+    def function(self) -> Callable[..., Iterable[object]]:
+        return self._attributes["_generator"]
+
+    @function.setter
+    def function(self, value: Callable[..., Iterable[object]]) -> None:
+        self._attributes["_generator"] = value
+
+
+def generator_holders(dataset: tf.data.Dataset) -> list[GeneratorHolder]:
+    return [GeneratorHolder(each) for each in python_code(dataset) if isinstance(each, dict)]
 
 
 def is_written(path: str, is_snapshot: bool) -> bool:
@@ -93,9 +119,12 @@ class GraphCopy:
         with datasets.eagerly_beside(dataset):
             self._graph = _serialized(dataset._variant_tensor) if is_small else None
         if self._graph:
-            self._resources = _take_out_resources(self._graph, dataset)
+            functions = (f for stage in datasets.stages(dataset) for f in datasets.functions(stage))
+            self._resources = _originals(self._graph, functions)
+            if not is_look:  # A look may change the copies of those that it cannot put back.
+                self._resources = _all_originals(self._graph, self._resources)
             _edit(self._graph, is_look, freezes)
-            weakref.finalize(self, _unregister, _registered_anew(self._graph)).atexit = False
+            weakref.finalize(self, unregister, _registered_anew(self._graph)).atexit = False
 
     def made(self, sources: Sequence[tf.data.Dataset] = ()) -> tf.data.Dataset | None:
         """Returns the copy, or `None` if TensorFlow cannot serialize the dataset.
@@ -153,18 +182,44 @@ def _without_constants(graphs: Iterable[GraphDef]) -> list[NodeDef]:
     return [NodeDef.FromString(node.SerializeToString()) for node in nodes]
 
 
-def _take_out_resources(graph: GraphDef, dataset: tf.data.Dataset) -> dict[str, tf.Tensor]:
-    """Finds the graph's copies of variables and tables. Returns the originals by node name."""
-    functions = (f for stage in datasets.stages(dataset) for f in datasets.functions(stage))
+def _originals(graph: GraphDef, functions: Iterable[ConcreteFunction]) -> dict[str, tf.Tensor]:
+    """Returns the variables and tables that `functions` capture, by the names of their copies."""
     captures = {function.name.decode(): function.captured_inputs for function in functions}
     originals: dict[str, tf.Tensor] = {}
     for node in graph.node:
-        arguments = [each.name for each in op_def_registry.get(node.op).input_arg]
-        if arguments[1:2] == ["other_arguments"]:
-            called = next(value.func.name for value in node.attr.values() if value.func.name)
-            pairs = zip(node.input[1:], captures.get(called, ()), strict=False)
-            originals |= {name: tensor for name, tensor in pairs if tensor.dtype == tf.resource}
+        start = 0
+        for each in op_def_registry.get(node.op).input_arg:
+            count = node.attr[each.number_attr].i if each.number_attr else 1
+            count = len(node.attr[each.type_list_attr].list.type) if each.type_list_attr else count
+            if each.name.endswith("other_arguments"):
+                prefix = each.name.removesuffix("other_arguments").rstrip("_")
+                names = (v.func.name for key, v in node.attr.items() if key.startswith(prefix))
+                captured = captures.get(next(filter(None, names), ""), ())
+                pairs = zip(node.input[start : start + count], captured, strict=False)
+                originals |= {name: tensor for name, tensor in pairs if tensor.dtype == tf.resource}
+            start += count
     return originals
+
+
+def _all_originals(graph: GraphDef, known: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    """Adds those of the datasets that a stage holds, to which no Python attribute leads."""
+    nodes = {node.name: node for node in graph.node}
+    ends = [node.name for node in graph.node if node.op == "_Retval"]
+
+    def has_copies() -> bool:
+        needed = _upstream(nodes, ends, known) - known.keys()
+        return any(nodes[name].op.startswith(_MUTABLE) for name in needed)
+
+    if has_copies():
+        wrappers = (each for each in gc.get_objects() if type(each) is StructuredFunctionWrapper)
+        known = _originals(graph, (w.function for w in wrappers if hasattr(w, "_function")))
+    if has_copies():
+        raise UsageError(
+            "The dataset has a cache that cannot be read safely without a copy, and a variable or "
+            "table that the copy would not follow. Move prefetch() after cache(), or keep each "
+            "dataset that reads the variable in a Python variable of its own."
+        )
+    return known
 
 
 def _edit(graph: GraphDef, is_look: bool, freezes: bool) -> None:
@@ -247,7 +302,7 @@ def _registered_anew(graph: GraphDef) -> list[str]:
     return [name + suffix for name in names]
 
 
-def _unregister(names: Sequence[str]) -> None:
+def unregister(names: Sequence[str]) -> None:
     for name in filter(context.context().has_function, names):
         context.context().remove_function(name)
 
