@@ -183,9 +183,10 @@ def _as_int32(leaf: tf.Tensor) -> tf.Tensor:
 def _without_padding(leaf: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Cuts a leaf of shape [row, ...], and its mask, to the positions that are real in any row."""
     axes, kept = range(mask.shape.rank), [slice(None)] * mask.shape.rank
+    least = tf.cast(tf.shape(mask)[0] == 0, tf.int32)  # With no rows, one position is kept.
     for axis in (axis for axis in axes[1:] if mask.shape[axis] is None):
         is_real = tf.reduce_any(mask, [other for other in axes if other != axis])
-        kept[axis] = slice(tf.maximum(tf.math.count_nonzero(is_real, dtype=tf.int32), 1))
+        kept[axis] = slice(tf.maximum(tf.math.count_nonzero(is_real, dtype=tf.int32), least))
     return leaf[*kept], mask[*kept]
 
 

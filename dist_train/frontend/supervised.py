@@ -15,6 +15,11 @@ from dist_train.model import terms
 from dist_train.model.objective import takes_training
 from dist_train.task import Task
 
+# Keras's losses that score each value alone. The others take the last axis as one whole.
+_PER_VALUE = {"binary_crossentropy", "binary_focal_crossentropy", "hinge", "squared_hinge", "huber"}
+_PER_VALUE |= {"mean_absolute_error", "mean_absolute_percentage_error", "mean_squared_error"}
+_PER_VALUE |= {"mean_squared_logarithmic_error", "log_cosh", "poisson"}
+
 
 class Scored(NamedTuple):
     """A head's loss values and weights, with the target and output as the loss saw them."""
@@ -97,7 +102,7 @@ class Supervised:
             token_axes = max((m.shape.rank for m in masks if m is not None), default=0)
             if tf.is_tensor(weights) and weights.shape[-1] != 1:
                 token_axes = max(token_axes, weights.shape.rank)
-            y, output = _align(y, output, token_axes if loss is None or is_keras(loss) else 0)
+            y, output = _align(y, output, token_axes if _is_per_value(loss) else 0)
         if loss is None:  # Metrics alone, which have a value wherever a loss would.
             first = tf.nest.flatten(output)[0]
             values = first[..., 0] if first.shape.rank > 1 else first
@@ -179,6 +184,11 @@ def _loss(loss: Any) -> Any:
     if loss is not None and (not callable(loss) or isinstance(loss, type)):
         raise UsageError(f"The loss must be a Keras loss, its name or a function, not {loss!r}.")
     return loss
+
+
+def _is_per_value(loss: object) -> bool:
+    name = getattr(getattr(loss, "fn", loss), "__name__", None)
+    return loss is None or (is_keras(loss) and name in _PER_VALUE)
 
 
 def _align(y: tf.Tensor, output: tf.Tensor, token_axes: int) -> tuple[tf.Tensor, tf.Tensor]:

@@ -49,9 +49,14 @@ def embedded(mask_zero, *more):
     return [layers.Embedding(9, 2, mask_zero=mask_zero), *more, layers.GlobalAveragePooling1D()]
 
 
+def summed():
+    return [layers.Dense(2, bias_initializer="ones"), layers.Lambda(lambda x: tf.reduce_sum(x, 1))]
+
+
 CASES = {
     "resized images": (IMAGES, resizing, True),
     "ids with no mask": (IDS, lambda: embedded(False), True),
+    "an empty example": ([x[:n] for x, n in zip(STEPS, (2, 0, 4), strict=True)], summed, True),
     "masked ids": (IDS, lambda: embedded(True), False),
     "attention": (IDS, lambda: embedded(True, Attending()), False),
     "masked steps": (STEPS, lambda: [layers.GlobalAveragePooling1D()], False),
@@ -76,6 +81,22 @@ def test_an_update_and_a_score_are_those_of_the_examples_alone(name):
     assert_close(runner.predict(runner.task.eval_data), outputs)
     runner.train()
     assert_close(weights(runner), expected)
+
+
+def test_a_loss_over_the_positions_of_an_example_takes_them_together():
+    examples = [(steps, np.eye(len(steps), dtype="float32")[0]) for steps in STEPS]
+
+    def task():
+        specs = tf.TensorSpec([None, 2]), tf.TensorSpec([None])
+        data = tf.data.Dataset.from_generator(lambda: examples, output_signature=specs)
+        scores = layers.Dense(1, kernel_initializer="ones")
+        model = keras.Sequential([scores, layers.Lambda(lambda x: tf.nn.softmax(x[..., 0]))])
+        loss, optimizer = "categorical_crossentropy", keras.optimizers.SGD(0.1)
+        return dt.Task(model=model, optimizer=optimizer, loss=loss, train_data=data, eval_data=data)
+
+    expected = np.mean([-tf.nn.log_softmax(steps.sum(1))[0] for steps in STEPS])
+    loss = dt.Runner(task, config(batch_size=3)).evaluate()["loss"]
+    assert loss == pytest.approx(expected, rel=1e-5)
 
 
 def test_examples_that_can_neither_be_padded_nor_run_alone_are_refused():
