@@ -10,7 +10,7 @@ from tensorflow.python.data.ops import structured_function
 from tensorflow.python.data.util import structure
 from tensorflow.python.ops import script_ops
 
-from dist_train.compat import draws, internals
+from dist_train.compat import internals
 from dist_train.compat.tensor_types import Nest, SpecNest
 
 _Function = structured_function.StructuredFunctionWrapper
@@ -18,7 +18,6 @@ _Function = structured_function.StructuredFunctionWrapper
 _KEPT_AS = {"dataset": "_input_dataset", "options": "_options_attr"}
 _KEPT_AS |= {"rerandomize_each_iteration": "_rerandomize"}
 _KEEP_BATCHES = ("Cache", "Map", "Options", "Prefetch", "Repeat", "Shuffle", "Skip", "Take")
-_KEY = "dist_train_key"
 _IN_MEMORY = ("TensorSlice", "Tensor", "Range")
 # Stateful ops that read nothing themselves.
 _HARMLESS = {"Assert", "If", "Case", "While", "StatefulPartitionedCall"}
@@ -183,10 +182,14 @@ def remade(
     The user's functions are not traced again.
     """
     dataset = _unwrapped(dataset)
-    replaced = {id(old): new for old, new in zip(inputs(dataset), sources, strict=True)}
+    replaced: dict[int, list[tf.data.Dataset]] = {}  # A zip may read one dataset twice.
+    for old, new in zip(inputs(dataset), sources, strict=True):
+        replaced.setdefault(id(old), []).append(new)
 
     def again(value: Any) -> Any:
-        return _caller(value) if isinstance(value, _Function) else replaced.get(id(value), value)
+        if waiting := replaced.get(id(value)):
+            return waiting.pop(0) if len(waiting) > 1 else waiting[0]
+        return _caller(value) if isinstance(value, _Function) else value
 
     arguments = {}
     for name, parameter in inspect.signature(type(dataset)).parameters.items():
@@ -196,65 +199,6 @@ def remade(
     if kind(dataset) == "Prefetch":  # TensorFlow 2.20 takes no tensor for it.
         arguments["buffer_size"] = int(arguments["buffer_size"])
     return type(dataset)(**arguments | changes)
-
-
-def with_stateless_draws(dataset: tf.data.Dataset, number: int) -> Callable[[tf.Tensor, Any], Any]:
-    """Rewrites a map so that its random ops draw from a seed.
-
-    The result takes that seed, of shape [2], and an element.
-
-    Args:
-        number: Tells this map's draws from another's.
-    """
-    wrapper = _unwrapped(dataset)._map_func
-    function, graph = wrapper.function, wrapper.function.graph
-    definition = graph.as_graph_def()
-    placeholders = {tensor.op.name for tensor in graph.inputs}
-    nodes, twins = [node for node in definition.node if node.name not in placeholders], []
-    for index, node in enumerate(nodes):
-        if node.op in draws.STATELESS:
-            twins.append(_stateless_twin(graph.get_operation_by_name(node.name), [number, index]))
-            node.op = twins[-1].name.decode()
-            node.input.insert(0, _KEY)
-            node.attr.clear()
-    rewritten = tf.compat.v1.GraphDef(node=nodes, library=definition.library)
-    rewritten.versions.CopyFrom(definition.versions)
-    used = {name for node in nodes for name in node.input}
-
-    def call(key: tf.Tensor, element: Nest) -> Any:
-        here = tf.compat.v1.get_default_graph()
-        given = structure.to_tensor_list(wrapper._input_structure, element)
-        values = [key, *given, *map(here.capture, function.captured_inputs)]
-        names = [_KEY, *(tensor.op.name for tensor in graph.inputs)]
-        for twin in twins:
-            twin.add_to_graph(here)
-        mapped = {name: value for name, value in zip(names, values, strict=True) if name in used}
-        results = tf.graph_util.import_graph_def(
-            rewritten, mapped, [tensor.name for tensor in graph.outputs]
-        )
-        for result, original in zip(results, graph.outputs, strict=True):
-            result.set_shape(original.shape)
-        return structure.from_compatible_tensor_list(wrapper.output_structure, results)
-
-    return call
-
-
-def _stateless_twin(op: tf.Operation, position: list[int]) -> Any:
-    """Returns a stateless function in place of a random op.
-
-    Ops that had the same seeds, as for an image and its mask, still draw the same numbers.
-    """
-    seeds = [op.get_attr("seed"), op.get_attr("seed2")]
-    stream = hash(tuple(seeds if any(seeds) else position)) % 2**22 << 40
-    attributes = {name: op.get_attr(name) for name in op.node_def.attr}
-    names = [each.name for each in op.op_def.input_arg]
-
-    def draw(key: tf.Tensor, *values: tf.Tensor) -> tf.Tensor:
-        given = dict(zip(names, values, strict=True))
-        return draws.STATELESS[op.type](tf.add(key, [0, stream]), **given, **attributes)
-
-    specs = [tf.TensorSpec([2], tf.int64), *map(tf.TensorSpec.from_tensor, op.inputs)]
-    return tf.function(draw, autograph=False).get_concrete_function(*specs)
 
 
 def _unwrapped(dataset: tf.data.Dataset) -> Any:

@@ -1,5 +1,6 @@
 """The order of an epoch, and the seeds that go with it."""
 
+import zlib
 from typing import NamedTuple, Self
 
 import tensorflow as tf
@@ -14,12 +15,14 @@ class Order(NamedTuple):
 
     Attributes:
         is_look: Whether the read is a sample or a trial, which must leave the data as it is.
+        draws_apart: As in `Plan`.
     """
 
     seed: int
     epoch: tf.Tensor
     shuffle: bool
     is_look: bool = False
+    draws_apart: bool = True
 
     @classmethod
     def of_look(cls) -> Self:
@@ -36,6 +39,11 @@ class Order(NamedTuple):
             return tf.range(tf.cast(size, tf.int32))
         draws = tf.random.stateless_uniform([size], self.key(0, index), dtype=tf.float64)
         return tf.argsort(draws, stable=True)
+
+
+def seed_for(seed: int, role: str) -> int:
+    """Returns the seed of data that must not repeat the training data's draws."""
+    return zlib.crc32(f"{seed} {role}".encode())
 
 
 def numbered(dataset: tf.data.Dataset, start: Count = 0) -> tf.data.Dataset:

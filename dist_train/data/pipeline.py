@@ -55,6 +55,7 @@ class DataOptions:
     has_lanes: bool = True
     rewrites_datasets: bool = True
     renews_iterators: bool = True
+    draws_apart: bool = True
     checks_order: bool = False
 
 
@@ -102,6 +103,7 @@ class InputPipeline:
                 opened.lanes = opened.lanes if options.has_lanes else 1
                 opened.gets_rewrites = options.rewrites_datasets
                 opened.renews_order = options.renews_iterators
+                opened.draws_apart = options.draws_apart
                 twice = group.size > 1 or (training and options.checks_order)
                 peeked.append(peek(opened, count, name, twice))
             if opened.shards == 1:
@@ -122,6 +124,7 @@ class InputPipeline:
         self._shuffle = options.shuffle and training and can_shuffle
         self._training = training
         is_shared = self.source.shards == 1
+        is_constant &= not self.source.is_sampled
         self.spans_epochs = is_shared and (is_constant or (training and self.source.seekable))
         self.element_rows = self._rows_of_an_element()
         self.stream_check = self._compare_workers() if is_shared and group.size > 1 else None

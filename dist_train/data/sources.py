@@ -40,6 +40,8 @@ class Source:
     skips_passes = False  # Whether endless data starts in its last pass, and not in its first.
     gets_rewrites = False  # Whether tf.data optimizes a user's `Dataset`, as it does under Keras.
     renews_order = False  # Whether an iterator that cannot tell epochs apart is made to.
+    draws_apart = True  # As in `Plan`.
+    is_sampled = False  # Whether each evaluation takes other elements of shuffled data.
     batch_size: int | None = None  # For examples to evaluate on, in place of training's.
     batches_per_update: int | None = None  # If set, an update is this many batches.
     _maps: tuple[Callable[..., Any], ...] = ()

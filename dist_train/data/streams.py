@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from dist_train.compat import collectives, datasets, internals
 from dist_train.compat.tensor_types import ConcreteFunction, Nest
-from dist_train.data import batching, looks
+from dist_train.data import batching, looks, own_loops
 from dist_train.data.delivery import Delivered, Delivery, Reader
 from dist_train.data.elements import ElementFormat
 from dist_train.data.layout import BatchLayout
@@ -61,7 +61,7 @@ class Streams:
         Args:
             is_brief: Whether too little will be read to repay a pipeline for each replica.
         """
-        with tf.device(self.group.host):
+        with tf.device(self.group.host), own_loops.left_alone():
             if (epoch, position) not in self._latest:
                 self._latest = {(epoch, position): self._distribute(epoch, position, is_brief)}
             iterator = iter(self._latest[epoch, position])
@@ -163,7 +163,7 @@ class Streams:
         """Returns an epoch's order, and seeds the graph that is being traced."""
         # Dataset.shuffle mixes in the global seed, which another runner may have changed.
         internals.seed_graph(self.seed % (2**31 - 2) + 1)
-        return Order(self.seed, epoch, self.shuffle, self.is_look)
+        return Order(self.seed, epoch, self.shuffle, self.is_look, self._source.draws_apart)
 
     def _has_one_iterator(self) -> bool:
         """Returns whether a plain iterator feeds every replica, as is cheaper for one on a CPU.

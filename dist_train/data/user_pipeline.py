@@ -9,20 +9,36 @@ split that one order into training and held-out examples.
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from dist_train.compat import datasets, draws
-from dist_train.compat.tensor_types import Count
+from dist_train.compat import datasets, draws, keyed_draws
+from dist_train.compat.tensor_types import Count, Nest
 from dist_train.data.caches import Caches
 from dist_train.data.order import Order, no_autograph, numbered
 
 _ONE_FOR_ONE = ("Map", "Prefetch", "Options", "Restructured")
+_KEYED = ("Map", "Filter", "FlatMap", "Interleave")
 _MOST_PASSES = 2**28
 # In values computed. Starting the threads of a rewritten pass takes longer than computing these.
 _LITTLE_WORK = 2**22
 _WORK_OF_AN_OP = 2**10
+
+
+class _Place(NamedTuple):
+    """Where a pipeline uses a stage.
+
+    Attributes:
+        branch: The input that leads to it, at each later stage that has several.
+        is_repeated: Whether one epoch may read it more than once.
+    """
+
+    branch: tuple[int, ...] = ()
+    is_repeated: bool = False
+
+
+_LAST = _Place()
 
 
 class UserPipeline:
@@ -39,6 +55,7 @@ class UserPipeline:
         self._as_they_are = [
             each for stage in self._stages if _is_fixed(stage) for each in datasets.stages(stage)
         ]
+        self._kept_seeds = {s for each in self._as_they_are for s in keyed_draws.seeds_of(each)}
         self._rewritten: dict[int, tf.data.Dataset] = {}
         self.caches = Caches(dataset)
         self.caches.prepare()
@@ -65,15 +82,25 @@ class UserPipeline:
             return datasets.rewritten(elements, self._options) if rewrites else elements
         return self._one_pass(self._dataset, order, buffers, rewrites).skip(start)
 
+    def for_a_loop(self, order: Order) -> tf.data.Dataset:
+        """Returns the dataset with the draws of one epoch, and with its own options."""
+        if self.obstacle:
+            return self._dataset
+        return self._remade(self._dataset, order).with_options(self._options)
+
     def stateful_operations(self) -> set[str]:
         """Returns the kinds of op in its functions, without those that `read` replaces."""
         kinds = set()
         for stage in self._stages:
             for function in datasets.functions(stage):
                 is_kept = self.obstacle or any(stage is each for each in self._as_they_are)
-                graph, replaced = function.graph.as_graph_def(), _draws(stage) and not is_kept
+                graph = function.graph.as_graph_def()
+                replaced = self._draws(stage, Order.of_look()) and not is_kept
                 kinds |= {n.op for n in graph.node if not (replaced and n.op in draws.STATELESS)}
-                kinds |= {n.op for inner in graph.library.function for n in inner.node_def}
+                inner = {n.op for each in graph.library.function for n in each.node_def}
+                kinds |= (
+                    inner - {*draws.STATELESS} if replaced and _has_free_draws(stage) else inner
+                )
         return kinds
 
     def _one_pass(
@@ -81,7 +108,7 @@ class UserPipeline:
     ) -> tf.data.Dataset:
         """Returns one pass over `stage`, which fails if it does not have its known length."""
         rewrites = rewrites and _work(stage) > _LITTLE_WORK
-        if self.obstacle or not _varies(stage):
+        if self.obstacle or not self._varies(stage, order):
             elements = self._steady(stage, order.is_look, rewrites)
         else:
             elements = self._remade(stage, order)
@@ -98,16 +125,44 @@ class UserPipeline:
                 self._rewritten[id(safe)] = datasets.rewritten(safe, self._options)
         return self._rewritten[id(safe)] if rewrites else safe
 
-    def _remade(self, stage: tf.data.Dataset, order: Order) -> tf.data.Dataset:
+    def _remade(
+        self, stage: tf.data.Dataset, order: Order, place: _Place = _LAST
+    ) -> tf.data.Dataset:
         """Rebuilds `stage` for one epoch. A stage with nothing random in or before it is kept."""
-        if not _varies(stage):
+        if not self._varies(stage, order):
             return self.caches.safe(stage, order.is_look)
-        return self._on(
-            stage, [self._remade(each, order) for each in datasets.inputs(stage)], order
-        )
+        before = datasets.inputs(stage)
+        is_repeated = place.is_repeated or datasets.kind(stage) == "Repeat"
+        sources = [
+            self._remade(each, order, _Place(place.branch + (n,) * (len(before) > 1), is_repeated))
+            for n, each in enumerate(before)
+        ]
+        return self._on(stage, sources, order, place=place)
+
+    def _varies(self, stage: tf.data.Dataset, order: Order) -> bool:
+        """Returns whether a stage has to be made again for each epoch."""
+        if _is_fixed(stage):
+            return False
+        is_random = datasets.is_reseeded(stage) or self._draws(stage, order)
+        before = (self._varies(each, order) for each in datasets.inputs(stage))
+        return is_random or datasets.races(stage) or any(before)
+
+    def _draws(self, stage: tf.data.Dataset, order: Order) -> bool:
+        """Returns whether a stage's function gets a key for each element."""
+        if order.draws_apart and keyed_draws.seeds_of(stage) & self._kept_seeds:
+            return False  # It has to stay in step with draws that a cache holds.
+        functions = datasets.functions(stage) if datasets.kind(stage) == "Map" else []
+        if any(op.type in draws.STATELESS for f in functions for op in f.graph.get_operations()):
+            return True
+        return order.draws_apart and _has_free_draws(stage)
 
     def _on(
-        self, stage: tf.data.Dataset, sources: list[tf.data.Dataset], order: Order, start: Count = 0
+        self,
+        stage: tf.data.Dataset,
+        sources: list[tf.data.Dataset],
+        order: Order,
+        start: Count = 0,
+        place: _Place = _LAST,
     ) -> tf.data.Dataset:
         """Applies `stage`'s transformation to `sources`, which begin at position `start`."""
         number = next(n for n, each in enumerate(self._stages) if each is stage)
@@ -117,12 +172,8 @@ class UserPipeline:
             key = order.key(3, -1 - hash(seeds if any(seeds) else number) % 2**31)
             seed = tf.random.stateless_uniform([], key, 1, 2**31, tf.int64)
             return datasets.remade(stage, sources, seed=seed)
-        if _draws(stage):
-            function = datasets.with_stateless_draws(stage, number)
-            return numbered(sources[0], start).map(
-                no_autograph(lambda position, element: function(order.key(3, position), element)),
-                num_parallel_calls=datasets.argument(stage, "num_parallel_calls"),
-            )
+        if self._draws(stage, order):
+            return _keyed(stage, number, numbered(sources[0], start), order, place)
         safe = self.caches.safe_on(stage, sources, order.is_look)
         return datasets.remade(stage, sources) if safe is None else safe
 
@@ -165,6 +216,44 @@ class UserPipeline:
             size = tf.maximum(size, 1)
         passes = tf.data.Dataset.range(start // size, _MOST_PASSES)
         return passes.flat_map(no_autograph(one_pass)).skip(start % size)
+
+
+def draws_freely(stage: tf.data.Dataset) -> bool:
+    """Returns whether a user's dataset has unseeded draws that no cache keeps."""
+    if _is_fixed(stage) or datasets.kind(stage) == "Equivalent":
+        return False
+    return _has_free_draws(stage) or any(map(draws_freely, datasets.inputs(stage)))
+
+
+def _has_free_draws(stage: tf.data.Dataset) -> bool:
+    return datasets.kind(stage) in _KEYED and keyed_draws.has_free_draws(stage)
+
+
+def _keyed(
+    stage: tf.data.Dataset, number: int, elements: tf.data.Dataset, order: Order, place: _Place
+) -> tf.data.Dataset:
+    """Applies a stage that draws to numbered `elements`, with a key for each of them."""
+    function = keyed_draws.keyed(stage, number, place.branch if order.draws_apart else None)
+    if is_salted := place.is_repeated and order.draws_apart:  # Positions restart in each pass.
+        seed = tf.random.stateless_uniform([], order.key(2, -1), 1, 2**31, tf.int64)
+        salts = tf.data.Dataset.random(seed, rerandomize_each_iteration=True)
+        elements = tf.data.Dataset.zip(salts, elements)
+
+    @no_autograph
+    def call(*parts: Nest) -> Nest:
+        position, element = parts[1] if is_salted else parts
+        key = order.key(3, position)
+        return function(keyed_draws.mixed(key, parts[0]) if is_salted else key, element)
+
+    kind, threads = datasets.kind(stage), datasets.argument(stage, "num_parallel_calls")
+    if kind == "Map":
+        return elements.map(call, num_parallel_calls=threads)
+    if kind == "Filter":
+        return elements.filter(call).map(no_autograph(lambda _, x: x[1] if is_salted else x))
+    if kind == "FlatMap":
+        return elements.flat_map(call)
+    lengths = (datasets.argument(stage, name) for name in ("cycle_length", "block_length"))
+    return elements.interleave(call, *lengths, threads, None if threads is None else True)
 
 
 def _shuffled(elements: tf.data.Dataset, order: Order, buffers: Sequence[Count]) -> tf.data.Dataset:
@@ -210,16 +299,3 @@ def _is_fixed(stage: tf.data.Dataset) -> bool:
     """Returns whether a stage gives its elements in one order, however often it is read."""
     kind = datasets.kind(stage)
     return kind in ("Cache", "Snapshot") or (kind == "Shuffle" and not datasets.is_reseeded(stage))
-
-
-def _varies(stage: tf.data.Dataset) -> bool:
-    """Returns whether a stage has to be made again for each epoch."""
-    if _is_fixed(stage):
-        return False
-    is_random = datasets.is_reseeded(stage) or _draws(stage) or datasets.races(stage)
-    return is_random or any(map(_varies, datasets.inputs(stage)))
-
-
-def _draws(stage: tf.data.Dataset) -> bool:
-    functions = datasets.functions(stage) if datasets.kind(stage) == "Map" else []
-    return any(op.type in draws.STATELESS for f in functions for op in f.graph.get_operations())

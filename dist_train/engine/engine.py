@@ -87,7 +87,9 @@ class Engine:
             state.refresh_layers()
 
         self.builder = StepBuilder(program, self.optimizers, self.shards)
-        self.evaluator = Evaluator(program, self.metrics, self.builder, self.tuned)
+        self.evaluator = Evaluator(
+            program, self.metrics, self.builder, self.tuned, self.all_optimizers
+        )
         self._throughput = throughput.Throughput(program)
         self.predictor = Predictor(program, self.metrics, self.shards)
         self.recut(self.pipeline.layout.micro_batches)
@@ -257,7 +259,7 @@ class Engine:
         self.program.tracker.reseed(seed)
         self.builder.draw_keys.refresh()
         self.metrics.restart()
-        for optimizer in self.optimizers + self._step_optimizers:
+        for optimizer in self.all_optimizers:
             optimizer.has_history = bool(optimizer.updates)
 
     def training_scores(self, window: Window) -> dict[str, Any]:
@@ -270,6 +272,11 @@ class Engine:
         )
         ours = window.norms() | ({} if rate is None else {"learning_rate": rate})
         return scores | ours | scores
+
+    @property
+    def all_optimizers(self) -> list[Optimizer]:
+        """Returns the objectives' optimizers, and those that a `train_step` calls itself."""
+        return self.optimizers + self._step_optimizers
 
     @property
     def can_evaluate(self) -> bool:

@@ -21,6 +21,7 @@ from dist_train.inspection import decision
 from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.inspection.levels import Level
 from dist_train.storage.progress import Window
+from dist_train.update.optimizer import Optimizer
 
 # Takes a batch's number, and a function that scores so many batches from it on. Returns whether
 # the evaluation is to go on.
@@ -36,11 +37,13 @@ class Evaluator:
         metrics: MetricState,
         builder: StepBuilder,
         tuned: autotune.TunedSettings,
+        optimizers: Sequence[Optimizer],
     ) -> None:
         self._program = program
         self._metrics = metrics
         self._builder = builder
         self._tuned = tuned
+        self._optimizers = optimizers
         self._task_pipelines: dict[str, tuple[int, InputPipeline]] = {}
         # Starting a reader costs as much as hundreds of small batches, so one at its start is kept.
         self._readers = weakref.WeakKeyDictionary[InputPipeline, Reader]()
@@ -152,7 +155,9 @@ class Evaluator:
     def _losses(
         self, pipeline: InputPipeline, should_stop: Callable[[], bool], around: AroundBatch | None
     ) -> Window | None:
-        reader, window, done = self._readers.pop(pipeline, None) or pipeline.reader(), Window(), 0
+        step = max(each.updates for each in self._optimizers) if pipeline.source.is_sampled else 0
+        reader = self._readers.pop(pipeline, None) or pipeline.reader(epoch=step % 2**28)
+        window, done = Window(), 0
         while True:
             loop = self.loop(pipeline, reader)
             goes_on = True

@@ -49,6 +49,8 @@ class Plan:
         rewrites_datasets: Whether a user's `Dataset` gets tf.data's rewrites. They decide what
             `ignore_errors` drops.
         renews_iterators: Whether a Grain `IterDataset` is shuffled anew in each epoch.
+        draws_apart: Whether a `Dataset`'s unseeded draws are independent at any depth and in each
+            pass of a `repeat`, and whether evaluation data has seeds of its own.
         runs_unpadded: Whether examples of different shapes run one by one, since padding them
             could change the result.
         batch_norm: As in `Config`. `None` until a program has been built.
@@ -61,6 +63,7 @@ class Plan:
     has_lanes: bool = True
     rewrites_datasets: bool = True
     renews_iterators: bool = True
+    draws_apart: bool = True
     runs_unpadded: bool = False
     batch_norm: str | None = None
     seeds: list[int] = dataclasses.field(default_factory=list)

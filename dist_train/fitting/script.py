@@ -4,9 +4,11 @@ import contextlib
 from collections.abc import Iterator
 
 import keras
+import tensorflow as tf
 
-from dist_train.compat import keras_training
+from dist_train.compat import keras_training, keyed_draws
 from dist_train.config import Config
+from dist_train.data import own_loops
 from dist_train.fitting import call
 from dist_train.fitting.scope import Scope
 from dist_train.frontend import saving
@@ -21,6 +23,7 @@ def routed(config: Config) -> Iterator[Scope]:
         scope.calls.held(),
         scope.entered(),
         keras_training.routing_fit(call.in_place_of_keras),
+        own_loops.drawing_anew(config.seed, lambda: scope.is_fitting),
         saving.atomic_among(hardware.worker_count()),
     ):
         yield scope
@@ -29,3 +32,4 @@ def routed(config: Config) -> Iterator[Scope]:
 def seed(value: int) -> None:
     """Seeds the generators of TensorFlow and Keras, and with them Python's and NumPy's."""
     keras.utils.set_random_seed(value)
+    tf.random.set_seed(keyed_draws.DefaultSeed(value))

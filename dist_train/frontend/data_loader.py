@@ -4,7 +4,9 @@ import dataclasses
 
 from dist_train.config import Config
 from dist_train.data.conversion import as_source
+from dist_train.data.order import seed_for
 from dist_train.data.pipeline import DataOptions, InputPipeline
+from dist_train.data.python_batches import PythonBatches
 from dist_train.data.sources import ArraySource
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine.program import Plan
@@ -31,7 +33,11 @@ class DataLoader:
     def open(self, data: object, name: str, training: bool = False) -> InputPipeline:
         """Opens `data`, which messages call `name`, with one micro-batch in each update."""
         task, config, is_tpu = self.task, self.config, self.group.policy.static_shapes
-        source = as_source(data, config.seed)
+        source, seed = as_source(data, config.seed), config.seed
+        if self.plan.draws_apart and not training:
+            seed = seed_for(seed, name if name.startswith("eval_sets") else "eval_data")
+            if isinstance(source, PythonBatches):
+                source.reseed(seed)
         if isinstance(source, ArraySource) and not is_tpu:  # A pod's hosts cannot call Python.
             source = source.read_in_place()
         if training and not source.batches_per_update:
@@ -40,7 +46,7 @@ class DataLoader:
         inputs = None if task.objectives else getattr(task.model, "inputs", None)
         has_one_input = isinstance(inputs, list) and len(inputs) == 1
         options = DataOptions(
-            seed=config.seed,
+            seed=seed,
             batch_size=config.batch_size,
             shuffle=config.shuffle,
             accumulation_steps=config.accumulation_steps,
@@ -50,6 +56,7 @@ class DataLoader:
             has_lanes=self.plan.has_lanes,
             rewrites_datasets=self.plan.rewrites_datasets,
             renews_iterators=self.plan.renews_iterators,
+            draws_apart=self.plan.draws_apart,
             checks_order=bool(config.workdir),
         )
         source = source if self.is_prepared else preprocessing.applied(task, source, name)

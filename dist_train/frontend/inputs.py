@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat import datasets
 from dist_train.compat.tensor_types import ArrayNest
 from dist_train.data import sources
 from dist_train.data.columns import is_none, table_values
@@ -73,6 +74,7 @@ def of_batches(x: Any, seed: int, batches_per_update: int = 1, steps: int | None
         if any(spec.shape.rank == 0 for spec in specs):
             raise UsageError("The dataset holds single examples. Batch it, as Keras needs too.")
         source = sources.dataset(x.take(steps) if steps else x, batched=True)
+        source.is_sampled = bool(steps) and any(map(datasets.is_reseeded, datasets.stages(x)))
     else:
         source = PythonBatches(x, seed, steps, batches_per_update)
     source.batches_per_update, source.may_run_out = batches_per_update, True

@@ -14,7 +14,7 @@ Record = dict[str, Any]
 
 # A run keeps the data order and the batch norm that it began with, even where it had no choice.
 _FIRST_PLAN = {"skips_passes": False, "has_lanes": False, "batch_norm": "local"}
-_FIRST_PLAN |= {"rewrites_datasets": False, "renews_iterators": False}
+_FIRST_PLAN |= {"rewrites_datasets": False, "renews_iterators": False, "draws_apart": False}
 
 
 def check(stored: Record, path: str) -> Record:

@@ -1,0 +1,114 @@
+"""Draws for which the user has chosen no seed are independent, and the same in each run."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import config
+
+from dist_train.compat import internals
+from dist_train.data import sources
+from dist_train.data.order import Order
+from dist_train.fitting import script
+
+Dataset = tf.data.Dataset
+
+
+@pytest.fixture(autouse=True)
+def default_seed():
+    script.seed(0)
+    yield
+    keras.utils.set_random_seed(0)
+
+
+def draw(_=None):
+    return tf.random.uniform([])
+
+
+def in_a_branch(number):
+    return tf.cond(number >= 0, draw, lambda: 0.0)
+
+
+def in_a_loop(_):
+    return tf.map_fn(draw, tf.zeros([3]))
+
+
+def twice():
+    views = Dataset.range(3).map(draw)
+    return Dataset.zip(views, views)
+
+
+def some(rows):
+    return rows.map(lambda n: 2.0 ** tf.cast(n, tf.float32)).batch(99).map(tf.reduce_sum)
+
+
+INDEPENDENT = {
+    "branch": lambda: Dataset.range(3).map(in_a_branch),
+    "loop": lambda: Dataset.range(3).map(in_a_loop),
+    "two maps": lambda: Dataset.range(3).map(draw).map(lambda x: (x, draw())),
+    "two views": twice,
+    "repeat": lambda: Dataset.range(2).map(draw).repeat(3),
+    "mixture": lambda: Dataset.sample_from_datasets(
+        [Dataset.range(2).map(draw).repeat() for _ in range(2)]
+    ).take(9),
+    "filter": lambda: some(Dataset.range(20).filter(lambda _: draw() < 0.5)).repeat(2),
+    "inner shuffle": lambda: Dataset.range(2).flat_map(
+        lambda _: some(Dataset.range(20).shuffle(20).take(9))
+    ),
+    "inner map": lambda: Dataset.range(2).interleave(
+        lambda n: Dataset.range(2).map(lambda m: in_a_branch(m + n)).repeat(2),
+        num_parallel_calls=2,
+    ),
+}
+
+
+def values(dataset):
+    return [float(x) for each in dataset for leaf in tf.nest.flatten(each) for x in np.ravel(leaf)]
+
+
+def epochs(dataset):
+    source, zero = sources.dataset(dataset).open(0, 1), tf.constant(0, tf.int64)
+    assert not source.pipeline.obstacle
+
+    @tf.function(autograph=False)
+    def read(epoch):
+        internals.seed_graph(1)
+        return source.keys(Order(0, epoch, False), zero)
+
+    return [values(read(zero + n)) for n in range(2)]
+
+
+@pytest.mark.parametrize("kind", INDEPENDENT)
+def test_no_draw_comes_twice_and_another_run_agrees(kind):
+    first, second = epochs(INDEPENDENT[kind]())
+    assert len(set(first + second)) == len(first + second) >= 4
+    script.seed(0)
+    assert epochs(INDEPENDENT[kind]()) == [first, second]
+
+
+def test_draws_that_the_user_has_paired_stay_paired():
+    def seeded():
+        return Dataset.range(3).map(lambda _: tf.random.uniform([], seed=1))
+
+    for other in (seeded(), seeded().cache()):
+        for epoch in epochs(Dataset.zip(seeded(), other)):
+            assert epoch[::2] == epoch[1::2]
+    keras.utils.set_random_seed(0)  # Under the script's own seed, TensorFlow pairs these too.
+    for epoch in epochs(INDEPENDENT["two maps"]()):
+        assert epoch[::2] == epoch[1::2]
+
+
+def test_a_seeded_filter_keeps_its_split():
+    first, second = epochs(Dataset.range(20).filter(lambda _: tf.random.uniform([], seed=1) < 0.5))
+    assert first == second
+
+
+def test_a_scripts_own_loop_draws_anew():
+    def passes():
+        with script.routed(config(1)):
+            data = Dataset.range(3).map(in_a_branch).batch(2)
+            return values(data) + values(data.as_numpy_iterator())
+
+    found = passes()
+    assert len(set(found)) == 6
+    assert passes() == found
