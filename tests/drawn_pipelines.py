@@ -6,6 +6,7 @@ script has fixed one, as a multiset where it shuffles anew, and by its size wher
 chooses the examples.
 """
 
+import collections
 import contextlib
 import copy
 import functools
@@ -108,6 +109,12 @@ class Pipeline:
             lambda: numbers.permutation(self.ids), output_signature=SCALAR
         )
 
+    def generator_with_a_deque(self):
+        turns = collections.deque(range(999))
+        return Dataset.from_generator(
+            lambda: np.roll(self.ids, turns.popleft()), output_signature=SCALAR
+        )
+
     def cache_behind_a_generator(self):
         cached = self.slowed(self.slices()).prefetch(2).cache()
         return Dataset.from_generator(cached.as_numpy_iterator, output_signature=SCALAR)
@@ -141,6 +148,12 @@ class Pipeline:
 
     def parallel_map(self):
         return self.data.map(lambda n: n + 0, num_parallel_calls=AUTOTUNE)
+
+    def idle_draws(self):
+        def drawing(n):
+            return tf.cond(n > 3, lambda: n + tf.random.uniform([], 0, 1, tf.int64), lambda: n)
+
+        return self.data.map(drawing).filter(lambda _: tf.random.uniform([]) < 1)
 
     def filter(self):
         return self.data.filter(lambda n: n % 7 != 3)
@@ -222,10 +235,11 @@ class Pipeline:
 
 P = Pipeline
 SOURCES = [P.slices, P.slices, P.generator, P.generator_with_a_state, P.cache_behind_a_generator]
-SOURCES += [P.records, P.split, P.split]
+SOURCES += [P.records, P.split, P.split, P.generator_with_a_deque]
 STAGES = [P.slow_map, P.parallel_map, P.filter, P.prefetch, P.reshuffle, P.reshuffle]
 STAGES += [P.fixed_shuffle, P.cache, P.standard_cache, P.standard_cache, P.file_cache, P.snapshot]
 STAGES += [P.captured_cache, P.caches_in_a_function, P.zip, P.concatenate, P.mixture]
+STAGES += [P.idle_draws]
 
 
 def drawn(draw, folder, first):
@@ -281,7 +295,7 @@ def program(seed, folder, after_fit=lambda: None):
         ids = [int(n) for batch, _ in data for n in batch]
         promise = pipeline.promise
         is_read_in_part = plan != "epochs" or "validation_steps" in options
-        if "generator_with_a_state" in pipeline.story and is_read_in_part:
+        if pipeline.story[0].startswith("generator_with") and is_read_in_part:
             promise = max(promise, SIZE if form == "split" else MULTISET)  # Reading ahead moves it.
         found[f"read again {number}"] = [ids, sorted(ids), len(ids)][promise]
     return found

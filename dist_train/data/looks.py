@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from dist_train.compat import dataset_graphs, datasets
+from dist_train.data import generators, own_loops
 from dist_train.data.caches import Caches
 from dist_train.data.python_state import PythonState
 from dist_train.data.sources import DatasetSource, Source
@@ -14,18 +15,27 @@ def undone(source: Source) -> Iterator[None]:
     """Puts back the Python state and the variables that reading `source` in the block changes.
 
     Read it with `Order.is_look`, which protects the state that tf.data itself holds, and drop every
-    iterator before the block ends.
+    iterator before the block ends. A generator whose state cannot be put back keeps its pass.
     """
     code, variables = list(source.python_code), []
+    passes: list[generators.Passes] = []
     if isinstance(source, DatasetSource) and hasattr(source, "dataset"):  # It has been opened.
+        passes = generators.of(source.dataset)
         code += dataset_graphs.python_code(source.dataset)
         for stage in datasets.stages(source.dataset):
             variables += datasets.written_variables(stage)
     values = [variable.read_value() for variable in variables]
-    state = PythonState(code, lambda dataset: Caches(dataset).safe(dataset, is_look=True))
+    state = PythonState(
+        code,
+        lambda dataset: Caches(dataset).safe(dataset, is_look=True),
+        keeping=[each.function for each in passes],
+    )
     try:
-        yield
+        with contextlib.ExitStack() as stack, own_loops.left_alone():
+            for each in passes:
+                stack.enter_context(each.looked_at(state.is_reversible))
+            yield
     finally:
-        if state.restore():
+        if state.restore() or passes:
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from dist_train.compat import datasets
 from dist_train.compat.tensor_types import Nest
-from dist_train.data import agreement, batching, looks
+from dist_train.data import agreement, batching, generators, looks
 from dist_train.data.delivery import Reader, delivery_for
 from dist_train.data.elements import ElementFormat, has_uneven_members, looks_batched, peek
 from dist_train.data.layout import BatchLayout, row_counts
@@ -105,7 +105,12 @@ class InputPipeline:
                 opened.renews_order = options.renews_iterators
                 opened.draws_apart = options.draws_apart
                 twice = group.size > 1 or (training and options.checks_order)
+                passes = generators.of(opened.dataset) if isinstance(opened, DatasetSource) else []
+                for each in passes if training else ():
+                    each.compare_afresh()
                 peeked.append(peek(opened, count, name, twice))
+                if options.draws_apart and any(each.was_kept for each in passes):
+                    opened.skips_passes = False  # Each pass goes on from the state of the last.
             if opened.shards == 1:
                 break
         preview = next((each for each in peeked if each.first), peeked[0])

@@ -20,12 +20,13 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat.tensor_types import ArrayNest, Count
-from dist_train.data import looks
+from dist_train.data import agreement, looks
 from dist_train.data.columns import not_dense
 from dist_train.data.order import Order
 from dist_train.data.python_state import copied
 from dist_train.data.sources import DatasetSource, Source
 from dist_train.errors import UsageError
+from dist_train.host import signals
 
 _JUDGED = 2  # As in Keras, a size that these first batches share is taken to be fixed.
 _KEPT = 16  # More batches of a generator than the pipeline ever reads ahead, for each update's one.
@@ -65,6 +66,7 @@ class PythonBatches(DatasetSource):
         self._batches, self._reader, self._limit = batches, reader, limit
         self._length = min(filter(None, (reader.length, limit)), default=None)
         self._sends_events = sends_events
+        self._has_begun = False
         self._signature: Any = None
         self.shuffles_batches = isinstance(reader, _Indexed) and reader.length is not None
         super().__init__(lambda *_: self._dataset(Order.of_look(), 0), True, 0)
@@ -134,11 +136,23 @@ class PythonBatches(DatasetSource):
                 raise UsageError("The data gives no batches. A generator can be read only once.")
             self._signature = tf.nest.map_structure(_spec_of, *map(_as_batch, first))
 
+    def _catch_up(self, epoch: int, skipped: list[int]) -> None:
+        """Reads the batches that a resume skips, if a batch depends on more than its index."""
+        with looks.undone(self):
+            twice = self._reader.read(epoch, skipped[:1] * 2)
+            found = {agreement.checksum(tf.nest.flatten(_as_batch(each))) for each in twice}
+        for _ in self._reader.read(epoch, skipped) if len(found) > 1 else ():
+            signals.note_progress()
+
     def _dataset(self, order: Order, start: Count) -> tf.data.Dataset:
         def read(epoch: np.int64, start: np.int64, permutation: np.ndarray) -> Iterator[Any]:
             if self._sends_events and not order.is_look:
                 self.reach(int(epoch), has_begun=True)
             first = int(start)
+            if isinstance(self._reader, _Indexed) and not order.is_look:
+                if first and order.draws_apart and not self._has_begun:
+                    self._catch_up(int(epoch), permutation[:first].tolist())
+                self._has_begun = True
             indices = permutation[first:].tolist() if len(permutation) else itertools.count(first)
             for batch in self._reader.read(int(epoch), itertools.islice(indices, self._limit)):
                 yield tf.nest.map_structure(_checked, _as_batch(batch), self._signature)

@@ -4,10 +4,12 @@ import contextlib
 import copy
 import functools
 import itertools
+import pickle
 import random
 import types
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import TypeGuard
 
 import keras
 import numpy as np
@@ -17,6 +19,7 @@ from dist_train.host import user_code
 
 _LONGEST_SEARCHED = 1000  # The members of a longer list are taken to be data, and not state.
 _COPIED_BYTES = 2**26
+_LONGEST_PICKLED = 100_000
 _SAMPLED_VALUES = 4096
 _Undo = Callable[[], object]
 
@@ -30,10 +33,14 @@ class PythonState:
 
     Args:
         roots: Functions, loaders, and dicts that hold them.
+        keeping: Functions whose caller keeps what they yield, so that their iterators need not.
     """
 
     def __init__(
-        self, roots: Iterable[object], stand_in: Callable[[tf.data.Dataset], tf.data.Dataset]
+        self,
+        roots: Iterable[object],
+        stand_in: Callable[[tf.data.Dataset], tf.data.Dataset],
+        keeping: Iterable[object] = (),
     ) -> None:
         self._stand_in, self._copied_bytes = stand_in, 0
         self._seen: dict[int, object] = {}
@@ -43,11 +50,16 @@ class PythonState:
         self._is_reversible: list[Callable[[], bool]] = []
         self._undo.append(functools.partial(np.random.set_state, np.random.get_state()))
         self._undo.append(functools.partial(random.setstate, random.getstate()))
-        self._waiting = list(roots)
-        while self._waiting:
-            if id(value := self._waiting.pop()) not in self._seen:
-                self._seen[id(value)] = value
-                self._record(value)
+        self._waiting: list[object] = []
+        for self._records, values in ((False, keeping), (True, roots)):
+            self._waiting += values
+            while self._waiting:
+                if id(value := self._waiting.pop()) not in self._seen:
+                    self._seen[id(value)] = value
+                    self._record(value)
+
+    def is_reversible(self) -> bool:
+        return all(check() for check in self._is_reversible)
 
     def restore(self) -> bool:
         """Undoes every change, or none if some cannot be undone. Returns whether it could.
@@ -55,7 +67,7 @@ class PythonState:
         A part would be worse than none: labels might return to an order that their images have
         left. What was taken from an iterator is put back in either case.
         """
-        is_reversible = all(check() for check in self._is_reversible)
+        is_reversible = self.is_reversible()
         for undo in [*self._undo, *self._swaps] if is_reversible else self._swaps:
             undo()
         return is_reversible
@@ -81,10 +93,20 @@ class PythonState:
             if value.dtype.is_integer:  # A counter or a seed. Weights are left alone.
                 self._undo.append(functools.partial(_put_value, value, value.numpy()))
         elif _is_users_object(value):
-            classes = [kind for kind in type(value).__mro__ if user_code.is_users(kind)]
-            self._waiting += [vars(value), *(m for kind in classes for m in vars(kind).values())]
-        elif isinstance(value, Iterator):  # Such as an open file, whose position stays advanced.
-            self._is_reversible.append(lambda: False)
+            self._waiting += [vars(value), type(value)]
+        elif isinstance(value, type):
+            self._record_class(value)
+        elif isinstance(value, Iterator) or hasattr(type(value), "get_nowait"):
+            self._is_reversible.append(lambda: False)  # Such as an open file, or a queue.
+        elif isinstance(value, Sized) and hasattr(type(value), "__setitem__"):
+            before = _contents(value)  # Such as a deque or a table.
+            self._is_reversible.append(lambda: _contents(value) == before)
+
+    def _record_class(self, kind: type) -> None:
+        if user_code.is_users(kind):
+            self._undo.append(functools.partial(_put_attributes, kind, dict(vars(kind))))
+            self._waiting += vars(kind).values()
+        self._waiting += kind.__bases__
 
     def _record_function(self, function: types.FunctionType) -> None:
         if user_code.is_library(function.__code__.co_filename):
@@ -135,7 +157,7 @@ class PythonState:
                 else stand_in
             )
             self._swaps.append(functools.partial(put, value))
-        elif isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
+        elif self._records and _is_plain_iterator(value):
             recorder = self._recorders.setdefault(id(value), _Recorder(value))
             put(recorder)
             self._swaps.append(lambda: put(recorder.from_the_start))
@@ -178,6 +200,29 @@ class _Recorder:
 def copied(member: object) -> object:
     """Copies an array, since a generator may fill the same one again."""
     return member.copy() if isinstance(member, np.ndarray) else member
+
+
+def _is_plain_iterator(value: object) -> TypeGuard[Iterator[object]]:
+    return isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools")
+
+
+def _contents(container: Sized) -> list[int]:
+    """Returns a container's length and a checksum, as far as its library gives them."""
+    found = []
+    with contextlib.suppress(Exception):
+        found.append(len(container))
+        if found[0] <= _LONGEST_PICKLED:
+            # Arrays stay out of band, so that their memory is not copied.
+            buffers: list[pickle.PickleBuffer] = []
+            found.append(zlib.crc32(pickle.dumps(container, 5, buffer_callback=buffers.append)))
+            found += (zlib.crc32(each.raw()[:_COPIED_BYTES]) for each in buffers)
+    return found
+
+
+def _put_attributes(kind: type, before: dict[str, object]) -> None:
+    for name, value in before.items():
+        if vars(kind).get(name) is not value:
+            setattr(kind, name, value)
 
 
 def _is_of_keras(value: object) -> bool:

@@ -4,6 +4,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import draws
+from dist_train.data import generators
 from dist_train.data.pipeline import InputPipeline
 from dist_train.data.sources import DatasetSource
 
@@ -20,9 +21,22 @@ def disorder(pipeline: InputPipeline) -> str | None:
         has_draws = (
             pipeline.streams.map_operations() | source.pipeline.stateful_operations()
         ) & _STATE
-        if not found and not has_draws and _changes(pipeline):
+        varies = any(each.vary for each in generators.of(source.dataset))
+        if not found and (varies if has_draws else _changes(pipeline)):
             found = "two reads of its start gave different elements"
     return found and f"{pipeline.name} is not the same each time: {found}"
+
+
+def obstacle_to_replay(pipeline: InputPipeline) -> str | None:
+    """Says why a new process might not repeat the present pass, by what has been read so far."""
+    source = pipeline.source
+    if isinstance(source, DatasetSource) and not source.infinite:
+        for each in generators.of(source.dataset):
+            if each.vary:
+                return f"the generator of {pipeline.name} begins each pass with other elements"
+            if each.was_kept:
+                return f"the generator of {pipeline.name} has a state that no resume restores"
+    return None
 
 
 def _changes(pipeline: InputPipeline) -> bool:

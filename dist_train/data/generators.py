@@ -1,0 +1,131 @@
+"""Stands between `Dataset.from_generator` and the user's generator function.
+
+Where a look cannot be undone, the pass that it has begun is kept, and training goes on with it. The
+start of each pass is also compared with the first, since a resume replays a pass of a new process.
+"""
+
+import contextlib
+import functools
+import itertools
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from dist_train.compat import dataset_graphs
+from dist_train.data.python_state import copied
+
+_COMPARED = 8  # The items at the start of a pass.
+_MOST_STARTS = 2**16
+_Generator = Callable[..., Iterable[object]]
+
+
+class _Begun:
+    """A pass that keeps its items, so that it can be read from its start again."""
+
+    def __init__(self, arguments: int, items: Iterator[object]) -> None:
+        self.arguments, self._rest = arguments, items
+        self._taken: list[object] = []
+        self._error: Exception | None = None
+
+    def replayed(self) -> Iterator[object]:
+        for index in itertools.count():
+            if index == len(self._taken) and not self._error:
+                try:
+                    self._taken.append(tf.nest.map_structure(copied, next(self._rest)))
+                except StopIteration:
+                    return
+                except Exception as error:
+                    self._error = error
+            if index == len(self._taken) and self._error:
+                raise self._error
+            yield self._taken[index]
+
+    def continued(self) -> Iterator[object]:
+        yield from self._taken
+        if self._error:
+            raise self._error
+        yield from self._rest
+
+
+class Passes:
+    """Calls one generator function for each pass.
+
+    Attributes:
+        vary: Whether two passes have begun with different items.
+        was_kept: Whether a look at it could not be undone.
+    """
+
+    def __init__(self, function: _Generator) -> None:
+        self.function = function
+        self.vary = self.was_kept = False
+        self._starts: dict[tuple[int, int], int] = {}
+        self._kept: list[_Begun] = []
+        self._can_undo: Callable[[], bool] | None = None  # It is set during a look.
+
+    def __call__(self, *arguments: object) -> Iterator[object]:
+        key = _checksum(arguments)
+        begun = next((each for each in self._kept if each.arguments == key), None)
+        if not self._can_undo:
+            if begun:
+                self._kept.remove(begun)
+            return begun.continued() if begun else self._watched(key, arguments)
+        if not begun or (not self.was_kept and self._can_undo()):
+            self._kept.append(begun := _Begun(key, self._watched(key, arguments)))
+        return begun.replayed()
+
+    @contextlib.contextmanager
+    def looked_at(self, can_undo: Callable[[], bool]) -> Iterator[None]:
+        outer, self._can_undo, earlier = self._can_undo, can_undo, len(self._kept)
+        try:
+            yield
+        finally:
+            self._can_undo = outer
+            if can_undo():
+                del self._kept[earlier:]
+            self.was_kept |= bool(self._kept)
+
+    def compare_afresh(self) -> None:
+        self.vary, self._starts = False, {}
+
+    def _watched(self, key: int, arguments: tuple[object, ...]) -> Iterator[object]:
+        items = iter(self.function(*arguments))
+        for index, item in enumerate(itertools.islice(items, _COMPARED)):
+            if not self.vary and len(self._starts) < _MOST_STARTS:
+                found = _checksum(item)
+                self.vary = self._starts.setdefault((key, index), found) != found
+            yield item
+        yield from items
+
+
+def of(dataset: tf.data.Dataset) -> list[Passes]:
+    """Returns the passes of each generator function of the user's that a dataset calls."""
+    found = []
+    for holder in dataset_graphs.generator_holders(dataset):
+        function = holder.function
+        if not (getattr(function, "__module__", None) or "").startswith("dist_train."):
+            holder.function = _stand_in(Passes(function))
+        if passes := getattr(holder.function, "dist_train_passes", None):
+            found.append(passes)
+    return list(dict.fromkeys(found))
+
+
+def _stand_in(passes: Passes) -> _Generator:
+    def generate(*arguments: object) -> Iterator[object]:
+        return passes(*arguments)
+
+    vars(generate).update(dist_train_passes=passes, __wrapped__=passes.function)
+    return generate
+
+
+def _checksum(item: object) -> int:
+    def add(total: int, leaf: object) -> int:
+        try:
+            array = np.asarray(leaf)
+            values = repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
+        except (ValueError, TypeError):  # Such as a ragged tensor.
+            values = repr(leaf).encode()
+        return zlib.crc32(values, total)
+
+    return functools.reduce(add, tf.nest.flatten(item, expand_composites=True), 0)
