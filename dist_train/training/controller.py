@@ -17,7 +17,7 @@ from dist_train.hooks import RunnerView
 from dist_train.host import console, signals
 from dist_train.storage.progress import Best, Window
 from dist_train.storage.records import finite
-from dist_train.training import skipped_updates
+from dist_train.training import likeness, skipped_updates
 from dist_train.training.display import Display, Meter
 from dist_train.training.run_files import RunFiles
 from dist_train.training.run_state import RunState
@@ -93,6 +93,7 @@ class Controller:
                 progress.pending = closing
                 continue
             if over and self._schedule.is_complete(progress):
+                likeness.check_end(self._run.engine)
                 self._unsaved |= self._with_listener(self._run.listener.end)
             if self._unsaved and (over or asked or overdue or self.save_soon):
                 self._save_if_resumable(over)

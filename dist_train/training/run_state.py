@@ -11,20 +11,19 @@ import tensorflow as tf
 from dist_train import hooks as hooking
 from dist_train.compat import keras_passes
 from dist_train.config import Config
-from dist_train.data import agreement, repeatability
+from dist_train.data import repeatability
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.engine import autotune
 from dist_train.engine.engine import Engine
 from dist_train.engine.named_variables import WEIGHTS, NamedVariables
 from dist_train.engine.program import Plan
-from dist_train.errors import DataError, UsageError
+from dist_train.errors import UsageError
 from dist_train.host import program_flags
-from dist_train.model import paths
 from dist_train.storage import checkpoint
 from dist_train.storage.progress import Best, Progress
 from dist_train.task import loading
 from dist_train.task import params as parameters
-from dist_train.training import init_from, resume
+from dist_train.training import init_from, likeness, resume
 from dist_train.training.frontend import Frontend, ResumePoint
 from dist_train.training.monitors import Monitors
 from dist_train.training.notices import Notices
@@ -103,8 +102,10 @@ class RunState:
 
     def obstacle_to_resuming(self) -> str | None:
         """Returns why a checkpoint of this moment could not be resumed exactly, or `None`."""
-        if self._disorder and self.progress.cursor.position:
-            return f"{self._disorder}, so an epoch cannot go on from its middle"
+        if self.progress.cursor.position:
+            disorder = self._disorder or repeatability.obstacle_to_replay(self.engine.pipeline)
+            if disorder:
+                return f"{disorder}, so an epoch cannot go on from its middle"
         return self.listener.obstacle_to_resuming()
 
     def follow_changed_model(self) -> None:
@@ -217,26 +218,12 @@ class RunState:
                 f"examples and miss others. {repeatability.FIX}, or use dist_train.data.per_worker."
             )
         if is_shared:
-            self._compare_weights(engine)
+            likeness.check_start(engine, self.config)
         self._disorder = self.group.from_chief(disorder or "")
         self.listener = self._frontend.listener(engine, self.config, resume_point)
         self.engine = engine
         self.notices.of_program(engine.program)
         self.traced.remember(engine)
-
-    def _compare_weights(self, engine: Engine) -> None:
-        """Refuses workers that start from different weights, which equal updates keep apart."""
-        digests = {
-            path: agreement.checksum([engine.group.parts(paths.backing(variable))[0].numpy()])
-            for path, variable in engine.program.weights.items()
-            if not engine.program.tracker.is_per_replica(paths.backing(variable))
-        }
-        if path := agreement.differing(self.group, digests):
-            raise DataError(
-                f"The starting weights differ between the workers, in {path}. Give all workers the "
-                "same weights: load the same file, and seed whatever sets them, as with "
-                "keras.utils.set_random_seed(0) before the model is made."
-            )
 
     def _check_schedules(self, engine: Engine) -> None:
         """Refuses a rebuild whose new schedule would start after its own end."""

@@ -37,6 +37,23 @@ def fit(start, **options):
     return round(model.get_weights()[0].item(), 5)
 
 
+def fit_with(*first, rate=0.1, callbacks=()):
+    with dt.scope(config(None)):
+        model = keras.Sequential([keras.Input((1,)), *first, keras.layers.Dense(1, name="d")])
+        model.compile(keras.optimizers.SGD(rate), "mse")
+        dt.fit(model, SAME[:, None], SAME[:, None], verbose=0, callbacks=list(callbacks))
+
+
+def looked_up():
+    words = [1, 2] if WORKER else [2, 1]
+    return keras.layers.IntegerLookup(vocabulary=words, output_mode="one_hot")
+
+
+class Drifts(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        self.model.set_weights([each + WORKER for each in self.model.get_weights()])
+
+
 def stream():
     return tf.data.Dataset.from_tensor_slices((SAME, LATE))
 
@@ -66,6 +83,11 @@ def main(folder):
         "late in a stream": lambda: train(stream),
         "before a save": lambda: train(stream, steps=9, workdir=folder / "run"),
         "augmented": lambda: train(augmented),
+        "vocabulary": lambda: fit_with(looked_up()),
+        "constant": lambda: fit_with(keras.layers.Rescaling(1.0 + WORKER)),
+        "schedule": lambda: fit_with(rate=keras.optimizers.schedules.CosineDecay(0.1, 2 + WORKER)),
+        "batch size": lambda: fit(1.0, batch_size=4 + WORKER),
+        "callback": lambda: fit_with(callbacks=[Drifts()]),
     }
     found = {}
     for name, case in cases.items():

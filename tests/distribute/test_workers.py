@@ -66,6 +66,13 @@ def test_workers_refuse_different_data_and_weights(tmp_path):
         "late in a stream": "train_data differs between the workers, in its labels",
         "before a save": "train_data differs between the workers, in its labels",
         "augmented": "trained",
+        "vocabulary": "The workers differ in a lookup table of the training step, such as a "
+        "vocabulary",
+        "constant": "The workers differ in the ops or constants of the training step, such as a "
+        "mean or class weights",
+        "schedule": "The workers differ in the schedule of the optimizer",
+        "batch size": "The workers differ in the batch size",
+        "callback": "The workers' weights have come apart in training, in d/kernel",
     }
     assert not list(tmp_path.glob("run/checkpoints/*"))
 
