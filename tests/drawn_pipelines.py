@@ -249,6 +249,10 @@ def drawn(draw, folder, first):
     return pipeline
 
 
+def is_stateful(pipeline):
+    return pipeline.story[0].startswith("generator_with")
+
+
 def program(seed, folder, after_fit=lambda: None):
     """Returns what the script has read, each part reduced to what is promised of it."""
     draw = random.Random(seed)
@@ -287,6 +291,8 @@ def program(seed, folder, after_fit=lambda: None):
     found["updates"] = updates
     if training.promise == ORDER or (training.promise == MULTISET and plan == "epochs"):
         found["trained on"] = model.get_weights()[0].tolist()
+    if validation and "validation_steps" in options and is_stateful(validation):
+        validation.promise = max(validation.promise, MULTISET)  # Reading ahead may fill a cache.
     if validation and validation.promise <= (ORDER if "validation_steps" in options else MULTISET):
         found["validated on"] = history["val_ids"]
     if plan == "epochs" and not validation:  # Otherwise it depends on how far each reads ahead.
@@ -295,7 +301,7 @@ def program(seed, folder, after_fit=lambda: None):
         ids = [int(n) for batch, _ in data for n in batch]
         promise = pipeline.promise
         is_read_in_part = plan != "epochs" or "validation_steps" in options
-        if pipeline.story[0].startswith("generator_with") and is_read_in_part:
+        if is_stateful(pipeline) and is_read_in_part:
             promise = max(promise, SIZE if form == "split" else MULTISET)  # Reading ahead moves it.
         found[f"read again {number}"] = [ids, sorted(ids), len(ids)][promise]
     return found

@@ -49,7 +49,7 @@ class Caches:
         if key not in self._copies:
             freezes = any(each in _too_large for each in _unsettled(stage))
             made = None
-            if freezes or any(self._is_at_risk(each, is_look) for each in _unsettled(stage)):
+            if freezes or any(self.is_at_risk(each, is_look) for each in _unsettled(stage)):
                 with datasets.eagerly_beside(stage):
                     made = GraphCopy(stage, is_look, freezes).made()
             self._copies[key] = stage if made is None else made
@@ -60,13 +60,13 @@ class Caches:
     ) -> tf.data.Dataset | None:
         """Returns a copy of `stage` that reads `sources`, if its functions hide a risk."""
         key = id(stage), is_look
-        if not self._is_at_risk(stage, is_look):
+        if not self.is_at_risk(stage, is_look):
             return None
         if key not in self._graphs:
             self._graphs[key] = GraphCopy(stage, is_look, freezes=False)
         return self._graphs[key].made(sources)
 
-    def _is_at_risk(self, stage: tf.data.Dataset, is_look: bool) -> bool:
+    def is_at_risk(self, stage: tf.data.Dataset, is_look: bool) -> bool:
         """Returns whether a read that stops part way could change the stage's own state."""
         hidden, held = _operations(stage)
         if is_look:

@@ -51,7 +51,8 @@ class PythonState:
         self._undo.append(functools.partial(np.random.set_state, np.random.get_state()))
         self._undo.append(functools.partial(random.setstate, random.getstate()))
         self._waiting: list[object] = []
-        for self._records, values in ((False, keeping), (True, roots)):
+        for gives_back, values in ((False, keeping), (True, roots)):
+            self._gives_back = gives_back
             self._waiting += values
             while self._waiting:
                 if id(value := self._waiting.pop()) not in self._seen:
@@ -157,7 +158,7 @@ class PythonState:
                 else stand_in
             )
             self._swaps.append(functools.partial(put, value))
-        elif self._records and _is_plain_iterator(value):
+        elif self._gives_back and _is_plain_iterator(value):
             recorder = self._recorders.setdefault(id(value), _Recorder(value))
             put(recorder)
             self._swaps.append(lambda: put(recorder.from_the_start))

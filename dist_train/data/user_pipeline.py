@@ -154,7 +154,9 @@ class UserPipeline:
         functions = datasets.functions(stage) if datasets.kind(stage) == "Map" else []
         if any(op.type in draws.STATELESS for f in functions for op in f.graph.get_operations()):
             return True
-        return order.draws_apart and _has_free_draws(stage)
+        # A stage that hides a cache is read through a copy, which takes no key.
+        is_free = order.draws_apart and _has_free_draws(stage)
+        return is_free and not self.caches.is_at_risk(stage, is_look=True)
 
     def _on(
         self,
