@@ -3,7 +3,6 @@
 import json
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 from against_keras import X, Y, check, fitted, small
@@ -143,13 +142,9 @@ def clipping():
     return keras.optimizers.SGD(0.1, global_clipnorm=0.05)
 
 
-def equalized(in_pipeline):
-    layer, images = layers.Equalization((0, 1), 4), np.abs(X).reshape(11, 3, 1, 1) / 3
-    data = tf.data.Dataset.from_tensor_slices((images, Y)).batch(8)
-    first = [] if in_pipeline else [layer]
-    model = keras.Sequential([keras.Input((3, 1, 1)), *first, layers.Flatten(), layers.Dense(2)])
-    model.compile("sgd", "mse")
-    return fitted(model, data.map(lambda x, y: (layer(x), y)) if in_pipeline else data)
+def centred_in_the_pipeline():
+    data = tf.data.Dataset.from_tensor_slices((X, Y)).batch(8)
+    return fitted(small(), data.map(lambda x, y: (layers.Lambda(centred)(x), y)))
 
 
 def stateless():
@@ -165,7 +160,10 @@ ADVICE = {
         lambda: fitted(small(layers.Lambda(centred))),
         lambda: fitted(small(loss=lambda y, output: (y - centred(output)) ** 2)),
     ),
-    "in the data's pipeline": (lambda: equalized(False), lambda: equalized(True)),
+    "in the data's pipeline": (
+        lambda: fitted(small(layers.Lambda(centred))),
+        centred_in_the_pipeline,
+    ),
     "To clip, give the optimizer": (
         lambda: fitted(small(Between(with_gradient(by_norm)))),
         lambda: fitted(small(Between(), optimizer=clipping())),
