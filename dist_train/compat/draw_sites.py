@@ -52,6 +52,11 @@ def number_of(op: tf.Operation) -> int | None:
     return int(op.get_attr(_NUMBER)) if _NUMBER in op.node_def.attr else None
 
 
+def is_out_of_reach(node: tf.compat.v1.NodeDef) -> bool:
+    """Returns whether a node of a graph that was `numbered` draws, and has no number."""
+    return draws.is_draw(node.op) and _NUMBER not in node.attr
+
+
 @contextlib.contextmanager
 def shifted(offset: Callable[[], tf.Tensor], applies: Callable[[], bool]) -> Iterator[None]:
     """Moves each stateless draw for which `applies()` to another stream, by an int64 offset."""

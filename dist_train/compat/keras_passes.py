@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 from tensorflow.python.distribute import distribute_lib
+from tensorflow.python.ops import nn_impl_distribute
 
 from dist_train.compat import internals
 from dist_train.compat.patching import wrapped
@@ -28,7 +29,10 @@ def one_replica() -> Iterator[None]:
     def real(_: Callable[..., int], context: tf.distribute.ReplicaContext) -> int:
         return int(context.strategy.extended._num_replicas_in_sync)
 
+    # Since TensorFlow 2.22, `compute_average_loss` asks the replica context through this function.
+    asked = [name for name in vars(nn_impl_distribute) if name == "_get_num_replicas_in_sync"]
     with (
+        wrapped(nn_impl_distribute, asked[0], lambda *_: 1) if asked else contextlib.nullcontext(),
         wrapped(distribute_lib.StrategyBase, "num_replicas_in_sync", lambda *_: 1),
         wrapped(distribute_lib.ReplicaContextBase, "num_replicas_in_sync", real),
     ):

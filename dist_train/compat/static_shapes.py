@@ -19,12 +19,11 @@ def constant_value(tensor: tf.Tensor) -> np.ndarray | None:
     return tensor_util.try_evaluate_constant(tensor) if value is None else np.asarray(value)
 
 
-def called_graph(op: tf.Operation, attribute: str, inputs: Sequence[tf.Tensor]) -> tf.Graph:
-    """Returns the graph of the branch, loop or function that an attribute of `op` names.
+def called_graph(op: tf.Operation, name: str, inputs: Sequence[tf.Tensor]) -> tf.Graph:
+    """Returns the graph of the branch, loop or function of this name, which `op` calls.
 
     A function that was traced for any batch size is imported again, with the shapes of `inputs`.
     """
-    name = op.get_attr(attribute).name
     function = op.graph._get_function(name)
     if (graph := getattr(function, "graph", None)) and all(
         inner.shape.is_fully_defined() or not outer.shape.is_fully_defined()
@@ -62,5 +61,7 @@ def _refine(op: tf.Operation) -> None:
     if op.type == "Identity":
         op.outputs[0].set_shape(op.inputs[0].shape)
     elif op.type.endswith("PartitionedCall"):
-        for output, found in zip(op.outputs, called_graph(op, "f", op.inputs).outputs, strict=True):
+        for output, found in zip(
+            op.outputs, called_graph(op, op.get_attr("f").name, op.inputs).outputs, strict=True
+        ):
             output.set_shape(found.shape)

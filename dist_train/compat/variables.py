@@ -142,6 +142,22 @@ def watching(on_use: Callable[[tf.Variable], None]) -> Iterator[None]:
         yield
 
 
+def watching_calls(
+    on_use: Callable[[tf.Variable], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Calls `on_use` for the variables of each traced function that this thread calls."""
+
+    def call(
+        original: Callable[..., object], function: ConcreteFunction, *rest: object, **named: object
+    ) -> object:
+        # Under a tape, TensorFlow wraps a branch or a loop in a function of its own.
+        for variable in () if b"cflow_gradient" in function.name else function.graph.variables:
+            on_use(variable)
+        return original(function, *rest, **named)
+
+    return wrapped(ConcreteFunction, "_call_flat", call)
+
+
 def on_local_copies() -> contextlib.AbstractContextManager[None]:
     """Makes a function that was traced before a loan use this replica's variables."""
 

@@ -8,7 +8,15 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from dist_train.compat import custom_gradients, draws, internals, keras_passes, tapes, xla
+from dist_train.compat import (
+    custom_gradients,
+    draw_sites,
+    draws,
+    internals,
+    keras_passes,
+    tapes,
+    xla,
+)
 from dist_train.compat import variables as lending
 from dist_train.compat.code_sites import Site
 from dist_train.compat.tensor_types import Gradient, Variable
@@ -108,6 +116,15 @@ class GraphAnalysis:
         return bool(self.operations & draws.STATEFUL)
 
     @property
+    def constants(self) -> set[float]:
+        """Returns every constant of the pass that is one number."""
+        found = (op.outputs[0] for op in internals.operations(self.graph) if op.type == "Const")
+        numbers = (t for t in found if t.dtype.is_floating or t.dtype.is_integer)
+        return {
+            float(tf.get_static_value(t).item()) for t in numbers if t.shape.num_elements() == 1
+        }
+
+    @property
     def is_repeatable(self) -> bool:
         """Returns False if two runs of the pass may differ, as with Python code or a sampler."""
         operations = internals.stateful(list(internals.operations(self.graph)))
@@ -191,6 +208,7 @@ def _trace(
         specs = pipeline.format.specs(whole_rows)
     results: list[Any] = []
     sites: set[Site] = set()
+    in_calls: set[int] = set()
     norms = {id(norm): norm for norm in layers.batch_norms(objective.parts).values()}
 
     def note(norm: keras.Layer, item: keras_passes.Moments) -> keras_passes.Moments:
@@ -221,6 +239,7 @@ def _trace(
         with (
             local,
             objective.draws.marking() as marked,
+            lending.watching_calls(lambda variable: in_calls.add(id(variable))),
             keras_passes.statistics_from(note),
             tapes.inlining_functions() if inlines else contextlib.nullcontext(),
         ):
@@ -251,7 +270,8 @@ def _trace(
     with tracker.closed():
         function = tf.function(run, autograph=False).get_concrete_function(*specs)
     definition = function.graph.as_graph_def()
-    if _calls_a_function_that_draws(definition) and not objective.draws.inlines_functions:
+    hides_draws = any(map(draw_sites.is_out_of_reach, nodes(definition)))
+    if hides_draws and not objective.draws.inlines_functions:
         objective.draws.inlines_functions = True
         return _trace(objective, pipeline, training, tracker)
     result, scored_leaves, *form = results.pop()
@@ -283,8 +303,7 @@ def _trace(
     moved = set(map(id, written))
     pooled = [norm for norm in norms.values() if norm.built and id(norm.moving_mean.value) in moved]
     pooled = list(filter(tracker.pools_statistics, pooled))
-    is_nested = among(_given_to(function.graph, "While", "If", "Case", "PartitionedCall"), group)
-    is_private = among(_given_to(function.graph, "PartitionedCall"), group)
+    is_nested = among(_given_to_functions(function.graph), group)
     written = [variable for variable in written if id(variable) not in objective.put_back]
     stays = {id(v) for v in written if objective.writes_stay or tracker.writes_stay(v)}
     return GraphAnalysis(
@@ -306,7 +325,9 @@ def _trace(
         state=[v for v in written if id(v) not in stays],
         metric_variables=[v for v in written if id(v) in stays],
         seeds=[seed for seed in tracker.seeds if is_captured(seed[0])],
-        private_seeds={id(state) for state, _ in tracker.seeds if is_private(state)},
+        private_seeds={
+            id(state) for state, _ in tracker.seeds if hides_draws and id(state) in in_calls
+        },
         draw_sites=sites,
         has_custom_gradients=any(map(custom_gradients.is_replaced, nodes(definition))),
         syncs=local.asked_to_sync and group.replicas > 1,
@@ -359,14 +380,9 @@ def _of_terms(result: PassResult) -> dict[str, Any]:
     }
 
 
-def _calls_a_function_that_draws(definition: tf.compat.v1.GraphDef) -> bool:
-    inner = (node for function in definition.library.function for node in function.node_def)
-    calls = any(node.op.endswith("PartitionedCall") for node in nodes(definition))
-    return calls and any(draws.is_draw(node.op) for node in inner)
-
-
-def _given_to(graph: tf.Graph, *callers: str) -> list[tf.Tensor]:
-    """Returns the captured tensors that certain kinds of op take, such as loops and calls."""
+def _given_to_functions(graph: tf.Graph) -> list[tf.Tensor]:
+    """Returns the captured tensors that a loop, a branch or a call takes."""
+    callers = ("While", "If", "Case", "PartitionedCall")
     return [
         outside
         for inside, outside in tapes.captures(graph).items()

@@ -1,7 +1,7 @@
 """Works out the `Flow` of an op's outputs from those of its inputs, for ops that call no graph."""
 
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +21,7 @@ from dist_train.inspection.operations import (
 )
 from dist_train.inspection.rows import Mixes, Rows, is_selection, require
 
+NEAR = 3  # A whole number this close to the number of examples is computed from it.
 _GUARD = 1e-5  # A constant up to this size that is added to a divisor only guards against 0.
 _FLOORED = "a floor under a sum"  # Such a sum serves as a divisor, and as nothing else.
 _MOST_SIZES = 16  # A longer constant is not a shape.
@@ -37,9 +38,21 @@ _INTO_BINS = {
 
 
 class Arithmetic:
-    """Each method raises `Mixes` where it cannot show how an output depends on the examples."""
+    """Each method raises `Mixes` where it cannot show how an output depends on the examples.
 
-    def __init__(self, rows: Rows, is_differentiable: Callable[[tf.Tensor], bool]) -> None:
+    Args:
+        constants: The numbers in a trace for another batch size. Python has computed any other
+            from the batch's size.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        is_differentiable: Callable[[tf.Tensor], bool],
+        constants: Collection[float] | None,
+    ) -> None:
+        self._constants = constants
+        self._counted: set[Hashable] = {COUNT}  # The sums that cannot be negative.
         self._rows, self._is_differentiable = rows, is_differentiable
         self._trained_sums: set[Hashable] = set()
         self._names: dict[Hashable, int] = {}
@@ -118,7 +131,7 @@ class Arithmetic:
             kind = Kind.ROWS if self._rows.axes(output) and op.type in FILLS else Kind.SHARED
             require(kind is Kind.ROWS or not self._rows.axes(output))
             return Flow(kind, scale, is_zero=is_zero)
-        drops_factor = op.type == "Sign" and UPSTREAM not in dict(given[0].scale)
+        drops_factor = op.type == "Sign" and dict(given[0].scale).keys() <= self._counted
         scale = ONE if drops_factor else self._scale(algebra, [flow for _, flow in values])
         require(SOME_SUM not in dict(scale))
         if not self._rows.has_none(output):
@@ -138,6 +151,8 @@ class Arithmetic:
             symbol = COUNT
         elif is_one_number and self._is_differentiable(op.inputs[0]):
             self._trained_sums.add(symbol)
+        elif is_one_number and _counts(op.inputs[0]):
+            self._counted.add(symbol)
         return Flow(Kind.SHARED, scales.product(scale, scales.power(symbol)), cause=op)
 
     def _scale(self, algebra: Algebra, given: list[Flow]) -> Scale:
@@ -178,6 +193,8 @@ class Arithmetic:
         """Returns whether a constant only keeps a count that it is combined with from being 0."""
         if not flow.is_constant or (value := _small_value(tensor)) is None or value.size != 1:
             return False
+        if any(UPSTREAM in dict(each.scale) for _, each in values):
+            return False
         is_count = all(each is tensor or _counts(each) for each, _ in values)
         return bool(0 < value <= (1 if op.type == "Maximum" and is_count else _GUARD))
 
@@ -206,7 +223,9 @@ class Arithmetic:
             require(self._keeps_multiples(op))
         if op.type == "Const" or (found and op.type in ON_SIZES and output.dtype.is_integer):
             if (value := _small_value(output)) is not None:
-                return self._of_value(value, value)
+                flow = self._of_value(value, value)
+                require(flow.scale or op.type != "Const" or not self._follows_batch(value))
+                return flow
             if len(found) == 1 and op.type in ("StridedSlice", "Pack", "ConcatV2", "Prod"):
                 return Flow(Kind.SHARED, found.pop())
         if op.type in ("Equal", "NotEqual", "Greater", "Less") and found == {scales.power(COUNT)}:
@@ -218,6 +237,15 @@ class Arithmetic:
             return None
         copies = op.type in COPIES or op.type in ("BroadcastTo", "Tile", "Fill")
         return Flow(Kind.SHARED, is_zero=copies and given[op.type == "Fill"].is_zero)
+
+    def _follows_batch(self, value: np.ndarray) -> bool:
+        """Returns whether Python has computed a number from the batch's size, as `n - 1` is."""
+        if value.size != 1 or not np.isfinite(number := float(value.item())):
+            return False
+        if abs(number - self._rows.count) <= NEAR:
+            return True
+        is_new = self._constants is not None and number not in self._constants
+        return is_new and value.dtype.kind not in "iu" and number not in (0, 1)
 
     def _keeps_multiples(self, op: tf.Operation) -> bool:
         """Returns False for sizes such as half of a batch, or all but one of its examples.

@@ -37,8 +37,9 @@ def classify(
         graph, upstream, gradients = custom_gradients.traced(op)
     except Exception:  # It is the user's code, and training will report its errors.
         return Backward.WHOLE
-    if any(draws.is_draw(inner.type) for inner in internals.operations(graph)):
-        return Backward.WHOLE
+    for inner in internals.operations(graph):
+        if draws.is_draw(inner.type) or tapes.resources(inner)[1]:  # It may record the gradient.
+            return Backward.WHOLE
     captured = {inside: flow_of(outside) for inside, outside in tapes.captures(graph).items()}
     wanted = [
         (gradient, flow)

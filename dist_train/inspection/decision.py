@@ -93,15 +93,15 @@ def inspect(analysis: GraphAnalysis, tracker: VariableTracker, request: Request)
             "cannot reach the other replicas",
             "Call it directly, or set batch_norm=local for statistics from each replica",
         )
+    proof = Proof.blank(analysis)
+    if request.is_checked and not analysis.pipeline.format.kept_whole:
+        proof = _evidence(analysis, tracker, request)
     if tag := analysis.objective.summaries.undivided:
         raise Uncuttable(
             f"the step writes the summary {tag!r}, which is no scalar or lies in a branch, loop or "
             "tf.function, and would be written for each micro-batch",
             "Write it from a callback or a hook",
         )
-    proof = Proof.blank(analysis)
-    if request.is_checked and not analysis.pipeline.format.kept_whole:
-        proof = _evidence(analysis, tracker, request)
     kinds, merges, faults = {}, {}, []
     for n, (name, shown) in enumerate(zip(analysis.terms, proof.terms, strict=True)):
         assumed = (
@@ -213,16 +213,14 @@ def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Reques
     """Returns what the graph shows, less what a trial on a few examples refutes."""
     leaves = samples.examples(analysis.pipeline)
     try:
-        proof = prove(analysis, tracker, leaves)
+        proof = prove(analysis, tracker, leaves, analysis.training)
         if not proof.shared_draws <= analysis.draw_sites:
             raise Uncuttable(
                 "the step draws once for the batch, in code that depends on the batch's size",
                 _ANY_SIZE,
             )
         if request.evaluates and _may_differ_in_evaluation(analysis):
-            proof = proof.unless(
-                prove(dataclasses.replace(analysis, training=False), tracker, leaves)
-            )
+            proof = proof.unless(prove(analysis, tracker, leaves, training=False))
     except Uncuttable:
         raise
     except (ValueError, TypeError, IndexError, AssertionError, tf.errors.OpError) as error:

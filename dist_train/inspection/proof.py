@@ -12,6 +12,7 @@ from dist_train.compat.code_sites import Site
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.inspection import flows as scales
 from dist_train.inspection.analysis import GraphAnalysis, handles, on_first_replica
+from dist_train.inspection.arithmetic import NEAR
 from dist_train.inspection.backward import Backward
 from dist_train.inspection.flows import COUNT, ONE, Flow, Kind
 from dist_train.inspection.self_check import AS_ASSUMED, NO_RULE
@@ -82,17 +83,22 @@ class Proof:
         )
 
 
-def prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[tf.Tensor]) -> Proof:
+def prove(
+    analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[tf.Tensor], training: bool
+) -> Proof:
     """Traces the objective, and follows the examples through it and through its custom gradients.
 
     Args:
         sample: The leaves of some examples, which give the sizes that vary in the data.
     """
-    return on_first_replica(lambda: _prove(analysis, tracker, sample), tracker.group)
+    return on_first_replica(lambda: _prove(analysis, tracker, sample, training), tracker.group)
 
 
-def _prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[tf.Tensor]) -> Proof:
-    objective, group, count = analysis.objective, tracker.group, _count(analysis, sample)
+def _prove(
+    analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[tf.Tensor], training: bool
+) -> Proof:
+    objective, group, constants = analysis.objective, tracker.group, analysis.constants
+    count = _count(analysis, sample, constants)
     local = LocalReplicaContext(group.strategy, group.first_replica)
     outputs: list[tf.Tensor] = []
     found: dict[str, terms.Term] = {}
@@ -110,11 +116,11 @@ def _prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[t
             static_shapes.of_calls(),
         ):
             batch = analysis.pipeline.format.assemble(leaves)
-            result = objective.forward(batch, analysis.training)
+            result = objective.forward(batch, training)
             outputs.extend(output_forms.flatten(result, count)[0])
             forward_ops.extend(leaves[0].graph.get_operations())
             try:
-                found.update(objective.score(batch, result, analysis.training, count))
+                found.update(objective.score(batch, result, training, count))
             except (ValueError, TypeError, tf.errors.OpError):
                 if not objective.loss.splits:
                     raise
@@ -126,11 +132,17 @@ def _prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[t
         graph = tf.function(run, autograph=False).get_concrete_function(*specs).graph
     owners = {id(handle): id(v) for v in analysis.written for handle in handles(v, group)}
     outside = tapes.captures(graph)
+    pads_text = any(marks.PADDED_TEXT in op.name for op in internals.operations(graph))
+    # Where lengths vary, this trace knows them and the analysis's did not.
+    is_comparable = training == analysis.training and not (
+        analysis.pipeline.format.varying or pads_text
+    )
     walk = Walk(
         count,
         {id(v) for v in analysis.written if tracker.is_per_replica(v)},
-        checks_gradients=analysis.training and analysis.has_custom_gradients,
+        checks_gradients=training and analysis.has_custom_gradients,
         has_private_generators=bool(analysis.private_seeds),
+        constants=constants if is_comparable else None,
     )
     walk.start(graph.inputs, [_input_flow(t, outside, owners, walk) for t in graph.inputs])
     operations = graph.get_operations()
@@ -160,24 +172,22 @@ def _prove(analysis: GraphAnalysis, tracker: VariableTracker, sample: Sequence[t
         syncs=local.asked_to_sync,
         output_bytes=sum(4 * (output.shape.num_elements() or 0) for output in outputs) // count,
         shared_draws={sites[number] for number in walk.draws.shared},
-        pads_text=any(marks.PADDED_TEXT in op.name for op in internals.operations(graph)),
+        pads_text=pads_text,
         backward=max(needs.values(), default=Backward.LINEAR),
         backward_cause=max(needs, key=needs.__getitem__, default=None),
     )
 
 
-def _count(analysis: GraphAnalysis, sample: Sequence[tf.Tensor]) -> int:
+def _count(analysis: GraphAnalysis, sample: Sequence[tf.Tensor], constants: set[float]) -> int:
     """Returns a prime number of examples that cannot be mistaken for any other size in the graph.
 
     It exceeds the batch's size, so that a limit on the examples shows as it would in the batch.
     """
     tensors = itertools.chain(sample, *(op.outputs for op in analysis.graph.get_operations()))
     sizes = {size for tensor in tensors if tensor.shape.rank for size in tensor.shape if size}
-    constants = (op.outputs[0] for op in analysis.graph.get_operations() if op.type == "Const")
-    numbers = (
-        t for t in constants if t.shape.rank == 0 and (t.dtype.is_floating or t.dtype.is_integer)
-    )
-    sizes |= {value for value in map(float, map(tf.get_static_value, numbers)) if 0 < value < 2**20}
+    # The number must not be taken for a constant either, nor for one next to it.
+    numbers = (int(value) for value in constants if 100 < value < 2**20 and value.is_integer())
+    sizes |= {number + gap for number in numbers for gap in range(-NEAR, NEAR + 1)}
     fitting = 2**30 * analysis.pipeline.rows // max(analysis.largest, 1)  # Sizes are int32.
     least = max(_LEAST_COUNT, min(analysis.pipeline.examples_per_update, fitting, _MOST_COUNT))
     primes = (n for n in itertools.count(least) if all(n % k for k in range(2, math.isqrt(n) + 1)))

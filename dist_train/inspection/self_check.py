@@ -207,16 +207,16 @@ class SelfCheck:
 
 @contextlib.contextmanager
 def away_from_zero(analysis: GraphAnalysis, group: WorkerGroup) -> Iterator[None]:
-    """Fills all-zero matrices with noise for the block, on every replica.
+    """Fills all-zero weights with noise for the block, on every replica.
 
-    A zero matrix, as in an adapter or a new head, would hide every layer before it.
+    Such a weight, as in an adapter, a gate or a new head, would hide every layer before it.
     """
     weights = [group.parts(paths.backing(variable)) for variable in analysis.variables]
-    matrices = [copies for copies in weights if copies[0].shape.rank != 1 or len(weights) == 1]
-    small = (copies for copies in matrices if copies[0].shape.num_elements() < 2**24)
+    small = (copies for copies in weights if copies[0].shape.num_elements() < 2**24)
     zeros = [copy for copies in small if not copies[0].numpy().any() for copy in copies]
     for copy in zeros:
         values = 0.1 * np.random.default_rng(0).standard_normal(copy.shape)
+        values = values if copy.shape.rank > 1 else np.abs(values)  # It may be a scale.
         copy.assign(np.asarray(values, copy.dtype.as_numpy_dtype))
     try:
         yield

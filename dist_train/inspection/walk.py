@@ -32,6 +32,7 @@ class Walk:
         count: The number of examples that the step was traced for.
         per_replica: The variables whose copies differ, as a metric's do, by `id`.
         has_private_generators: As in `DrawFlows`.
+        constants: As in `Arithmetic`.
     """
 
     def __init__(
@@ -40,12 +41,15 @@ class Walk:
         per_replica: Collection[int],
         checks_gradients: bool = False,
         has_private_generators: bool = False,
+        constants: Collection[float] | None = None,
     ) -> None:
         self.values: dict[int, Flow] = {}
         self.gradients: dict[tf.Operation, Backward] = {}
         self.rows = Rows(count)
         self.draws = DrawFlows(self.rows, has_private_generators)
-        self._arithmetic = Arithmetic(self.rows, lambda t: self._known(t).is_differentiable)
+        self._arithmetic = Arithmetic(
+            self.rows, lambda t: self._known(t).is_differentiable, constants
+        )
         self._per_replica, self._checks_gradients = per_replica, checks_gradients
         self._flows: dict[object, Flow] = {}
 
@@ -141,8 +145,8 @@ class Walk:
         if draws.is_draw(op.type):
             return [self.draws.flow(op, [self._as_value(flow, op) for flow in given])]
         if op.type in ("PartitionedCall", "StatefulPartitionedCall"):
-            return self._call(op, "f", op.inputs, given)
-        if op.type in ("If", "StatelessIf"):
+            return self._call(op, op.get_attr("f"), op.inputs, given)
+        if op.type in ("If", "StatelessIf", "Case", "StatelessCase"):
             return self._branches(op, given)
         if op.type in ("While", "StatelessWhile"):
             return self._loop(op, given)
@@ -220,9 +224,13 @@ class Walk:
         return [Flow(Kind.ROWS, layout=layout), *given[1:]]
 
     def _call(
-        self, op: tf.Operation, attribute: str, inputs: Sequence[tf.Tensor], given: list[Flow]
+        self,
+        op: tf.Operation,
+        function: tf.compat.v1.NameAttrList,
+        inputs: Sequence[tf.Tensor],
+        given: list[Flow],
     ) -> list[Flow]:
-        graph = static_shapes.called_graph(op, attribute, inputs)
+        graph = static_shapes.called_graph(op, function.name, inputs)
         self.start(graph.inputs, given)
         self.follow(graph.get_operations())
         return [self._flows[tensor.ref()] for tensor in graph.outputs]
@@ -230,16 +238,19 @@ class Walk:
     def _branches(self, op: tf.Operation, given: list[Flow]) -> list[Flow]:
         condition, before = self._as_value(given[0], op), dict(self.values)
         require(condition.is_constant or condition.kind is Kind.EXAMPLE)
-        one = self._call(op, "then_branch", op.inputs[1:], given[1:])
-        written, self.values = self.values, before
-        other = self._call(op, "else_branch", op.inputs[1:], given[1:])
-        for variable in written.keys() | self.values.keys():
-            handle = Flow(Kind.HANDLE, variable=variable)
-            untouched = Flow(Kind.STATE, variable=variable, is_zero=True)
-            both = written.get(variable, untouched), self._read(handle)
-            require(condition.is_constant or both[0] == both[1])
-            self.values[variable] = self._either(op, *both)
-        found = [self._either(op, *pair) for pair in zip(one, other, strict=True)]
+        names = ["branches"] if "Case" in op.type else ["then_branch", "else_branch"]
+        first, *others = tf.nest.flatten(list(map(op.get_attr, names)))
+        found = self._call(op, first, op.inputs[1:], given[1:])
+        for branch in others:
+            written, self.values = self.values, dict(before)
+            other = self._call(op, branch, op.inputs[1:], given[1:])
+            for variable in written.keys() | self.values.keys():
+                handle = Flow(Kind.HANDLE, variable=variable)
+                untouched = Flow(Kind.STATE, variable=variable, is_zero=True)
+                both = written.get(variable, untouched), self._read(handle)
+                require(condition.is_constant or both[0] == both[1])
+                self.values[variable] = self._either(op, *both)
+            found = [self._either(op, *pair) for pair in zip(found, other, strict=True)]
         return [condition if f.is_constant and not condition.is_constant else f for f in found]
 
     def _loop(self, op: tf.Operation, given: list[Flow]) -> list[Flow]:
@@ -252,7 +263,7 @@ class Walk:
             with (
                 self.draws.looping_over_examples() if is_over_examples else contextlib.nullcontext()
             ):
-                after = self._call(op, "body", op.inputs, start)
+                after = self._call(op, op.get_attr("body"), op.inputs, start)
             carried = [self._either(op, *pair) for pair in zip(carried, after, strict=True)]
             if (carried, self.values) == before:
                 break
@@ -261,7 +272,7 @@ class Walk:
             # Anything else that a turn hands to the next would carry one example to another.
             require(not any(flow.kind is Kind.EXAMPLE for flow in carried if flow not in given))
         else:
-            goes_on = self._as_value(self._call(op, "cond", op.inputs, carried)[0], op)
+            goes_on = self._as_value(self._call(op, op.get_attr("cond"), op.inputs, carried)[0], op)
             require(goes_on.is_constant)
         return carried
 

@@ -19,12 +19,12 @@ MASKED_STEPS = f"{STEPS}_masked"  # The same, where the layer skips steps by its
 _ANY_LENGTH = 7
 _LAYERS = keras.layers
 _RECURRENT = (_LAYERS.LSTM, _LAYERS.GRU, _LAYERS.SimpleRNN)
+_ON_IMAGES = [kind for name, kind in vars(_LAYERS).items() if name.startswith("Random")]
+_BATCHED_RANK = {_LAYERS.MelSpectrogram: 2} | dict.fromkeys([*_ON_IMAGES, _LAYERS.AutoContrast], 4)
 KNOWN = (
-    *(*_RECURRENT, _LAYERS.MelSpectrogram),
+    *(*_RECURRENT, *_BATCHED_RANK),
     *(_LAYERS.TextVectorization, _LAYERS.StringLookup, _LAYERS.IntegerLookup, _LAYERS.Hashing),
     *(_LAYERS.HashedCrossing, _LAYERS.CategoryEncoding, _LAYERS.Discretization),
-    _LAYERS.AutoContrast,
-    *(kind for name, kind in vars(_LAYERS).items() if name.startswith("Random")),
 )
 
 
@@ -44,6 +44,8 @@ def _marked_call(layer: keras.Layer, call: Callable[[], object], arguments: obje
     if type(layer) not in KNOWN or getattr(layer, "power_to_db", False):
         return outputs
     inputs = [each for each in tf.nest.flatten(arguments) if isinstance(each, tf.Tensor)]
+    if not any((each.shape.rank or 0) >= _BATCHED_RANK.get(type(layer), 0) for each in inputs):
+        return outputs  # The layer takes the whole batch for one image or one clip.
     batch = inputs[0].shape[:1] if inputs and inputs[0].shape.rank else None
 
     def mark(output: object) -> object:

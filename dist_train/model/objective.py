@@ -235,7 +235,10 @@ class BoundObjective:
         with tape:
             found = {name: adjust(name, term) for name, term in found.items()}
             found |= self._of_sharded_weights(training, rows)
-        return differentiate(tape, found, watched, scale, divisors, self.joins_terms)
+        with self.users_code():  # Custom gradients run the user's code too.
+            result = differentiate(tape, found, watched, scale, divisors, self.joins_terms)
+        result.terms |= self.logged_scalars(rows)
+        return result
 
     def logged_scalars(self, rows: Count) -> dict[str, Term]:
         """Returns the terms of what has been given to `tf.summary.scalar` since the last call."""

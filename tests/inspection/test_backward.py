@@ -29,6 +29,29 @@ def with_a_stopped_divisor(y, output):
     return tf.reduce_sum((y - output) ** 2) * size / tf.stop_gradient(size)
 
 
+class Recording(keras.Layer):
+    def build(self):
+        self.squares = self.add_weight((), "zeros", trainable=False)
+
+    def call(self, x):
+        def backward(dy):
+            self.squares.assign_add(tf.reduce_sum(dy**2))
+            return dy
+
+        return with_gradient(backward)(x)
+
+
+class Gated(keras.Layer):
+    def build(self):
+        self.gate = self.add_weight((3,), "zeros")
+
+    def call(self, x):
+        rows = ops.shape(x)[0]
+        return (
+            x + self.gate * x * (rows if isinstance(rows, int) else tf.cast(rows, x.dtype)) ** 0.5
+        )
+
+
 MODELS = {
     "a reversed gradient": ("cut", lambda: small(Between(with_gradient(lambda dy: -0.5 * dy)))),
     "a rounded kernel": (
@@ -40,6 +63,10 @@ MODELS = {
         "cut",
         lambda: small(loss=lambda y, output: error_with_its_gradient(output - y)),
     ),
+    "compute_average_loss": (
+        "cut",
+        lambda: small(loss=lambda y, out: tf.nn.compute_average_loss(keras.losses.huber(y, out))),
+    ),
     "a clip by value": ("gathered", lambda: small(Between(with_gradient(by_value)))),
     "a clip by norm in the loss": (
         "gathered",
@@ -50,6 +77,8 @@ MODELS = {
         "uncut",
         lambda: small(Between(with_gradient(tf.math.l2_normalize))),
     ),
+    "a gradient that is recorded": ("uncut", lambda: small(layers.Dense(3), Recording())),
+    "a gate before a factor from the batch's size": ("uncut", lambda: small(Gated())),
     "a clip in a branch": ("uncut", lambda: small(Between(in_a_branch))),
     "a clip of the kernel's": ("uncut", lambda: small(Between(on_kernel=with_gradient(by_value)))),
     "a clip below a penalty": (

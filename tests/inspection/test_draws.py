@@ -77,6 +77,9 @@ FOR_THE_BATCH = {
     "a stateful op in a function": lambda _, x: traced_before(x),
     "a generator that has drawn for each row": after_one_for_each_row,
     "a loop": in_a_loop,
+    "a branch that is differentiated": lambda layer, x: tf.cond(
+        once(layer, 1.0) < 2, lambda: once(layer, x + layer.w), lambda: x
+    ),
     "a layer that is made in the call": lambda _, x: layers.Activation(
         lambda v: v * keras.random.uniform(())
     )(x),

@@ -1,5 +1,6 @@
 """What a graph is shown to do with its examples, against what NumPy finds by changing one."""
 
+import functools
 import inspect
 
 import keras
@@ -14,7 +15,7 @@ from dist_train.model import marks
 from dist_train.model.random_draws import RandomDraws
 
 layers, ops = keras.layers, keras.ops
-B = 211
+B, ZERO = 211, tf.Variable(0.0)
 RANDOM = np.random.default_rng(0)
 
 
@@ -71,6 +72,7 @@ FUNCTIONS = {
         lambda x: tf.reduce_max(tf.reshape(tf.repeat(x, 2, 0), [-1, 2, 12]), 1),
         lambda x: ops.take_along_axis(x, ops.argsort(x, 1), 1),
         lambda x: tf.while_loop(lambda n, _: n < 3, lambda n, v: (n + 1, v * x), (0, x))[1],
+        lambda x: tf.switch_case(tf.cast(ZERO, "int32"), [lambda: x, lambda: -x, lambda: x**2]),
         two_views,
         picked,
     ],
@@ -117,6 +119,8 @@ FUNCTIONS = {
         lambda x: tf.reduce_mean(tf.boolean_mask(x, x > 0)),
         lambda x: tf.maximum(tf.reduce_mean(x), 1e-6),
         lambda x: tf.math.reduce_variance(x),
+        lambda x: x / (x.shape[0] + 1),
+        lambda x: tf.sign(x * tf.reduce_mean(x + 0.5)),
         lambda x: tf.reduce_sum(tf.reshape(tf.tile(x, [1, 25, 1]), [-1])[: 3 * 10**3]),
         lambda x: tf.reduce_sum(tf.boolean_mask(x, x[:, 0, 0] > -3)[:6]),
     ],
@@ -193,6 +197,7 @@ def test_stock_layers_keep_their_examples_apart():
 
 def test_stock_layers_that_mix_examples_are_not_taken_for_known():
     assert shown(layers.MelSpectrogram(8, 4, num_mel_bins=2), (32,)) != "rows"
+    assert shown(functools.partial(layers.RandomFlip(), training=True), (8, 8)) != "rows"
     equalizing = layers.Equalization(), layers.RandAugment(), layers.AugMix()
     mixing = layers.MixUp(), layers.CutMix(), layers.Softmax(0), layers.BatchNormalization()
     for layer in (*mixing, *equalizing):
