@@ -56,8 +56,11 @@ STATELESS: dict[str, Callable[..., tf.Tensor]] = {
         logits, num_samples, key, output_dtype or tf.int64
     ),
     "RandomShuffle": _shuffled,
+    "SampleDistortedBoundingBoxV2": lambda key, seed, seed2, T, **given: tuple(
+        tf.raw_ops.StatelessSampleDistortedBoundingBox(seed=key, **given)
+    ),
 }
-STATEFUL = {*STATELESS, "ParameterizedTruncatedNormal", "SampleDistortedBoundingBoxV2"}
+STATEFUL = {*STATELESS, "ParameterizedTruncatedNormal"}
 FUNCTIONS = {
     "RandomUniform": "random_uniform",
     "RandomUniformInt": "random_uniform_int",

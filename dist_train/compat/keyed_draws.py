@@ -8,6 +8,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
+import keras
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
@@ -29,6 +30,12 @@ _numbers = itertools.count()
 
 class DefaultSeed(int):
     """A global seed that the user has not chosen. Each graph that is traced under it keeps it."""
+
+
+def seed_by_default(value: int) -> None:
+    """Seeds the generators of TensorFlow and Keras, and with them Python's and NumPy's."""
+    keras.utils.set_random_seed(value)
+    tf.random.set_seed(DefaultSeed(value))
 
 
 def is_seed_default() -> bool:
@@ -125,7 +132,7 @@ class _Rewriter:
             port: What comes between a call's name and the number of its result.
             takes_chosen: Whether draws with seeds of the user's are rewritten too.
         """
-        added = []
+        added, renamed = [], {}
         for index, node in enumerate(nodes):
             try:
                 op = graph.get_operation_by_name(node.name)
@@ -140,12 +147,17 @@ class _Rewriter:
                 specs = map(tf.TensorSpec.from_tensor, op.inputs)
                 inputs = [key, *node.input[: len(op.inputs)], *controls]
                 node.CopyFrom(self._call(node.name, _twin(op, stream), specs, inputs))
+                if port:  # In a function, results go by the names that the op gives them.
+                    for n, result in enumerate(op.op_def.output_arg):
+                        renamed[f"{node.name}:{result.name}:0"] = f"{node.name}{port}:{n}"
             elif op.type in _SHUFFLES and is_free:
                 name, stream = f"{node.name}_seeds", _stream(here)
                 added.append(self._call(name, _seeds_for(stream), [], [key]))
                 node.input[2:4] = [f"{name}{port}:0", f"{name}{port}:1"]
             elif self._frees and any(map(_holds_free, _reached(op))):
                 added += self._hand_down(op, node, key, here, port)
+        for node in nodes:
+            node.input[:] = [renamed.get(name, name) for name in node.input]
         return added
 
     def _hand_down(

@@ -3,9 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 
-import keras
-import tensorflow as tf
-
 from dist_train.compat import keras_training, keyed_draws
 from dist_train.config import Config
 from dist_train.data import own_loops
@@ -29,7 +26,4 @@ def routed(config: Config) -> Iterator[Scope]:
         yield scope
 
 
-def seed(value: int) -> None:
-    """Seeds the generators of TensorFlow and Keras, and with them Python's and NumPy's."""
-    keras.utils.set_random_seed(value)
-    tf.random.set_seed(keyed_draws.DefaultSeed(value))
+seed = keyed_draws.seed_by_default

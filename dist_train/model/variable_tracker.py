@@ -9,7 +9,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import collectives, internals, keras_passes, variables, weight_stand_ins, xla
+from dist_train.compat import (
+    collectives,
+    internals,
+    keras_passes,
+    keyed_draws,
+    variables,
+    weight_stand_ins,
+    xla,
+)
 from dist_train.compat.tensor_types import Variable
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.distribute.worker_group import WorkerGroup
@@ -75,7 +83,7 @@ class VariableTracker:
         self.seeds: list[tuple[tf.Variable, int]] = []
         self.seed_generator: Any = None
         if not loan:
-            keras.utils.set_random_seed(seed)
+            keyed_draws.seed_by_default(seed)
         with self.open():
             self.seed_generator = keras.random.SeedGenerator(seed % 2**31)
 

@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 from helpers import config
 
-from dist_train.compat import internals
+import dist_train as dt
+from dist_train.compat import internals, keyed_draws
 from dist_train.data import sources
 from dist_train.data.order import Order
 from dist_train.fitting import script
@@ -16,7 +17,7 @@ Dataset = tf.data.Dataset
 
 @pytest.fixture(autouse=True)
 def default_seed():
-    script.seed(0)
+    keyed_draws.seed_by_default(0)
     yield
     keras.utils.set_random_seed(0)
 
@@ -33,6 +34,14 @@ def in_a_loop(_):
     return tf.map_fn(draw, tf.zeros([3]))
 
 
+def crop(_):
+    size, boxes = [10**4, 10**4, 3], tf.zeros([1, 0, 4])
+    begin, size, _ = tf.image.sample_distorted_bounding_box(
+        size, boxes, use_image_if_no_bounding_boxes=True
+    )
+    return begin[0] * 10**4 + size[1]
+
+
 def twice():
     views = Dataset.range(3).map(draw)
     return Dataset.zip(views, views)
@@ -47,6 +56,8 @@ INDEPENDENT = {
     "loop": lambda: Dataset.range(3).map(in_a_loop),
     "two maps": lambda: Dataset.range(3).map(draw).map(lambda x: (x, draw())),
     "two views": twice,
+    "crop": lambda: Dataset.range(3).map(crop),
+    "inner crop": lambda: Dataset.range(2).flat_map(lambda _: Dataset.range(2).map(crop)),
     "repeat": lambda: Dataset.range(2).map(draw).repeat(3),
     "mixture": lambda: Dataset.sample_from_datasets(
         [Dataset.range(2).map(draw).repeat() for _ in range(2)]
@@ -82,7 +93,7 @@ def epochs(dataset):
 def test_no_draw_comes_twice_and_another_run_agrees(kind):
     first, second = epochs(INDEPENDENT[kind]())
     assert len(set(first + second)) == len(first + second) >= 4
-    script.seed(0)
+    keyed_draws.seed_by_default(0)
     assert epochs(INDEPENDENT[kind]()) == [first, second]
 
 
@@ -112,3 +123,20 @@ def test_a_scripts_own_loop_draws_anew():
     found = passes()
     assert len(set(found)) == 6
     assert passes() == found
+
+
+def test_a_task_draws_anew_in_a_branch():
+    seen = []
+
+    def task():
+        def example(number):
+            x = tf.numpy_function(lambda x: seen.append(x) or x, [in_a_branch(number)], tf.float32)
+            return tf.reshape(x, [1]), [0.0]
+
+        model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+        data = Dataset.range(4).map(example)
+        return dt.Task(model=model, optimizer=keras.optimizers.SGD(), loss="mse", train_data=data)
+
+    keras.utils.set_random_seed(0)
+    dt.Runner(task, config(1, batch_size=4, epochs=3)).train()
+    assert len(set(seen)) >= 12
