@@ -105,6 +105,25 @@ _CONSTANT: dict[Any, dict[str, Callable[..., tf.Tensor]]] = {
 
 
 @contextlib.contextmanager
+def watching_python(note: Callable[[str], object]) -> Iterator[None]:
+    """Calls `note` with a name whenever this thread draws from Python's or NumPy's global state."""
+
+    def draw(name: str, original: Callable[..., object], *given: object, **named: object) -> object:
+        note(name)
+        return original(*given, **named)
+
+    with contextlib.ExitStack() as stack:
+        for module in (random, np.random):
+            for name, value in list(vars(module).items()):
+                owner = getattr(value, "__self__", None)
+                draws = isinstance(owner, random.Random | np.random.RandomState)
+                if draws and "state" not in name:
+                    wrapper = functools.partial(draw, f"{module.__name__}.{name}")
+                    stack.enter_context(patching.wrapped(module, name, wrapper))
+        yield
+
+
+@contextlib.contextmanager
 def made_stateless(new_key: Callable[[], tf.Tensor | None]) -> Iterator[None]:
     """Makes `tf.random`'s stateful ops draw from `new_key()`, unless that returns `None`.
 

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import keras_passes, xla
+from dist_train.compat import draws, keras_passes, xla
 from dist_train.compat.code_sites import Site
 from dist_train.data import samples
 from dist_train.data.pipeline import InputPipeline
@@ -213,14 +213,14 @@ def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Reques
     """Returns what the graph shows, less what a trial on a few examples refutes."""
     leaves = samples.examples(analysis.pipeline)
     try:
-        proof = prove(analysis, tracker, leaves, analysis.training)
+        proof = _of_every_trace(analysis, tracker, leaves, analysis.training)
         if not proof.shared_draws <= analysis.draw_sites:
             raise Uncuttable(
                 "the step draws once for the batch, in code that depends on the batch's size",
                 _ANY_SIZE,
             )
         if request.evaluates and _may_differ_in_evaluation(analysis):
-            proof = proof.unless(prove(analysis, tracker, leaves, training=False))
+            proof = proof.unless(_of_every_trace(analysis, tracker, leaves, training=False))
     except Uncuttable:
         raise
     except (ValueError, TypeError, IndexError, AssertionError, tf.errors.OpError) as error:
@@ -247,6 +247,24 @@ def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Reques
         terms=combined(proof.terms, [NO_RULE if verdict.mixes else t for t in verdict.terms]),
         variables=combined(proof.variables, verdict.variables),
     )
+
+
+def _of_every_trace(
+    analysis: GraphAnalysis, tracker: VariableTracker, leaves: Sequence[tf.Tensor], training: bool
+) -> Proof:
+    """Returns the proof of one trace, unless the next trace may be another graph."""
+    drawn: list[tuple[str, str | None]] = []
+    with draws.watching_python(lambda name: drawn.append((name, blame.of_caller()))):
+        proof = prove(analysis, tracker, leaves, training)
+    for name, line in drawn:
+        raise Uncuttable(
+            f"the step calls {name} while it is traced, so that each replica would get another "
+            "graph",
+            "Draw with keras.random, which also draws anew for each batch. If a layer only "
+            "prepares the data, apply it in the data's pipeline",
+            line,
+        )
+    return proof
 
 
 def _confirmed(by_graph: Shown, by_trial: str) -> Shown:

@@ -92,6 +92,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_faulty_rewrite_is_dropped_and_named(name, monkeypatch, capsys):
     program, plant, settings = FAULTS[name]

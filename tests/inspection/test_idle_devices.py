@@ -1,8 +1,10 @@
 """A step that can be cut is cut, and the edit that a message names does cut the others."""
 
 import json
+import random
 
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from against_keras import X, Y, check, fitted, small
@@ -56,7 +58,8 @@ def contrastive(y, output):
 def stateful(rows=1):
     model = keras.Sequential([keras.Input((3, 1), rows), layers.SimpleRNN(2, stateful=True)])
     model.compile("sgd", "mse")
-    return fitted(model, tf.data.Dataset.from_tensor_slices((X[:8, :, None], Y[:8])).batch(rows))
+    examples = tf.data.Dataset.from_tensor_slices((X[:8, :, None], Y[:8]))
+    return fitted(model, examples.batch(rows, drop_remainder=True))
 
 
 def squeezing(rows):
@@ -77,6 +80,10 @@ class LatestLargest(Largest):
 def mixing_in_validation():
     layer = layers.Lambda(lambda x, training=False: x if training else centred(x))
     return fitted(small(layer), validation_data=(X, Y))
+
+
+def drawing_in_the_trace(draw):
+    return fitted(small(layers.Lambda(lambda x: x * draw())))
 
 
 def level_of_run(program, capsys, workdir, level):
@@ -100,6 +107,8 @@ SCRIPTS = {
     "a squeeze of single examples": ("cut", lambda: squeezing(4)),
     "the latest batch's maximum": ("gathered", lambda: fitted(small(metrics=[LatestLargest()]))),
     "a Lambda that mixes examples in validation": ("uncut", mixing_in_validation),
+    "a draw by Python": ("uncut", lambda: drawing_in_the_trace(lambda: random.choice([2.0]))),
+    "a draw by NumPy": ("uncut", lambda: drawing_in_the_trace(lambda: np.random.uniform(2, 2))),
     "a stateful layer on single rows": ("uncut", stateful),
 }
 

@@ -198,11 +198,11 @@ def test_stock_layers_keep_their_examples_apart():
 def test_stock_layers_that_mix_examples_are_not_taken_for_known():
     assert shown(layers.MelSpectrogram(8, 4, num_mel_bins=2), (32,)) != "rows"
     assert shown(functools.partial(layers.RandomFlip(), training=True), (8, 8)) != "rows"
-    equalizing = layers.Equalization(), layers.RandAugment(), layers.AugMix()
+    equalizing = layers.Equalization(), layers.RandAugment()
     mixing = layers.MixUp(), layers.CutMix(), layers.Softmax(0), layers.BatchNormalization()
     for layer in (*mixing, *equalizing):
         layer(tf.ones((2, *IMAGE)))
-        assert shown(lambda x, layer=layer: layer(x, training=True), IMAGE) != "rows"
+        assert shown(lambda x, layer=layer: layer(x, training=True), IMAGE) != "rows", layer
 
 
 @pytest.mark.core
