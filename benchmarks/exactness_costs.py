@@ -4,6 +4,7 @@ python benchmarks/exactness_costs.py [CASE ...]
 """
 
 import dataclasses
+import functools
 import json
 import statistics
 import time
@@ -58,7 +59,7 @@ def audit(folder):
 def masks(folder):
     """The check of each batch's attention masks, as a share of the trimmed update's time."""
     shares = {}
-    for length, width, depth in ((32, 16, 1), (128, 64, 2), (512, 256, 2)):
+    for length, width, depth in ((32, 16, 1), (128, 64, 2), (512, 128, 2)):
         runner = dt.Runner(
             encoder,
             dt.Config(
@@ -69,15 +70,20 @@ def masks(folder):
         padding, leaves = runner.engine.pipeline.format.padding, runner.task.train_data
         assert padding.checks
 
-        def lengths(padding, leaves=leaves):
-            batches = tf.data.Dataset.from_tensor_slices(leaves).batch(32).cache().repeat(16)
+        # A run pays once for opening its pipeline, so many batches are checked for each update.
+        updates, repeats = 2**11 // length, 2**16 // length
+
+        def lengths(padding, leaves=leaves, repeats=repeats):
+            batches = tf.data.Dataset.from_tensor_slices(leaves).batch(32).cache().repeat(repeats)
             found = batches.map(lambda *batch: padding.real_lengths(batch)).batch(2**10)
             return lambda: list(found)
 
         unchecked = dataclasses.replace(padding, checks=())
-        calls = lambda r=runner: r.train(16 * _BATCHES), lengths(padding), lengths(unchecked)
-        with_check, without = in_turns(calls, rounds=3 if length < 512 else 1)
-        shares[f"length {length} and width {width}"] = with_check - without
+        calls = functools.partial(runner.train, updates), lengths(padding), lengths(unchecked)
+        with_check, without = in_turns(calls, rounds=3)
+        shares[f"length {length} and width {width}"] = (
+            (with_check - without) * updates / (repeats * _BATCHES)
+        )
     return ", ".join(f"{share:.2%} at {name}" for name, share in shares.items())
 
 

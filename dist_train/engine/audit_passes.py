@@ -100,8 +100,9 @@ class Passes:
         try:
             with tf.device(group.host), rewriting():
                 parts = tf.nest.map_structure(lambda x: group.per_replica(tf.unstack(x)), batch)
-                sums, slices = tf.function(audited, autograph=False)(parts)
-                return self._result(sums, slices)
+                # A call of the `tf.function` itself would count towards a warning of retracing.
+                traced = tf.function(audited, autograph=False).get_concrete_function(parts)
+                return self._result(*traced(parts))
         except (ValueError, TypeError, LookupError, tf.errors.InvalidArgumentError):
             if group.size > 1:  # The other workers may be waiting in a collective.
                 raise
@@ -152,7 +153,8 @@ class Passes:
         function = tf.function(self._of_piece, autograph=False)
 
         def run(piece: np.ndarray) -> Result:
-            result = function([tf.gather(leaf, piece) for leaf in self._sample])
+            leaves = [tf.gather(leaf, piece) for leaf in self._sample]
+            result = function.get_concrete_function(leaves)(leaves)
             return tf.nest.map_structure(np.array, result)  # A copy, which frees the device.
 
         with (

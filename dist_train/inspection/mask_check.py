@@ -82,12 +82,14 @@ class _Copier:
         self._copies: dict[str, tf.Tensor | None] = dict(given)
         self._rows, self._length = tf.shape(sequence)[0], tf.shape(sequence)[1]
         self._made: dict[Hashable, Sequence[tf.Tensor]] = {}
-        self._all_open = tf.constant(True)
+        self._all_open, self._none_open = tf.constant(True), tf.constant(False)
 
     def is_open(self, scores: tf.Tensor, sign: int) -> tf.Tensor:
         """Returns where `sign` times some scores holds no mask, in a shape that broadcasts."""
         op = scores.op
         if (copy := self._copy(scores)) is not None:
+            if copy.shape.rank == 0 and (value := tf.get_static_value(copy)) is not None:
+                return self._all_open if sign * float(value) > -MASKED else self._none_open
             return self._once(
                 (sign, copy.ref()), lambda: sign * tf.cast(copy, tf.float32) > -MASKED
             )
@@ -96,13 +98,14 @@ class _Copier:
         if op.type in ("Add", "AddV2", "Sub"):
             one = self.is_open(op.inputs[0], sign)
             other = self.is_open(op.inputs[1], -sign if op.type == "Sub" else sign)
-            return self._once((one.ref(), other.ref()), lambda: one & other)
+            return self._both(one, other)
         if op.type == "SelectV2":
             one, other = (self.is_open(branch, sign) for branch in op.inputs[1:])
             if one is other:
                 return one
-            if (chosen := self._copy(op.inputs[0])) is None:
-                raise Mixes
+            chosen = self._holds(op.inputs[0])
+            if other is self._none_open:
+                return self._both(chosen, one)
             key = chosen.ref(), one.ref(), other.ref()
             return self._once(key, lambda: (chosen & one) | (~chosen & other))
         # Anything else has to be the model's own scores, with no mask inside.
@@ -112,6 +115,24 @@ class _Copier:
             all(np.all(np.abs(np.asarray(value, float)) < MASKED) for value in [*tails, *known])
         )
         return self._all_open
+
+    def _holds(self, condition: tf.Tensor) -> tf.Tensor:
+        """Copies a condition, but does not broadcast it over the attention's heads."""
+        op = condition.op
+        if op.type == "LogicalAnd":
+            return self._both(*map(self._holds, op.inputs))
+        if op.type == "BroadcastTo":
+            return self._holds(op.inputs[0])
+        if op.type == "OnesLike" or (op.type == "Fill" and tf.get_static_value(op.inputs[1])):
+            return self._all_open
+        if (copy := self._copy(condition)) is None:
+            raise Mixes
+        return copy
+
+    def _both(self, one: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+        if one is self._all_open or other is self._all_open:
+            return other if one is self._all_open else one
+        return self._once((one.ref(), other.ref()), lambda: one & other)
 
     def _once(self, key: Hashable, make: Callable[[], tf.Tensor]) -> tf.Tensor:
         if key not in self._made:
