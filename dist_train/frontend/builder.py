@@ -19,6 +19,7 @@ from dist_train.frontend import binding, metrics, preprocessing, trial
 from dist_train.frontend.compiled import replay
 from dist_train.frontend.compiled.logs import logs_of
 from dist_train.frontend.compiled.reporter import KerasReporter
+from dist_train.frontend.compiled.step import Step
 from dist_train.frontend.compiled.survey import Survey
 from dist_train.frontend.data_loader import DataLoader
 from dist_train.inspection import decision, tpu_limits
@@ -252,8 +253,8 @@ class Builder:
             if training and tracker.loan:
                 self._borrow_for_updates(device)
             for objective in (each for each in objectives if each.logs):
-                logs_of(objective).check(self._is_cut)
-            analyses = [self._analyse(each, pipeline, training) for each in objectives]
+                logs_of(objective).check()
+            analyses = [self._with_true_logs(each, pipeline, training) for each in objectives]
             written += [variable for analysis in analyses for variable in analysis.written]
         found = metrics.to_report(task, self._objectives, held, analyses)
         metrics.reset_new(task, found, self._metrics, tracker, device)
@@ -262,6 +263,18 @@ class Builder:
             return list(map(self._for_whole_batch, analyses))
         with draws.GlobalGenerators().in_use():
             return [self._made_exact(analysis, device) for analysis in analyses]
+
+    def _with_true_logs(
+        self, objective: BoundObjective, pipeline: InputPipeline, training: bool
+    ) -> GraphAnalysis:
+        """Analyses an objective. A `test_step` that reads its metrics has to run as written."""
+        analysis = self._analyse(objective, pipeline, training)
+        if objective.logs and self._is_cut:
+            logs_of(objective).check_cut(analysis, self._tracker)
+        elif type(objective) is Step and logs_of(objective).from_metrics(analysis, self._tracker):
+            objective.writes_stay = True
+            return self._analyse(objective, pipeline, training)
+        return analysis
 
     def _borrow_for_updates(self, device: str) -> None:
         """Borrows the optimizers' variables, and any that a schedule or a regulariser reads."""

@@ -26,6 +26,9 @@ _IDENTITIES = {"Sum": 0, "Mean": 0, "Any": 0, "All": 1, "Prod": 1}
 _MOVES = {"Squeeze", "ExpandDims", "Pack", "Unpack", "ConcatV2", "Split", "SplitV"}
 _PRODUCTS = {"Mul", "MulNoNan", "LogicalAnd"}
 _QUOTIENTS = {"RealDiv", "Div", "DivNoNan"}
+# Ops on sizes whose results at two lengths say nothing about any other length.
+THRESHOLDS = {"Greater", "GreaterEqual", "Less", "LessEqual", "Equal", "NotEqual", "Minimum"}
+THRESHOLDS |= {"Maximum", "FloorMod", "Mod", "ClipByValue"}
 _SPREADS = {"BroadcastTo": 0, "Tile": 0, "Fill": 1}  # The input that each of them repeats.
 
 
@@ -70,12 +73,14 @@ class Observed:
     Attributes:
         shapes: Of each tensor whose shape the trace does not give, by name.
         values: Of each tensor that is computed from constants and shapes alone, by name.
+        is_longest: Whether no batch is longer than the long run.
     """
 
     rows: int
     lengths: tuple[int, int]
     shapes: Mapping[str, Sequence[tuple[int, ...]]]
     values: Mapping[str, Sequence[np.ndarray]]
+    is_longest: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -191,6 +196,8 @@ class LengthWalk:
             ratio = self._seen.lengths[1] / self._seen.lengths[0]
             powers = (p for p in (1, -1, 2, -2) if np.allclose(short * ratio**p, long, atol=0))
             return next((Flow(power=power) for power in powers), size)
+        if short.ndim == 0 and not self._seen.is_longest and self._may_change_further_on(op):
+            return size
         if axes and not np.allclose(short, long[tuple(map(slice, short.shape))], atol=1e-6):
             return size
         index, found = np.indices(long.shape, sparse=True), {}
@@ -200,6 +207,16 @@ class LengthWalk:
                 is_after = is_after & (index[n] > index[other])
             found[n] = Axis(_only_value(long[is_after]))
         return Flow(found, value=_only_value(long))
+
+    def _may_change_further_on(self, op: tf.Operation) -> bool:
+        """Returns whether an op hid a change of its input, as `max(length / 32, 1)` does."""
+        pairs = (self._seen.values.get(tensor.name) for tensor in op.inputs)
+        moving = [pair for pair in pairs if pair and np.ndim(pair[0]) == 0 and pair[0] != pair[1]]
+        if len(moving) != 1 or op.type not in (*operations.ELEMENTWISE, *THRESHOLDS):
+            return False
+        factor, again = np.divide(moving[0], self._seen.lengths)
+        is_a_size = factor == again and factor >= 1 and float(factor).is_integer()
+        return not (is_a_size and op.type in THRESHOLDS)  # Its limit has been looked at.
 
     def _elementwise(
         self, op: tf.Operation, inputs: Sequence[tf.Tensor], output: tf.Tensor

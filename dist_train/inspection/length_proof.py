@@ -15,15 +15,19 @@ from dist_train.compat.tensor_types import Nest
 from dist_train.data.padding import MaskCheck, Padding
 from dist_train.inspection import blame, levels, mask_check
 from dist_train.inspection.analysis import GraphAnalysis
-from dist_train.inspection.length_flow import Axis, Flow, LengthPowers, LengthWalk, Observed
+from dist_train.inspection.length_flow import (
+    THRESHOLDS,
+    Axis,
+    Flow,
+    LengthPowers,
+    LengthWalk,
+    Observed,
+)
 from dist_train.inspection.operations import READS_NO_VALUES
 from dist_train.inspection.rows import Mixes
 from dist_train.model import gradients, marks, terms
 from dist_train.model.variable_tracker import VariableTracker
 
-# Ops on sizes whose results at two lengths say nothing about any other length.
-_THRESHOLDS = {"Greater", "GreaterEqual", "Less", "LessEqual", "Equal", "NotEqual", "Minimum"}
-_THRESHOLDS |= {"Maximum", "FloorMod", "Mod", "ClipByValue"}
 Pass = Callable[[Sequence[tf.Tensor]], Mapping[Hashable, tuple[str, tf.Tensor]]]
 
 
@@ -95,7 +99,7 @@ def prove(
             n: [tuple(run.shapes[n].numpy().tolist()) for run in runs] for n in runs[0].shapes
         }
         values = {name: [run.values[name].numpy() for run in runs] for name in runs[0].values}
-        observed = Observed(inputs[0][0].shape[0], lengths, shapes, values)
+        observed = Observed(inputs[0][0].shape[0], lengths, shapes, values, bool(padding.length))
         walk = LengthWalk(observed)
         for n, value in padding.values.items():
             walk.flows[function.inputs[n].name] = Flow({1: Axis(value)})
@@ -207,7 +211,7 @@ def _of_shapes(operations: Sequence[tf.Operation], most: int | None) -> dict[str
     found: dict[str, tf.Tensor] = {}
     for op in operations:
         is_pure = op.type != "Placeholder" and not op.op_def.is_stateful
-        if op.type in _THRESHOLDS and all(t.name in found for t in op.inputs):
+        if op.type in THRESHOLDS and all(t.name in found for t in op.inputs):
             limits = [tf.get_static_value(t) for t in op.inputs]
             known = [np.abs(np.asarray(limit, float)) for limit in limits if limit is not None]
             is_within = any(((limit > 1) & (limit < (most or np.inf))).any() for limit in known)

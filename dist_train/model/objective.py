@@ -98,6 +98,7 @@ class BoundObjective:
     holds_penalties = False  # Whether the loss is whole as it is, so that nothing is added.
     draws_again = False  # Whether it must draw what the first objective drew.
     put_back: frozenset[int] = frozenset()  # The variables that it writes and restores, by `id`.
+    step_calls_optimizer = False  # Whether a step that runs as written makes its update.
     writes_stay = False  # Whether all of its writes are left as they are, with no reduce.
     trains = True
     how_to_gather = (  # The advice for a loss that does not add up, and cannot be gathered.

@@ -78,6 +78,8 @@ class Optimizer:
                 self.scaler = keras.optimizers.LossScaleOptimizer(
                     self.inner, fixed_scale or 2.0**15
                 )
+                if objective.step_calls_optimizer:  # Keras has just cleared it.
+                    self.inner.loss_scale_factor = fixed_scale
             self.shards: OptimizerShards | None = None
             self.targets = list(map(self._target, self.variables))
             # Keras saves and loads a compiled model's optimizer with slots for every weight.

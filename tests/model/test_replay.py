@@ -21,12 +21,14 @@ def with_step(step, *layers):
                 gradients = tape.gradient(loss, self.trainable_weights)
                 step.get("apply", apply)(self, gradients)
                 step.get("after", lambda *_: None)(self, data[0])
-                return {"error": loss}
+                return {"error": step.get("log", lambda _, loss: loss)(self.mean, loss)}
 
         keras.utils.set_random_seed(0)
         model = Own([keras.Input((3,)), *(make() for make in layers), keras.layers.Dense(2)])
         model.seen = tf.Variable(0.0, trainable=False)
-        model.compile(keras.optimizers.SGD(0.1, momentum=0.5))
+        model.mean = keras.metrics.Mean("mean")
+        model.mean.again = keras.metrics.Sum("again")
+        model.compile(keras.optimizers.SGD(0.1, momentum=0.5, **step.get("optimizer", {})))
         return model
 
     return make
@@ -41,6 +43,33 @@ def every_other(model, gradients):
     tf.cond(model.seen % 2 == 1, lambda: apply(model, gradients), lambda: None)
 
 
+def rate_before_clipping(model, gradients):
+    model.optimizer.learning_rate = 0.25
+    apply(model, gradients)
+    model.weights[0].assign(tf.clip_by_value(model.weights[0], -0.5, 0.5))
+
+
+def halve_rate(model, _):
+    model.optimizer.learning_rate = model.optimizer.learning_rate / 2
+
+
+def read_early(mean, loss):
+    mean.update_state(loss)
+    early = mean.result()
+    mean.update_state(3 * loss)
+    return early
+
+
+def compared(mean, loss):
+    mean.update_state(loss)
+    return tf.cast(mean.result() > 1e-3, "float32")
+
+
+def summed_again(mean, loss):
+    mean.update_state(loss)
+    return mean.again(mean.result())
+
+
 def task_of(make):
     return lambda: dt.Task(model=make(), train_data=(X, Y))
 
@@ -52,6 +81,18 @@ FAULTS = {
     },
     "not shown to be a mean or a sum": {"loss": lambda errors: tf.sqrt(tf.reduce_mean(errors))},
     "depends on the data to seen": {"after": lambda model, x: model.seen.assign(tf.reduce_max(x))},
+    "sets its learning rate": {"apply": rate_before_clipping},
+    "learning rate between updates": {"after": halve_rate},
+    "uses an optimizer's state": {
+        "after": lambda model, _: model.seen.assign(tf.reduce_sum(model.optimizer.variables[-1]))
+    },
+    "does not call scale_loss": {
+        "loss": lambda errors: 8 * tf.reduce_mean(errors),
+        "optimizer": {"loss_scale_factor": 8},
+    },
+    "from a metric's result": {"log": compared},
+    "result .'mean'": {"log": summed_again},
+    "after its last update": {"log": read_early},
 }
 
 
@@ -64,8 +105,26 @@ def test_a_step_that_cannot_be_cut_runs_uncut_or_is_refused(fault):
     history = plain.fit(X, Y, 10, shuffle=False, verbose=0).history
     runner = trained(task_of(make), config(2, 2, batch_size=10))
     assert_close(runner.task.model.get_weights(), plain.get_weights())
-    assert runner.task.model.seen.numpy() == plain.seen.numpy()
+    assert runner.task.model.seen.numpy() == pytest.approx(plain.seen.numpy(), 1e-5)
     assert runner.task.model.history.history["error"] == pytest.approx(history["error"], 1e-5)
+
+
+def test_a_test_step_may_read_its_own_metric():
+    class Own(keras.Sequential):
+        def test_step(self, data):
+            self.mean.update_state(tf.reduce_mean(self(data[0]) ** 2))
+            return {"total": self.mean.total + 0}
+
+    def history(fit):
+        keras.utils.set_random_seed(0)
+        model = Own([keras.Input((3,)), keras.layers.Dense(2)])
+        model.mean = keras.metrics.Mean()
+        model.compile("sgd", "mse")
+        return fit(model, X, Y, 10, shuffle=False, verbose=0, validation_data=(X, Y)).history
+
+    expected = history(keras.Model.fit)["val_total"]
+    with dt.scope(config(1)):
+        assert history(dt.fit)["val_total"] == pytest.approx(expected, 1e-5)
 
 
 class Twice(keras.Model):

@@ -80,8 +80,14 @@ def program_of(build, weighted=True, metrics=(), **settings):
     return TaskFrontend(task).build({}, settings, group_of(strategies.create(settings)), Plan())
 
 
+def passing_masks(layer):
+    layer.supports_masking = True  # Keras 3.16's recurrent layers drop their input's mask.
+    return layer
+
+
 def recurrent():
-    return through(layers.Bidirectional(layers.GRU(3, return_sequences=True)), layers.LSTM(3))
+    both_ways = layers.Bidirectional(layers.GRU(3, return_sequences=True))
+    return through(passing_masks(both_ways), layers.LSTM(3))
 
 
 def tagger():
@@ -96,7 +102,7 @@ def tagger():
         (encoder, 3, 1, {}),
         (tagger, 1, 3, {"jit_compile": True}),
         (recurrent, 1, 1, {}),
-        (lambda: through(layers.LSTM(3, return_sequences=True)), 2, 1, {}),
+        (lambda: through(passing_masks(layers.LSTM(3, return_sequences=True))), 2, 1, {}),
     ],
 )
 def test_a_script_learns_and_logs_what_it_would_with_the_padding(build, replicas, count, settings):
@@ -176,6 +182,21 @@ def test_an_example_that_attends_to_nothing_keeps_its_padding(row):
     history = dt.fit(model, x, y, **common).history
     assert_close(model.get_weights(), plain.get_weights())
     assert history == {name: pytest.approx(values, 1e-5) for name, values in expected.items()}
+
+
+def test_a_factor_that_only_a_later_batch_is_long_enough_for_is_seen():
+    def task():
+        tokens = keras.Input((None,), dtype="int32")
+        stretched = Applying(
+            lambda x: x * ops.maximum(ops.cast(ops.shape(x)[1], "float32") / 99, 1)
+        )
+        x = POOL()(stretched(layers.Embedding(WORDS, 4, mask_zero=True)(tokens)))
+        data = tf.data.Dataset.from_tensor_slices(sequences()).map(lambda x: (x[x > 0], x[0]))
+        model, optimizer = keras.Model(tokens, layers.Dense(WORDS)(x)), keras.optimizers.SGD()
+        return dt.Task(model=model, optimizer=optimizer, loss=LOSS, train_data=data.padded_batch(6))
+
+    with pytest.raises(dt.UsageError, match=r"not shown to ignore the padding.*Maximum"):
+        dt.Runner(task, config(2, trim_padding=True))
 
 
 def by_length(x):

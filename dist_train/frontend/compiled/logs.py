@@ -5,22 +5,24 @@ for the batch would count micro-batches. So that number becomes a term, which is
 loss, and the metric gets its value on the whole batch, once in each update.
 """
 
-import contextlib
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from dist_train.compat import keras_training
+from dist_train.compat import keras_training, tapes
 from dist_train.compat.patching import wrapped
 from dist_train.compat.tensor_types import Nest
 from dist_train.errors import UsageError
 from dist_train.frontend.compiled.reductions import Reductions
 from dist_train.inspection import blame
+from dist_train.inspection.analysis import GraphAnalysis, handles, reads_values, sources
 from dist_train.inspection.levels import Uncuttable
 from dist_train.model import terms
 from dist_train.model.objective import BoundObjective
+from dist_train.model.variable_tracker import VariableTracker
 
 # What a batch's value counts for. Keras weights an output's loss by the output's leading size only
 # where it has traced that size. If that size follows the batch's, Keras has traced it for the first
@@ -38,7 +40,8 @@ class Logs:
     """Collects a step's logs in a pass, records them in the update, and reads them in Python."""
 
     def __init__(self, model: keras.Model) -> None:
-        self._of_results: list[str] = []  # The logs that the step computes from a metric's result.
+        # For each traced pass, what it gives to a `Mean`: the log's name, and the tensor's.
+        self._logged: MutableMapping[tf.Graph, list[tuple[str, str]]] = weakref.WeakKeyDictionary()
         self._not_scalar: list[str] = []
         self._model = model
         self._tallies: dict[bool, list[_Tally]] = {}
@@ -56,22 +59,41 @@ class Logs:
         read = [metric for group in self._sources.values() for metric, _ in (group or {}).values()]
         return [*tallied, *(m for m in read if not hasattr(m, "metrics")), *self._last.values()]
 
-    @property
-    def reads_results(self) -> bool:
-        """Returns whether the step computes a log from a metric's result."""
-        return bool(self._of_results)
+    def from_metrics(self, analysis: GraphAnalysis, tracker: VariableTracker) -> list[str]:
+        """Returns the logs that a traced pass computes from a metric's state."""
+        if not (logged := self._logged.get(analysis.graph)):
+            return []
+        graph = analysis.graph
 
-    def check(self, is_cut: bool) -> None:
-        """Refuses the logs that would not be what `fit` gives on one device."""
+        def placeholders(variables: Iterable[tf.Variable]) -> set[tf.Operation]:
+            ids = {id(handle) for v in variables for handle in handles(v, tracker.group)}
+            return {op for op, tensor in tapes.captures(graph).items() if id(tensor) in ids}
+
+        of_all = placeholders(filter(tracker.is_per_replica, analysis.captured))
+        found = [n for n, value in logged if reads_values(graph.get_tensor_by_name(value), of_all)]
+        # A tally is made after the pass, so whatever is written from it would be out of date.
+        writes = [op for op in graph.get_operations() if tapes.resources(op)[1]]
+        values = [t for op in writes for t in op.inputs if t.dtype != tf.resource]
+        written = {handle.op for op in writes for handle in tapes.resources(op)[1]}
+        for metric, *_ in self._tallies[analysis.training]:
+            state = placeholders(v.value for v in metric.variables) - written
+            if state and any(op in state for op in sources(values, lambda _: True)):
+                found.append(metric.name)
+        return found
+
+    def check(self) -> None:
         for name in self._not_scalar:
             raise UsageError(
                 f"The step's log {name!r} is not one number. Return its mean, or update a metric."
             )
-        for name in self._of_results if is_cut else ():
+
+    def check_cut(self, analysis: GraphAnalysis, tracker: VariableTracker) -> None:
+        """Refuses the logs that would not be what `fit` gives on one device."""
+        for name in self.from_metrics(analysis, tracker):
             raise Uncuttable(
-                f"the step computes its log {name!r} from a metric's result, of which a replica "
+                f"the step computes a log from a metric's result ({name!r}), of which a replica "
                 "has only a part",
-                "Compute the log in a metric's own result()",
+                "Compute the log in a metric's own result(), and read that after its last update",
                 blame.of_function(self._model.train_step),
             )
 
@@ -95,7 +117,12 @@ class Logs:
             [_Tally(keras_training.loss_tracker(model), None, BY_EXAMPLES)] if tracks_loss else []
         )
 
+        def note(metric: keras.metrics.Mean, value: tf.Tensor) -> None:
+            if tf.is_symbolic_tensor(value):
+                self._logged.setdefault(value.graph, []).append((metric.name, value.name))
+
         def tally(metric: keras.metrics.Mean, value: tf.Tensor, counts: int) -> None:
+            note(metric, value)
             earlier = sum(part_of.metric.name == metric.name for part_of in tallies)
             part_of = reductions.split(value, terms.log_term(metric.name, earlier))
             for name, term in part_of.items():
@@ -119,6 +146,7 @@ class Logs:
                 counts = BY_EXAMPLES
             is_scalar = tf.convert_to_tensor(values).shape.rank == 0
             if counts is None or not (diverts and is_scalar and reductions.is_at_top):
+                note(metric, values)
                 return original(metric, values, sample_weight)
             return tally(metric, values, counts)
 
@@ -176,13 +204,18 @@ class Logs:
             found = original(metric)
             for key, value in found.items() if isinstance(found, Mapping) else [(None, found)]:
                 results[id(value)] = value, metric, key
-                with contextlib.suppress(ValueError, TypeError):  # It need not be a tensor.
-                    tape.watch(value)
             return found
 
+        def update(
+            original: Callable[..., Nest], metric: keras.Metric, *a: Nest, **o: Nest
+        ) -> Nest:
+            for key in [key for key, (_, each, _) in results.items() if each is metric]:
+                results.pop(key)  # That result is not the metric's last.
+            return original(metric, *a, **o)
+
         with (
-            tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape,
             keras_training.wrapped_everywhere(keras.Metric, "result", result),
+            keras_training.wrapped_everywhere(keras.Metric, "update_state", update),
         ):
             returned = step()
         # `fit` reports the metrics at an epoch's end, unless the step's keys are not theirs.
@@ -190,16 +223,12 @@ class Logs:
             self._sources[training] = None
             return returned
         sources = self._sources[training] = {}
-        read = [value for value, *_ in results.values() if isinstance(value, tf.Tensor)]
         for name, value in _flat(returned).items():
             if id(value) in results:
                 sources[name] = results[id(value)][1:]
                 continue
             sources[name] = self._last.setdefault((training, name), keras.metrics.Mean(name)), None
-            value = tf.convert_to_tensor(value)
-            if read and any(gradient is not None for gradient in tape.gradient(value, read)):
-                self._of_results.append(name)
-            if value.shape.num_elements() != 1:
+            if tf.convert_to_tensor(value).shape.num_elements() != 1:
                 self._not_scalar.append(name)
         return returned
 

@@ -129,13 +129,15 @@ def objectives(
             "shard_optimizer needs a train_step that ends with its one update. Unset it."
         )
 
-    if not is_cut and (survey.faults or survey.logs.reads_results or not is_simple):
+    reads_results = survey.logs.from_metrics(analysis, tracker)
+    if not is_cut and (survey.faults or reads_results or not is_simple):
         applied: list[BoundObjective] = []
         for optimizer in optimizers:
             first = next(apply for apply in applies if apply.optimizer is optimizer)
             with tracker.open():
                 keras_training.build_optimizer(optimizer, first.variables)
             applied.append(Stage(survey, names[id(optimizer)], (), first, True, tracker))
+            applied[-1].step_calls_optimizer = True
         return [AsWritten(survey, optimizers, tracker)], applied
     stages: list[Stage] = []
     calls: list[Apply | None] = [*applies, *([None] if goes_on or not applies else [])]

@@ -33,6 +33,7 @@ class Pass:
         gradients: How many gradients by the model's weights the step has asked for.
         applies: How many times it has called an optimizer.
         is_seeded: Whether it has given a tape `output_gradients`.
+        scalers: The optimizers that it has asked to scale a loss, which we do ourselves.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Pass:
         self.reductions = Reductions(self._kinds, self._rows)
         self.gradients = self.applies = 0
         self.is_seeded = False
+        self.scalers: list[Optimizer] = []
         self.result = PassResult(self.read({"": terms.Weighted(tf.zeros([]))}), [], [])
 
     def read(self, values: dict[str, terms.Weighted]) -> dict[str, terms.Term]:
@@ -195,6 +197,10 @@ class Step(BoundObjective):
             apply(_, optimizer, *zip(*grads_and_vars, strict=True))
             return keras_training.counter(optimizer)
 
+        def scale_loss(_: Callable[..., Nest], optimizer: Optimizer, loss: tf.Tensor) -> tf.Tensor:
+            state.scalers.append(optimizer)
+            return loss
+
         stack, base = contextlib.ExitStack(), keras.optimizers.Optimizer
         for part in (
             lambda: state.reductions.watching(added_losses=True),
@@ -203,7 +209,7 @@ class Step(BoundObjective):
             lambda: wrapped(tf.GradientTape, "gradient", gradient),
             lambda: keras_training.wrapped_everywhere(base, "apply", apply),
             lambda: keras_training.wrapped_everywhere(base, "apply_gradients", apply_gradients),
-            lambda: keras_training.wrapped_everywhere(base, "scale_loss", lambda _, __, loss: loss),
+            lambda: keras_training.wrapped_everywhere(base, "scale_loss", scale_loss),
         ):
             stack.enter_context(part())
         return stack

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dist_train.compat import keras_training, tapes
+from dist_train.compat import internals, keras_training, tapes
 from dist_train.compat.tensor_types import Gradient, Nest, Optimizer, Variable
 from dist_train.errors import UsageError
 from dist_train.frontend.compiled.step import Pass, Step
@@ -23,6 +23,10 @@ _CHANGED = (
     "micro-batch's",
     "Hand them over as they are. To clip them, give the optimizer clipnorm, global_clipnorm or "
     "clipvalue",
+)
+_USES_STATE = (
+    "uses an optimizer's state, or sets its learning rate between updates",
+    "Give the optimizer a schedule, or do it in a callback",
 )
 
 
@@ -61,8 +65,14 @@ class Survey(Step):
         self.faults: list[Uncuttable] = []
         self._origins: dict[int, tuple[Any, int, Any]] = {}  # A gradient, its call, its variable.
         self._targets: list[tf.Tensor] = []
-        self._ops_before_the_end = 0
-        return super().run(*arguments, **options)
+        self._ops_before: list[int] = []  # For each call of an optimizer.
+
+        def variables(original: Callable[[Optimizer], Nest], optimizer: Optimizer) -> Nest:
+            self._fault(*_USES_STATE)  # It has no slots yet, so the graph would not show that.
+            return original(optimizer)
+
+        with keras_training.wrapped_everywhere(keras.optimizers.Optimizer, "variables", variables):
+            return super().run(*arguments, **options)
 
     def on_gradient(
         self,
@@ -111,9 +121,14 @@ class Survey(Step):
                 "gives one optimizer the gradients of several losses at once",
                 "Add the losses, or call an optimizer for each",
             )
+        if optimizer.loss_scale_factor and optimizer not in state.scalers:
+            self._fault(
+                "does not call scale_loss, though its optimizer divides by a loss_scale_factor",
+                "Take the gradient of optimizer.scale_loss(loss)",
+            )
         self.applies.append(Apply(optimizer, variables, max(calls)))
         if state.reductions.is_at_top and not tf.executing_eagerly():
-            self._ops_before_the_end = len(tf.compat.v1.get_default_graph().get_operations())
+            self._ops_before.append(len(tf.compat.v1.get_default_graph().get_operations()))
 
     def inspect(self, analysis: GraphAnalysis, tracker: VariableTracker) -> bool:
         """Completes `faults`. Returns whether the step goes on to use its last update's result."""
@@ -151,8 +166,27 @@ class Survey(Step):
                 )
 
         updated = placeholders(self.applies[-1].changes) if self.applies else set()
-        after = operations[self._ops_before_the_end :]
-        return any(tensor.op in updated for op in after for tensor in op.inputs)
+        after = operations[max(self._ops_before, default=0) :]
+        goes_on = any(tensor.op in updated for op in after for tensor in op.inputs)
+        # The real call of an optimizer comes after the pass, and a stage's writes are put back.
+        first = 0 if goes_on or len(self.applies) > 1 else min(self._ops_before, default=0)
+        readable, hidden = (placeholders(each) for each in self._state_of_optimizers())
+        for n, op in enumerate(operations):
+            reads, writes = ({handle.op for handle in each} for each in tapes.resources(op))
+            if (reads | writes) & hidden or (n >= first and writes & readable):
+                self._fault(*_USES_STATE, op)
+        return goes_on
+
+    def _state_of_optimizers(self) -> tuple[list[Variable], list[Variable]]:
+        """Returns their learning rates and counters, and then all of their other variables."""
+        family = [each for a in self.applies for each in keras_training.family(a.optimizer)]
+        known = {id(internals.learning_rate_source(each)) for each in family}
+        known |= {id(keras_training.counter(each)) for each in family}
+        state = [variable for each in family for variable in internals.optimizer_state(each)]
+        return (
+            [paths.backing(variable) for variable in state if id(variable) in known],
+            [paths.backing(variable) for variable in state if id(variable) not in known],
+        )
 
     def _fault(self, what: str, edit: str, op: tf.Operation | None = None) -> None:
         line = blame.of_op(op) or blame.of_function(self.task.model.train_step)
