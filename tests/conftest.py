@@ -39,6 +39,8 @@ SHORT_RUNS = (
     *("storage/test_cloud_storage.py", "storage/test_faults.py", "storage/test_frozen_stores.py"),
     *("training/test_accidents.py", "training/test_edits.py", "training/test_init_from.py"),
     "training/test_trackers.py",
+    # Their workers get none of the tests' environment.
+    *("cluster/targets/test_kubernetes.py", "cluster/targets/test_ssh.py"),
 )
 
 
@@ -143,22 +145,17 @@ def wheel(tmp_path_factory):
     return site
 
 
-@pytest.fixture(scope="session")
-def two_worker_result(tmp_path_factory):
+@pytest.fixture
+def two_worker_result(tmp_path_factory, short_runs_where_asked):
     """The tensors at the end of an unbroken local run of `tasks.small` on two workers."""
-    shared = shared_folder(tmp_path_factory)
-    with filelock.FileLock(shared / "unbroken.lock"):
-        if not (shared / "unbroken").exists():
-            processes.run(
-                "launch",
-                "--workers=2",
-                "--",
-                "train",
-                processes.SMALL,
-                f"--workdir={shared / 'unbroken'}",
-                env=processes.COLD,  # Forked workers are compared with these.
-            )
-    return processes.final_tensors(shared / "unbroken")
+    name = "unbroken" + os.environ.get(long_run_graph.SHORT_RUN, "")  # The graphs round apart.
+    workdir = shared_folder(tmp_path_factory) / name
+    with filelock.FileLock(workdir.with_suffix(".lock")):
+        if not workdir.exists():
+            train = "train", processes.SMALL, f"--workdir={workdir}"
+            # Forked workers are compared with these.
+            processes.run("launch", "--workers=2", "--", *train, env=processes.COLD)
+    return processes.final_tensors(workdir)
 
 
 @pytest.fixture(scope="session")
