@@ -139,7 +139,8 @@ class _Rewriter:
             except KeyError:  # A function has renamed it.
                 continue
             here, is_free = (*place, index), self._frees and _is_free(op)
-            if op.type in draws.STATELESS and (is_free or takes_chosen):
+            is_known = op.type in (draws.STATELESS if self._frees else draws.FUNCTIONS)
+            if is_known and (is_free or takes_chosen):
                 # Ops that had the same seeds, as for an image and its mask, still draw alike.
                 named = (*place, *_seeds(op)) if is_free else _seeds(op)
                 stream = _stream(named if any(_seeds(op)) else here)

@@ -220,7 +220,8 @@ def peek(source: Source, count: int, name: str, twice: bool = False) -> Preview:
     """Reads up to `count` elements of an opened source, which messages call `name`."""
     if source.size == 0:
         raise UsageError(f"{name} is empty. Check its split, paths and filters.")
-    one_pass = functools.partial(source.elements, Order.of_look(), tf.constant(0, tf.int64))
+    order = Order.of_look()._replace(draws_apart=source.draws_apart)  # Runs store these elements.
+    one_pass = functools.partial(source.elements, order, tf.constant(0, tf.int64))
     with looks.undone(source):
         first = _read(elements := one_pass(), count)
         again = _read(one_pass(), count) if twice and not source.is_at_hand else None
