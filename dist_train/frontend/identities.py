@@ -180,6 +180,7 @@ def _first_batches(member: object, data: FitData) -> list[float] | None:
         try:
             with looks.undone(source):  # Opening a loader reads from it.
                 opened = copy.copy(source).open(0, 1)
+            opened.draws_apart = False  # The numbers must stay those that every format has stored.
             preview = peek(opened, _BATCHES, "The data", twice=True)
             return _if_repeatable(preview.first, preview.again)
         except (ValueError, TypeError, AttributeError):  # Such data is left to Keras's own loop.

@@ -1,5 +1,7 @@
 """Draws for which the user has chosen no seed are independent, and the same in each run."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -140,3 +142,20 @@ def test_a_task_draws_anew_in_a_branch():
     keras.utils.set_random_seed(0)
     dt.Runner(task, config(1, batch_size=4, epochs=3)).train()
     assert len(set(seen)) >= 12
+
+
+def test_a_stored_call_is_known_by_the_same_draws_as_in_format_3(tmp_path):
+    """There, the seed that `run` sets counted as the script's own."""
+
+    def stored(seed, workdir):
+        seed(0)
+        data = Dataset.range(8).map(lambda _: (draw()[None], [0.0])).batch(4)
+        model = keras.Sequential([keras.Input([1]), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        with dt.scope(config(1, workdir=workdir)):
+            dt.fit(model, data, verbose=0)
+        return json.loads((workdir / "fit-001/call.json").read_text())["identity"]["data"]
+
+    assert stored(keras.utils.set_random_seed, tmp_path / "a") == stored(
+        script.seed, tmp_path / "b"
+    )
