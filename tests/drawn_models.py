@@ -197,6 +197,9 @@ def outcome(seed):
         expected = [plainly(lambda toss=toss: program(seed, toss)) for toss in tosses]
         with contextlib.redirect_stderr(io.StringIO()) as said:
             actual = under_ours(lambda: program(seed), 2, 1 + seed % 3, seed=seed)
+    if not (finite := np.isfinite(expected[-1][0])).all():  # We skip what ruins Keras's weights.
+        assert_alike([actual[0]], [np.where(finite, expected[-1][0], np.nan).tolist()], 1e-4)
+        return "same until Keras overflows"
     if kind == "noise":
         ours, theirs = np.round(actual[0], 4), np.round(expected[0][0], 4)
         is_constant = np.ptp(theirs) < 1e-3 and np.allclose(ours, theirs, atol=1e-3)
