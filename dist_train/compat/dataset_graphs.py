@@ -294,12 +294,18 @@ def _registered_anew(graph: GraphDef) -> list[str]:
     for node in _all_nodes(graph):
         if node.op in names:
             node.op += suffix
-        for called in (f for value in node.attr.values() for f in (value.func, *value.list.func)):
+        for called in callees(node):
             if called.name in names:
                 called.name += suffix
     for function in graph.library.function:
         context.context().add_function_def(function)
     return [name + suffix for name in names]
+
+
+def callees(node: NodeDef) -> list[tf.compat.v1.NameAttrList]:
+    """Returns the functions that a node's attributes name, sorted by attribute."""
+    values = (node.attr[name] for name in sorted(node.attr))
+    return [f for value in values for f in (value.func, *value.list.func) if f.name]
 
 
 def unregister(names: Sequence[str]) -> None:

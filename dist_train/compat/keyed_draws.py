@@ -112,7 +112,10 @@ class _Rewriter:
     def called_by(self, nodes: Sequence[NodeDef]) -> dict[str, FunctionDef]:
         found: dict[str, FunctionDef] = {}
         for node in nodes:
-            for name in {node.op, *(f.name for f in _callees(node))} & self._library.keys():
+            for name in {
+                node.op,
+                *(f.name for f in dataset_graphs.callees(node)),
+            } & self._library.keys():
                 found[name] = self._library[name]
                 found |= self.called_by(found[name].node_def)
         return found
@@ -181,7 +184,9 @@ class _Rewriter:
             node.attr["output_shapes"].list.shape.append(_KEY_SPEC.shape.as_proto())
             node.attr.pop("_output_shapes", None)
             node.ClearField("experimental_type")
-        for number, (callee, graph) in enumerate(zip(_callees(node), _reached(op), strict=True)):
+        for number, (callee, graph) in enumerate(
+            zip(dataset_graphs.callees(node), _reached(op), strict=True)
+        ):
             function = FunctionDef()
             function.CopyFrom(self._library[callee.name])
             function.attr.pop("_input_shapes", None)
@@ -275,15 +280,10 @@ def _salted(element: Sequence[tf.Tensor], stream: list[int]) -> Callable[..., tf
     return zipped
 
 
-def _callees(node: NodeDef) -> list[tf.compat.v1.NameAttrList]:
-    values = (node.attr[name] for name in sorted(node.attr))
-    return [f for value in values for f in (value.func, *value.list.func) if f.name]
-
-
 def _reached(op: tf.Operation) -> Iterator[tf.Graph]:
     """Yields the graphs of the functions that an op calls, if it can hand them a key."""
     if op.type in (*_CALLS, "While", *_MAPS):
-        for callee in _callees(op.node_def):
+        for callee in dataset_graphs.callees(op.node_def):
             graph = op.graph
             while not graph._is_function(callee.name):
                 graph = graph.outer_graph

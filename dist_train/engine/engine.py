@@ -343,9 +343,8 @@ class Engine:
                 return
         if rewrites.TRIM_PADDING in audit.dropped:
             self.pipeline = self.pipeline.trimming(None)
-            self.program.train_pipeline.format.padding = (
-                None  # Evaluation and prediction follow it.
-            )
+            # Evaluation and prediction follow the program's own pipeline.
+            self.program.train_pipeline.format.padding = None
         self.recut(self.pipeline.layout.micro_batches)
         self.evaluator.drop_readers()
         self.evaluator.loops.clear()

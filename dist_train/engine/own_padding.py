@@ -34,13 +34,9 @@ def counts(program: Program, pipeline: InputPipeline, analyses: Sequence[GraphAn
     """Returns whether examples have to run alone. Refuses a step that needs them together."""
     if not pipeline.format.padded_leaves or pipeline.examples_per_update == 1:
         return False
-
-    def terms(analysis: GraphAnalysis, leaves: Sequence[tf.Tensor]) -> _Results:
-        return length_proof.of_objective(analysis, leaves)[1]
-
     try:
         for analysis in analyses:
-            _prove(functools.partial(terms, analysis), program, pipeline)
+            _prove(functools.partial(length_proof.of_terms, analysis), program, pipeline)
     except Untrimmable as reason:
         for need in filter(None, map(_need_for_a_batch, analyses)):
             raise UsageError(

@@ -80,7 +80,7 @@ def _trimmed(
     _check_program(program, pipeline, analyses)
     proven, checks = [], []
     for analysis in analyses:
-        compute = functools.partial(_terms, analysis)
+        compute = functools.partial(length_proof.of_terms, analysis)
         with program.tracing():
             powers, mask_check, was_compared = length_proof.prove(
                 compute, sample, padding, program.tracker
@@ -136,9 +136,3 @@ def _check_program(
         for path, norm in layers.batch_norms(analysis.objective.parts).items():
             if norm.built and id(norm.moving_mean.value) in moved:
                 raise Untrimmable(f"the batch norm {path} depends on which examples meet in it")
-
-
-def _terms(
-    analysis: GraphAnalysis, leaves: Sequence[tf.Tensor]
-) -> dict[Hashable, tuple[str, tf.Tensor]]:
-    return length_proof.of_objective(analysis, leaves)[1]

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any, TypeVar
 
 import keras
@@ -135,6 +135,13 @@ class GraphAnalysis:
     def has_16_bit_floats(self) -> bool:
         tensors = (tensor for op in self.graph.get_operations() for tensor in op.outputs)
         return any(tensor.dtype in (tf.float16, tf.bfloat16) for tensor in tensors)
+
+    def placeholders(
+        self, variables: Iterable[tf.Variable], group: WorkerGroup
+    ) -> set[tf.Operation]:
+        """Returns the ops through which the pass reaches some variables."""
+        ids = {id(handle) for variable in variables for handle in handles(variable, group)}
+        return {op for op, tensor in tapes.captures(self.graph).items() if id(tensor) in ids}
 
     @property
     def written(self) -> list[tf.Variable]:

@@ -260,9 +260,8 @@ class LengthWalk:
             sizes = {tuple(shape[n] for shape in self.shapes(output)) for n in axes}
             require(min(begin) >= 0 and sizes <= {self._seen.lengths})
             return Flow(dict.fromkeys(axes, Axis()), flow.power)
-        for (
-            n
-        ) in flow.axes:  # A slice from the end may keep all of these lengths, and not of others.
+        # A slice from the end may keep all of these lengths, and not of others.
+        for n in flow.axes:
             entry = n if op.type == "Slice" else slice_entry(op, op.inputs[0].shape.rank, n)
             require(entry is None or self._numbers(op.inputs[1])[entry] == 0)
         if op.type == "StridedSlice" and len(flow.axes) == 1 and not self._varying(output):

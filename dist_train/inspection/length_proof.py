@@ -160,6 +160,12 @@ def of_objective(
     return outputs, results
 
 
+def of_terms(
+    analysis: GraphAnalysis, leaves: Sequence[tf.Tensor]
+) -> dict[Hashable, tuple[str, tf.Tensor]]:
+    return of_objective(analysis, leaves)[1]
+
+
 def _padded(
     sample: Sequence[tf.Tensor], padding: Padding, real: int, length: int
 ) -> list[tf.Tensor]:

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from drawn_programs import Attending
 from helpers import assert_close, config, weights
 
 import dist_train as dt
@@ -13,15 +14,6 @@ layers, RANDOM = keras.layers, np.random.default_rng(0)
 IMAGES = [np.full((size, size, 1), 3.0, "float32") for size in (8, 32, 16)]
 STEPS = [RANDOM.normal(size=(length, 2)).astype("float32") for length in (2, 9, 4)]
 IDS = [RANDOM.integers(1, 9, length, "int32") for length in (2, 9, 4)]
-
-
-class Attending(keras.Layer):
-    def __init__(self):
-        super().__init__()
-        self.attention, self.supports_masking = layers.MultiHeadAttention(1, 2), True
-
-    def call(self, x):
-        return self.attention(x, x)
 
 
 def task_of(examples, make):

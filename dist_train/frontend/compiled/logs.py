@@ -6,7 +6,7 @@ loss, and the metric gets its value on the whole batch, once in each update.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
 import keras
@@ -18,7 +18,7 @@ from dist_train.compat.tensor_types import Nest
 from dist_train.errors import UsageError
 from dist_train.frontend.compiled.reductions import Reductions
 from dist_train.inspection import blame
-from dist_train.inspection.analysis import GraphAnalysis, handles, reads_values, sources
+from dist_train.inspection.analysis import GraphAnalysis, reads_values, sources
 from dist_train.inspection.levels import Uncuttable
 from dist_train.model import terms
 from dist_train.model.objective import BoundObjective
@@ -63,20 +63,15 @@ class Logs:
         """Returns the logs that a traced pass computes from a metric's state."""
         if not (logged := self._logged.get(analysis.graph)):
             return []
-        graph = analysis.graph
-
-        def placeholders(variables: Iterable[tf.Variable]) -> set[tf.Operation]:
-            ids = {id(handle) for v in variables for handle in handles(v, tracker.group)}
-            return {op for op, tensor in tapes.captures(graph).items() if id(tensor) in ids}
-
-        of_all = placeholders(filter(tracker.is_per_replica, analysis.captured))
+        graph, group = analysis.graph, tracker.group
+        of_all = analysis.placeholders(filter(tracker.is_per_replica, analysis.captured), group)
         found = [n for n, value in logged if reads_values(graph.get_tensor_by_name(value), of_all)]
         # A tally is made after the pass, so whatever is written from it would be out of date.
         writes = [op for op in graph.get_operations() if tapes.resources(op)[1]]
         values = [t for op in writes for t in op.inputs if t.dtype != tf.resource]
         written = {handle.op for op in writes for handle in tapes.resources(op)[1]}
         for metric, *_ in self._tallies[analysis.training]:
-            state = placeholders(v.value for v in metric.variables) - written
+            state = analysis.placeholders((v.value for v in metric.variables), group) - written
             if state and any(op in state for op in sources(values, lambda _: True)):
                 found.append(metric.name)
         return found

@@ -129,8 +129,9 @@ def objectives(
             "shard_optimizer needs a train_step that ends with its one update. Unset it."
         )
 
-    reads_results = survey.logs.from_metrics(analysis, tracker)
-    if not is_cut and (survey.faults or reads_results or not is_simple):
+    if not is_cut and (
+        survey.faults or not is_simple or survey.logs.from_metrics(analysis, tracker)
+    ):
         applied: list[BoundObjective] = []
         for optimizer in optimizers:
             first = next(apply for apply in applies if apply.optimizer is optimizer)

@@ -1,6 +1,7 @@
 """Traces a `train_step` once, to find its calls of optimizers and whether it can be replayed."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,7 @@ from dist_train.compat.tensor_types import Gradient, Nest, Optimizer, Variable
 from dist_train.errors import UsageError
 from dist_train.frontend.compiled.step import Pass, Step
 from dist_train.inspection import blame
-from dist_train.inspection.analysis import GraphAnalysis, among, handles, reads_values
+from dist_train.inspection.analysis import GraphAnalysis, among, reads_values
 from dist_train.inspection.levels import Uncuttable
 from dist_train.model import layers, paths
 from dist_train.model.gradients import PassResult
@@ -134,10 +135,7 @@ class Survey(Step):
         """Completes `faults`. Returns whether the step goes on to use its last update's result."""
         graph, outside = analysis.graph, tapes.captures(analysis.graph)
         operations, self.written = graph.get_operations(), analysis.written
-
-        def placeholders(variables: list[Variable]) -> set[tf.Operation]:
-            ids = {id(handle) for v in variables for handle in handles(v, tracker.group)}
-            return {op for op, tensor in outside.items() if id(tensor) in ids}
+        placeholders = functools.partial(analysis.placeholders, group=tracker.group)
 
         used = (getattr(gradient, "values", gradient) for gradient, *_ in self._origins.values())
         if consumers := [op for tensor in used for op in tensor.consumers()]:
