@@ -12,20 +12,30 @@ import arena
 import numpy as np
 from workloads import MADE_UP, REPLICAS, WORKLOADS
 
-OURS = "dist_train"
+OURS, SORTING = "dist_train", "PyTorch DDP, sorted"
+DEFAULT_NORM = "dist_train, synchronised batch norm"
 # Adam turns rounding near zero into whole steps, so losses drift a little.
 AGREEMENT = {"float32": 5e-3, "mixed_bfloat16": 2e-2}
 # Each peer's module, its environment, and the settings to try. It races with its fastest.
 PEERS = {
     OURS: ("ours", None, {"defaults": True}),
+    DEFAULT_NORM: ("ours", None, {"defaults": True, "batch_norm": "synchronized"}),
     "Python loop": ("python_loop", None, {}),
     "Orbit": ("orbit_loop", "hub", {}),
     "Keras fit, TensorFlow, one device": ("keras_fit", None, {}),
     "Keras fit, JAX": ("keras_fit", "jax", {"devices": REPLICAS}),
     "PyTorch DDP": ("torch_ddp", "torch", {}),
+    SORTING: ("torch_ddp", "torch", {"sorts": True}),
     "Keras fit, JAX, one device": ("keras_fit", "jax", {}),
 }
-ON_REAL_MODELS = (OURS, "Orbit", "Keras fit, TensorFlow, one device", "PyTorch DDP")
+ON_REAL_MODELS = (
+    OURS,
+    DEFAULT_NORM,
+    SORTING,
+    "Orbit",
+    "Keras fit, TensorFlow, one device",
+    "PyTorch DDP",
+)
 
 
 class Peak:
@@ -57,7 +67,7 @@ def variants(peer, workload):
 def warmed_up(peer, workload):
     """The peer's fastest variant after its first updates, or `None` if all fail."""
     module, environment, _ = PEERS[peer]
-    environment = environment or ("hub" if workload.is_real else None)
+    environment = environment or workload.environment
     ready = []
     for options in variants(peer, workload):
         contestant = arena.Contestant(module, workload.name, environment, **options)
@@ -84,6 +94,8 @@ def milliseconds(seconds):
 def race(workload, peers, rounds):
     peers = [peer for peer in peers if peer in ON_REAL_MODELS or not workload.is_real]
     peers = [peer for peer in peers if "one device" not in peer or not workload.is_text]
+    peers = [peer for peer in peers if peer != SORTING or workload.is_text]
+    peers = [peer for peer in peers if peer != DEFAULT_NORM or workload.network == "resnet18"]
     field = {peer: warmed_up(peer, workload) for peer in peers}
     running = {peer: contestant for peer, contestant in field.items() if contestant}
     ours, peak = running[OURS], Peak()
@@ -93,7 +105,7 @@ def race(workload, peers, rounds):
             print(f"| {workload.name} | {peer} | failed | | | | | |")
             continue
         own.close()
-        if abs(own.loss / ours.loss - 1) > AGREEMENT[workload.precision]:
+        if peer != DEFAULT_NORM and abs(own.loss / ours.loss - 1) > AGREEMENT[workload.precision]:
             raise SystemExit(
                 f"{peer} did other work on {workload.name}: loss {own.loss}, not {ours.loss}"
             )

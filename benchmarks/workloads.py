@@ -51,11 +51,16 @@ class Workload:
 
     @property
     def is_text(self) -> bool:
-        return self.name.endswith("-text")
+        return self.name.endswith(("-text", "-instruct"))
 
     @property
     def is_real(self) -> bool:
         return self.network in PRESETS
+
+    @property
+    def environment(self) -> str | None:
+        """KerasHub's text models need an older TensorFlow than the one that users get."""
+        return "hub" if self.network in ("distilbert", "lora") else None
 
     @property
     def learning_rate(self) -> float:
@@ -74,9 +79,18 @@ class Workload:
         """Frozen weights need no gradient, which saves one of three products."""
         return (4 if self.network == "lora" else 6) * self.multiplies * self.batch_size
 
-    def shares(self) -> list[tuple[np.ndarray, ...]]:
-        """Cuts the data into what one replica takes at once. Text is padded to its longest."""
+    def shares(self, sorts: bool = False) -> list[tuple[np.ndarray, ...]]:
+        """Cuts the data into what one replica takes at once. Text is padded to its longest.
+
+        With `sorts`, each batch is sorted by length and dealt to the replicas there and back.
+        """
         data, rows = self.data(), self.micro_batch // REPLICAS
+        if sorts:
+            lengths = np.count_nonzero(data[0], axis=1).reshape(self.updates, -1)
+            order = np.argsort(-lengths) + self.batch_size * np.arange(self.updates)[:, None]
+            order = order.reshape(self.updates, self.micro_batches, REPLICAS, rows)
+            order[:, 1::2] = order[:, 1::2, ::-1].copy()
+            data = tuple(x[order.ravel()] for x in data)
         pieces = list(zip(*(np.split(x, len(x) // rows) for x in data), strict=True))
         if not self.is_text:
             return pieces
@@ -94,7 +108,10 @@ class Workload:
                 return tokens, tokens[:, 1] % 10
             labels = np.pad(tokens[:, 1:], [(0, 0), (0, 1)])
             # An update's weights have a mean of 1 for each example, so no peer has to count tokens.
-            weights = np.float32(labels > 0).reshape(self.updates, -1)
+            counts = labels > 0
+            if self.name == "lora-instruct":  # The first half of each text is a prompt.
+                counts &= np.arange(TEXT_LENGTH) >= counts.sum(1, keepdims=True) // 2
+            weights = np.float32(counts).reshape(self.updates, -1)
             weights *= self.batch_size / weights.sum(1, keepdims=True)
             return tokens, labels, weights.reshape(labels.shape)
         if self.network in ("transformer", "lora", "distilbert"):
@@ -145,9 +162,13 @@ _REAL += tuple(
     dataclasses.replace(each, name=f"{each.name}-bf16", precision="mixed_bfloat16")
     for each in _REAL
 )
-_TEXT = tuple(Workload(f"{name}-text", 32, 2, 2, 0, epochs=1) for name in ("distilbert", "lora"))
+_TEXT = tuple(
+    Workload(name, 32, 2, 2, 0, epochs=1)
+    for name in ("distilbert-text", "lora-text", "lora-instruct")
+)
 _DEEP = Workload("transformer-deep", 16, 1, 3, 0, blocks=12, width=512)
-WORKLOADS = {workload.name: workload for workload in (*_MADE_UP, *_REAL, *_TEXT, _DEEP)}
+_TRANSFER = tuple(Workload(f"mobilenet-{part}", 32, 1, 0, 0) for part in ("head", "top"))
+WORKLOADS = {each.name: each for each in (*_MADE_UP, *_REAL, *_TEXT, _DEEP, *_TRANSFER)}
 MADE_UP = [workload.name for workload in _MADE_UP]
 
 

@@ -10,7 +10,7 @@ from absl import flags
 
 from dist_train import runtime
 from dist_train.errors import UsageError, suggest
-from dist_train.host import launcher, program_flags
+from dist_train.host import hardware, launcher, program_flags
 from dist_train.settings import as_flag, check_settings, setting
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -92,6 +92,15 @@ class Config:
         bool,
         words=("auto",),
     )
+    cache_frozen: bool = setting(
+        True, "Compute the outputs of a model's frozen first part once for each example", bool
+    )
+    cache_megabytes: float | str = setting(
+        "auto",
+        "The limit of that cache; auto is 2,048, or an eighth of the host's memory if that is less",
+        float,
+        words=("auto",),
+    )
     precision: str = setting(
         "float32", "The Keras dtype policy", words=("float32", "mixed_bfloat16", "mixed_float16")
     )
@@ -154,11 +163,11 @@ class Config:
             raise UsageError(f"seed={self.seed} is too large. Use one below 2**32.")
         if self.micro_batch_size and self.accumulation_steps != 1:
             raise UsageError("Set accumulation_steps or micro_batch_size, not both.")
-        hardware = [name for name in ("tpu", "cpu_devices", "gpus") if getattr(self, name)]
-        if len(hardware) > 1:
-            raise UsageError(f"{' and '.join(hardware)} name different hardware. Set only one.")
-        if hardware and self.strategy != "auto" and (self.strategy == "tpu") != bool(self.tpu):
-            raise UsageError(f"strategy={self.strategy} cannot use {hardware[0]}. Unset one.")
+        named = [name for name in ("tpu", "cpu_devices", "gpus") if getattr(self, name)]
+        if len(named) > 1:
+            raise UsageError(f"{' and '.join(named)} name different hardware. Set only one.")
+        if named and self.strategy != "auto" and (self.strategy == "tpu") != bool(self.tpu):
+            raise UsageError(f"strategy={self.strategy} cannot use {named[0]}. Unset one.")
         if self.profile_window and self.profile_window[0] >= self.profile_window[1]:
             raise UsageError("profile_steps is a first step and a later one, as in 10,20.")
 
@@ -199,6 +208,15 @@ class Config:
                 "micro_batch_size and accumulation_steps=auto divide up a batch_size, and none "
                 "is set. Set batch_size, or give accumulation_steps a number for batched data."
             )
+
+    @property
+    def cache_bytes(self) -> int:
+        """Returns the limit of `cache_frozen`, or 0 if that is off."""
+        if not self.cache_frozen:
+            return 0
+        if isinstance(self.cache_megabytes, str):
+            return min(2**31, hardware.memory() // 8)
+        return int(self.cache_megabytes * 2**20)
 
     @property
     def accumulates(self) -> bool:

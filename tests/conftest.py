@@ -204,3 +204,13 @@ def s3_bucket():
     processes.need(s3.MINIO.exists(), "MinIO, which `make clusters` installs")
     with s3.serving() as serving:
         yield serving
+
+
+@pytest.fixture
+def small_edits(monkeypatch, capsys):
+    """Applies the edits of the graph to small models too, and fails if the audit drops one."""
+    import edited_passes
+
+    edited_passes.lower_thresholds(monkeypatch.setattr)
+    yield
+    assert "goes on without it" not in capsys.readouterr().err

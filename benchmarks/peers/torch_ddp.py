@@ -88,7 +88,7 @@ def _sharded(network):
     return network
 
 
-def _replica(workload, rank, meeting, jit=False, bucket=None, sharded=False):
+def _replica(workload, rank, meeting, jit=False, bucket=None, sharded=False, sorts=False):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(max(1, os.cpu_count() // PROCESSES))
     distributed.init_process_group("gloo", f"file://{meeting}", world_size=PROCESSES, rank=rank)
@@ -116,7 +116,7 @@ def _replica(workload, rank, meeting, jit=False, bucket=None, sharded=False):
             )
 
     score = torch.compile(score) if jit else score
-    shares = [list(map(torch.from_numpy, each)) for each in workload.shares()[rank::PROCESSES]]
+    shares = [list(map(torch.from_numpy, each)) for each in workload.shares(sorts)[rank::PROCESSES]]
     done = 0
 
     def train(updates):

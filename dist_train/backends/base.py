@@ -37,6 +37,7 @@ class Backend(abc.ABC):
         pack_megabytes: The default size of a reduce buffer.
         short_run_updates: A run of a small model with fewer updates is not worth compiling.
         busy_matrix_size: The side of a matrix whose product keeps a device busy.
+        least_packed_work: The multiplications that repay waiting for a count of live positions.
         drift: How far two replicas' `signature` of a weight may differ by rounding alone.
         compiles_steps: Whether the strategy compiles every step whole, for fixed shapes.
         runs_ahead: Whether the host only queues work, and so does not know how an update ended.
@@ -51,6 +52,7 @@ class Backend(abc.ABC):
     pack_megabytes: ClassVar[float] = 1.0
     short_run_updates: ClassVar[int] = 0
     busy_matrix_size: ClassVar[int] = 2048
+    least_packed_work: ClassVar[int] = 2**34
     drift: ClassVar[float] = 1e-3  # Atomic additions, as in a sparse update, come in any order.
     compiles_steps: ClassVar[bool] = False
     runs_ahead: ClassVar[bool] = False

@@ -13,7 +13,7 @@ from dist_train.data.delivery import Delivery
 from dist_train.distribute.collectives import Collectives
 from dist_train.host import hardware
 from dist_train.rewrites.deferred_matmuls import DeferredMatmuls
-from dist_train.rewrites.onednn import UnfusedBias
+from dist_train.rewrites.onednn import SmallMapGradients, UnfusedBias
 from dist_train.update.accumulate import Accumulator
 from dist_train.update.context import UpdateContext
 from dist_train.update.rewrite import Rewrite
@@ -26,6 +26,7 @@ _MATMUL_BOUND = 2**25
 class CpuBackend(Backend):
     short_run_updates = 1000
     busy_matrix_size = 384
+    least_packed_work = 2**24
     drift = 0.0
     uses_host_memory = kernels_check_indices = True
 
@@ -36,7 +37,7 @@ class CpuBackend(Backend):
         return _CpuAccumulator
 
     def rewrites(self, general: Sequence[Rewrite]) -> list[Rewrite]:
-        return [*general, UnfusedBias(), DeferredMatmuls()]
+        return [SmallMapGradients(), *general, UnfusedBias(), DeferredMatmuls()]
 
     def collectives(self) -> Collectives:
         strategy = self._group.strategy

@@ -55,6 +55,7 @@ def check(
     findings.ok("padding", f"not trimmed, since {why}" if why else "trimmed, with the same update")
     exactness.compare(findings, engine, function, params, config)
     _run(findings, engine, cursor)
+    findings.ok("rewrites", ", ".join(engine.rewrites_in_use()) or "none apply")
     report_estimates(findings, engine)
     if not group.backend.compiles_steps:
         if obstacle := autotune.xla_obstacle(engine.program.analyses):

@@ -22,15 +22,17 @@ def is_replaced(node: tf.compat.v1.NodeDef) -> bool:
     """
     if _ATTRIBUTE not in node.attr:
         return False
-    try:
-        function = ops._gradient_registry.lookup(node.attr[_ATTRIBUTE].s.decode())
-    except LookupError:
-        return True
-    for name in ("tape_grad_fn", "grad_fn"):
-        function = _enclosed(function, name)
+    function = _gradient_function(node)
     # The user may have named one of TensorFlow's public functions as a gradient.
     is_inner = "<locals>" in getattr(function, "__qualname__", "")
     return not (is_inner and function.__module__.startswith("tensorflow."))
+
+
+def is_silu(op: tf.Operation) -> bool:
+    """Returns whether an op carries `tf.nn.silu`'s gradient. Its first input is the result."""
+    if op.type != "IdentityN" or _ATTRIBUTE not in op.node_def.attr or is_replaced(op.node_def):
+        return False
+    return getattr(_gradient_function(op.node_def), "__qualname__", "").startswith("swish.")
 
 
 def traced(op: tf.Operation) -> tuple[tf.Graph, list[tf.Tensor | None], list[Gradient | None]]:
@@ -69,6 +71,14 @@ def as_in_a_graph() -> contextlib.AbstractContextManager[None]:
         return original(function, tf.nest.map_structure(read, args), kwargs)
 
     return patching.wrapped(custom_gradient, "_eager_mode_decorator", call)
+
+
+def _gradient_function(node: tf.compat.v1.NodeDef) -> Callable[..., object] | None:
+    try:
+        function = ops._gradient_registry.lookup(node.attr[_ATTRIBUTE].s.decode())
+    except LookupError:
+        return None
+    return _enclosed(_enclosed(function, "tape_grad_fn"), "grad_fn")
 
 
 def _enclosed(function: Callable[..., object] | None, name: str) -> Callable[..., object] | None:

@@ -1,14 +1,21 @@
 """Traces a function, and copies its graph op by op into the graph that is being traced."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import ParamSpec, TypeVar, cast
 
 import tensorflow as tf
+from tensorflow.python.eager import backprop
 from tensorflow.python.framework.func_graph import FuncGraph
 
+from dist_train.compat import traced_functions
 from dist_train.compat.patching import wrapped
 from dist_train.compat.tensor_types import ConcreteFunction, Nest
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 class GraphCopy:
@@ -70,6 +77,31 @@ def clone(op: tf.Operation, inputs: Sequence[tf.Tensor], device: str | None = No
     return new
 
 
+def clone_on_tape(op: tf.Operation, inputs: Sequence[tf.Tensor]) -> tf.Operation:
+    """Creates an op like `op` on inputs of other shapes, and records it on the open tapes."""
+    with tf.compat.v1.get_default_graph().device(op.device):
+        new = traced_functions.recreate(op, inputs)
+    attributes = [part for each in op.op_def.attr for part in (each.name, op.get_attr(each.name))]
+    backprop.record_gradient(op.type, list(inputs), tuple(attributes), list(new.outputs))
+    return new
+
+
+def needed_for(
+    roots: Sequence[tf.Operation], includes: Callable[[tf.Operation], bool]
+) -> list[tf.Operation]:
+    """Lists some ops and those that they need, each after its inputs, as far as `includes` goes."""
+    placed: dict[tf.Operation, None] = {}
+    seen: set[tf.Operation] = set()
+    waiting = list(filter(includes, reversed(roots)))
+    while waiting:
+        if (op := waiting[-1]) in seen:
+            placed.setdefault(waiting.pop())
+        else:
+            seen.add(op)
+            waiting += [each for each in _sources(op) if each not in seen and includes(each)]
+    return list(placed)
+
+
 def in_order(graph: tf.Graph) -> dict[tf.Operation, int]:
     """Lists the ops as they were made, but each after its inputs, with the index of its place.
 
@@ -77,15 +109,8 @@ def in_order(graph: tf.Graph) -> dict[tf.Operation, int]:
     and share its index.
     """
     placed: dict[tf.Operation, int] = {}
-    seen: set[tf.Operation] = set()
     for index, first in enumerate(graph.get_operations()):
-        waiting = [first]
-        while waiting:
-            if (op := waiting[-1]) in seen:
-                placed.setdefault(waiting.pop(), index)
-            else:
-                seen.add(op)
-                waiting += [source for source in _sources(op) if source not in seen]
+        placed.update(dict.fromkeys(needed_for([first], lambda op: op not in placed), index))
     return placed
 
 
@@ -104,6 +129,27 @@ def replace(old: Sequence[tf.Tensor], new: Sequence[tf.Tensor]) -> None:
         for user in before.consumers():
             for index in [n for n, tensor in enumerate(user.inputs) if tensor is before]:
                 user._update_input(index, after)
+
+
+def replacing(
+    body: Callable[_Arguments, _Result],
+    replacement: Callable[[tf.Operation], Sequence[tf.Tensor] | None],
+) -> Callable[_Arguments, _Result]:
+    """Wraps a function, so that `replacement` may give other outputs for each op that it adds."""
+
+    @functools.wraps(body)
+    def rewritten(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
+        graph, first = tf.compat.v1.get_default_graph(), op_count()
+        result, replaced = body(*arguments, **options), dict[int, object]()
+        for op in graph.get_operations()[first:]:
+            with graph.device(op.device):
+                outputs = replacement(op)
+            if outputs:
+                replace(op.outputs, outputs)
+                replaced |= zip(map(id, op.outputs), outputs, strict=True)
+        return cast(_Result, tf.nest.map_structure(lambda x: replaced.get(id(x), x), result))
+
+    return rewritten
 
 
 def editing_inputs(

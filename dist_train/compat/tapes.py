@@ -1,7 +1,7 @@
 """The private parts of TensorFlow's tapes and graphs that replaying a user's step needs."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -35,6 +35,20 @@ def paused() -> contextlib.AbstractContextManager[None]:
     return record.stop_recording()
 
 
+def is_watched(tensor: tf.Tensor) -> bool:
+    """Returns whether an open tape would carry a gradient back from this tensor."""
+    return bool(record.should_record_backprop([tensor]))
+
+
+def record_op(
+    outputs: Sequence[tf.Tensor],
+    inputs: Sequence[tf.Tensor],
+    gradient: Callable[..., Sequence[tf.Tensor | None]],
+) -> None:
+    """Tells the open tapes how `outputs` come from `inputs`, in place of what they knew of them."""
+    record.record_operation("Recorded", list(outputs), list(inputs), gradient)
+
+
 def recording(tape: tf.GradientTape) -> Any:
     """Returns the tape's own block, which may be open already."""
     return contextlib.nullcontext() if tape._recording else tape
@@ -66,6 +80,14 @@ def resources(op: tf.Operation) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
 def captures(graph: tf.Graph) -> dict[tf.Operation, tf.Tensor]:
     """Maps each placeholder of a function's graph to the outer tensor that it captures."""
     return {inside.op: outside for outside, inside in graph.captures}
+
+
+def value_of(tensor: tf.Tensor) -> tf.Tensor:
+    """Returns a tensor, or the value of the variable whose handle it is."""
+    if tensor.dtype != tf.resource:
+        return tensor
+    (held,) = handle_data_util.get_resource_handle_data(tensor).shape_and_type
+    return tf.raw_ops.ReadVariableOp(resource=tensor, dtype=held.dtype)
 
 
 def value_shape(tensor: tf.Tensor) -> tf.TensorShape:

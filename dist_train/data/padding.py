@@ -147,7 +147,7 @@ def find(
         inputs: The leaves that go to the model, as opposed to labels and weights.
     """
     arrays = {n: leaf.numpy() for n, leaf in enumerate(sample) if leaf.dtype != tf.string}
-    sequences = [n for n in inputs if n in arrays and _is_sequence(specs[n])]
+    sequences = [n for n in inputs if n in arrays and is_sequence(specs[n])]
     if not sequences:
         return None
     first = next((n for n in sequences if _pad_value(arrays[n]) is not None), sequences[0])
@@ -166,7 +166,7 @@ def find(
     return Padding(values, length)
 
 
-def _is_sequence(spec: tf.TensorSpec) -> bool:
+def is_sequence(spec: tf.TensorSpec) -> bool:
     """Returns whether a leaf looks like tokens, a mask, or a vector for each step."""
     return bool(spec.shape.rank == (3 if spec.dtype.is_floating else 2))
 

@@ -30,6 +30,7 @@ from dist_train.rewrites.trim_padding import TrimPadding
 from dist_train.step.objective import BoundObjective
 from dist_train.storage.progress import Cursor, Window
 from dist_train.update.optimizer import Optimizer
+from dist_train.update.rewrite import GraphEdit, Rewrite
 from dist_train.update.stats import UpdateStats
 
 
@@ -296,6 +297,15 @@ class Engine:
             f"{self.pipeline.rows} examples per replica. jit_compile is "
             f"{'on' if tuned.jit else 'off'}: {tuned.reason}."
         )
+
+    def rewrites_in_use(self) -> list[str]:
+        """Names the optimizations that have changed the training loop."""
+        return list(dict.fromkeys(each.name for each in self._rewrites() if each.is_audited))
+
+    def _rewrites(self) -> list[Rewrite]:
+        steps = self.train_loop.steps if self.train_loop else ()
+        found = (rewrite for step in steps for rewrite in step.context.rewrites)
+        return [each for each in found if not isinstance(each, GraphEdit) or each.has_edited]
 
     def measures(self, examples_per_second: float) -> dict[str, float]:
         """Returns a rate in each unit that applies, and the peak memory."""

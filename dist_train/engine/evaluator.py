@@ -133,6 +133,7 @@ class Evaluator:
             jit = bool(
                 wanted and not pipeline.format.varying and not autotune.xla_obstacle(analyses)
             )
+            builder.audit_edits(pipeline, analyses, jit)
             with xla.stable_names("evaluation"):
                 return Loop(builder.steps(pipeline, reader, analyses, jit), reader)
 

@@ -29,15 +29,16 @@ class EngineOptions(UpdateOptions):
     Attributes:
         finds_micro_batches: Whether `accumulation_steps` is `auto`.
         bounds_rows: Whether `micro_batch_size` limits the rows of a micro-batch.
+        cache_bytes: The limit of `cache_frozen`, or 0 if that is off.
         layout: Describes the devices, batch size and precision that tuned settings hold for.
     """
 
     shard_optimizer: bool
-    recompute: bool | str
     disable_rewrites: Sequence[str]
     finds_micro_batches: bool
     bounds_rows: bool
     trim_padding: bool | str
+    cache_bytes: int
     steps_per_loop: int | str
     layout: str
 

@@ -15,8 +15,13 @@ from dist_train.engine.program import Program
 from dist_train.errors import UsageError, suggest
 from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.rewrites.batch_norm import BatchStatistics
+from dist_train.rewrites.chunked_loss import ChunkedLoss
 from dist_train.rewrites.flat_products import FlatProducts
+from dist_train.rewrites.folded_norms import FoldedNorms
+from dist_train.rewrites.frozen_cache.rewrite import FrozenCache
 from dist_train.rewrites.index_guard import IndexGuard
+from dist_train.rewrites.low_rank import FactoredLowRank
+from dist_train.rewrites.positions.rewrite import LivePositions
 from dist_train.rewrites.recompute import Recompute
 from dist_train.rewrites.sharding.weight_shards import WeightShards
 from dist_train.rewrites.spread_ops import SpreadOps
@@ -26,7 +31,7 @@ from dist_train.update.clock import Clock
 from dist_train.update.context import UpdateContext
 from dist_train.update.draw_keys import DrawKeys
 from dist_train.update.optimizer import Optimizer
-from dist_train.update.rewrite import Rewrite
+from dist_train.update.rewrite import GraphEdit, Rewrite
 from dist_train.update.rollback import StateRollback
 from dist_train.update.step import ObjectiveStep
 
@@ -52,7 +57,16 @@ class StepBuilder:
         self.guard = IndexGuard(program.tracker)
         self.rollback = StateRollback(program.analyses, program.tracker, program.group)
         self.audit.dropped |= _switched_off(program.options.disable_rewrites)
-        general = [TrimPadding(), FlatProducts(), Recompute(program.options.recompute), shards]
+        if not program.options.trim_padding:
+            self.audit.dropped.add(LivePositions)
+        if not program.options.cache_bytes:
+            self.audit.dropped.add(FrozenCache)
+        self.cache = FrozenCache(
+            program.analyses, program.options.cache_bytes, program.eval_pipelines.values()
+        )
+        edits = FactoredLowRank(), FoldedNorms(), self.cache, LivePositions(), ChunkedLoss()
+        recompute = Recompute(program.options.recompute)
+        general = [TrimPadding(), FlatProducts(), *edits, recompute, shards]
         self._optimizations = program.group.backend.rewrites(general)
         self._optimizations.append(SpreadOps(program.spreading))
 
@@ -80,19 +94,38 @@ class StepBuilder:
         self, kind: type[Rewrite], pipeline: InputPipeline, analyses: Sequence[GraphAnalysis]
     ) -> bool:
         """Audits one rewrite of an evaluation's pass. Returns whether it gives the plain scores."""
+        return not self._audited((kind,), pipeline, analyses, False)
+
+    def audit_edits(
+        self, pipeline: InputPipeline, analyses: Sequence[GraphAnalysis], jit: bool
+    ) -> None:
+        """Drops the edits of an evaluation's graph that change its scores."""
+        self.audit.dropped |= self._audited((GraphEdit, TrimPadding), pipeline, analyses, jit) - {
+            TrimPadding
+        }
+
+    def _audited(
+        self,
+        kinds: tuple[type[Rewrite], ...],
+        pipeline: InputPipeline,
+        analyses: Sequence[GraphAnalysis],
+        jit: bool,
+    ) -> set[type[Rewrite]]:
+        """Audits rewrites of these kinds, if the first is used. Returns those that fail."""
         group = self._program.group
         full = np.full((group.replicas, pipeline.layout.micro_batches), pipeline.rows)
-        contexts = self._contexts(pipeline, group.backend.fixed_row_counts(full), analyses, False)
+        contexts = self._contexts(pipeline, group.backend.fixed_row_counts(full), analyses, jit)
         for n, context in enumerate(contexts):
             needed = [
                 rewrite
                 for rewrite in context.rewrites
-                if isinstance(rewrite, kind) or rewrite.is_essential or not rewrite.is_audited
+                if isinstance(rewrite, kinds) or rewrite.is_essential or not rewrite.is_audited
             ]
             contexts[n] = dataclasses.replace(
-                context, rewrites=needed if context.uses(kind) else ()
+                context, rewrites=needed if context.uses(kinds[0]) else ()
             )
-        return not Audit(self.shards).drops_any(contexts)
+        (audit := Audit(self.shards)).drops_any(contexts)
+        return audit.dropped
 
     def _contexts(
         self,
@@ -121,6 +154,7 @@ class StepBuilder:
                 draw_keys=self.draw_keys.of(stream, [state for state, _ in analysis.seeds]),
                 is_last=index == len(analyses) - 1,
                 jit=jit,
+                has_fixed_shapes=jit or program.group.backend.compiles_steps,
                 may_compile=self.may_compile,
                 uses_grappler=self.uses_grappler,
                 always_full=pipeline.always_full(position),
@@ -172,8 +206,13 @@ class StepBuilder:
 
 def _switched_off(names: Sequence[str]) -> set[type[Rewrite]]:
     """Returns the rewrites that `Config.disable_rewrites` names. Others have their own setting."""
-    kinds = (kind for kind in Rewrite.__subclasses__() if kind.is_audited)
-    known = {kind.name: kind for kind in kinds if not (kind.is_asked_for or kind is TrimPadding)}
+    kinds = {*Rewrite.__subclasses__(), *GraphEdit.__subclasses__()} - {GraphEdit}
+    kinds = {kind for kind in kinds if kind.is_audited}
+    known = {
+        kind.name: kind
+        for kind in kinds
+        if not (kind.is_asked_for or kind in (TrimPadding, FrozenCache))
+    }
     for name in (name for name in names if name not in known):
         raise UsageError(f"disable_rewrites cannot name {name!r}. {suggest(name, known)}")
     return {known[name] for name in names}

@@ -1,7 +1,6 @@
 """Measures of a run's speed and memory, besides its examples per second."""
 
 import functools
-import math
 import re
 
 import keras
@@ -11,6 +10,7 @@ from dist_train.compat import internals
 from dist_train.engine.program import Program
 from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.inspection.graphs import sources
+from dist_train.inspection.products import multiplications
 from dist_train.model import paths
 
 # The makers' figures for dense 16-bit matrix products, in TFLOP/s for one TensorFlow device.
@@ -93,34 +93,7 @@ def flops(analysis: GraphAnalysis) -> int | None:
     """
     graph = analysis.graph
     inner = (op for called in internals.called_graphs(graph) for op in internals.operations(called))
-    if any(_multiplications(op) != 0 for op in inner):
+    if any(multiplications(op) != 0 for op in inner):
         return None
-    counts = [_multiplications(op) for op in set(sources(graph.outputs, lambda _: True))]
+    counts = [multiplications(op) for op in set(sources(graph.outputs, lambda _: True))]
     return None if None in counts else 2 * sum(filter(None, counts))
-
-
-def _multiplications(op: tf.Operation) -> int | None:
-    is_convolution = bool(re.match(r"(Depthwise)?Conv(\d|$)", op.type))
-    if not (is_convolution or "MatMul" in op.type or op.type == "Einsum"):
-        return 0
-    if not all(tensor.shape.is_fully_defined() for tensor in (*op.inputs, op.outputs[0])):
-        return None
-    first, result = op.inputs[0].shape, op.outputs[0].shape
-    if is_convolution:
-        # Both gradients cost what the forward op does: a kernel's worth for each output pixel.
-        kernel = result if "Filter" in op.type else op.inputs[1].shape
-        output = op.inputs[2].shape if "Backprop" in op.type else result
-        channels = math.prod(kernel[-2:]) if "Depthwise" in op.type else kernel[-1]
-        return int(output.num_elements() // channels * kernel.num_elements())
-    if op.type != "Einsum":
-        is_transposed = op.get_attr("transpose_a" if op.type == "MatMul" else "adj_x")
-        return int(result.num_elements() * first[-2 if is_transposed else -1])
-    sizes: dict[str | int, int] = {}
-    for letters, tensor in zip(
-        re.split(",|->", op.get_attr("equation").decode()), op.inputs, strict=False
-    ):
-        before, _, after = letters.partition("...")
-        unnamed = range(len(before) + len(after) - tensor.shape.rank, 0)
-        for axis, size in zip([*before, *unnamed, *after], tensor.shape, strict=True):
-            sizes[axis] = max(size, sizes.get(axis, 1))
-    return math.prod(sizes.values()) if len(op.inputs) > 1 else 0

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 import tensorflow as tf
 
+from dist_train.compat import draws
 from dist_train.compat.tensor_types import Nest
 from dist_train.data import padding as paddings
 from dist_train.data import samples
@@ -15,11 +16,14 @@ from dist_train.data.pipeline import InputPipeline
 from dist_train.engine import bucketing
 from dist_train.engine.program import Program
 from dist_train.errors import UsageError
-from dist_train.inspection import length_proof
+from dist_train.inspection import length_proof, proof
 from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.inspection.length_flow import LengthPowers
 from dist_train.inspection.length_proof import Untrimmable
+from dist_train.inspection.levels import Level, Uncuttable
+from dist_train.inspection.self_check import NO_RULE
 from dist_train.model import layers
+from dist_train.rewrites.positions.rewrite import is_worthwhile
 
 _LEAST_LENGTH = 16
 _LEAST_SAVING = 0.25  # Less would not repay a pass of varying shapes.
@@ -93,6 +97,9 @@ def _trimmed(
             raise Untrimmable("the loss or a metric depends on each batch's padded length")
         if powers.results and not analysis.objective.can_adjust_terms:
             raise Untrimmable("the train_step's own loss is a mean over padded positions")
+        if _gains_from_packing(program, analysis):
+            with program.tracing(), draws.GlobalGenerators().in_use():
+                analysis.objective.keeps_rows_apart = _keeps_rows_apart(program, analysis, sample)
         proven.append(dataclasses.replace(analysis, length_powers=powers))
     is_static = program.group.backend.compiles_steps or options.jit_compile is True
     is_static |= program.prefers_xla and options.jit_compile == "auto"
@@ -101,6 +108,25 @@ def _trimmed(
         padding, is_static=is_static, keeps_rows=is_static or is_bounded, checks=checks
     )
     return pipeline.trimming(padding), proven
+
+
+def _gains_from_packing(program: Program, analysis: GraphAnalysis) -> bool:
+    """Returns whether an uncut step, which has needed no proof, should get one to be packed."""
+    is_large = is_worthwhile(analysis, program.group.backend.least_packed_work)
+    return is_large and analysis.training and program.level is Level.UNCUT
+
+
+def _keeps_rows_apart(
+    program: Program, analysis: GraphAnalysis, sample: Sequence[tf.Tensor]
+) -> bool:
+    try:
+        proofs = [proof.prove(analysis, program.tracker, sample, each) for each in (True, False)]
+    except (Uncuttable, ValueError, TypeError, IndexError, AssertionError, tf.errors.OpError):
+        return False  # The step names its batch size.
+    findings = (
+        finding for each in proofs for finding in (each.outputs, *each.terms, *each.variables)
+    )
+    return all(finding.rule != NO_RULE for finding in findings)
 
 
 def _find(pipeline: InputPipeline) -> tuple[Sequence[tf.Tensor], Padding]:

@@ -139,6 +139,7 @@ class Builder:
             bounds_rows=bool(config.micro_batch_size),
             disable_rewrites=(config.disable_rewrites or "").replace(",", " ").split(),
             trim_padding=config.trim_padding,
+            cache_bytes=config.cache_bytes,
             steps_per_loop=config.steps_per_loop,
             layout=f"{devices}, batch {config.batch_size}, {config.precision}",
         )

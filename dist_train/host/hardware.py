@@ -97,6 +97,14 @@ def why_gpu_is_unusable(built_with_cuda: bool) -> str | None:
     return f"{start} the driver may be too old for its CUDA. TF_CPP_MIN_LOG_LEVEL=0 shows more."
 
 
+def memory() -> int:
+    """Returns the host's bytes of memory, or its container's limit if that is lower."""
+    path = pathlib.Path("/sys/fs/cgroup/memory.max")
+    limit = path.read_text().strip() if path.exists() else ""
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(physical, int(limit)) if limit.isdigit() else physical
+
+
 def peak_memory() -> int:
     """Returns this process's peak resident bytes. `getrusage` can report its parent's."""
     with open("/proc/self/status") as status:

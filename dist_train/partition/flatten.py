@@ -4,7 +4,7 @@ The function may have been traced for sizes that are unknown. Its shapes and its
 are worked out again here, op by op, so the user's Python code is never traced a second time.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -34,6 +34,22 @@ def flatten(
     return _Flattener(streams, has_stand_ins).whole(graph, inputs, ())
 
 
+def describe(
+    operations: Sequence[tf.Operation], given: Mapping[str, Value]
+) -> tuple[dict[str, Value], dict[tf.Operation, Node]]:
+    """Works out the tensors of some ops, and leaves the graph as it is. It may raise `Misfit`.
+
+    Args:
+        operations: Each comes after those of them that it needs.
+        given: Inputs by name, with stand-ins for their sizes. Any other has its static shape.
+
+    Returns:
+        Each tensor by its name, and the node of each op that is neither a copy nor a call.
+    """
+    has_stand_ins = any(value.shape != value.certain_shape for value in given.values())
+    return _Flattener(None, has_stand_ins).described(operations, dict(given))
+
+
 def input_value(dtype: tf.DType, shape: tf.TensorShape, certain: tf.TensorShape) -> Value:
     return Value(dtype, *((_UNKNOWN, _UNKNOWN) if dtype == tf.variant else (shape, certain)))
 
@@ -50,6 +66,16 @@ class _Flattener:
         live = _needed([*effects, *(value.node for value in outputs if value.node)])
         nodes = [node for node in self._nodes if node in live]
         return FlatGraph(list(inputs), nodes, outputs, self._has_own_draws)
+
+    def described(
+        self, operations: Sequence[tf.Operation], values: dict[str, Value]
+    ) -> tuple[dict[str, Value], dict[tf.Operation, Node]]:
+        for op in operations:
+            for tensor in (tensor for tensor in op.inputs if tensor.name not in values):
+                values[tensor.name] = input_value(tensor.dtype, tensor.shape, tensor.shape)
+            outputs, _ = self._add(op, [values[t.name] for t in op.inputs], [], (op.name,))
+            values |= {t.name: value for t, value in zip(op.outputs, outputs, strict=True)}
+        return values, {node.op: node for node in self._nodes if node.kind == node.op.type}
 
     def _inline(
         self, graph: tf.Graph, inputs: Sequence[Value], before: list[Node], place: tuple[str, ...]

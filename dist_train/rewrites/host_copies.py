@@ -6,8 +6,7 @@ there. A value that the GPU has computed must then be copied back, which stalls 
 the device.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import ParamSpec, TypeVar, cast
 
 import numpy as np
@@ -38,34 +37,15 @@ class HostCopies(Rewrite):
 
 def avoiding(body: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Wraps a function, to rewrite the ops that it adds to the graph."""
+    on_device: set[Hashable] = set()
 
-    @functools.wraps(body)
-    def rewritten(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
-        graph, first = tf.compat.v1.get_default_graph(), graph_copy.op_count()
-        result = body(*arguments, **options)
-        replaced = _rewrite(graph.get_operations()[first:])
+    def replacement(op: tf.Operation) -> list[tf.Tensor] | None:
+        given = [name for name, x in kernels.inputs(op) if x.ref() in on_device]
+        outputs = None if op.op_def.is_stateful else _replacement(op, given)
+        on_device.update(x.ref() for x in outputs or op.outputs if _is_on_device(x))
+        return outputs
 
-        def newest(value: object) -> object:
-            return replaced.get(id(value), value)
-
-        return cast(_Result, tf.nest.map_structure(newest, result))
-
-    return rewritten
-
-
-def _rewrite(operations: Sequence[tf.Operation]) -> dict[int, tf.Tensor]:
-    """Returns the tensors that have taken the place of others, by the `id` of those."""
-    replaced: dict[int, tf.Tensor] = {}
-    on_device: set[int] = set()
-    for op in operations:
-        given = [name for name, x in kernels.inputs(op) if id(x) in on_device]
-        with op.graph.device(op.device):
-            outputs = None if op.op_def.is_stateful else _replacement(op, given)
-        if outputs:
-            graph_copy.replace(op.outputs, outputs)
-            replaced |= zip(map(id, op.outputs), outputs, strict=True)
-        on_device.update(map(id, filter(_is_on_device, outputs or op.outputs)))
-    return replaced
+    return graph_copy.replacing(body, replacement)
 
 
 def _is_on_device(tensor: tf.Tensor) -> bool:

@@ -232,6 +232,7 @@ class BoundObjective:
         divisors: list[list[str]] | None = None,
         output_gradients: OutputGradients | None = None,
         adjust: Callable[[str, Term], Term] = lambda name, term: term,
+        edit: Callable[[list[tf.Tensor]], None] | None = None,
     ) -> PassResult:
         """Runs the loss on a micro-batch, and differentiates `scale` times its totals.
 
@@ -239,6 +240,7 @@ class BoundObjective:
             divisors: The terms that share one, from a trace in which all sizes were known.
             output_gradients: Stands in for a whole-batch loss.
             adjust: Changes each term before it is differentiated.
+            edit: Is called under the tape when the forward pass has been traced, with its results.
         """
         rows, watched = terms.rows_of(batch), [paths.backing(v) for v in variables]
         with tf.GradientTape(persistent=True, watch_accessed_variables=False) as tape:
@@ -265,6 +267,8 @@ class BoundObjective:
         with tape:
             found = {name: adjust(name, term) for name, term in found.items()}
             found |= self._of_sharded_weights(training, rows)
+            if edit:
+                edit([part for term in found.values() for part in (term.total, term.weight)])
         with self.users_code():  # Custom gradients run the user's code too.
             result = differentiate(tape, found, watched, scale, divisors, self.joins_terms)
         result.terms |= self.logged_scalars(rows)

@@ -5,6 +5,7 @@ it. Each kind of device has a subclass of `Accumulator` in backends/, which feed
 """
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -12,12 +13,13 @@ import tensorflow as tf
 
 from dist_train.compat.tensor_types import Count
 from dist_train.data.batching import ReplicaBatch
+from dist_train.step.forward_graph import ForwardGraph
 from dist_train.step.gradients import PassResult
 from dist_train.step.outputs import OutputForm
 from dist_train.step.terms import Term
 from dist_train.step.whole_loss import OutputGradients, WholeBatchLoss
 from dist_train.update.context import UpdateContext
-from dist_train.update.rewrite import StepFunction
+from dist_train.update.rewrite import GraphEdit, StepFunction
 from dist_train.update.slices import SliceArrays
 from dist_train.update.sums import Slices, Sums, plus, sum_dtype
 
@@ -142,9 +144,11 @@ class MicroBatch:
     def _step(self, output_gradients: OutputGradients | None) -> StepFunction:
         """Returns the user's forward and backward pass, inside the rewrites that wrap it."""
         context, analysis = self._context, self._analysis
+        edits = [rewrite for rewrite in context.rewrites if isinstance(rewrite, GraphEdit)]
 
         def run(leaves: Sequence[tf.Tensor], adjust: Callable[[str, Term], Term]) -> PassResult:
-            return analysis.objective.run(
+            forward = ForwardGraph(leaves) if edits else None
+            result = analysis.objective.run(
                 context.pipeline.format.assemble(leaves),
                 analysis.training,
                 analysis.variables,
@@ -152,7 +156,18 @@ class MicroBatch:
                 analysis.divisor_names,
                 output_gradients,
                 adjust,
+                functools.partial(edit, forward) if forward else None,
             )
+            if forward:
+                forward.finish()
+            return result
+
+        def edit(forward: ForwardGraph, results: list[tf.Tensor]) -> None:
+            forward.results = results
+            for rewrite in edits:
+                before = forward.substitutions
+                rewrite.edit(context, forward)
+                rewrite.has_edited |= forward.substitutions > before
 
         step: StepFunction = run
         for rewrite in context.rewrites:

@@ -34,6 +34,8 @@ class UpdateContext:
         draw_keys: Where each of `analysis.seeds` starts in that stream.
         is_last: Whether the update is complete once this objective has been applied.
         jit: Whether XLA compiles the forward and backward pass.
+        has_fixed_shapes: Whether a compiler needs shapes that do not depend on the data's values.
+            It stays true in an audit, which runs the same ops without compiling them.
         may_compile: Whether XLA may compile the optimizer's update.
         uses_grappler: Whether Grappler optimizes the graph before its first run.
         always_full: Whether every micro-batch is known to have `pipeline.rows` examples.
@@ -54,6 +56,7 @@ class UpdateContext:
     draw_keys: tf.Variable | None
     is_last: bool
     jit: bool
+    has_fixed_shapes: bool
     may_compile: bool
     uses_grappler: bool
     always_full: bool

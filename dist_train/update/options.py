@@ -14,6 +14,7 @@ class UpdateOptions:
 
     jit_compile: bool | str
     max_nonfinite: int
+    recompute: bool | str
     reduce_dtype: str
     pack_bytes: int
     scales_loss: bool

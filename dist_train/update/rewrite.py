@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 import tensorflow as tf
 
 from dist_train.compat.tensor_types import Gradient, Nest
+from dist_train.step.forward_graph import ForwardGraph
 from dist_train.step.gradients import PassResult
 from dist_train.step.terms import Term
 from dist_train.step.whole_loss import WholeBatchLoss
@@ -28,7 +29,7 @@ Pass = TypeVar("Pass", bound=Callable[..., object])  # It has the signature of `
 class Rewrite(abc.ABC):
     """A change to how an update is computed. Each hook leaves things as they are by default.
 
-    rewrites/__init__.py lists the rewrites. engine/audit.py compares each with the plain pass
+    engine/step_builder.py lists the rewrites. engine/audit.py compares each with the plain pass
     before the first update, and drops one that changes the result.
 
     Attributes:
@@ -74,3 +75,27 @@ class Rewrite(abc.ABC):
 
     def check(self, graph: tf.Graph) -> None:  # noqa: B027
         """Raises `UsageError` if the finished graph of a loop would give a wrong result."""
+
+
+class GraphEdit(Rewrite):
+    """A rewrite that edits the traced forward pass. The backward pass then follows from the edit.
+
+    Attributes:
+        has_edited: Whether it has found anything to change, in any trace so far.
+    """
+
+    has_edited = False
+
+    def applies(self, context: UpdateContext) -> bool:
+        analysis = context.analysis
+        is_plain = not (analysis.outputs or analysis.syncs or analysis.has_custom_gradients)
+        is_ours = analysis.objective.can_adjust_terms and not context.tracker.runs_eagerly
+        return is_plain and is_ours and self.suits(context)
+
+    @abc.abstractmethod
+    def suits(self, context: UpdateContext) -> bool:
+        """Returns whether the pass may have something to gain."""
+
+    @abc.abstractmethod
+    def edit(self, context: UpdateContext, forward: ForwardGraph) -> None:
+        """Substitutes tensors of the pass, or leaves it as it is."""

@@ -119,6 +119,7 @@ class Step(FitObjective):
         divisors: list[list[str]] | None = None,
         output_gradients: OutputGradients | None = None,
         adjust: Callable[[str, terms.Term], terms.Term] | None = None,
+        edit: Callable[[list[tf.Tensor]], None] | None = None,
     ) -> PassResult:
         model, logged = self.task.keras_model, {}
         batch = with_class_weights(batch, self.task.class_weight if training else None)

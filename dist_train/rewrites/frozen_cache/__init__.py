@@ -1,0 +1,1 @@
+"""Keeps the outputs of a frozen first part of the model. rewrite.py is the entry."""
