@@ -150,7 +150,8 @@ def find(
     sequences = [n for n in inputs if n in arrays and is_sequence(specs[n])]
     if not sequences:
         return None
-    first = next((n for n in sequences if _pad_value(arrays[n]) is not None), sequences[0])
+    padded = (n for n in sequences if _pad_value(arrays[n]) is not None)
+    first = max(padded, key=lambda n: arrays[n].shape[1], default=sequences[0])
     length, seen = specs[first].shape[1], arrays[first].shape[1]
     alike = [n for n in arrays if specs[n].shape.rank > 1 and specs[n].shape[1] == length]
     shapes = (spec.shape[1 + (n in alike) :] for n, spec in enumerate(specs))

@@ -27,6 +27,7 @@ _SIZE_FROM_VALUES = {"Where", "Unique", "UniqueV2", "UniqueWithCounts", "Dynamic
 _MEMORY_MARGIN = 1 / 8  # A micro-batch is chosen only if one this much larger fits.
 _ENOUGH_SECONDS = 5.0  # Of timing XLA against its absence.
 _FITS_ONLY = {True: "the model does not fit without it", False: "the model does not fit with it"}
+_LEAST_EPOCHS, _LEAST_FROZEN_SHARE = 4, 0.75  # From which caching gains more than XLA would.
 _CALL_SECONDS = 0.5
 _LONGEST_CALL_SECONDS = 2.0
 
@@ -95,6 +96,8 @@ def resolve(
     elif tuned.jit is None and _is_too_short(program, planned_updates):
         tuned.jit, tuned.reason = False, "the run is too short to repay it"
         tuned.is_too_short = True
+    elif tuned.jit is None and _repeats_frozen_work(program, builder, pipeline, planned_updates):
+        tuned.jit, tuned.reason = False, "cache_frozen saves more, and runs outside it"
     elif tuned.jit is None:
         long_run = (planned_updates or 0) >= MEASURE_FROM_UPDATES
         varies = pipeline.format.lengths_vary
@@ -141,6 +144,18 @@ def _is_too_short(program: Program, planned_updates: int | None) -> bool:
         planned_updates is not None and planned_updates < program.group.backend.short_run_updates
     )
     return is_short and max(sizes, default=0) <= _LAUNCH_BOUND
+
+
+def _repeats_frozen_work(
+    program: Program, builder: StepBuilder, pipeline: InputPipeline, planned_updates: int | None
+) -> bool:
+    """Returns whether most of a pass is frozen, and the same arrays will come back often."""
+    source = pipeline.source
+    if not (program.options.cache_bytes and source.is_at_hand and source.size):
+        return False
+    is_repeated = (planned_updates or 0) * pipeline.layout.stride >= _LEAST_EPOCHS * source.size
+    is_frozen = all(builder.cache.share(each) >= _LEAST_FROZEN_SHARE for each in program.analyses)
+    return is_repeated and is_frozen and not pipeline.format.padding
 
 
 def _has_small_ops(analyses: Sequence[GraphAnalysis]) -> bool:

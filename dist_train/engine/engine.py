@@ -310,7 +310,10 @@ class Engine:
     def measures(self, examples_per_second: float) -> dict[str, float]:
         """Returns a rate in each unit that applies, and the peak memory."""
         rates = {"examples_per_second": examples_per_second}
-        rates |= self._throughput.of(examples_per_second)
+        skips_work = any(
+            isinstance(each, GraphEdit) and each.skips_work for each in self._rewrites()
+        )
+        rates |= self._throughput.of(examples_per_second, skips_work)
         rounded = {name: float(f"{rate:.5g}") for name, rate in rates.items()}
         peak = self.group.backend.peak_memory()
         return rounded if peak is None else rounded | {"peak_memory": peak}

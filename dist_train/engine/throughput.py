@@ -35,12 +35,16 @@ class Throughput:
     def __init__(self, program: Program) -> None:
         self._program = program
 
-    def of(self, examples_per_second: float) -> dict[str, float]:
-        """Returns those of `tokens_per_second`, `flops_per_second` and `mfu` that apply."""
+    def of(self, examples_per_second: float, skips_work: bool) -> dict[str, float]:
+        """Returns those of `tokens_per_second`, `flops_per_second` and `mfu` that apply.
+
+        Args:
+            skips_work: Whether a rewrite leaves out some of the products that the graph shows.
+        """
         found = {}
         if self._tokens_per_example:
             found["tokens_per_second"] = examples_per_second * self._tokens_per_example
-        if self._flops_per_example:
+        if not skips_work and self._flops_per_example:
             found["flops_per_second"] = examples_per_second * self._flops_per_example
             if self._peak_flops:
                 found["mfu"] = found["flops_per_second"] / self._peak_flops

@@ -19,6 +19,7 @@ from dist_train.inspection import operations
 from dist_train.inspection.operations import Algebra
 from dist_train.inspection.rows import Mixes, require, slice_entry
 from dist_train.model import marks
+from dist_train.step import lookups
 
 MASKED = 1e4  # A logit this far below the others has a probability of 0.
 _REDUCTIONS = {"Sum", "Mean", "Max", "Min", "Prod", "Any", "All", "ArgMax", "ArgMin"}
@@ -122,13 +123,15 @@ class LengthWalk:
 
     Attributes:
         flows: By the tensor's name. Set those of the graph's inputs before calling `follow`.
-        choices: What the flows assume of the data.
+        choices: What the flows assume of the data's masks.
+        lookups: The indices by which positions are gathered. They are assumed to lie in the head.
     """
 
     def __init__(self, observed: Observed) -> None:
         self._seen = observed
         self.flows: dict[str, LengthFlow] = {}
         self.choices: list[Choice] = []
+        self.lookups: list[tf.Tensor] = []
 
     def __getitem__(self, tensor: tf.Tensor) -> LengthFlow:
         return self.flows.get(tensor.name, LengthFlow())
@@ -148,6 +151,8 @@ class LengthWalk:
             return self._recurrent(op, given[1:], is_masked=name.startswith(marks.MASKED_STEPS))
         if op.type == "IdentityN":
             return given[output.value_index]
+        if gathers_positions(op) and list(given[0].axes) == [1]:
+            return self._looked_up(op.inputs[0], lookups.as_given(op.inputs[1]))
         for flow in (flow for flow in given if flow.cause and not flow.is_size):
             return LengthFlow(cause=flow.cause)
         if output.name in self._seen.values:
@@ -317,6 +322,12 @@ class LengthWalk:
                 axes[of_output.index(letter)] = Axis(tail, found[0].step)
         return LengthFlow(axes, sum(self[tensor].power for tensor in op.inputs))
 
+    def _looked_up(self, table: tf.Tensor, indices: tf.Tensor) -> LengthFlow:
+        require(self[indices].is_invariant)
+        require(self.shapes(table)[0][:2] == (self._seen.rows, self._seen.lengths[0]))
+        self.lookups.append(indices)
+        return LengthFlow(power=self[table].power)
+
     def _gathered(self, op: tf.Operation, output: tf.Tensor) -> LengthFlow:
         table, indices = op.inputs[:2]
         require(not self[indices].power)
@@ -391,6 +402,12 @@ class LengthWalk:
     def _numbers(self, tensor: tf.Tensor) -> list[int]:
         require(tensor.name in self._seen.values and self[tensor].is_invariant)
         return list(np.ravel(self._seen.values[tensor.name][0]).tolist())
+
+
+def gathers_positions(op: tf.Operation) -> bool:
+    """Returns whether an op takes each example's own indices along its second axis."""
+    is_by_example = op.type == "GatherV2" and op.get_attr("batch_dims") == 1
+    return bool(is_by_example and tf.get_static_value(op.inputs[2]) == 1)
 
 
 def _holds(shape: Sequence[int], axis: int, stride: int) -> bool:

@@ -11,11 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import custom_gradients, draws, internals, side_effects, tapes, variables
-from dist_train.compat.tensor_types import Nest
+from dist_train.compat.tensor_types import ConcreteFunction, Nest
 from dist_train.compat.variables import restoring
 from dist_train.data.padding import MaskCheck, Padding
 from dist_train.inspection import blame, levels, mask_check
 from dist_train.inspection.analysis import GraphAnalysis
+from dist_train.inspection.graphs import sources
 from dist_train.inspection.length_flow import (
     THRESHOLDS,
     Axis,
@@ -23,6 +24,7 @@ from dist_train.inspection.length_flow import (
     LengthPowers,
     LengthWalk,
     Observed,
+    gathers_positions,
 )
 from dist_train.inspection.operations import READS_NO_VALUES
 from dist_train.inspection.rows import Mixes
@@ -94,6 +96,7 @@ def prove(
         try:
             function = tf.function(observe, autograph=False).get_concrete_function(*specs)
             written = _written(function, tracker)
+            inputs = [_within(lengths[0], function, leaves, padding) for leaves in inputs]
             runs = [_run(function, leaves, written, tracker) for leaves in inputs]
         except Untrimmable:
             raise
@@ -127,7 +130,7 @@ def prove(
         {key: power for key, power in powers.items() if power},
         [(written[id(outside[handle])], power) for handle, power in added.items()],
     )
-    if not walk.choices:
+    if not (walk.choices or walk.lookups):
         return LengthFinding(found, None, can_compare)
     try:
         leaves, sequence = function.inputs[: len(specs)], next(iter(padding.values))
@@ -135,7 +138,7 @@ def prove(
         with tf.device(tracker.group.host):  # On another number of rows than was observed.
             check(tf.ones([1], tf.int32), *(leaf[:1] for leaf in inputs[1]))
     except (Mixes, tf.errors.InvalidArgumentError):
-        place = _place(walk.choices[0].op)
+        place = _place([*walk.choices, *walk.lookups][0].op)
         raise Untrimmable(f"a mask is not shown to follow from the data alone{place}") from None
     return LengthFinding(found, check, can_compare)
 
@@ -183,6 +186,19 @@ def _padded(
         if value is not None:
             leaves[n][:, real:] = value
     return [tf.constant(array, leaf.dtype) for array, leaf in zip(leaves, sample, strict=True)]
+
+
+def _within(
+    length: int, function: ConcreteFunction, leaves: Sequence[tf.Tensor], padding: Padding
+) -> list[tf.Tensor]:
+    """Moves the positions that the data names, as for a masked language model, below `length`."""
+    gathers = filter(gathers_positions, function.graph.get_operations())
+    indices = [op.inputs[1] for op in gathers if op.inputs[0].shape[1:2].as_list() == [None]]
+    naming = set(sources(indices, lambda op: op.type not in READS_NO_VALUES))
+    return [
+        leaf % length if function.inputs[n].op in naming and n not in padding.values else leaf
+        for n, leaf in enumerate(leaves)
+    ]
 
 
 def _written(

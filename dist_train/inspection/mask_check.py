@@ -3,7 +3,7 @@
 A softmax ignores masked positions only while at least one position is open. With none, it spreads
 its weight over all of them, and the result depends on the padded length. So the ops that compute
 each mask from the data are copied into the input pipeline, and an example with a real position that
-attends to nothing keeps all of its padding.
+attends to nothing keeps all of its padding. So does one whose gathered positions lie in it.
 """
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -43,6 +43,10 @@ def build(
         }
         for is_open, axis, others, rank in opened:
             verdicts.append(_has_an_open_key(is_open.deref(), rank, axis, others, lengths))
+        for indices in map(copier.of_data, walk.lookups):
+            flat = tf.reshape(indices, [tf.size(lengths), -1])
+            is_real = (flat >= 0) & (flat < tf.cast(lengths, flat.dtype)[:, None])
+            verdicts.append(tf.reduce_all(is_real, 1))
         return tf.reduce_all(verdicts, 0)
 
     specs = [tf.TensorSpec([None], tf.int32), *map(tf.TensorSpec.from_tensor, leaves)]
@@ -125,7 +129,11 @@ class _Copier:
             return self._holds(op.inputs[0])
         if op.type == "OnesLike" or (op.type == "Fill" and tf.get_static_value(op.inputs[1])):
             return self._all_open
-        if (copy := self._copy(condition)) is None:
+        return self.of_data(condition)
+
+    def of_data(self, tensor: tf.Tensor) -> tf.Tensor:
+        """Copies a tensor. Raises `Mixes` if it depends on weights or draws."""
+        if (copy := self._copy(tensor)) is None:
             raise Mixes
         return copy
 

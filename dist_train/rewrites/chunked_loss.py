@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from dist_train.compat import tapes
+from dist_train.compat import tapes, traced_functions
+from dist_train.inspection.operations import ELEMENTWISE
 from dist_train.rewrites.weight_paths import behind, inner_size
 from dist_train.step.forward_graph import ForwardGraph
 from dist_train.update.context import UpdateContext
@@ -20,6 +21,7 @@ LEAST_WORDS = 2**12
 BLOCK_VALUES = 2**24  # The logits in one block.
 MOST_VALUES = 2**28  # A micro-batch with more logits is chunked even without `recompute`.
 _CROSS_ENTROPY = "SparseSoftmaxCrossEntropyWithLogits"
+_Turn = tuple[Sequence[tf.Tensor], list[tf.Tensor]]  # A block's outputs, and the new sums.
 
 
 class _Head(NamedTuple):
@@ -28,15 +30,17 @@ class _Head(NamedTuple):
     product: tf.Operation
     bias: tf.Tensor | None
     loss: tf.Operation
-    others: list[tf.Operation]  # The argmaxes, and the ops that read only a shape.
+    argmaxes: list[tf.Operation]
+    shapes: list[tf.Operation]
 
 
 class ChunkedLoss(GraphEdit):
     name = "chunked_loss"
+    skips_work = False
 
     def suits(self, context: UpdateContext) -> bool:
         losses = (op for op in context.analysis.graph.get_operations() if op.type == _CROSS_ENTROPY)
-        sizes = [op.inputs[0].shape.num_elements() for op in losses if is_vocabulary(op.inputs[0])]
+        sizes = [op.inputs[0].shape.num_elements() for op in losses if _words(op) >= LEAST_WORDS]
         if context.options.recompute:
             return any(size is None or size > BLOCK_VALUES for size in sizes)
         return any(size and size > MOST_VALUES for size in sizes)
@@ -44,8 +48,8 @@ class ChunkedLoss(GraphEdit):
     def edit(self, context: UpdateContext, forward: ForwardGraph) -> None:
         operations = forward.operations()
         for loss in operations:
-            is_large = loss.type == _CROSS_ENTROPY and is_vocabulary(loss.inputs[0])
-            if is_large and (head := _head(loss, set(operations))):
+            is_large = loss.type == _CROSS_ENTROPY and _words(loss) >= LEAST_WORDS
+            if is_large and (head := _head(loss, operations)):
                 _substitute(forward, head)
 
 
@@ -53,8 +57,16 @@ def is_vocabulary(tensor: tf.Tensor) -> bool:
     return bool(tensor.shape.rank and (tensor.shape[-1] or 0) >= LEAST_WORDS)
 
 
-def _head(loss: tf.Operation, live: set[tf.Operation]) -> _Head | None:
-    words, bias, added = loss.inputs[0].shape[-1], None, None
+def _words(loss: tf.Operation) -> int:
+    """Returns the number of classes, or 0. TensorFlow hides it when it flattens the logits."""
+    logits = loss.inputs[0]
+    if logits.shape[-1] is None and logits.op.type == "Reshape":
+        logits = logits.op.inputs[0]
+    return (logits.shape[-1] or 0) if logits.shape.rank else 0
+
+
+def _head(loss: tf.Operation, live: Sequence[tf.Operation]) -> _Head | None:
+    words, bias, added = _words(loss), None, None
     product = behind(loss.inputs[0]).op
     if product.type in ("BiasAdd", "AddV2"):
         added, bias, product = product, product.inputs[1], behind(product.inputs[0]).op
@@ -65,22 +77,45 @@ def _head(loss: tf.Operation, live: set[tf.Operation]) -> _Head | None:
         return None
     if any(user in live for user in loss.outputs[1].consumers()):
         return None
-    logits = (added or product).outputs[0]
-    others, waiting = [], [product.outputs[0]]
-    while waiting:
-        tensor = waiting.pop()
-        if not tensor.shape.rank or tensor.shape[-1] != words:
-            return None
-        for user in (user for user in tensor.consumers() if user in live and user is not loss):
-            if user is added or behind(user.outputs[0] if user.outputs else logits) is behind(
-                tensor
-            ):
-                waiting += user.outputs
-            elif user.type == "Shape" or (_is_argmax(user) and behind(tensor) is logits):
-                others.append(user)
-            else:
+    head = _Head(product, bias, loss, [], [])
+    logits, following = (added or product).outputs[0], {product.outputs[0].name}
+    for op in (op for op in live if any(tensor.name in following for tensor in op.inputs)):
+        if op.type == "Shape":
+            head.shapes.append(op)
+        elif _is_argmax(op) and _follows(op.inputs[0], logits):
+            head.argmaxes.append(op)
+        elif op is not loss:
+            if len(op.outputs) != 1 or not (op is loss.inputs[0].op or _ends_with(op, words)):
                 return None
-    return _Head(product, bias, loss, others)
+            is_a_copy = behind(op.outputs[0]) is behind(op.inputs[0])
+            if not (op is added or is_a_copy or _follows(op.outputs[0], logits)):
+                return None
+            following.add(op.outputs[0].name)
+    return head
+
+
+def _ends_with(op: tf.Operation, words: int) -> bool:
+    return bool(op.outputs[0].shape.rank and op.outputs[0].shape[-1] == words)
+
+
+def _follows(tensor: tf.Tensor, logits: tf.Tensor) -> bool:
+    """Returns whether each entry comes from the same logit, as in what Keras's argmax compares."""
+    if behind(tensor) is logits:
+        return True
+    is_elementwise = tensor.op.type in (*ELEMENTWISE, "Bitcast")
+    inputs = [each for each in tensor.op.inputs if each.shape.rank != 0]
+    is_alike = bool(inputs) and all(each.shape.rank == tensor.shape.rank for each in inputs)
+    return is_elementwise and is_alike and all(_follows(each, logits) for each in inputs)
+
+
+def _on_block(tensor: tf.Tensor, logits: tf.Tensor, block: tf.Tensor) -> tf.Tensor:
+    """Computes a tensor that `_follows` the logits, from one block of them."""
+    if tensor.shape.rank == 0:
+        return tensor
+    if behind(tensor) is logits:
+        return tf.cast(block, tensor.dtype)
+    inputs = [_on_block(each, logits, block) for each in tensor.op.inputs]
+    return traced_functions.recreate(tensor.op, inputs).outputs[0]
 
 
 def _is_argmax(op: tf.Operation) -> bool:
@@ -89,18 +124,23 @@ def _is_argmax(op: tf.Operation) -> bool:
 
 
 def _substitute(forward: ForwardGraph, head: _Head) -> None:
-    words, labels = head.loss.inputs[0].shape[-1], head.loss.inputs[1]
+    words, labels = _words(head.loss), head.loss.inputs[1]
     x, kernel = head.product.inputs
     kernel = tf.reshape(kernel, [-1, words])
     x = tf.reshape(x, [-1, kernel.shape[0]])
     bias = tf.zeros([words], x.dtype) if head.bias is None else tf.reshape(head.bias, [-1])
-    losses, best = _in_blocks(x, kernel, bias, labels, head.loss.outputs[0].dtype)
-    for op in head.others:
-        leading, dtype = _leading_shape(op.inputs[0], head.product), op.outputs[0].dtype
-        if op.type == "Shape":
-            forward.substitute(op.outputs[0], tf.cast(tf.concat([leading, [words]], 0), dtype))
-        else:
-            forward.substitute(op.outputs[0], tf.reshape(tf.cast(best, dtype), leading))
+    logits = behind(head.loss.inputs[0])
+
+    def measures(block: tf.Tensor) -> list[tf.Tensor]:
+        return [tf.argmax(_on_block(op.inputs[0], logits, block), -1) for op in head.argmaxes]
+
+    losses, *best = _in_blocks(x, kernel, bias, labels, head.loss.outputs[0].dtype, measures)
+    for op in head.shapes:
+        shape = tf.concat([_leading_shape(op.inputs[0], head.product), [words]], 0)
+        forward.substitute(op.outputs[0], tf.cast(shape, op.outputs[0].dtype))
+    for op, indices in zip(head.argmaxes, best, strict=True):
+        indices = tf.reshape(indices, _leading_shape(op.inputs[0], head.product))
+        forward.substitute(op.outputs[0], tf.cast(indices, op.outputs[0].dtype))
     forward.substitute(head.loss.outputs[0], losses)
 
 
@@ -109,7 +149,7 @@ def _leading_shape(tensor: tf.Tensor, product: tf.Operation) -> tf.Tensor:
     op = tensor.op
     if op is product:
         return tf.shape(product.inputs[0])[: tensor.shape.rank - 1]
-    before = _leading_shape(op.inputs[0], product)
+    before = _leading_shape(next(each for each in op.inputs if each.shape.rank), product)
     if op.type != "Reshape":
         return before
     stand_in = tf.zeros([tf.reduce_prod(before)], tf.bool)
@@ -117,9 +157,18 @@ def _leading_shape(tensor: tf.Tensor, product: tf.Operation) -> tf.Tensor:
 
 
 def _in_blocks(
-    x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, labels: tf.Tensor, dtype: tf.DType
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """Returns each row's loss and its most likely word, for `x` of shape [rows, width]."""
+    x: tf.Tensor,
+    kernel: tf.Tensor,
+    bias: tf.Tensor,
+    labels: tf.Tensor,
+    dtype: tf.DType,
+    measures: Callable[[tf.Tensor], list[tf.Tensor]],
+) -> list[tf.Tensor]:
+    """Returns each row's loss in `dtype`, and then what `measures` makes of its logits.
+
+    Args:
+        x: Of shape [rows, width].
+    """
     height, rows = max(1, BLOCK_VALUES // kernel.shape[1]), tf.shape(x)[0]
     count = (rows + height - 1) // height
     learns_kernel, learns_bias = tapes.is_watched(kernel), tapes.is_watched(bias)
@@ -129,11 +178,14 @@ def _in_blocks(
         return tf.reshape(tf.pad(tensor, gaps), [count, height, *tensor.shape[1:]])
 
     def scored(x: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        logits = tf.cast(tf.cast(x @ kernel, bias.dtype) + bias, dtype)
-        losses, errors = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(
-            features=logits, labels=labels
-        )
-        return losses, tf.argmax(logits, -1), errors
+        """Returns a block's logits, its losses, and their gradient by the logits."""
+        logits = tf.cast(x @ kernel, bias.dtype) + bias
+        given = {"features": tf.cast(logits, dtype), "labels": labels}
+        return logits, *tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(**given)
+
+    def results(given: Sequence[tf.Tensor], sums: list[tf.Tensor]) -> _Turn:
+        logits, losses, _ = scored(*given)
+        return [losses, *measures(logits)], sums
 
     def gradient(upstream: tf.Tensor) -> list[tf.Tensor | None]:
         def of_block(given: Sequence[tf.Tensor], sums: list[tf.Tensor]) -> _Turn:
@@ -147,41 +199,34 @@ def _in_blocks(
         learned = [kernel] * learns_kernel + [bias] * learns_bias
         given = [blocks(each) for each in (x, labels, tf.convert_to_tensor(upstream))]
         zeros = [tf.zeros(each.shape, dtype) for each in learned]
-        (by_x,), sums = _looped(
-            of_block, given, [tf.TensorSpec([height, x.shape[1]], x.dtype)], zeros
-        )
+        (by_x,), sums = _looped(of_block, given, zeros)
         sums = [tf.cast(total, each.dtype) for total, each in zip(sums, learned, strict=True)]
         return [by_x[:rows], sums[0] if learns_kernel else None, sums[-1] if learns_bias else None]
 
     with tapes.paused():
-        specs = [tf.TensorSpec([height], each) for each in (dtype, tf.int64)]
-        found, _ = _looped(
-            lambda given, _: (scored(*given)[:2], []), [blocks(x), blocks(labels)], specs, []
-        )
-        losses, best = (each[:rows] for each in found)
-    tapes.record_op([losses], [x, kernel, bias], gradient)
-    return losses, best
-
-
-_Turn = tuple[Sequence[tf.Tensor], list[tf.Tensor]]  # A block's outputs, and the new sums.
+        found = [each[:rows] for each in _looped(results, [blocks(x), blocks(labels)], [])[0]]
+    tapes.record_op(found[:1], [x, kernel, bias], gradient)
+    return found
 
 
 def _looped(
     body: Callable[[Sequence[tf.Tensor], list[tf.Tensor]], _Turn],
     blocks: Sequence[tf.Tensor],
-    specs: Sequence[tf.TensorSpec],
     sums: list[tf.Tensor],
 ) -> _Turn:
     """Calls `body` on one block after the other. Returns its outputs joined, and the last sums."""
     count = tf.shape(blocks[0])[0]
+    forms = body([each[0] for each in blocks], sums)[0]  # Only their shapes are used.
 
-    def turn(n: tf.Tensor, arrays: list[tf.TensorArray], sums: list[tf.Tensor]) -> tuple:
+    def turn(
+        n: tf.Tensor, arrays: list[tf.TensorArray], sums: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, list[tf.TensorArray], list[tf.Tensor]]:
         outputs, sums = body([each[n] for each in blocks], sums)
         return n + 1, [a.write(n, output) for a, output in zip(arrays, outputs, strict=True)], sums
 
-    arrays = [tf.TensorArray(spec.dtype, count, element_shape=spec.shape) for spec in specs]
+    arrays = [tf.TensorArray(form.dtype, count, element_shape=form.shape) for form in forms]
     _, arrays, sums = tf.while_loop(
         lambda n, *_: n < count, turn, (0, arrays, sums), parallel_iterations=1
     )
-    pairs = zip(arrays, specs, strict=True)
-    return [tf.reshape(array.stack(), [-1, *spec.shape[1:]]) for array, spec in pairs], sums
+    pairs = zip(arrays, forms, strict=True)
+    return [tf.reshape(array.stack(), [-1, *form.shape[1:]]) for array, form in pairs], sums

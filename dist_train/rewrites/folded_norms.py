@@ -10,7 +10,6 @@ import keras
 import tensorflow as tf
 
 from dist_train.compat import graph_copy
-from dist_train.inspection.graphs import dependents
 from dist_train.model import paths
 from dist_train.step.forward_graph import ForwardGraph
 from dist_train.update.context import UpdateContext
@@ -30,6 +29,7 @@ class _Chain(NamedTuple):
 
 class FoldedNorms(GraphEdit):
     name = "folded_norms"
+    skips_work = False
 
     def suits(self, context: UpdateContext) -> bool:
         analysis = context.analysis
@@ -42,10 +42,9 @@ class FoldedNorms(GraphEdit):
 
     def edit(self, context: UpdateContext, forward: ForwardGraph) -> None:
         operations = forward.operations()
-        live, of_data = set(operations), dependents(leaf.op for leaf in forward.leaves)
+        live = set(operations)
         for op in (op for op in operations if op.type in _CONVOLUTIONS):
-            chain = _chain(op, live)
-            if not chain or any(part is not None and part.op in of_data for part in chain[:3]):
+            if not (chain := _chain(op, live)):
                 continue
             x, kernel = op.inputs
             channels = kernel.shape[-1:] if op.type == "Conv2D" else kernel.shape[-2:]

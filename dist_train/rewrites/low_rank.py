@@ -75,8 +75,8 @@ def _factored(op: tf.Operation, factors: _Factors) -> tf.Tensor:
     # Attention's heads may lie side by side along the last axis, each with its own part of A.
     groups, plain = kernel.shape[-1] // up.shape[1], times(factors.base, kernel.shape[-1])
     thin = times(factors.down, groups * rank)
-    if groups == 1:
-        return plain + tf.einsum("...r,rw->...w", thin, up)
     sizes = [size or tf.shape(thin)[n] for n, size in enumerate(thin.shape[:-1])]
-    change = tf.einsum("...r,rw->...w", tf.reshape(thin, [*sizes, groups, rank]), up)
+    # `tf.einsum` may be flattened, which would merge the heads with the positions.
+    inputs = [tf.reshape(thin, [*sizes, groups, rank]), up]
+    change = tf.raw_ops.Einsum(inputs=inputs, equation="...r,rw->...w")
     return plain + tf.reshape(change, [*sizes, kernel.shape[-1]])

@@ -1,5 +1,7 @@
 """Looks behind the casts and reshapes that lie between a weight and the op that uses it."""
 
+import re
+
 import tensorflow as tf
 
 from dist_train.inspection.products import is_matrix_product
@@ -22,13 +24,25 @@ def inner_size(op: tf.Operation) -> int | None:
     if op.type != "Einsum":
         flags = ("transpose_a", "transpose_b") if op.type == "MatMul" else ("adj_x", "adj_y")
         return int(shape[0]) if shape.rank == 2 and not any(map(op.get_attr, flags)) else None
-    given, weight, result = op.get_attr("equation").decode().replace("->", ",").split(",")
+    summed = summed_axes(op.get_attr("equation").decode())
+    is_full = summed and op.inputs[0].shape[-summed:].is_compatible_with(shape[:summed])
+    return int(shape[:summed].num_elements()) if is_full else None
+
+
+def summed_axes(equation: str) -> int:
+    """Returns n if an einsum multiplies its first input's last n axes with the second's first.
+
+    Returns 0 if it does anything else, or anything more.
+    """
+    if not (parts := re.fullmatch(r"([\w.]+),(\w+)->([\w.]+)", equation)):
+        return 0
+    given, weight, result = parts.groups()
     for summed in range(1, len(weight)):
         kept = given.removesuffix(weight[:summed])
-        is_plain = len(set(weight)) == len(weight) and set(kept + ".").isdisjoint(weight)
-        if is_plain and kept != given and result == kept + weight[summed:]:
-            return int(shape[:summed].num_elements())
-    return None
+        letters = kept.replace(".", "") + weight
+        if kept != given and len(set(letters)) == len(letters) and result == kept + weight[summed:]:
+            return summed
+    return 0
 
 
 def _keeps_entries(op: tf.Operation) -> bool:

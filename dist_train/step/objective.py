@@ -14,8 +14,8 @@ from dist_train.compat.tensor_types import Count, Gradient, ModelParts, Nest, Op
 from dist_train.distribute.strategy import device_type
 from dist_train.errors import UsageError
 from dist_train.model import layers, marks, paths
+from dist_train.step import lookups, terms
 from dist_train.step import outputs as output_forms
-from dist_train.step import terms
 from dist_train.step.gradients import PassResult, differentiate
 from dist_train.step.penalties import Penalties
 from dist_train.step.random_draws import RandomDraws
@@ -309,6 +309,7 @@ class BoundObjective:
             stack.enter_context(lending.on_local_copies())
             stack.enter_context(custom_gradients.as_in_a_graph())
             stack.enter_context(lending.averaging_locally())
+            stack.enter_context(lookups.as_gathers())
             stack.enter_context(self.summaries.collecting(is_trial=self.is_without_statistics))
             stack.enter_context(self.squeezes.pinned(learns=False))
             if not _is_for_gpus():

@@ -165,9 +165,7 @@ class MicroBatch:
         def edit(forward: ForwardGraph, results: list[tf.Tensor]) -> None:
             forward.results = results
             for rewrite in edits:
-                before = forward.substitutions
-                rewrite.edit(context, forward)
-                rewrite.has_edited |= forward.substitutions > before
+                rewrite.try_edit(context, forward)
 
         step: StepFunction = run
         for rewrite in context.rewrites:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 import tensorflow as tf
 
 from dist_train.compat.tensor_types import Gradient, Nest
+from dist_train.host import console
+from dist_train.inspection import levels
 from dist_train.step.forward_graph import ForwardGraph
 from dist_train.step.gradients import PassResult
 from dist_train.step.terms import Term
@@ -81,16 +83,32 @@ class GraphEdit(Rewrite):
     """A rewrite that edits the traced forward pass. The backward pass then follows from the edit.
 
     Attributes:
+        skips_work: Whether it leaves out matrix products or convolutions.
         has_edited: Whether it has found anything to change, in any trace so far.
     """
 
+    skips_work: ClassVar[bool] = True
     has_edited = False
 
     def applies(self, context: UpdateContext) -> bool:
         analysis = context.analysis
         is_plain = not (analysis.outputs or analysis.syncs or analysis.has_custom_gradients)
         is_ours = analysis.objective.can_adjust_terms and not context.tracker.runs_eagerly
-        return is_plain and is_ours and self.suits(context)
+        has_rows = not context.pipeline.format.kept_whole
+        return is_plain and is_ours and has_rows and self.suits(context)
+
+    def try_edit(self, context: UpdateContext, forward: ForwardGraph) -> None:
+        """Calls `edit`. If that fails, the pass is still right, as it is after each substitution."""
+        before = forward.substitutions
+        try:
+            self.edit(context, forward)
+        except (ValueError, TypeError, LookupError, tf.errors.OpError) as error:
+            if context.group.is_chief:
+                console.warn(
+                    f"{self.name} cannot follow this model ({levels.summary(error)}), so the run "
+                    "goes on without it. That is a fault in dist_train: please report it"
+                )
+        self.has_edited |= forward.substitutions > before
 
     @abc.abstractmethod
     def suits(self, context: UpdateContext) -> bool:

@@ -14,8 +14,10 @@ from stand_ins import gpu_graphs
 
 os.environ.update(gpu_graphs.environment())
 import dist_train as dt  # isort: skip
+import edited_passes
 import keras
 import own_steps
+import pytest
 import tensorflow as tf
 from gates import gate_tasks
 from stand_ins import fake_devices
@@ -44,6 +46,16 @@ def partition(task="bare", params=None, action="train", **settings):
         return {"refused": str(error)}
     found = gpu_graphs.partition(getattr(runner, action)).summary()
     return found | {"kept_on_host": runner.engine.program.analyses[0].kept_on_host}
+
+
+def edited(task, **settings):
+    """A run to which the edits of the graph apply, small as it is."""
+    with pytest.MonkeyPatch.context() as patch:
+        edited_passes.lower_thresholds(patch.setattr)
+        config = dt.Config(**{"batch_size": 12, "quiet": True} | settings)
+        runner = dt.Runner(getattr(gate_tasks, task), config)
+        found = gpu_graphs.partition(runner.train).summary()
+    return found | {"rewrites": runner.engine.rewrites_in_use()}
 
 
 def resnet50():

@@ -64,6 +64,23 @@ def padded(count=19):
     return classifier(stack, tokens)
 
 
+def answers(count=19):
+    """Has padding, a frozen layer with LoRA, and a loss on every other token."""
+    tokens = np.random.default_rng(0).integers(1, 9, (count, 16)) * np.tri(count, 16, dtype=int)
+    stack = [layers.Embedding(9, 8), layers.Dense(8, "tanh", lora_rank=2), layers.Dense(9)]
+    return dt.Task(
+        model=keras.Sequential(stack),
+        optimizer=keras.optimizers.SGD(0.1),
+        loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        train_data=(tokens, tokens, np.float32(tokens > 0) * (np.arange(16) % 2 == 0)),
+    )
+
+
+def frozen_start(count=19):
+    stack = [layers.Conv2D(3, 3, trainable=False), layers.BatchNormalization(trainable=False)]
+    return classifier([*stack, layers.Flatten()], normal(4, 4, 2, count=count))
+
+
 def text(count=19):
     """Its ids, its seeds and its accuracy all pass through int32."""
     tokens = np.random.default_rng(0).integers(1, 9, (count, 4)) * np.tri(count, 4, dtype=int)

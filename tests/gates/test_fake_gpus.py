@@ -88,6 +88,21 @@ def test_the_steady_loop_never_waits_for_a_device_or_relays_through_one():
         assert found["all_reduces"] and not found["copies_to_host"] + found["relays"], case
 
 
+def test_edited_passes_place_and_only_counts_and_cached_data_go_to_the_host():
+    two = {"of": "edited", "gpus": "0,1", "jit_compile": False}
+    plain, packed, compiled, cached = partitioned(
+        two | {"task": "answers", "disable_rewrites": "live_positions"},
+        two | {"task": "answers"},
+        two | {"task": "answers", "jit_compile": True},
+        two | {"task": "frozen_start"},
+    )
+    assert {"live_positions", "factored_lora"} <= {*packed["rewrites"]} & {*compiled["rewrites"]}
+    assert {"cache_frozen", "folded_norms"} <= {*cached["rewrites"]}
+    assert len(packed["copies_to_host"]) == len(plain["copies_to_host"]) + 2  # One for each GPU.
+    assert not compiled["copies_to_host"]
+    assert not any(each["relays"] for each in (packed, compiled, cached))
+
+
 def test_collectives_are_ordered_and_sharded_gradients_cross_processes_under_nccl():
     two = {"gpus": "0,1", "jit_compile": False}
     sharded = two | {"task": "wide", "shard_weights": True}

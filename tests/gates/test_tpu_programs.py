@@ -44,6 +44,12 @@ def test_a_tpu_program_trains_and_scores_as_cpus_do(tpu, task, settings):
     assert_same_run(*on_both(tpu, getattr(gate_tasks, task), settings))
 
 
+def test_a_tpu_program_computes_live_positions_and_factors_lora(tpu, small_edits):
+    on_tpu, on_cpus = on_both(tpu, gate_tasks.answers, config(2, batch_size=8, steps=2))
+    assert {"live_positions", "factored_lora"} <= set(on_tpu.engine.rewrites_in_use())
+    assert_same_run(on_tpu, on_cpus)
+
+
 @pytest.mark.parametrize("name", ["imbalanced_classes", "gan_from_one_pass"])
 @pytest.mark.sampled(2)
 def test_a_keras_script_trains_as_under_plain_fit(tpu, name, tmp_path, monkeypatch):

@@ -132,7 +132,7 @@ def test_a_compiled_pass_skips_rows_in_branches():
 
 class AtPositions(keras.Layer):
     def call(self, x, positions):
-        return tf.gather(x, positions, batch_dims=1)
+        return ops.take_along_axis(x, ops.expand_dims(positions, -1), axis=1)  # As KerasHub has it.
 
 
 @pytest.mark.slow
@@ -144,10 +144,12 @@ def test_a_masked_language_model_computes_its_last_block_at_the_masks(counts):
 
     x = sequences()
     positions = np.int32(np.random.default_rng(0).integers(0, (x > 0).sum(1)[:, None], (len(x), 3)))
+    positions[1, 2], positions[2, 0] = LENGTH - 2, -3  # In the padding, which these then keep.
     runner = trained_like_keras(build, ((x, positions), positions % WORDS))
     counts.clear()
     runner.evaluate()
-    assert counts and all(rows <= 3 * total // LENGTH + 1 for rows, total in counts)
+    wanted = (x > 0).sum() + (x[1:3] == 0).sum() + positions.size
+    assert wanted <= sum(rows for rows, _ in counts) <= wanted + len(counts)
 
 
 def test_the_last_position_of_full_sequences(counts):

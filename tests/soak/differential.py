@@ -4,7 +4,8 @@ With `--of=reruns` it kills and edits drawn scripts, and compares them with an u
 `--of=pipelines` it compares what scripts read from their `tf.data` pipelines. With
 `--of=edits` and `--of=arguments` it looks for an edit that gives back a stored result. With
 `--of=resumes` it kills programs that seed nothing. With `--of=steps` it compares hand-written steps
-with `tf.function`.
+with `tf.function`. With `--of=tuning` it draws models for the rewrites that skip work. Those apply
+to every drawn model here, however small.
 
 tests/offline python tests/soak/differential.py [--of=tasks] [--count=500] [--first=0]
 """
@@ -25,6 +26,7 @@ DRAWN = {
     "models": "drawn_models",
     "resumes": "drawn_resumes",
     "steps": "drawn_steps",
+    "tuning": "drawn_tuning",
     "edits": "drawn_edits",
     "arguments": "stock_arguments",
 }
@@ -37,6 +39,7 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     given, same = parser.parse_args(), collections.Counter()
     strategy.logical_cpus(3)
+    importlib.import_module("edited_passes").lower_thresholds()
     drawn = importlib.import_module(DRAWN[given.of])
     if given.of == "arguments":  # It goes through a list, and draws nothing.
         given.count = min(given.count, len(drawn.classes()) - given.first)

@@ -57,13 +57,14 @@ class FrozenCache(GraphEdit):
     def suits(self, context: UpdateContext) -> bool:
         if context.has_fixed_shapes or context.pipeline.format.padding:
             return False
-        return self.is_worthwhile(context.analysis)
+        return self.share(context.analysis) >= _LEAST_SHARE
 
-    def is_worthwhile(self, analysis: GraphAnalysis) -> bool:
+    def share(self, analysis: GraphAnalysis) -> float:
+        """Estimates the share of a pass's multiplications that the cache could save."""
         if analysis.gathers_weights or not self._frozen(analysis):
-            return False
+            return 0.0
         frozen, total = self._work(analysis)
-        return frozen >= max(LEAST_WORK, _LEAST_SHARE * total)
+        return frozen / total if frozen >= LEAST_WORK else 0.0
 
     def edit(self, context: UpdateContext, forward: ForwardGraph) -> None:
         backend = context.group.backend

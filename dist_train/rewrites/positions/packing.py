@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import tapes, traced_functions
@@ -60,7 +61,7 @@ class Packings:
 
     @functools.cached_property
     def _positions(self) -> tf.Tensor:
-        return tf.range(tf.cast(self.length, tf.int64))
+        return tf.cast(tf.range(self.length), tf.int64)
 
     @functools.cached_property
     def _is_real(self) -> tf.Tensor:
@@ -78,7 +79,7 @@ class Packings:
             (functools.reduce(tf.logical_and, map(self._mask, each), is_real) for each in sets),
         )
         # The sums are in int64, since a GPU keeps int32 in the host's memory.
-        positions = tf.range(tf.cast(total, tf.int64))
+        positions = tf.cast(tf.range(total), tf.int64)
         spare = tf.argmax(tf.cast(~is_live, tf.float32) + tf.cast(~is_real, tf.float32))
         is_packed = is_live | (positions == spare)
         earlier = tf.cumsum(tf.cast(is_packed, tf.int64), exclusive=True)
@@ -91,7 +92,8 @@ class Packings:
             return Packing(order[: self.rows * each_row + 1], slots, None)
         if self._has_fixed_shapes:
             return Packing(order, slots, count)
-        return Packing(order[: (count + _UNIT - 1) // _UNIT * _UNIT], slots, None)
+        size = tf.minimum((count + _UNIT - 1) // _UNIT * _UNIT, tf.cast(total, tf.int64))
+        return Packing(tf.slice(order, np.int64([0]), tf.reshape(size, [1])), slots, None)
 
     def _mask(self, selector: Selector) -> tf.Tensor:
         """Returns whether a selector reads each position, as [rows × length]."""
