@@ -54,7 +54,12 @@ def compare(
         return
     one_device = new_group(tf.distribute.OneDeviceStrategy(group.backend.plain_device))
     alone = dataclasses.replace(
-        config, shard_optimizer=False, shard_weights=False, self_check=False, trim_padding=False
+        config,
+        shard_optimizer=False,
+        shard_weights=False,
+        self_check=False,
+        trim_padding=False,
+        cache_frozen=False,
     )
     if config.batch_size:
         alone = dataclasses.replace(alone, accumulation_steps=1, micro_batch_size=None)

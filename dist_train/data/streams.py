@@ -150,6 +150,10 @@ class Streams:
             source = self.sources.get(context.input_pipeline_id, self._source)
             if isinstance(source, DatasetSource):
                 options = source.dataset.options().merge(options)
+            else:
+                # The tuner's thread can miss its cancellation, and closing the iterator then waits
+                # for up to a minute. Without it, a parallel map takes one call for each core.
+                options.autotune.enabled = False
             options.deterministic = True
             options.experimental_optimization.inject_prefetch = False
             return batches.apply(endless).with_options(options)

@@ -98,7 +98,7 @@ class GraphEdit(Rewrite):
         return is_plain and is_ours and has_rows and self.suits(context)
 
     def try_edit(self, context: UpdateContext, forward: ForwardGraph) -> None:
-        """Calls `edit`. If that fails, the pass is still right, as it is after each substitution."""
+        """Calls `edit`. A failure leaves the pass right, since each substitution does."""
         before = forward.substitutions
         try:
             self.edit(context, forward)

@@ -1,5 +1,6 @@
 """Packed positions, against plain Keras on one device with all of them."""
 
+import drawn_tuning
 import keras
 import numpy as np
 import pytest
@@ -184,3 +185,10 @@ def test_dropout_draws_what_it_would_without_packing():
         *plain.engine.rewrites_in_use()
     }
     assert_close(weights(packed), weights(plain))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(4)
+def test_drawn_models_learn_what_keras_does(seed):
+    assert drawn_tuning.outcome(seed).startswith("same")

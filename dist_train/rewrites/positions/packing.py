@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import tapes, traced_functions
@@ -93,7 +92,9 @@ class Packings:
         if self._has_fixed_shapes:
             return Packing(order, slots, count)
         size = tf.minimum((count + _UNIT - 1) // _UNIT * _UNIT, tf.cast(total, tf.int64))
-        return Packing(tf.slice(order, np.int64([0]), tf.reshape(size, [1])), slots, None)
+        return Packing(
+            tf.slice(order, tf.constant([0], tf.int64), tf.reshape(size, [1])), slots, None
+        )
 
     def _mask(self, selector: Selector) -> tf.Tensor:
         """Returns whether a selector reads each position, as [rows × length]."""
