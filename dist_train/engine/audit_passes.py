@@ -125,6 +125,9 @@ class AuditPasses:
                 parts = tf.nest.map_structure(lambda x: group.per_replica(tf.unstack(x)), batch)
                 # A call of the `tf.function` itself would count towards a warning of retracing.
                 traced = tf.function(audited, autograph=False).get_concrete_function(parts)
+                if any(rewrite.remembers for rewrite in rewrites):
+                    traced(parts)
+                    self._clear_metrics()
                 return self._result(*traced(parts))
         except (ValueError, TypeError, LookupError, tf.errors.InvalidArgumentError):
             if group.size > 1:  # The other workers may be waiting in a collective.

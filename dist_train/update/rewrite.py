@@ -38,12 +38,14 @@ class Rewrite(abc.ABC):
         name: The name in messages, and in the setting that switches the rewrite.
         is_audited: False for a rewrite that is meant to change the result.
         is_asked_for: Whether the user has switched it on in order to save memory.
+        remembers: Whether a pass uses what an earlier one has left, so that an audit runs it twice.
         is_essential: Whether the run cannot go on without it, once it has been set up.
     """
 
     name: ClassVar[str]
     is_audited: ClassVar[bool] = True
     is_asked_for: ClassVar[bool] = False
+    remembers: ClassVar[bool] = False
     is_essential: ClassVar[bool] = False
 
     @abc.abstractmethod

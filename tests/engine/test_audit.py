@@ -5,16 +5,18 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from against_keras import assert_alike, fitted, plainly, under_ours
-from drawn_models import Between
+from drawn_models import Applying, Between
+from edited_passes import lower_thresholds
 from helpers import config
 
 import dist_train as dt
 from dist_train.backends import group_of
-from dist_train.compat import graph_copy
 from dist_train.data.padding import Padding
 from dist_train.errors import Error, UsageError
 from dist_train.fitting.scope import Scope
 from dist_train.rewrites import deferred_matmuls, flat_products, host_copies, onednn, recompute
+from dist_train.rewrites.frozen_cache.store import OutputStore
+from dist_train.rewrites.positions.packing import Packings
 from dist_train.rewrites.sharding import weight_shards
 
 layers = keras.layers
@@ -102,6 +104,41 @@ def test_a_faulty_rewrite_is_dropped_and_named(name, monkeypatch, capsys):
     assert f"{name} changes this model's loss or gradients" in said and said.count("warning") == 1
 
 
+def on_frozen_images():
+    stack = layers.Conv2D(2, 2, trainable=False), layers.Flatten()
+    return trained(np.float32(TOKENS.reshape(11, 4, 4, 3) / 9), *stack)
+
+
+def on_first_tokens():
+    stack = layers.Embedding(9, 4, "he_normal"), layers.Dense(4), Applying(lambda x: x[:, 0])
+    return trained(TOKENS, *stack)
+
+
+EDITS = {
+    # Only what comes back from the cache is wrong.
+    "cache_frozen": (on_frozen_images, changing(OutputStore, "find", lambda found: found[::-1])),
+    "live_positions": (on_first_tokens, changing(Packings, "_mask", lambda mask: mask[::-1])),
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_a_faulty_edit_of_the_graph_is_dropped_and_named(name, monkeypatch, capsys):
+    program, plant = EDITS[name]
+    expected = plainly(program)
+    lower_thresholds(monkeypatch.setattr)
+    plant(monkeypatch)
+    assert_alike(under_ours(program), expected)
+    assert f"{name} changes this model's loss or gradients" in capsys.readouterr().err
+
+
+def test_an_edit_that_fails_leaves_the_pass_as_it_was(monkeypatch, capsys):
+    expected = plainly(on_first_tokens)
+    lower_thresholds(monkeypatch.setattr)
+    changing(Packings, "_mask", lambda mask: mask[0, 0])(monkeypatch)
+    assert_alike(under_ours(on_first_tokens), expected)
+    assert "live_positions cannot follow this model" in capsys.readouterr().err
+
+
 def test_a_rewrite_that_is_switched_off_is_not_used(monkeypatch, capsys):
     expected = plainly(wide)
     FAULTS["deferred_matmuls"][1](monkeypatch)
@@ -112,13 +149,11 @@ def test_a_rewrite_that_is_switched_off_is_not_used(monkeypatch, capsys):
 
 
 def test_a_faulty_rewrite_for_gpus_is_dropped(gpus, monkeypatch, capsys):
-    def rewrite(operations):
-        for op in (op for op in operations if op.type == "Tanh"):
-            graph_copy.replace(op.outputs, [tf.cos(op.inputs[0])])
-        return {}
+    def replacement(op, _):
+        return [tf.cos(op.inputs[0])] if op.type == "Tanh" else None
 
     expected = plainly(wide)
-    monkeypatch.setattr(host_copies, "_rewrite", rewrite)
+    monkeypatch.setattr(host_copies, "_replacement", replacement)
     monkeypatch.setattr(Scope, "group", group_of(gpus))
     assert_alike(under_ours(wide, None), expected)
     assert "host_copies changes this model's" in capsys.readouterr().err

@@ -43,6 +43,7 @@ class FrozenCache(GraphEdit):
     """
 
     name = "cache_frozen"
+    remembers = True
 
     def __init__(
         self, training: Sequence[GraphAnalysis], limit: int, evaluated: Collection[InputPipeline]
