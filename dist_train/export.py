@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,6 +39,7 @@ def export(
     part: str | None = None,
     trainable_only: bool = False,
     with_preprocessing: bool = False,
+    for_transformers: bool = False,
 ) -> None:
     """Writes a `.keras` or `.weights.h5` file, or a SavedModel folder for any other name.
 
@@ -50,10 +53,20 @@ def export(
         trainable_only: Write only the layers that train, to `.weights.h5`, or a KerasHub
             backbone's LoRA adapter, to `.lora.h5`.
         with_preprocessing: Have a SavedModel take raw input through the model's preprocessor.
+        for_transformers: Write a KerasHub model as a folder that Hugging Face Transformers loads,
+            with its weights as safetensors and any LoRA adapter merged into them.
     """
     model, to = _choose(runner.task.model, part), files.absolute(to)
     is_file = to.endswith((".keras", _WEIGHTS, _ADAPTER))
-    if not is_file and (ending := os.path.splitext(to)[1].lower()) in _OTHER_FORMATS:
+    ending = os.path.splitext(to)[1].lower()
+    if for_transformers and (ending in _OTHER_FORMATS or trainable_only):
+        raise UsageError(
+            "for_transformers writes the whole model to a folder. Name one with --to, and leave "
+            "out trainable_only."
+        )
+    if ending == ".safetensors":
+        raise UsageError("For safetensors, name a folder with --to, and add --for_transformers.")
+    if not is_file and ending in _OTHER_FORMATS:
         raise UsageError(
             f"export does not write {ending} files. End --to in .keras or {_WEIGHTS}, or name a "
             "folder for a SavedModel, which converters to other formats take."
@@ -70,11 +83,13 @@ def export(
             "with_preprocessing needs a model with a preprocessor, as KerasHub's have."
         )
     with averages.swapped_in(runner.engine.state) if ema else contextlib.nullcontext():
-        if not is_file:
+        if for_transformers:
+            _transformers_folder(model, to)
+        elif not is_file:
             _saved_model(runner, model, to, with_preprocessing)
-            return
-        with storage_errors(to), files.replacing(to) as path:
-            _keras_file(model, path, trainable_only)
+        else:
+            with storage_errors(to), files.replacing(to) as path:
+                _keras_file(model, path, trainable_only)
 
 
 def _keras_file(model: keras.Model, path: str, trainable_only: bool) -> None:
@@ -98,6 +113,50 @@ def _keras_file(model: keras.Model, path: str, trainable_only: bool) -> None:
         skipped = [layer for layer in layers if not layer.trainable_weights]
         skipped += [v for v in vars(model).values() if isinstance(v, keras.optimizers.Optimizer)]
         keras.saving.save_weights(model, path, objects_to_skip=skipped)
+
+
+def _transformers_folder(model: keras.Model, to: str) -> None:
+    """Writes what KerasHub's own exporter gives for the model with its LoRA merged."""
+    if not hasattr(model, "export_to_transformers"):
+        raise UsageError(
+            "for_transformers needs a KerasHub language model or backbone, and not a "
+            f"{type(model).__name__}."
+        )
+    with storage_errors(to), tempfile.TemporaryDirectory() as folder:
+        with _lora_merged(model):
+            try:
+                model.export_to_transformers(folder)
+            except ValueError as error:
+                raise UsageError(f"KerasHub cannot export this model: {error}.") from None
+        names = os.listdir(folder)
+        # Transformers would prefer another model's tokenizer.json to the files that we write.
+        if os.path.isfile(to) or set(files.listdir(to)) - set(names):
+            raise UsageError(f"{to} is a file, or holds other files. Name a new folder.")
+        for name in names:
+            with files.replacing(files.join(to, name)) as path:
+                shutil.copyfile(os.path.join(folder, name), path)
+
+
+@contextlib.contextmanager
+def _lora_merged(model: keras.Model) -> Iterator[None]:
+    """Moves each LoRA update into its frozen weight, and afterwards puts both back exactly.
+
+    Some of KerasHub's exporters, such as Gemma's, read only the frozen weight.
+    """
+    with contextlib.ExitStack() as stack:
+        for layer in paths.layers(model).values():
+            if not getattr(layer, "lora_enabled", False):
+                continue
+            own = {weight.name: weight for weight in layer.weights}
+            name = "kernel" if "kernel" in own else "embeddings"
+            frozen, factor = own[name], own[f"lora_{name}_b"]
+            if not keras.backend.is_float_dtype(frozen.dtype):
+                raise UsageError(f"{frozen.path} is quantized, so LoRA cannot be merged into it.")
+            for weight in (frozen, factor):
+                stack.callback(weight.assign, weight.numpy())
+            frozen.assign(getattr(layer, name))  # The property adds the update.
+            factor.assign(keras.ops.zeros_like(factor))
+        yield
 
 
 def _choose(model: ModelParts, part: str | None) -> Any:

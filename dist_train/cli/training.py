@@ -60,6 +60,7 @@ EXPORT = _STORED | {
     "part": options.text("Write this part of the model, such as generator"),
     "trainable_only": options.switch("Write only what was trained, such as LoRA's adapter"),
     "with_preprocessing": options.switch("Have a SavedModel take raw text or images"),
+    "for_transformers": options.switch("Write a folder of safetensors, with LoRA merged"),
 }
 SWEEP = TRAIN | {
     "grid": options.Option("A parameter or config field and its values, as name=1,2,3"),
@@ -211,7 +212,7 @@ def export(given: dict[str, Any]) -> None:
     runner = preparation.open_run(given, {"cpu_devices": 1, "quiet": True})
     from dist_train.export import export as write
 
-    how = given.keys() & {"ema", "part", "trainable_only", "with_preprocessing"}
+    how = given.keys() & {"ema", "part", "trainable_only", "with_preprocessing", "for_transformers"}
     write(runner, given["to"], **{name: given[name] for name in how})
     console.say(f"Wrote step {runner.step} to {given['to']}.")
 
