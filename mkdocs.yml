@@ -35,6 +35,7 @@ nav:
   - Recipes:
       [recipes/digits.md, recipes/fashion_mnist.md, recipes/autoencoder.md, recipes/low_rank.md,
        recipes/microbatch.md, recipes/language_model.md, recipes/text_mixture.md, recipes/gan.md,
-       recipes/contrastive.md, recipes/pretrained_classifier.md, recipes/lora.md, recipes/gpt2.md]
+       recipes/contrastive.md, recipes/pretrained_classifier.md, recipes/lora.md, recipes/gpt2.md,
+       recipes/instruct.md]
   - Reference: [api.md, benchmarks.md, tested.md, CHANGELOG.md]
   - Contribute: [how-it-works.md, development.md]

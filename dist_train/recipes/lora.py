@@ -20,7 +20,5 @@ def lora(
     lines = hub.lines_of(text)
     model = hub.from_preset("CausalLM", preset)
     model.preprocessor.sequence_length = length
-    model.backbone.enable_lora(rank)
-    for weight in model.trainable_weights:  # KerasHub leaves biases on, and does not save them.
-        weight.trainable = "lora_kernel" in weight.name
+    hub.train_only_lora(model, rank)
     return hub.next_token_task(model, lines, lr)

@@ -21,6 +21,7 @@ RECIPES = (
     "fashion_mnist",
     "gan",
     "gpt2",
+    "instruct",
     "language_model",
     "lora",
     "low_rank",
