@@ -129,7 +129,7 @@ class Caches:
             return
         _too_large.discard(stage)
         total = 0
-        for sizes in self.safe(stage, is_look=False).map(no_autograph(_bytes_of)).batch(256):
+        for sizes in self.safe(stage, is_look=False).map(no_autograph(bytes_of)).batch(256):
             heartbeat.note_progress()
             total += int(sizes.numpy().sum())
             if is_bounded and total > _FILLED_BYTES:
@@ -178,7 +178,8 @@ def _with_readers(
     yield stage, readers
 
 
-def _bytes_of(*element: Nest) -> tf.Tensor:
+def bytes_of(*element: Nest) -> tf.Tensor:
+    """Returns the memory that a cache or a buffer needs for one element."""
     total = tf.constant(0, tf.int64)
     for leaf in filter(tf.is_tensor, tf.nest.flatten(element, expand_composites=True)):
         if leaf.dtype == tf.string:

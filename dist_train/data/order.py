@@ -16,6 +16,7 @@ class Order(NamedTuple):
     Attributes:
         is_look: Whether the read is a sample or a trial, which must leave the data as it is.
         draws_apart: As in `Plan`.
+        resumes: Whether the read may start after the epoch's first element.
     """
 
     seed: int
@@ -23,6 +24,7 @@ class Order(NamedTuple):
     shuffle: bool
     is_look: bool = False
     draws_apart: bool = True
+    resumes: bool = False
 
     @classmethod
     def of_look(cls) -> Self:

@@ -8,6 +8,8 @@ split that one order into training and held-out examples.
 
 An unseeded draw gets a key for each element where it can (`keyed_draws`). A stage with any other
 is copied for each epoch, with new seeds (`reseeding`).
+
+A resume skips elements before they are decoded, where the stages allow that (`skipping`).
 """
 
 import enum
@@ -19,6 +21,7 @@ import tensorflow as tf
 
 from dist_train.compat import datasets, draws, keyed_draws, reseeding
 from dist_train.compat.tensor_types import Count, Nest
+from dist_train.data import skipping
 from dist_train.data.caches import Caches, fills_with_like_draws
 from dist_train.data.order import Order, no_autograph, numbered, seed_for
 
@@ -110,7 +113,7 @@ class UserPipeline:
         if seeks and not self.obstacle and not tf.executing_eagerly():
             elements = self._seek(self._dataset, order, start, buffers, rewrites)
             return datasets.rewritten(elements, self._options) if rewrites else elements
-        return self._one_pass(self._dataset, order, buffers, rewrites).skip(start)
+        return self._pass_from(self._dataset, order, start, buffers, rewrites)
 
     def needs_constant_epoch(self, draws_apart: bool) -> bool:
         """Returns whether `read` has to know its epoch while it is traced."""
@@ -126,17 +129,52 @@ class UserPipeline:
 
     def stateful_operations(self) -> set[str]:
         """Returns the kinds of op in its functions, without those that `read` replaces."""
+        return {kind for stage in self._stages for kind in self._operations(stage, True)}
+
+    def _operations(self, stage: tf.data.Dataset, without_keyed: bool) -> set[str]:
+        """Returns the kinds of op in a stage's functions, with or without its keyed draws."""
         kinds = set()
-        for stage in self._stages:
-            for function in datasets.functions(stage):
-                is_kept = self.obstacle or any(stage is each for each in self._as_they_are)
-                graph = function.graph.as_graph_def()
-                replaced = self._draws(stage, True) is _Draws.KEYED and not is_kept
-                kinds |= {n.op for n in graph.node if not (replaced and n.op in draws.STATELESS)}
-                inner = {n.op for each in graph.library.function for n in each.node_def}
-                is_free = replaced and reseeding.has_free_draws(stage)
-                kinds |= inner - {*draws.STATELESS} if is_free else inner
+        for function in datasets.functions(stage):
+            is_kept = self.obstacle or any(stage is each for each in self._as_they_are)
+            graph = function.graph.as_graph_def()
+            replaced = without_keyed and self._draws(stage, True) is _Draws.KEYED and not is_kept
+            kinds |= {n.op for n in graph.node if not (replaced and n.op in draws.STATELESS)}
+            inner = {n.op for each in graph.library.function for n in each.node_def}
+            is_free = replaced and reseeding.has_free_draws(stage)
+            kinds |= inner - {*draws.STATELESS} if is_free else inner
         return kinds
+
+    def _shortcut(
+        self, stage: tf.data.Dataset, order: Order, buffers: Sequence[Count]
+    ) -> skipping.Shortcut | None:
+        """Returns the order of stages in which a resume runs fewer maps, if there is one."""
+        is_rebuilt = order.draws_apart and not (self.obstacle or self.needs_constant_epoch(True))
+        if not (order.resumes and is_rebuilt):
+            return None
+        return skipping.shortcut(
+            stage, buffers, self._operations, lambda each: self._remade(each, Order.of_look())
+        )
+
+    def _pass_from(
+        self,
+        stage: tf.data.Dataset,
+        order: Order,
+        start: Count,
+        buffers: Sequence[Count],
+        rewrites: bool,
+    ) -> tf.data.Dataset:
+        """Returns one pass over `stage`, without its first `start` elements."""
+        if not (shortcut := self._shortcut(stage, order, buffers)):
+            return self._one_pass(stage, order, buffers, rewrites).skip(start)
+        elements = self._one_pass(shortcut.source, order, [], rewrites=False)
+        for shuffle in shortcut.shuffles:
+            elements = self._on(shuffle, [elements], order)
+        elements = _shuffled(elements, order, buffers).skip(start * shortcut.elements_per_result())
+        for index, later in enumerate(shortcut.later):
+            position = start * shortcut.elements_per_result(index)
+            elements = self._on(later, [elements], order, position)
+        rewrites = rewrites and _work(stage) > _LITTLE_WORK
+        return datasets.rewritten(elements, self._options) if rewrites else elements
 
     def _one_pass(
         self, stage: tf.data.Dataset, order: Order, buffers: Sequence[Count], rewrites: bool
@@ -262,7 +300,7 @@ class UserPipeline:
             each = 1 if kind in _ONE_FOR_ONE else datasets.argument(stage, "batch_size")
             source = self._seek(before[0], order, start * each, buffers, rewrites)
             return self._on(stage, [source], order, start)
-        return self._one_pass(stage, order, buffers, rewrites).skip(start)
+        return self._pass_from(stage, order, start, buffers, rewrites)
 
     def _passes(
         self,
@@ -272,18 +310,31 @@ class UserPipeline:
         buffers: Sequence[Count],
         rewrites: bool,
     ) -> Any:
-        def one_pass(number: tf.Tensor) -> tf.data.Dataset:
-            return self._one_pass(repeated, order._replace(epoch=number), buffers, rewrites)
-
         size: Count = datasets.length(repeated)
         if self.has_state:
             size = tf.cast(start, tf.int64) + 1
         elif size < 0:  # Counting stops at `start`, so it never costs more than replaying would.
-            counted = self._one_pass(repeated, order, [], rewrites).take(start + tf.sign(start))
+            if shortcut := self._shortcut(repeated, order, []):
+                counted = shortcut.placeholders(
+                    self._one_pass(shortcut.source, order, [], rewrites)
+                )
+            else:
+                counted = self._one_pass(repeated, order, [], rewrites)
+            counted = counted.take(start + tf.sign(start))
             size = counted.reduce(tf.constant(0, tf.int64), lambda n, _: n + 1)
             size = tf.maximum(size, 1)
-        passes = tf.data.Dataset.range(start // size, _MOST_PASSES)
-        return passes.flat_map(no_autograph(one_pass)).skip(start % size)
+        first, within = start // size, start % size
+        skips_early = not self.has_state and self._shortcut(repeated, order, buffers)
+
+        def one_pass(number: tf.Tensor) -> tf.data.Dataset:
+            own = order._replace(epoch=number)
+            if not skips_early:
+                return self._one_pass(repeated, own, buffers, rewrites)
+            skipped = tf.cast(number == first, tf.int64) * within
+            return self._pass_from(repeated, own, skipped, buffers, rewrites)
+
+        passes = tf.data.Dataset.range(first, _MOST_PASSES).flat_map(no_autograph(one_pass))
+        return passes if skips_early else passes.skip(within)
 
 
 def draws_freely(stage: tf.data.Dataset) -> bool:
