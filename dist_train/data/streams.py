@@ -45,7 +45,7 @@ class Streams:
         group = self.group
         self._source = self.sources[group.index]
         self._context = tf.distribute.InputContext(group.size * len(group.hosts), group.index)
-        self._epochs: dict[tuple[int, range], tuple[int | None, ConcreteFunction]] = {}
+        self._epochs: dict[tuple[int, range, bool], tuple[int | None, ConcreteFunction]] = {}
         self._calls_python: bool | None = None
         self._latest: dict[tuple[int, int], tf.distribute.DistributedDataset] = {}
 
@@ -76,7 +76,7 @@ class Streams:
     ) -> tf.data.Dataset:
         """Returns one host's endless stream of `ReplicaBatch`es, for its replicas in turn."""
         context = context or self._context
-        make = self._epoch_function(context, epoch)
+        make = self._epoch_function(context, epoch, resumes=position > 0)
         start, _ = self._start_on_host(context.input_pipeline_id, position)
         epochs = tf.data.Dataset.range(epoch, 2**28 if self.spans_epochs else epoch + 1)
 
@@ -188,12 +188,13 @@ class Streams:
         return holds_resources or self._source.reads_local_files or self.calls_python()
 
     def _epoch_function(
-        self, context: tf.distribute.InputContext, only: int | None = None
+        self, context: tf.distribute.InputContext, only: int | None = None, resumes: bool = False
     ) -> ConcreteFunction:
         """Returns a traced function from an epoch and a position to one host's updates.
 
         Args:
             only: The epoch that it will be called with, for a source that has to know that.
+            resumes: As in `Order`.
         """
         host, each = context.input_pipeline_id, self.group.replicas // context.num_input_pipelines
         shards = self._source.shards
@@ -202,9 +203,11 @@ class Streams:
 
         def epoch(number: tf.Tensor, start: tf.Tensor) -> tf.data.Dataset:
             order = self._order(number if only is None else tf.constant(only, tf.int64))
+            order = order._replace(resumes=resumes)
             return batching.epoch_batches(source, self.format, layout, replicas, order, start)
 
-        traced_for, traced = self._epochs.get((host, replicas), (None, None))
+        resumes &= isinstance(source, DatasetSource)  # No other source's trace depends on it.
+        traced_for, traced = self._epochs.get((host, replicas, resumes), (None, None))
         if not source.needs_constant_epoch:
             only = None
         elif only is None:
@@ -213,5 +216,5 @@ class Streams:
             scalar = tf.TensorSpec([], tf.int64)
             with tf.init_scope():
                 traced = tf.function(epoch, autograph=False).get_concrete_function(scalar, scalar)
-            self._epochs[host, replicas] = only, traced
+            self._epochs[host, replicas, resumes] = only, traced
         return traced
