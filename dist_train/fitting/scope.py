@@ -24,6 +24,7 @@ from dist_train.fitting import seeding
 from dist_train.fitting.calls import Calls
 from dist_train.host import hardware, heartbeat, launcher
 from dist_train.model.variable_tracker import is_worth_sharding
+from dist_train.scoring import calls as scoring
 from dist_train.storage import files
 
 
@@ -49,7 +50,8 @@ _last_used = weakref.WeakKeyDictionary[keras.Model, "Scope"]()
 class Scope:
     """A config, with the devices and the calls of `fit` that go with it.
 
-    It sets `precision`, and is otherwise not in the way of anything that a program does.
+    It sets `precision`, and gives its devices to long calls of `evaluate` and `predict`. It is
+    otherwise not in the way of anything that a program does.
 
     Attributes:
         on_exit: Each is called when the scope closes, with the error that closes it, if any.
@@ -101,6 +103,8 @@ class Scope:
         outer, span, precision = _here.scope, _Span(self, variables.clock()), self.config.precision
         with contextlib.ExitStack() as stack:
             stack.enter_context(keras_training.noting_compiles())
+            if outer is None:
+                stack.enter_context(scoring.sharing(_scoring_devices))
             if precision != "float32":
                 stack.callback(keras.config.set_dtype_policy, keras.config.dtype_policy())
                 keras.config.set_dtype_policy(precision)
@@ -189,6 +193,21 @@ def scope_of(model: keras.Model) -> Scope:
         chosen.calls = earlier[0].calls  # A later phase of the same model goes on counting.
     _last_used[model] = chosen
     return chosen
+
+
+def _scoring_devices() -> scoring.Devices:
+    """Returns the devices for a call of `evaluate` or `predict`, which are this worker's own.
+
+    A script may make such a call on its chief alone, where the other workers would never join in.
+    """
+    scope = current()
+    if _here.is_fitting or scope.config.shard_weights:  # The devices have no room for more copies.
+        return scoring.Devices()
+    group = scope.group
+    if group.backend.compiles_steps:
+        return scoring.Devices()
+    is_compared = bool(scope.config.workdir) or group.size > 1
+    return scoring.Devices(group.devices, is_compared and group.backend.uses_host_memory)
 
 
 def _large_on_host(create: variables.Creator, **options: Any) -> tf.Variable:
