@@ -62,10 +62,13 @@ def shortcut(
 
     Args:
         buffers: The sizes of the shuffles that the caller adds after `dataset`.
-        operations: Returns the kinds of op in a map. Its second argument says whether the elements
+        operations: Returns the kinds of op in a stage. Its second argument says whether the elements
             keep their positions, in which case draws that are keyed by position are left out.
         look: Returns a stage in a form that can be read without a trace.
     """
+    # A kernel that keeps a random stream would start it afresh in a pipeline of another form.
+    if any(_draws(kind) for each in datasets.stages(dataset) for kind in operations(each, True)):
+        return None
     stage = dataset
     candidates: list[tuple[Shortcut, list[tuple[tf.data.Dataset, int]]]] = []
     shuffles: list[tf.data.Dataset] = []
@@ -89,6 +92,11 @@ def shortcut(
         if all(_fits_buffer(found.source, shuffle, size, look) for shuffle, size in moved):
             return found
     return None
+
+
+def _draws(kind: str) -> bool:
+    definition = internals.op_definition(kind)
+    return bool(definition and any(attribute.name == "seed" for attribute in definition.attr))
 
 
 def _is_one_for_one(stage: tf.data.Dataset, kinds: set[str]) -> bool:

@@ -310,31 +310,28 @@ class UserPipeline:
         buffers: Sequence[Count],
         rewrites: bool,
     ) -> Any:
+        def one_pass(number: tf.Tensor) -> tf.data.Dataset:
+            return self._one_pass(repeated, order._replace(epoch=number), buffers, rewrites)
+
+        def passes_from(number: Count) -> tf.data.Dataset:
+            return tf.data.Dataset.range(number, _MOST_PASSES).flat_map(no_autograph(one_pass))
+
         size: Count = datasets.length(repeated)
         if self.has_state:
             size = tf.cast(start, tf.int64) + 1
         elif size < 0:  # Counting stops at `start`, so it never costs more than replaying would.
-            if shortcut := self._shortcut(repeated, order, []):
-                counted = shortcut.placeholders(
-                    self._one_pass(shortcut.source, order, [], rewrites)
-                )
-            else:
-                counted = self._one_pass(repeated, order, [], rewrites)
+            shortcut = self._shortcut(repeated, order, [])
+            counted = self._one_pass(shortcut.source if shortcut else repeated, order, [], rewrites)
+            counted = shortcut.placeholders(counted) if shortcut else counted
             counted = counted.take(start + tf.sign(start))
             size = counted.reduce(tf.constant(0, tf.int64), lambda n, _: n + 1)
             size = tf.maximum(size, 1)
         first, within = start // size, start % size
-        skips_early = not self.has_state and self._shortcut(repeated, order, buffers)
-
-        def one_pass(number: tf.Tensor) -> tf.data.Dataset:
-            own = order._replace(epoch=number)
-            if not skips_early:
-                return self._one_pass(repeated, own, buffers, rewrites)
-            skipped = tf.cast(number == first, tf.int64) * within
-            return self._pass_from(repeated, own, skipped, buffers, rewrites)
-
-        passes = tf.data.Dataset.range(first, _MOST_PASSES).flat_map(no_autograph(one_pass))
-        return passes if skips_early else passes.skip(within)
+        if self.has_state or not self._shortcut(repeated, order, buffers):
+            return passes_from(first).skip(within)
+        resumed = order._replace(epoch=tf.cast(first, tf.int64))
+        rest = self._pass_from(repeated, resumed, within, buffers, rewrites)
+        return rest.concatenate(passes_from(first + 1))
 
 
 def draws_freely(stage: tf.data.Dataset) -> bool:

@@ -88,6 +88,10 @@ def counted(x):
     return x + 100 * counted.calls.assign_add(1.0)
 
 
+def seeded(x):
+    return tf.cond(x >= 0, lambda: x + tf.random.uniform([], seed=1), lambda: x)
+
+
 REPLAYED = {
     "state": lambda f: numbers().map(f).map(counted).batch(4),
     "filter": lambda f: numbers().map(f).filter(lambda x: x % 3 > 0).map(tf.identity).batch(4),
@@ -95,16 +99,18 @@ REPLAYED = {
     "cache": lambda f: numbers().map(f).cache().batch(4),
     "draws, shuffle": lambda f: numbers().map(f).map(jitter).shuffle(8).map(tf.identity).batch(4),
     "batch, shuffle": lambda f: numbers().map(f).batch(4).map(tf.identity).shuffle(3),
+    "seeded branch": lambda f: numbers().map(f).map(seeded).map(tf.identity).batch(4).repeat(),
     "fixed shuffle": lambda f: numbers().map(f).shuffle(8, 1, False).batch(4),
 }
 
 
 @pytest.mark.parametrize("name", REPLAYED)
 def test_stages_that_depend_on_the_skipped_rows_still_get_them(name, decode):
-    found = []
+    counted.calls, found = tf.Variable(0.0), []
+    dataset = REPLAYED[name](decode)
     for start in (0, START):
-        counted.calls = tf.Variable(0.0)
-        found.append(reader(REPLAYED[name](decode), start, start > 0)(30))
+        counted.calls.assign(0.0)
+        found.append(reader(dataset, start, start > 0)(30 - start))
     assert found[1] == found[0][START:] and found[1]
 
 

@@ -27,7 +27,8 @@ def recipe(request, fashion_files):
     if request.param == "pretrained_classifier":
         preset = str(PRETRAINED / "resnet18.a1_in1k")
         return request.param, {"preset": preset, "files": fashion_files, "examples": 32, "side": 32}
-    return request.param, {"preset": str(PRETRAINED / "distilgpt2"), "length": 8}
+    short = {"samples": 1} if request.param == "instruct" else {"length": 8}
+    return request.param, {"preset": str(PRETRAINED / "distilgpt2")} | short
 
 
 @recipes("lora", "pretrained_classifier")
