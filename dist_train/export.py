@@ -25,6 +25,7 @@ from dist_train.storage import files
 from dist_train.storage.workdir import storage_errors
 
 _ADAPTER, _WEIGHTS = ".lora.h5", ".weights.h5"
+_LORA_FACTORS = {"kernel": "lora_kernel_b", "embeddings": "lora_embeddings_b"}
 
 
 _OTHER_FORMATS = {".h5", ".hdf5", ".keras", ".npz", ".onnx", ".pb", ".pkl", ".pt", ".safetensors"}
@@ -149,7 +150,7 @@ def _lora_merged(model: keras.Model) -> Iterator[None]:
                 continue
             own = {weight.name: weight for weight in layer.weights}
             name = "kernel" if "kernel" in own else "embeddings"
-            frozen, factor = own[name], own[f"lora_{name}_b"]
+            frozen, factor = own[name], own[_LORA_FACTORS[name]]
             if not keras.backend.is_float_dtype(frozen.dtype):
                 raise UsageError(f"{frozen.path} is quantized, so LoRA cannot be merged into it.")
             for weight in (frozen, factor):

@@ -62,8 +62,8 @@ def shortcut(
 
     Args:
         buffers: The sizes of the shuffles that the caller adds after `dataset`.
-        operations: Returns the kinds of op in a stage. Its second argument says whether the elements
-            keep their positions, in which case draws that are keyed by position are left out.
+        operations: Returns the kinds of op in a stage. Its second argument says whether the
+            elements keep their positions. Draws that are keyed by position are then left out.
         look: Returns a stage in a form that can be read without a trace.
     """
     # A kernel that keeps a random stream would start it afresh in a pipeline of another form.

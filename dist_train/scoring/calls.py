@@ -21,6 +21,10 @@ from dist_train.scoring.dealer import Dealer, is_on
 _SET_UP_SECONDS = 1.0
 _SECONDS_PER_OP, _SECONDS_PER_XLA_OP = 0.001, 0.005
 _SHORTEST_STEP = 0.003  # Seconds. Python's share of a shorter step would leave nothing to gain.
+_FOR_EACH_BATCH = {
+    "test": ("on_test_batch_begin", "on_test_batch_end"),
+    "predict": ("on_predict_batch_begin", "on_predict_batch_end"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +74,7 @@ def _may_run_ahead(call: Call) -> bool:
     if not isinstance(callbacks, list | tuple):
         return False
     # Such a method could change the weights, or stop the call before the batches that were read.
-    names = [f"on_{call.kind}_batch_{end}" for end in ("begin", "end")]
+    names = _FOR_EACH_BATCH[call.kind]
     known = keras.callbacks.Callback, keras.callbacks.ProgbarLogger
     harmless = [getattr(kind, name) for kind in known for name in names]
     methods = (getattr(callback, name, None) for callback in callbacks for name in names)
