@@ -161,7 +161,10 @@ class Supervised:
 
 def _per_token(weights: tf.Tensor | None, values: tf.Tensor) -> Any:
     """Scales weights by each example's length, since Keras's means average within an example."""
-    if values.shape.rank is None or values.shape.rank < 2 or values.shape[1:].is_fully_defined():
+    if values.shape.rank is None or values.shape.rank < 2:
+        return weights
+    # Weights for each token may get the padding trimmed, which must not change the metric's scale.
+    if values.shape[1:].is_fully_defined() and (weights is None or weights.shape.rank == 1):
         return weights
     if weights is None:
         weights = tf.ones(tf.shape(values)[:1])

@@ -276,3 +276,17 @@ def test_regrouping_keeps_every_example_and_every_real_position(keeps_rows):
         assert longest <= length < longest + 8
     assert np.array_equal(new_rows, rows) == keeps_rows
     assert keeps_rows or np.max(new_rows * lengths) < 2 * LENGTH
+
+
+def test_a_tasks_accuracy_by_token_passes_the_audit_of_a_trimmed_evaluation(capsys):
+    def task():
+        model = through(mask_zero=False)
+        data, optimizer = data_for(model), keras.optimizers.SGD(0.5)
+        fields = {"loss": LOSS, "metrics": ["accuracy"], "train_data": data, "eval_data": data}
+        return dt.Task(model=model, optimizer=optimizer, **fields)
+
+    runner = dt.Runner(task, config(1, 2, batch_size=12, trim_padding=True))
+    x, y, is_real = runner.task.eval_data
+    is_right = np.argmax(runner.task.model(x), -1) == y
+    assert runner.evaluate()["accuracy"] == pytest.approx(np.average(is_right, weights=is_real))
+    assert "warning" not in capsys.readouterr().err
