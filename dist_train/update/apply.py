@@ -1,11 +1,12 @@
 """Apply: unscale, divide, check for finiteness, clip, and update the variables once."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tensorflow as tf
 
-from dist_train.compat import xla
+from dist_train.compat import branches, internals, xla
 from dist_train.compat.tensor_types import Gradient, Variable
 from dist_train.distribute.local_context import LocalReplicaContext
 from dist_train.model import paths
@@ -108,8 +109,10 @@ class Applier:
         optimizer.begin()
         if context.selects:
             apply()
-        else:
+        elif context.uses_grappler:
             tf.cond(counted, apply, context.rollback.roll_back)
+        else:
+            branches.unlowered_cond(counted, apply, context.rollback.roll_back, self._is_local)
         analysis.objective.after_apply()
         streak = optimizer.record(finite, has_weight, running)
         # Under loss scaling, only the gradients overflow in the ordinary way, and not the loss.
@@ -126,6 +129,13 @@ class Applier:
     def gradients(self, buffers: list[tf.Tensor], slices: list[Slices]) -> Iterator[Gradient]:
         """Yields the gradients that the optimizer would get, in the order of its variables."""
         return self._gradients(self._packer.unpack(buffers)[0], slices, self._penalty()[1])
+
+    def _is_local(self, handle: tf.Tensor) -> bool:
+        """Returns whether every replica has its own copy of a captured resource."""
+        return (
+            len(self._context.group.devices) == 1
+            or internals.distributed_variable(handle) is not None
+        )
 
     def _divisors(self, sums: Sums) -> list[tf.Tensor]:
         firsts, summed = (shared[0] for shared in self._analysis.divisors), self._analysis.summed
@@ -146,6 +156,12 @@ class Applier:
     ) -> Iterator[Gradient]:
         """Yields each variable's gradient of the whole objective, in the variable's shape."""
         analysis, divisors = self._analysis, self._divisors(sums)
+
+        @functools.cache
+        def reciprocal(divisor: int, dtype: tf.DType) -> tf.Tensor:
+            # XLA fuses a product into each of the optimizer's passes, but writes a quotient out.
+            return 1 / tf.cast(divisors[divisor], dtype)
+
         totals: dict[int, list[tuple[int, Slices | tf.Tensor]]] = {}
         for (divisor, variable), total in zip(
             [*analysis.dense, *analysis.sparse], sums.gradients + sparse, strict=True
@@ -153,7 +169,10 @@ class Applier:
             totals.setdefault(id(variable), []).append((divisor, total))
         for variable in self._optimizer.variables:
             own = totals.get(id(variable), ())
-            parts = [_mean(total, divisors[divisor], variable) for divisor, total in own]
+            parts = [
+                _mean(total, functools.partial(reciprocal, divisor), variable)
+                for divisor, total in own
+            ]
             parts += [penalties[id(variable)]] if id(variable) in penalties else []
             yield parts[0] if len(parts) == 1 else tf.add_n(parts)
 
@@ -193,10 +212,11 @@ def report_only(
     return UpdateStats(1, sums.examples, 0, more == 0, 0, 0, 1, *losses).vector(running)
 
 
-def _mean(total: Slices | tf.Tensor, divisor: tf.Tensor, variable: Variable) -> Gradient:
+def _mean(
+    total: Slices | tf.Tensor, reciprocal: Callable[[tf.DType], tf.Tensor], variable: Variable
+) -> Gradient:
     indices, values = total if isinstance(total, tuple) else (None, total)
-    # XLA fuses a product into each of the optimizer's passes, but writes a quotient out.
-    mean = tf.cast(values * (1 / tf.cast(divisor, values.dtype)), variable.dtype)
+    mean = tf.cast(values * reciprocal(values.dtype), variable.dtype)
     if indices is None:
         return mean
     return tf.IndexedSlices(mean, indices, tf.constant(list(variable.shape), tf.int64))
@@ -244,7 +264,8 @@ def _change(
 
 
 def _total(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
-    return tf.add_n([tf.zeros([]), *(tf.cast(tf.reduce_sum(t), tf.float32) for t in tensors)])
+    scalars = (t if t.shape.rank == 0 else tf.reduce_sum(t) for t in tensors)
+    return tf.add_n([tf.zeros([]), *(tf.cast(scalar, tf.float32) for scalar in scalars)])
 
 
 def _table(slices: tuple[tf.Tensor, tf.Tensor], variable: Variable) -> tf.Tensor:

@@ -1,5 +1,6 @@
 """Reduce: what a replica has summed, packed into few buffers and summed over the replicas once."""
 
+import functools
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -48,27 +49,29 @@ class GradientPacker:
             filling[dtype] = members, used + size
 
     def zeros(self, leaves: Sequence[tf.Tensor] = ()) -> Sums:
-        return tf.nest.map_structure(lambda spec: tf.zeros(spec.shape, spec.dtype), self.specs)
+        zeros = functools.cache(lambda spec: tf.zeros(spec.shape, spec.dtype))
+        return tf.nest.map_structure(zeros, self.specs)
 
     def pack(self, sums: Sums, more: tf.Tensor) -> list[tf.Tensor]:
         """Flattens `sums` into buffers. `more` is 1 if this replica has more data, and else 0."""
         flat = [more, *tf.nest.flatten(sums)]
-        buffers = []
+        buffers, reshaped = [], _Reshaper()
         for dtype, members in self._buffers:
             parts = [tf.cast(flat[index], dtype) for index in members]
-            flattened = [tf.reshape(part, [-1]) for part in parts]
-            buffers.append(parts[0] if len(parts) == 1 else tf.concat(flattened, 0))
+            flattened = (reshaped(part, (-1,)) for part in parts)
+            buffers.append(parts[0] if len(parts) == 1 else tf.concat(list(flattened), 0))
         return buffers
 
     def unpack(self, buffers: list[tf.Tensor]) -> tuple[Sums, tf.Tensor]:
         """Returns the sums, and how many replicas have more data in this epoch."""
         flat: dict[int, tf.Tensor] = {}
+        reshaped = _Reshaper()
         for (_, members), buffer in zip(self._buffers, buffers, strict=True):
             specs = [self._flat[index] for index in members]
             sizes = [spec.shape.num_elements() for spec in specs]
             parts = [buffer] if len(members) == 1 else tf.split(buffer, sizes)
             for index, spec, part in zip(members, specs, parts, strict=True):
-                flat[index] = tf.cast(tf.reshape(part, spec.shape), spec.dtype)
+                flat[index] = tf.cast(reshaped(part, tuple(spec.shape)), spec.dtype)
         more, *rest = (flat[index] for index in range(len(flat)))
         return tf.nest.pack_sequence_as(self.specs, rest), more
 
@@ -105,3 +108,14 @@ class GradientPacker:
         reduced = context.merge_call(across, ({index: buffers[index] for index in dtypes},))
         buffers = [reduced.get(index, buffer) for index, buffer in enumerate(buffers)]
         return buffers, [tuple(self._group.collectives.concat(pair)) for pair in slices]
+
+
+class _Reshaper:
+    """Reshapes many tensors with few ops: one constant for each shape, and no op for no change."""
+
+    def __init__(self) -> None:
+        self._constant = functools.cache(lambda shape: tf.constant(shape, tf.int32))
+
+    def __call__(self, tensor: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
+        has_shape = tensor.shape.rank == 1 if shape == (-1,) else tensor.shape == shape
+        return tensor if has_shape else tf.reshape(tensor, self._constant(shape))

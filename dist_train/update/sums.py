@@ -81,4 +81,5 @@ def squared_norm(gradient: Gradient) -> tf.Tensor:
         rows = tf.cast(gradient.indices, tf.float64)
         first_of_each = tf.searchsorted(tf.sort(rows), rows, out_type=tf.int64)
         gradient = tf.math.unsorted_segment_sum(gradient.values, first_of_each, tf.size(rows))
-    return 2 * tf.nn.l2_loss(tf.cast(gradient, sum_dtype(gradient)))
+    half = tf.nn.l2_loss(tf.cast(gradient, sum_dtype(gradient)))
+    return half + half  # A factor of 2 would add a constant to the graph for each variable.
