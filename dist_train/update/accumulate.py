@@ -235,6 +235,8 @@ class Accumulator(abc.ABC):
                 start = first, state
                 return tf.while_loop(lambda n, _: n < last, body, start, parallel_iterations=1)[1]
 
+            if isinstance(end, int) and end == 1 and not context.uses_grappler:
+                return body(tf.constant(0), state)[1]  # A loop takes longer to trace and to load.
             if not overlaps or not isinstance(end, int):
                 return until(end)
             # A loop hands over all of its sums at once. With the last micro-batch outside it,
