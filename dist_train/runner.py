@@ -346,7 +346,6 @@ class Runner:
             raise UsageError("profile_steps writes its trace to the workdir. Set one.")
         heartbeat.start()
         runtime.tune_allocator()
-        cleanup.collect()
         cleanup.watch(self)
         self.config = config
         strategy = strategies.adopt(strategy) if strategy else strategies.create(config)

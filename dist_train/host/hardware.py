@@ -99,5 +99,14 @@ def why_gpu_is_unusable(built_with_cuda: bool) -> str | None:
 
 def peak_memory() -> int:
     """Returns this process's peak resident bytes. `getrusage` can report its parent's."""
+    return _status_bytes("VmHWM")
+
+
+def resident_memory() -> int:
+    """Returns this process's resident bytes."""
+    return _status_bytes("VmRSS")
+
+
+def _status_bytes(field: str) -> int:
     with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+        return next(int(line.split()[1]) * 1024 for line in status if line.startswith(field))

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train import hooks as hooking
-from dist_train.compat import keras_passes
+from dist_train.compat import cleanup, keras_passes
 from dist_train.config import Config
 from dist_train.data import repeatability, rereading
 from dist_train.distribute.worker_group import WorkerGroup
@@ -75,6 +75,8 @@ class RunState:
         resume_point = ResumePoint(self.progress, manifest["callbacks"] if stored else {}, carried)
         frontend.start(resume_point)
         kept = None if stored or given or memory_note else frontend.kept_engine(config, group)
+        if not kept:
+            cleanup.collect()
         self.engine = kept or self._build(self.params, carried, given, earlier, plan)
         if stored:
             self._check_stored(stored)
