@@ -64,10 +64,13 @@ class Delivery:
         self._group = group
         self._rows = rows
 
-    @property
-    def takes_plain_iterator(self) -> bool:
-        """Returns whether an iterator that is not distributed can feed the replicas, for less."""
-        return self._group.replicas == 1
+    def takes_plain_iterator(self, is_brief: bool) -> bool:
+        """Returns whether an iterator that is not distributed can feed the replicas, for less.
+
+        Args:
+            is_brief: Whether so little will be read that the time to start matters most.
+        """
+        return self._group.replicas == 1 or (is_brief and self._group.size == 1)
 
     def options(self, has_strings: bool, may_divide: bool) -> tf.distribute.InputOptions:
         """Returns where a distributed iterator leaves its batches.

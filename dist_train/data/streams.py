@@ -66,7 +66,7 @@ class Streams:
     ) -> Delivered:
         """Returns the next update's input. A TPU's trace has to be told the update's `shape`."""
         element, group = iterator.get_next(), self.group
-        if self._has_one_iterator():
+        if isinstance(iterator, tf.data.Iterator):
             element = tf.nest.map_structure(lambda p: group.per_replica(tf.unstack(p)), element)
         delivered = self.delivery.unwrap(element, shape)
         return delivered._replace(more=None) if self.may_end_apart else delivered
@@ -154,7 +154,7 @@ class Streams:
             options.experimental_optimization.inject_prefetch = False
             return batches.apply(endless).with_options(options)
 
-        if self._has_one_iterator():
+        if self._has_one_iterator(is_brief):
             return stream(tf.distribute.InputContext()).batch(group.replicas, drop_remainder=True)
         has_strings = any(leaf.dtype == tf.string for leaf in tf.nest.flatten(self.format.spec))
         is_indexed = isinstance(self._source, IndexedSource) and not self.format.lengths_vary
@@ -175,14 +175,14 @@ class Streams:
         internals.seed_graph(self.seed % (2**31 - 2) + 1)
         return Order(self.seed, epoch, self.shuffle, self.is_look, self._source.draws_apart)
 
-    def _has_one_iterator(self) -> bool:
+    def _has_one_iterator(self, is_brief: bool) -> bool:
         """Returns whether a plain iterator feeds every replica, as is cheaper for one on a CPU.
 
         On a pod it is needed where the data is tied to the first host: a user's `Dataset` and
         lookup tables cannot be copied to the other hosts, and local files are not there.
         """
         if len(self.group.hosts) == 1 or self._source.shards > 1:
-            return self.delivery.takes_plain_iterator
+            return self.delivery.takes_plain_iterator(is_brief)
         captured = self._epoch_function(self._context).captured_inputs
         holds_resources = any(tensor.dtype in (tf.resource, tf.variant) for tensor in captured)
         return holds_resources or self._source.reads_local_files or self.calls_python()

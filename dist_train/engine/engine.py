@@ -104,7 +104,10 @@ class Engine:
         self.state.split()
         if self.train_loop and self._reader:
             return
-        cleanup.collect()  # The model before this one is often let go of only now.
+        # The model before this one is often let go of only now. A warm engine has been kept from
+        # an earlier call of `fit`, which can have left only its data behind.
+        if not self.is_warm or cleanup.memory_has_grown():
+            cleanup.collect()
         size = self.pipeline.source.size
         if size is not None and cursor.position >= size:  # The data has shrunk under the run.
             cursor.move(0, 0, ended=True)
@@ -407,7 +410,7 @@ class Engine:
                 loop.load(reader)
             return loop
 
-        self.train_loop = self.loops.fitting(reader, trace)
+        self.train_loop = self.loops.fitting(reader, trace, self.pipeline.is_brief)
         return self.train_loop
 
     def _seek(self, cursor: Cursor) -> Reader:

@@ -15,8 +15,7 @@ class WithHostHeader(Delivery):
     kernels want int32 there too, so int32 data travels as int64.
     """
 
-    @property
-    def takes_plain_iterator(self) -> bool:
+    def takes_plain_iterator(self, is_brief: bool) -> bool:
         return False
 
     def options(self, has_strings: bool, may_divide: bool) -> tf.distribute.InputOptions:

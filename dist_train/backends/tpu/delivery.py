@@ -22,8 +22,7 @@ class WithNextShape(Delivery):
     host.
     """
 
-    @property
-    def takes_plain_iterator(self) -> bool:
+    def takes_plain_iterator(self, is_brief: bool) -> bool:
         return False
 
     def options(self, has_strings: bool, may_divide: bool) -> tf.distribute.InputOptions:
