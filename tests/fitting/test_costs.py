@@ -9,6 +9,7 @@ import pytest
 from helpers import assert_close, config, regression_data
 
 import dist_train as dt
+from dist_train.compat import cleanup
 from dist_train.data import columns
 from dist_train.engine.engine import Engine
 from dist_train.frontend import kept_engine
@@ -58,6 +59,21 @@ def test_later_calls_share_the_first_trace_and_train_as_keras_does(engines):
     with dt.scope(config(2, 2)):
         assert_close(three_calls(dt.fit, compiled(), shuffle=False), expected)
     assert len(engines) == 1
+
+
+def test_a_later_short_call_collects_garbage_only_if_memory_has_grown(monkeypatch, short_run):
+    x, y = regression_data()
+    plain, collections, resident = compiled(), [], [0]
+    monkeypatch.setattr(cleanup.hardware, "resident_memory", lambda: resident[0])
+    monkeypatch.setattr(cleanup, "_resident", [0])
+    monkeypatch.setattr(cleanup.runtime, "release_memory", lambda: collections.append(resident[0]))
+    with dt.scope(config(2)):
+        model = compiled()
+    for resident[0] in (0, 2**20, 2**30):
+        dt.fit(model, x, y, 4, verbose=0, shuffle=False)
+    assert [size for size in collections if size] == [2**30]
+    plain.fit(x, y, 4, 3, verbose=0, shuffle=False)
+    assert_close(model.get_weights(), plain.get_weights())
 
 
 @pytest.mark.slow
