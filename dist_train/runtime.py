@@ -18,6 +18,7 @@ from dist_train.errors import UsageError
 _M_TRIM_THRESHOLD = -1
 _M_TOP_PAD = -2
 _M_MMAP_MAX = -4
+_FROZEN_BY_PYTHON = 10_000  # Python 3.12 starts with a few hundred frozen objects.
 
 
 def set_default_environment() -> None:
@@ -81,6 +82,22 @@ def collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+@contextlib.contextmanager
+def collecting_only_new() -> Iterator[None]:
+    """Keeps the objects that exist now out of the garbage collections in the block.
+
+    A full collection would walk all of TensorFlow's modules, which takes a quarter of a second.
+    """
+    is_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON
+    if not is_frozen:
+        gc.freeze()
+    try:
+        yield
+    finally:
+        if not is_frozen:
+            gc.unfreeze()
 
 
 @contextlib.contextmanager

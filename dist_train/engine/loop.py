@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train import runtime
-from dist_train.compat import internals
+from dist_train.compat import internals, shared_loads
 from dist_train.data import agreement
 from dist_train.data.delivery import Delivered, Reader
 from dist_train.data.pipeline import InputPipeline
@@ -49,9 +49,10 @@ class Loop:
         signature = [reader.spec, scalar, scalar]
         self.function = tf.function(self._loop, input_signature=signature, autograph=False)
         with tf.device(group.host):
-            self._concrete = self.function.get_concrete_function()
+            concrete = self.function.get_concrete_function()
         for step in steps:
-            step.check(self._concrete.graph)
+            step.check(concrete.graph)
+        self._call = shared_loads.caller(concrete, may_share=not group.backend.compiles_steps)
 
     @property
     def depends_on_rows(self) -> bool:
@@ -72,7 +73,7 @@ class Loop:
             else internals.without_grappler(),
         ):
             arguments = [tf.constant(n, tf.int64) for n in (first_step, count if has_effect else 0)]
-            next_shape = internals.call_flat(self._concrete, [*reader.handles, *arguments])
+            next_shape = self._call([*reader.handles, *arguments])
         reader.announce(next_shape or ())
 
     def load(self, reader: Reader) -> None:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from dist_train import hooks
+from dist_train import hooks, runtime
 from dist_train.config import Config
 from dist_train.errors import UsageError
 from dist_train.host import console, hardware, program_flags, signals
@@ -290,7 +290,14 @@ class _Sweep:
             strategy.logical_cpus(self._most_cpus)
 
     def _run_here(self) -> None:
+        from dist_train.compat import cleanup, shared_loads
+
         self._set_up_cpus()
-        for trial in self._announced():
-            trials.run(self._task, *self._settings(self._values(trial)), trial, self._how.prune)
+        cleanup.collect()  # Earlier models could not be freed in the block.
+        loads = shared_loads.SharedLoads()
+        with runtime.collecting_only_new():
+            for trial in self._announced():
+                params, config = self._settings(self._values(trial))
+                with loads.run():
+                    trials.run(self._task, params, config, trial, self._how.prune)
         signals.raise_if_asked_to_stop()

@@ -6,11 +6,12 @@ import html.parser
 import keras
 import numpy as np
 import pytest
-from helpers import config, scalar_task
+from helpers import assert_close, config, regression_data, scalar_task
 from processes import SMALL, finish, is_alive, records, start, wait_for, wait_for_pid
 
 import dist_train as dt
 from dist_train import report
+from dist_train.compat import shared_loads
 
 pytestmark = pytest.mark.slow
 
@@ -62,6 +63,30 @@ def test_a_grid_ranks_trials_records_failures_and_resumes(tmp_path):
     assert CALLS == [1.0, 1.0, 2.0, 2.0, 3.0]  # The finished trials are only compared.
     with pytest.raises(dt.UsageError, match="batch_size: 2 before, 1 now"):
         dt.sweep(bowl, settings(tmp_path, batch_size=1), {"lr": [1.0], "epochs": [2]})
+
+
+def noisy(lr: float = 0.1):
+    stack = [keras.layers.Dense(4, "tanh"), keras.layers.Dropout(0.5), keras.layers.Dense(2)]
+    model, optimizer = keras.Sequential([keras.Input((3,)), *stack]), keras.optimizers.Adam(lr)
+    return dt.Task(model=model, optimizer=optimizer, loss="mse", train_data=regression_data())
+
+
+def test_a_trial_that_calls_an_earlier_loop_ends_as_a_run_of_its_own(tmp_path, monkeypatch):
+    shared, find = [], shared_loads.SharedLoads.find
+
+    def note(loads, function):
+        shared.append(bool(found := find(loads, function)))
+        return found
+
+    monkeypatch.setattr(shared_loads.SharedLoads, "find", note)
+    given = {"batch_size": 4, "epochs": 2}
+    swept = config(2, workdir=tmp_path, monitor="loss", **given)
+    trials = dt.sweep(noisy, swept, {"lr": [0.1, 0.2]})
+    assert shared == [False, True]
+    alone = dt.Runner(noisy, config(2, **given), {"lr": 0.2})
+    alone.train()
+    (later,) = (dt.Runner.open(t["workdir"], task=noisy) for t in trials if t["number"] == 1)
+    assert_close(later.task.model.get_weights(), alone.task.model.get_weights(), tolerance=0)
 
 
 @pytest.mark.parametrize("method", ["random", "bayesian"])
