@@ -6,7 +6,10 @@ python benchmarks/time_costs.py [CASE ...]
 import dataclasses
 import functools
 import json
+import pathlib
 import statistics
+import subprocess
+import sys
 import time
 
 import runtime_settings  # noqa: F401  # isort: skip  (It sets the environment.)
@@ -54,6 +57,47 @@ def later_fit(folder):
         call = functools.partial(dt.fit, model, x, x, 64, verbose=0)
         first, *later = (timed(call, time.process_time) for _ in range(8))
     return f"{first:.2f} s for the first, and then {statistics.median(later) / first:.2f} of that"
+
+
+def many_variables(folder):
+    """One update of 2,000 variables of four values on two replicas, over plain Keras's on one.
+
+    Each side has a process of its own, whose imports count too.
+    """
+
+    def cost(*before):
+        program = [sys.executable, *before, pathlib.Path(__file__).with_name("many_variables.py")]
+        done = subprocess.run(program, capture_output=True, check=True)
+        return np.array(json.loads(done.stdout.splitlines()[-1]))
+
+    own, plain = cost("-m", "dist_train", "run", "--cpu_devices=2", "--"), cost()
+    return (
+        f"{own[0]:.0f} s of CPU and {own[1] / MIB:,.0f} MiB, which is "
+        "{:.2f}× and {:.2f}× of plain Keras".format(*own / plain)
+    )
+
+
+def later_trial(folder):
+    """The CPU time of a sweep's later trial with another learning rate, over that of the first."""
+    x, began = np.random.default_rng(0).standard_normal((8192, 64), "float32"), {}
+
+    def task(lr: float = 1e-3):
+        began.setdefault(lr, time.process_time())
+        layers = [keras.layers.Dense(64, "relu") for _ in range(4)]
+        model, optimizer = keras.Sequential([keras.Input([64]), *layers]), keras.optimizers.Adam(lr)
+        data = {"train_data": (x, x), "eval_data": (x[:64], x[:64])}
+        return dt.Task(model=model, optimizer=optimizer, loss="mse", **data)
+
+    def ratio(name, steps, trials=5):
+        began.clear()
+        settings = {"batch_size": 64, "cpu_devices": 2, "quiet": True, "eval_every": steps}
+        config = dt.Config(workdir=f"{folder}/{name}", steps=steps, **settings)
+        dt.sweep(task, config, {"lr": [1e-3 * (n + 1) for n in range(trials)]})
+        first, *later = np.diff(list(began.values()))
+        return f"{first:.2f} s and then {np.median(later) / first:.2f} of that for {steps} updates"
+
+    ratio("warm-up", 1, trials=3)
+    return "; ".join(ratio(str(steps), steps) for steps in (16, 1000))
 
 
 def short_epochs(folder):
@@ -225,6 +269,8 @@ if __name__ == "__main__":
     run_cases(
         first_update,
         later_fit,
+        many_variables,
+        later_trial,
         short_epochs,
         evaluation,
         one_replica,
