@@ -181,7 +181,8 @@ def rewritten(dataset: tf.data.Dataset, given: tf.data.Options) -> tf.data.Datas
 
     The elements keep their order, whatever the user's options allow. No `prefetch` is added.
     """
-    options = given.merge(tf.data.Options())
+    options = tf.data.Options()
+    options._from_proto(given._to_proto())  # `merge` would share their nested, frozen parts.
     options.deterministic = True
     options.experimental_optimization.inject_prefetch = False
     # `with_options` would warn of each option that is overridden.

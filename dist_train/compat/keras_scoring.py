@@ -27,6 +27,7 @@ class Call(NamedTuple):
 
     model: keras.Model
     kind: str
+    data: object
     callbacks: object
 
 
@@ -39,7 +40,8 @@ def around_calls(
         name: str, original: Callable[..., Nest], model: keras.Model, *rest: object, **named: object
     ) -> Nest:
         given = dict(zip(list(_SIGNATURES[name].parameters)[1:], rest, strict=False)) | named
-        with around(Call(model, "test" if name == "evaluate" else name, given.get("callbacks"))):
+        kind = "test" if name == "evaluate" else name
+        with around(Call(model, kind, given.get("x"), given.get("callbacks"))):
             return original(model, *rest, **named)
 
     stack = contextlib.ExitStack()

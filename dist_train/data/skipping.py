@@ -89,6 +89,10 @@ def shortcut(
             break
         (stage,) = datasets.inputs(stage)
     for found, moved in reversed(candidates):
+        # A look at a source with state would leave a trace, and later maps may read that state.
+        kinds = (kind for each in datasets.stages(found.source) for kind in operations(each, True))
+        if moved and any(_has_state(kind) for kind in kinds if "Dataset" not in kind):
+            continue
         if all(_fits_buffer(found.source, shuffle, size, look) for shuffle, size in moved):
             return found
     return None
@@ -101,11 +105,15 @@ def _draws(kind: str) -> bool:
 
 def _is_one_for_one(stage: tf.data.Dataset, kinds: set[str]) -> bool:
     """Returns whether a map gives one result for each element, and does nothing else."""
-    for kind in kinds - _CHANGE_NOTHING:
-        definition = internals.op_definition(kind)
-        if "PyFunc" in kind or "Dataset" in kind or (definition and definition.is_stateful):
-            return False
+    if any("Dataset" in kind or _has_state(kind) for kind in kinds):
+        return False
     return bool(datasets.argument(stage, "preserve_cardinality"))
+
+
+def _has_state(kind: str) -> bool:
+    definition = internals.op_definition(kind)
+    is_stateful = "PyFunc" in kind or bool(definition and definition.is_stateful)
+    return is_stateful and kind not in _CHANGE_NOTHING
 
 
 def _fits_buffer(

@@ -27,6 +27,9 @@ from dist_train.data.order import Order, no_autograph, numbered, seed_for
 
 _ONE_FOR_ONE = ("Map", "Prefetch", "Options", "Restructured")
 _KEYED = ("Map", "Filter", "FlatMap", "Interleave")
+# Stages whose length follows from their inputs' lengths, and those that treat each element alone.
+_COUNT_FROM_COUNT = "Batch", "PaddedBatch", "Shuffle", "Take", "Skip", "Zip", "Concatenate"
+_BY_ELEMENT = "Filter", "FlatMap", "Interleave", "Unbatch", "IgnoreErrors"
 _MOST_PASSES = 2**28
 _MOST_SKIPPED_ORDERS = 256  # Each takes an iterator, and a call may plan a million epochs.
 # In values computed. Starting the threads of a rewritten pass takes longer than computing these.
@@ -149,7 +152,9 @@ class UserPipeline:
     ) -> skipping.Shortcut | None:
         """Returns the order of stages in which a resume runs fewer maps, if there is one."""
         is_rebuilt = order.draws_apart and not (self.obstacle or self.needs_constant_epoch(True))
-        if not (order.resumes and is_rebuilt):
+        # Maps that a moved shuffle leaves side by side would be fused, and so round differently.
+        fuses_maps = self._options.experimental_optimization.map_fusion
+        if not (order.resumes and is_rebuilt) or fuses_maps:
             return None
         return skipping.shortcut(
             stage, buffers, self._operations, lambda each: self._remade(each, Order.of_look())
@@ -316,10 +321,10 @@ class UserPipeline:
         def passes_from(number: Count) -> tf.data.Dataset:
             return tf.data.Dataset.range(number, _MOST_PASSES).flat_map(no_autograph(one_pass))
 
+        if self.has_state or self._length_varies(repeated, order):
+            return passes_from(0).skip(start)
         size: Count = datasets.length(repeated)
-        if self.has_state:
-            size = tf.cast(start, tf.int64) + 1
-        elif size < 0:  # Counting stops at `start`, so it never costs more than replaying would.
+        if size < 0:  # Counting stops at `start`, so it never costs more than replaying would.
             shortcut = self._shortcut(repeated, order, [])
             counted = self._one_pass(shortcut.source if shortcut else repeated, order, [], rewrites)
             counted = shortcut.placeholders(counted) if shortcut else counted
@@ -327,11 +332,24 @@ class UserPipeline:
             size = counted.reduce(tf.constant(0, tf.int64), lambda n, _: n + 1)
             size = tf.maximum(size, 1)
         first, within = start // size, start % size
-        if self.has_state or not self._shortcut(repeated, order, buffers):
+        if not self._shortcut(repeated, order, buffers):
             return passes_from(first).skip(within)
         resumed = order._replace(epoch=tf.cast(first, tf.int64))
         rest = self._pass_from(repeated, resumed, within, buffers, rewrites)
         return rest.concatenate(passes_from(first + 1))
+
+    def _length_varies(self, stage: tf.data.Dataset, order: Order) -> bool:
+        """Returns whether two passes over a stage may have different numbers of elements."""
+        if datasets.length(stage) >= 0:
+            return False
+        kind, before = datasets.kind(stage), datasets.inputs(stage)
+        if kind in (*_ONE_FOR_ONE, *_COUNT_FROM_COUNT) and not _is_fixed(stage):
+            return any(self._length_varies(each, order) for each in before)
+        if any(self._draws(each, order.draws_apart) is not _Draws.KEPT for each, _ in _uses(stage)):
+            return True
+        if kind in _BY_ELEMENT:
+            return any(map(differs_by_pass, before))
+        return differs_by_pass(stage, order_counts=True)
 
 
 def draws_freely(stage: tf.data.Dataset) -> bool:

@@ -1,5 +1,6 @@
 """Reads prompts and their answers from a user's JSON Lines file, or makes up a few."""
 
+import collections
 import json
 import re
 from collections.abc import Iterator
@@ -53,13 +54,20 @@ def read(path: str, prompt_key: str, answer_key: str) -> list[Pair]:
 def _records(path: str) -> Iterator[tuple[object, str]]:
     text = re.sub("\r\n?", "\n", read_text(path, "The file of pairs"))
     # An answer that is a number keeps its digits as they were written.
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str, strict=False)
+    decoder = json.JSONDecoder(
+        parse_int=str, parse_float=str, strict=False, object_pairs_hook=_without_repeats
+    )
     start, end, line = 0, 0, 1
     while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", start, gap.end())
         start = gap.end()
         try:
             value, end = decoder.raw_decode(text, start)
+        except KeyError as error:
+            raise UsageError(
+                f"The record that starts on line {line} of {path} has the key {error} twice. "
+                "Write each pair as an object of its own."
+            ) from None
         except json.JSONDecodeError as error:
             raise UsageError(
                 f"The record that starts on line {line} of {path} is not JSON: {error.msg} at line "
@@ -71,6 +79,13 @@ def _records(path: str) -> Iterator[tuple[object, str]]:
                 yield item, f"item {number} of the list on line {line} of {path}"
         else:
             yield value, f"line {line} of {path}"
+
+
+def _without_repeats(items: list[tuple[str, object]]) -> dict[str, object]:
+    for key, count in collections.Counter(key for key, _ in items).items():
+        if count > 1:
+            raise KeyError(key)
+    return dict(items)
 
 
 def _text(record: object, parameter: str, key: str, place: str) -> str:

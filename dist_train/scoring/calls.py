@@ -9,7 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 import keras
 import tensorflow as tf
 
-from dist_train.compat import keras_scoring, keras_training, traced_functions, variables
+from dist_train.compat import (
+    dataset_graphs,
+    datasets,
+    keras_passes,
+    keras_scoring,
+    keras_training,
+    traced_functions,
+    variables,
+)
 from dist_train.compat.keras_scoring import Call
 from dist_train.compat.tensor_types import ConcreteFunction, Nest
 from dist_train.host import console
@@ -71,7 +79,8 @@ def _may_run_ahead(call: Call) -> bool:
         return False
     if model.run_eagerly or model.steps_per_execution != 1 or keras_scoring.has_device_scope():
         return False
-    if not isinstance(callbacks, list | tuple):
+    has_own_loop = keras_passes.overrides(model, f"make_{call.kind}_function")
+    if has_own_loop or not isinstance(callbacks, list | tuple):
         return False
     # Such a method could change the weights, or stop the call before the batches that were read.
     names = _FOR_EACH_BATCH[call.kind]
@@ -79,6 +88,20 @@ def _may_run_ahead(call: Call) -> bool:
     harmless = [getattr(kind, name) for kind in known for name in names]
     methods = (getattr(callback, name, None) for callback in callbacks for name in names)
     return all(getattr(method, "__func__", None) in harmless for method in methods)
+
+
+def _minds_reading_ahead(data: object, trace: ConcreteFunction) -> bool:
+    """Returns whether a `Dataset` writes what a step reads, or runs Python strictly in step."""
+    if not isinstance(data, tf.data.Dataset):
+        return False  # Keras reads any other kind of data ahead itself.
+    options = data.options()
+    is_in_step = False in (
+        options.autotune.enabled,
+        options.experimental_optimization.inject_prefetch,
+    )
+    written = (v for stage in datasets.stages(data) for v in datasets.written_variables(stage))
+    writes = not {id(v.handle) for v in written}.isdisjoint(map(id, trace.captured_inputs))
+    return writes or (is_in_step and bool(dataset_graphs.python_code(data)))
 
 
 class _SharedCall:
@@ -130,8 +153,10 @@ class _SharedCall:
         may_round = is_xla and self._call.kind == "test" and self._devices.repeats_exactly
         weights = (each for each in variables.used_by(trace.graph) if each.dtype.is_floating)
         is_elsewhere = not all(is_on(weight, names[0]) for weight in weights)
+        is_in_step = _minds_reading_ahead(self._call.data, trace)
         # Keras 3.15 reads a test step's batch inside its trace, unless it is given a `Dealer`.
-        if may_round or is_elsewhere or split_step.hidden_state(trace) - {"IteratorGetNext"}:
+        has_state = split_step.hidden_state(trace) - {"IteratorGetNext"}
+        if may_round or is_elsewhere or is_in_step or has_state:
             self._give_up()
             return False
         per_op = _SECONDS_PER_XLA_OP if is_xla else _SECONDS_PER_OP

@@ -84,6 +84,50 @@ def test_endless_data_of_unknown_length_is_counted_without_decoding(drops, decod
     assert reader(dataset, start, True)(1) == [whole[start]]
 
 
+def is_even(n):
+    return n % 2 == 0
+
+
+@pytest.mark.parametrize(
+    "drawn",
+    [
+        lambda: numbers().filter(lambda _: tf.random.uniform([]) < 0.6),
+        lambda: numbers().shuffle(COUNT).take(8).filter(is_even),
+        lambda: numbers().shuffle(COUNT).batch(4, True).unbatch().filter(is_even),
+    ],
+)
+def test_endless_data_whose_passes_differ_in_length_resumes_at_its_place(drawn, decode):
+    dataset = drawn().map(decode).repeat()
+    whole = reader(dataset, 0, False)(90)
+    assert all(reader(dataset, start, True)(9) == whole[start : start + 9] for start in (4, 47, 80))
+
+
+def test_shuffled_files_that_are_augmented_still_skip_whole_passes():
+    files = numbers().shuffle(COUNT).interleave(tf.data.Dataset.range).map(lambda n: jitter(0.0))
+    assert not UserPipeline(files.repeat())._length_varies(files, Order.of_look())
+
+
+def test_a_pipeline_may_set_its_own_optimizations(decode):
+    options = tf.data.Options()
+    options.experimental_optimization.map_fusion = True
+    dataset = numbers().map(lambda n: decode(n) * 0.3).shuffle(9).map(lambda x: x * 1.7)
+    whole = reader(dataset.with_options(options), 0, False)(COUNT)
+    assert reader(dataset.with_options(options), START, True)(COUNT) == whole[START:]
+
+
+def test_a_shuffle_stays_after_a_map_that_reads_what_its_source_writes():
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
+
+    def note(n):
+        table.insert(n, n)
+        return n
+
+    dataset = numbers().map(note).map(lambda n: n + table.lookup(n + 1)).shuffle(8)
+    whole = reader(dataset, 0, False)(COUNT)
+    table.remove(np.arange(COUNT))
+    assert reader(dataset, START, True)(COUNT) == whole[START:]
+
+
 def counted(x):
     return x + 100 * counted.calls.assign_add(1.0)
 

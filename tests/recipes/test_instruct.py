@@ -33,6 +33,7 @@ FAULTS = {
         f'{CLEAN}\n{{"prompt": "a", "output": "b"}}'.encode()
     ),
     "'answer' at item 1 of .* is null": b'[{"prompt": "a", "answer": null}]',
+    "has the key 'prompt' twice": b'{"prompt": "a", "answer": "b", "prompt": "c", "answer": "d"}',
     "not a JSON object": b'"a"',
     "half of a character": rb'{"prompt": "\ud83d", "answer": "b"}',
     "not UTF-8": '{"prompt": "é", "answer": "b"}'.encode("cp1252"),

@@ -285,3 +285,31 @@ def test_a_script_that_trains_on_its_predictions_is_restored_on_other_devices(tm
     assert result_of(outputs[0]) == result_of(outputs[1])
     assert len(re.findall("(?i)restor", outputs[1])) == 2
     assert not (tmp_path / "run/fit-003").exists()
+
+
+def test_data_that_sets_a_weight_is_not_read_ahead(devices):
+    def program():
+        model, options = classifier(), tf.data.Options()
+        options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+        bias = model.layers[-1].bias.value
+
+        def setting(x):
+            bias.assign(x[0, :1])
+            return x
+
+        data = tf.data.Dataset.from_tensor_slices(X).batch(4).map(setting).with_options(options)
+        return model.evaluate(data.map(lambda x: (x, x[:, :1] > 0)), verbose=0)
+
+    as_in_keras(program)
+    assert not devices
+
+
+class OwnFunction(keras.Model):
+    def make_test_function(self, force=False):
+        step = tf.function(self.test_step)
+        self.test_function = lambda iterator: step(iterator.get_next())
+
+
+def test_a_model_that_reads_the_iterator_itself_is_left_to_keras(devices):
+    as_in_keras(lambda: classifier(kind=OwnFunction).evaluate(X, Y, batch_size=4, verbose=0))
+    assert not devices
