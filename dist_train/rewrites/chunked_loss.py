@@ -25,10 +25,16 @@ _Turn = tuple[Sequence[tf.Tensor], list[tf.Tensor]]  # A block's outputs, and th
 
 
 class _Head(NamedTuple):
-    """A product whose result, with an optional bias, is read by a cross-entropy and by argmaxes."""
+    """A product whose result, with an optional bias, is read by a cross-entropy and by argmaxes.
+
+    Attributes:
+        mask: A factor on each row of the cross-entropy's logits, as Keras's `ignore_class` has.
+    """
 
     product: tf.Operation
     bias: tf.Tensor | None
+    logits: tf.Tensor
+    mask: tf.Tensor | None
     loss: tf.Operation
     argmaxes: list[tf.Operation]
     shapes: list[tf.Operation]
@@ -67,7 +73,18 @@ def _words(loss: tf.Operation) -> int:
 
 def _head(loss: tf.Operation, live: Sequence[tf.Operation]) -> _Head | None:
     words, bias, added = _words(loss), None, None
-    product = behind(loss.inputs[0]).op
+    scored = logits = behind(loss.inputs[0])
+    mask = None
+    if masked := _masked(scored.op):
+        logits, mask = behind(masked[0]), masked[1]
+        is_by_row = (
+            scored.shape.rank
+            and mask.shape.rank
+            and mask.shape.as_list() == [*scored.shape[:-1], 1]
+        )
+        if not is_by_row or tapes.is_watched(mask):
+            return None
+    product = logits.op
     if product.type in ("BiasAdd", "AddV2"):
         added, bias, product = product, product.inputs[1], behind(product.inputs[0]).op
         if not bias.shape.rank or not bias.shape[-1] == bias.shape.num_elements() == words:
@@ -77,8 +94,8 @@ def _head(loss: tf.Operation, live: Sequence[tf.Operation]) -> _Head | None:
         return None
     if any(user in live for user in loss.outputs[1].consumers()):
         return None
-    head = _Head(product, bias, loss, [], [])
-    logits, following = (added or product).outputs[0], {product.outputs[0].name}
+    head = _Head(product, bias, logits, mask, loss, [], [])
+    following = {product.outputs[0].name}
     for op in (op for op in live if any(tensor.name in following for tensor in op.inputs)):
         if op.type == "Shape":
             head.shapes.append(op)
@@ -88,10 +105,17 @@ def _head(loss: tf.Operation, live: Sequence[tf.Operation]) -> _Head | None:
             if len(op.outputs) != 1 or not (op is loss.inputs[0].op or _ends_with(op, words)):
                 return None
             is_a_copy = behind(op.outputs[0]) is behind(op.inputs[0])
-            if not (op is added or is_a_copy or _follows(op.outputs[0], logits)):
+            if not (op in (added, scored.op) or is_a_copy or _follows(op.outputs[0], logits)):
                 return None
             following.add(op.outputs[0].name)
     return head
+
+
+def _masked(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor] | None:
+    """Returns x and the mask of `x * mask`, or of `where(mask, x, 0)`. Keras has had both."""
+    if op.type == "SelectV2" and op.inputs[2].shape.rank == 0:
+        return (op.inputs[1], op.inputs[0]) if tf.get_static_value(op.inputs[2]) == 0 else None
+    return (op.inputs[0], op.inputs[1]) if op.type == "Mul" else None
 
 
 def _ends_with(op: tf.Operation, words: int) -> bool:
@@ -102,6 +126,8 @@ def _follows(tensor: tf.Tensor, logits: tf.Tensor) -> bool:
     """Returns whether each entry comes from the same logit, as in what Keras's argmax compares."""
     if behind(tensor) is logits:
         return True
+    if tensor.op.type == "Reshape":
+        return _follows(tensor.op.inputs[0], logits)
     is_elementwise = tensor.op.type in (*ELEMENTWISE, "Bitcast")
     inputs = [each for each in tensor.op.inputs if each.shape.rank != 0]
     is_alike = bool(inputs) and all(each.shape.rank == tensor.shape.rank for each in inputs)
@@ -114,6 +140,8 @@ def _on_block(tensor: tf.Tensor, logits: tf.Tensor, block: tf.Tensor) -> tf.Tens
         return tensor
     if behind(tensor) is logits:
         return tf.cast(block, tensor.dtype)
+    if tensor.op.type == "Reshape":
+        return _on_block(tensor.op.inputs[0], logits, block)
     inputs = [_on_block(each, logits, block) for each in tensor.op.inputs]
     return traced_functions.recreate(tensor.op, inputs).outputs[0]
 
@@ -129,12 +157,13 @@ def _substitute(forward: ForwardGraph, head: _Head) -> None:
     kernel = tf.reshape(kernel, [-1, words])
     x = tf.reshape(x, [-1, kernel.shape[0]])
     bias = tf.zeros([words], x.dtype) if head.bias is None else tf.reshape(head.bias, [-1])
-    logits = behind(head.loss.inputs[0])
+    dtype = head.loss.outputs[0].dtype
+    mask = tf.ones_like(labels, dtype) if head.mask is None else tf.reshape(head.mask, [-1])
 
     def measures(block: tf.Tensor) -> list[tf.Tensor]:
-        return [tf.argmax(_on_block(op.inputs[0], logits, block), -1) for op in head.argmaxes]
+        return [tf.argmax(_on_block(op.inputs[0], head.logits, block), -1) for op in head.argmaxes]
 
-    losses, *best = _in_blocks(x, kernel, bias, labels, head.loss.outputs[0].dtype, measures)
+    losses, *best = _in_blocks(x, kernel, bias, labels, tf.cast(mask, dtype), measures)
     for op in head.shapes:
         shape = tf.concat([_leading_shape(op.inputs[0], head.product), [words]], 0)
         forward.substitute(op.outputs[0], tf.cast(shape, op.outputs[0].dtype))
@@ -149,7 +178,7 @@ def _leading_shape(tensor: tf.Tensor, product: tf.Operation) -> tf.Tensor:
     op = tensor.op
     if op is product:
         return tf.shape(product.inputs[0])[: tensor.shape.rank - 1]
-    before = _leading_shape(next(each for each in op.inputs if each.shape.rank), product)
+    before = _leading_shape(next(filter(is_vocabulary, op.inputs), op.inputs[0]), product)
     if op.type != "Reshape":
         return before
     stand_in = tf.zeros([tf.reduce_prod(before)], tf.bool)
@@ -161,26 +190,29 @@ def _in_blocks(
     kernel: tf.Tensor,
     bias: tf.Tensor,
     labels: tf.Tensor,
-    dtype: tf.DType,
+    mask: tf.Tensor,
     measures: Callable[[tf.Tensor], list[tf.Tensor]],
 ) -> list[tf.Tensor]:
-    """Returns each row's loss in `dtype`, and then what `measures` makes of its logits.
+    """Returns each row's loss, and then what `measures` makes of its logits.
 
     Args:
         x: Of shape [rows, width].
+        mask: The factor on each row's logits in the loss, whose type it has.
     """
     height, rows = max(1, BLOCK_VALUES // kernel.shape[1]), tf.shape(x)[0]
-    count = (rows + height - 1) // height
+    count, dtype = (rows + height - 1) // height, mask.dtype
     learns_kernel, learns_bias = tapes.is_watched(kernel), tapes.is_watched(bias)
 
     def blocks(tensor: tf.Tensor) -> tf.Tensor:
         gaps = [[0, count * height - rows]] + [[0, 0]] * (tensor.shape.rank - 1)
         return tf.reshape(tf.pad(tensor, gaps), [count, height, *tensor.shape[1:]])
 
-    def scored(x: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def scored(
+        x: tf.Tensor, labels: tf.Tensor, mask: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Returns a block's logits, its losses, and their gradient by the logits."""
         logits = tf.cast(x @ kernel, bias.dtype) + bias
-        given = {"features": tf.cast(logits, dtype), "labels": labels}
+        given = {"features": tf.cast(logits, dtype) * mask[:, None], "labels": labels}
         return logits, *tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(**given)
 
     def results(given: Sequence[tf.Tensor], sums: list[tf.Tensor]) -> _Turn:
@@ -189,22 +221,22 @@ def _in_blocks(
 
     def gradient(upstream: tf.Tensor) -> list[tf.Tensor | None]:
         def of_block(given: Sequence[tf.Tensor], sums: list[tf.Tensor]) -> _Turn:
-            x, labels, upstream = given
-            errors = tf.cast(scored(x, labels)[2] * upstream[:, None], x.dtype)
+            x, labels, mask, upstream = given
+            errors = tf.cast(scored(x, labels, mask)[2] * (mask * upstream)[:, None], x.dtype)
             parts = [tf.matmul(x, errors, transpose_a=True)] if learns_kernel else []
             parts += [tf.reduce_sum(tf.cast(errors, dtype), 0)] if learns_bias else []
             sums = [total + tf.cast(part, dtype) for total, part in zip(sums, parts, strict=True)]
             return [tf.matmul(errors, kernel, transpose_b=True)], sums
 
         learned = [kernel] * learns_kernel + [bias] * learns_bias
-        given = [blocks(each) for each in (x, labels, tf.convert_to_tensor(upstream))]
+        given = [blocks(each) for each in (x, labels, mask, tf.convert_to_tensor(upstream))]
         zeros = [tf.zeros(each.shape, dtype) for each in learned]
         (by_x,), sums = _looped(of_block, given, zeros)
         sums = [tf.cast(total, each.dtype) for total, each in zip(sums, learned, strict=True)]
         return [by_x[:rows], sums[0] if learns_kernel else None, sums[-1] if learns_bias else None]
 
     with tapes.paused():
-        found = [each[:rows] for each in _looped(results, [blocks(x), blocks(labels)], [])[0]]
+        found = [each[:rows] for each in _looped(results, [*map(blocks, (x, labels, mask))], [])[0]]
     tapes.record_op(found[:1], [x, kernel, bias], gradient)
     return found
 

@@ -19,13 +19,18 @@ _LEAST_REDUCTION = 4  # B's width over its rank.
 
 
 class _Factors(NamedTuple):
-    """The parts of a kernel W + c·A·B. As matrices, A has `rank` columns and B that many rows."""
+    """The parts of a kernel W + c·A·B. As matrices, A has `rank` columns and B that many rows.
+
+    Attributes:
+        transpose: An op that reorders the kernel's other axes than the last, if there is one.
+    """
 
     base: tf.Tensor
     scale: tf.Tensor | None
     down: tf.Tensor
     up: tf.Tensor
     rank: int
+    transpose: tf.Operation | None
 
 
 class FactoredLowRank(GraphEdit):
@@ -41,11 +46,29 @@ class FactoredLowRank(GraphEdit):
                 forward.substitute(op.outputs[0], _factored(op, factors))
 
 
+def _ends_with_columns(op: tf.Operation) -> bool:
+    """Returns whether the last axis of a product's second input only becomes its result's last."""
+    if op.type != "Einsum" or len(op.inputs) != 2 or not op.inputs[1].shape.is_fully_defined():
+        return inner_size(op) is not None
+    equation = op.get_attr("equation").decode()
+    last = equation.partition("->")[0][-1]
+    return bool(last.isalpha() and equation.endswith(last) and equation.count(last) == 2)
+
+
+def _keeps_last_axis(op: tf.Operation) -> bool:
+    order = tf.get_static_value(op.inputs[1]) if op.type == "Transpose" else None
+    return (
+        order is not None and order[-1] == len(order) - 1 and op.inputs[0].shape.is_fully_defined()
+    )
+
+
 def _factors(op: tf.Operation) -> _Factors | None:
-    if inner_size(op) is None or op.outputs[0].shape.rank is None:
+    if not _ends_with_columns(op) or op.outputs[0].shape.rank is None:
         return None
-    kernel = op.inputs[1].shape
-    if kernel.num_elements() < LEAST_WEIGHTS or (total := behind(op.inputs[1]).op).type != "AddV2":
+    kernel, total, transpose = op.inputs[1].shape, behind(op.inputs[1]).op, None
+    if _keeps_last_axis(total):
+        transpose, total = total, behind(total.inputs[0]).op
+    if kernel.num_elements() < LEAST_WEIGHTS or total.type != "AddV2":
         return None
     if any(tensor.shape != total.outputs[0].shape for tensor in total.inputs):
         return None
@@ -56,8 +79,9 @@ def _factors(op: tf.Operation) -> _Factors | None:
             product = behind(scaled).op
         if (scale is None or scale.shape.rank == 0) and (rank := inner_size(product)):
             width = product.inputs[1].shape.num_elements() // rank
-            if kernel[-1] % width == 0 and width >= _LEAST_REDUCTION * rank:
-                return _Factors(base, scale, product.inputs[0], product.inputs[1], rank)
+            ends = [kernel[-1], *(transpose.outputs[0].shape[-1:] if transpose else ())]
+            if all(end % width == 0 for end in ends) and width >= _LEAST_REDUCTION * rank:
+                return _Factors(base, scale, product.inputs[0], product.inputs[1], rank, transpose)
     return None
 
 
@@ -69,6 +93,9 @@ def _factored(op: tf.Operation, factors: _Factors) -> tf.Tensor:
         up *= tf.cast(factors.scale, kernel.dtype)
 
     def times(weight: tf.Tensor, columns: int) -> tf.Tensor:
+        if transpose := factors.transpose:
+            weight = tf.reshape(weight, [*transpose.inputs[0].shape[:-1], -1])
+            weight = tf.transpose(weight, transpose.inputs[1])
         weight = tf.reshape(tf.cast(weight, kernel.dtype), [*kernel.shape[:-1], columns])
         return graph_copy.clone_on_tape(op, [x, weight]).outputs[0]
 

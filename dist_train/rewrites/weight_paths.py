@@ -9,7 +9,10 @@ from dist_train.inspection.products import is_matrix_product
 
 def behind(tensor: tf.Tensor) -> tf.Tensor:
     """Returns the earliest tensor with the same entries in the same order, in any shape or type."""
+    bytes_kept = tensor.dtype.size
     while _keeps_entries(tensor.op):
+        if tensor.dtype.size < min(bytes_kept, tensor.op.inputs[0].dtype.size):
+            break  # It is rounded on purpose, and widened again.
         tensor = tensor.op.inputs[0]
     return tensor
 

@@ -147,6 +147,8 @@ class MicroBatch:
         edits = [rewrite for rewrite in context.rewrites if isinstance(rewrite, GraphEdit)]
 
         def run(leaves: Sequence[tf.Tensor], adjust: Callable[[str, Term], Term]) -> PassResult:
+            if edits:  # They may belong to an outer graph, and would then be captured unseen.
+                leaves = list(map(tf.identity, leaves))
             forward = ForwardGraph(leaves) if edits else None
             result = analysis.objective.run(
                 context.pipeline.format.assemble(leaves),

@@ -86,7 +86,7 @@ class GraphEdit(Rewrite):
 
     Attributes:
         skips_work: Whether it leaves out matrix products or convolutions.
-        has_edited: Whether it has found anything to change, in any trace so far.
+        has_edited: Whether it has found anything to change, in any trace of training so far.
     """
 
     skips_work: ClassVar[bool] = True
@@ -110,7 +110,7 @@ class GraphEdit(Rewrite):
                     f"{self.name} cannot follow this model ({levels.summary(error)}), so the run "
                     "goes on without it. That is a fault in dist_train: please report it"
                 )
-        self.has_edited |= forward.substitutions > before
+        self.has_edited |= context.analysis.training and forward.substitutions > before
 
     @abc.abstractmethod
     def suits(self, context: UpdateContext) -> bool:

@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from edited_passes import trained_like_keras
+from edited_passes import LOSS, trained_like_keras
 from helpers import config
 from keras import layers, ops
 
@@ -42,7 +42,9 @@ def test_the_logits_exist_one_block_at_a_time(build, is_weighted, jit):
     x, y = random.integers(0, WORDS, (2, 19, LENGTH), "int32")
     data = (x, y, np.float32(random.integers(0, 3, x.shape)))[: 2 + is_weighted]
     settings = config(2, batch_size=12, epochs=1, recompute=True, jit_compile=jit)
-    runner = trained_like_keras(build, data, settings)
+    loss = type(LOSS)(from_logits=True, ignore_class=2 if build is Tied else None)
+    runner = trained_like_keras(build, data, settings, loss)
+    assert ("live_positions" in runner.engine.rewrites_in_use()) == (is_weighted and not jit)
     graphs = internals.called_graphs(runner.engine.train_loop.update_graph)
     live = [op for graph in graphs for op in sources(graph.outputs, lambda _: True)]
     logits = [

@@ -58,7 +58,7 @@ def computed(monkeypatch):
 
 @pytest.mark.parametrize("tunes", [pytest.param(False, marks=pytest.mark.core), True])
 def test_a_frozen_part_runs_once_for_each_example(tunes, computed):
-    settings = config(2, 2, batch_size=12, epochs=2)
+    settings = config(2, 2, batch_size=12, epochs=2, recompute=tunes)
     runner = trained_like_keras(lambda: transfer(tunes=tunes), images(), settings)
     expected = {"cache_frozen", "folded_norms", *["small_map_gradients"] * tunes}
     assert expected <= set(runner.engine.rewrites_in_use())
@@ -129,6 +129,7 @@ def adapted():
     tokens = keras.Input((5,), dtype="int32")
     x = layers.Embedding(9, 8, trainable=False)(tokens)
     heads = layers.EinsumDense("abc,cde->abde", (None, 2, 8), lora_rank=2, lora_alpha=3)(x)
+    heads += layers.EinsumDense("btd,ndh->btnh", (None, 2, 8), lora_rank=2)(x)  # As in Gemma.
     joined = layers.EinsumDense("abcd,cde->abe", (None, 8), "tanh", lora_rank=1)(heads)
     model = keras.Model(tokens, layers.Dense(9, lora_rank=2)(joined))
     for weight in (weight for weight in model.weights if weight.name.endswith("_b")):

@@ -52,7 +52,7 @@ class Block(keras.Layer):
         normal, mask = self.norm(x) * ops.cos(angles), (tokens > 0)[:, None, :]
         masks = {"use_causal_mask": True} if self.is_causal else {"attention_mask": mask}
         x += self.attention(normal, normal, **masks)
-        gate, value = ops.split(self.up(x), 2, -1)
+        gate, value = ops.split(tf.ensure_shape(self.up(x), [None, None, 2 * WIDTH]), 2, -1)
         return x + self.drop(self.down(ops.silu(gate) * value), training=training)
 
 
@@ -157,6 +157,30 @@ def test_the_last_position_of_full_sequences(counts):
     data = labelled(np.maximum(sequences(), 1))
     trained_like_keras(lambda: network(lambda x, _: x[:, -1], blocks=1), data)
     assert counts and all(rows == total // LENGTH + 1 for rows, total in counts)
+
+
+class Policy(keras.Layer):
+    """Gives no probability to any action but a token's own and the next."""
+
+    def call(self, logits, tokens):
+        allowed = ops.one_hot(tokens, WORDS) + ops.one_hot((tokens + 1) % WORDS, WORDS)
+        return ops.softmax(logits - 1e9 * (1 - allowed))
+
+
+def test_a_dead_position_never_meets_another_ones_row_in_a_logarithm():
+    def build():
+        tokens = keras.Input((LENGTH,), dtype="int32")
+        x = shaped(layers.Dense(WORDS)(layers.Embedding(WORDS, WIDTH)(tokens)))
+        return keras.Model(tokens, Policy()(x, tokens))
+
+    def loss(y, shares):
+        return -ops.log(ops.take_along_axis(shares, ops.cast(y, "int32")[..., None], -1)[..., 0])
+
+    shaped = Applying(lambda x: tf.ensure_shape(x, [None, LENGTH, WORDS]))
+    x = np.maximum(sequences(), 1)
+    counted = np.ones(x.shape, "float32")
+    counted[14, 3:9] = 0
+    trained_like_keras(build, (x, x, counted), loss=loss, metrics=())
 
 
 @pytest.mark.slow

@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from dist_train.inspection.operations import READS_NO_VALUES
+from dist_train.inspection.operations import READS_NO_VALUES, RULES, Algebra
 from dist_train.inspection.products import is_matrix_product
 from dist_train.inspection.rows import slice_entry
 from dist_train.rewrites.pass_axes import PassAxes, operands, reshaped
+from dist_train.rewrites.positions.positionwise import Positionwise
 from dist_train.step.forward_graph import ForwardGraph
 
 
@@ -54,24 +55,27 @@ class Demand(NamedTuple):
 
 
 _ALL = Demand((), EVERYTHING)
+_BOUNDED = "Softmax", "Tanh", "Sigmoid", "SelectV2", "GatherV2", "Max", "Maximum", "Minimum"
 
 
 class Demands:
-    """The demand on each tensor of a pass whose sequences have `length` positions.
+    """The demand on each tensor of a pass.
 
     Attributes:
         selecting: The ops that are selectors.
         of_shapes: The ops that read only the shape of a tensor with a row for each position.
     """
 
-    def __init__(self, forward: ForwardGraph, axes: PassAxes, length: int) -> None:
-        self._axes, self._sizes = axes, (axes.rows, length)
+    def __init__(self, forward: ForwardGraph, axes: PassAxes, positions: Positionwise) -> None:
+        self._axes, self._positions = axes, positions
         self._demands = dict.fromkeys((tensor.name for tensor in forward.results), _ALL)
         self.selecting: set[tf.Operation] = set()
         self.of_shapes = {
             op
             for op in axes.operations
-            if op.type in READS_NO_VALUES and op.type != "ShapeN" and self.lead(op.inputs[0])
+            if op.type in READS_NO_VALUES
+            and op.type != "ShapeN"
+            and self._positions.lead(op.inputs[0])
         }
         self._learned = self._find_learned()
         for place, op in reversed(list(enumerate(axes.operations))):
@@ -79,20 +83,10 @@ class Demands:
                 for n, tensor in enumerate(operands(op)):
                     self._add(tensor, self._selected(Selector(place, n, op), self._carried(op, n)))
 
-    def lead(self, tensor: tf.Tensor) -> int:
-        """Returns 2 for a shape [rows, length, ...], 1 for [rows × length, ...], and otherwise 0.
-
-        The other sizes must be the same in every micro-batch.
-        """
-        shape, (rows, length) = self._axes.shape(tensor), self._sizes
-        lead = 2 if shape[:2] == self._sizes else int(shape[:1] == (rows * length,))
-        is_fixed = self._axes.certain_shape(tensor)[lead:].is_fully_defined()
-        return lead if is_fixed and self._axes.row_axis(tensor) == 0 else 0
-
     def selection(self, op: tf.Operation) -> Selection:
         """Returns the positions that are read of an op's outputs, along their leading axes."""
         found = [self._demands[t.name] for t in op.outputs if t.name in self._demands]
-        leading = tuple(range(self.lead(op.outputs[0])))
+        leading = tuple(range(self._positions.lead(op.outputs[0])))
         if not found or any(demand.axes != leading for demand in found):
             return EVERYTHING
         return _union([demand.selection for demand in found])
@@ -120,6 +114,8 @@ class Demands:
             return _ALL
         if op.type == "Reshape":
             return _ALL if position else self._before_reshape(op, read[0])
+        if not (self._stays_finite(op) or self._positions.inputs(op) is not None):
+            return _ALL
         labels = self._axes.labels(op)
         if labels is None or position >= len(labels.inputs) or max(read) >= len(labels.outputs):
             return _ALL
@@ -137,24 +133,36 @@ class Demands:
             return _ALL
         return Demand(axes, _union([demand.selection for demand in read.values()]))
 
+    def _stays_finite(self, op: tf.Operation) -> bool:
+        """Returns whether an op may get other positions' values where its result is not read.
+
+        A logarithm, say, could then be infinite, and a weight of 0 would turn that into NaN.
+        """
+        algebra = RULES[op.type].algebra if op.type in RULES else None
+        if algebra is Algebra.QUOTIENT:
+            return not self._axes.has_examples(op.inputs[1])
+        return algebra in (Algebra.PRODUCT, Algebra.SUM) or op.type in _BOUNDED
+
     def _before_reshape(self, op: tf.Operation, demand: Demand) -> Demand:
         before, after = (self._axes.shape(t)[: max(demand.axes) + 1] for t in reshaped(op))
         if before == after and None not in before:
             return demand
-        lead, own_lead = map(self.lead, reshaped(op))
+        lead, own_lead = map(self._positions.lead, reshaped(op))
         is_leading = lead and demand.axes == tuple(range(own_lead))
         return Demand(tuple(range(lead)), demand.selection) if is_leading else _ALL
 
     def _selected(self, selector: Selector, carried: Demand) -> Demand:
         """Narrows the demand on an input, if the op is a selector for it."""
         op, tensor = selector.op, selector.op.inputs[selector.position]
-        if not ((lead := self.lead(tensor)) and tensor.op in self._learned):
+        if not ((lead := self._positions.lead(tensor)) and tensor.op in self._learned):
             return carried
         if not self._selects(op, selector.position, lead):
             return carried
-        self.selecting.add(op)
         leading = tuple(range(lead))
         before = carried.selection if carried.axes == leading else EVERYTHING
+        if before != EVERYTHING and self._axes.certain_shape(tensor)[lead:].num_elements() > 1:
+            return carried  # Moving wide rows once more would cost more than it saves.
+        self.selecting.add(op)
         return Demand(leading, frozenset(each | {selector} for each in before))
 
     def _selects(self, op: tf.Operation, position: int, lead: int) -> bool:

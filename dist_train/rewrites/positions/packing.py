@@ -18,8 +18,10 @@ _EIGHTHS = 1, 2, 4, 6, 8  # The shares of its rows that a product of fixed shape
 class Packing:
     """Which positions a packed tensor holds. Positions are numbered example by example.
 
-    One dead position is packed too, and its row is given to all the others. It is padding if there
-    is any. So where padding has a known value, such as a mask's large negative one, it keeps it.
+    Every packing holds one spare position: the first of the padding, or else the very first. Its
+    row goes to all that are not packed, and fills any rows that are left over. So where padding has
+    a known value, such as a mask's large negative one, it keeps it. And each packed row is computed
+    from the inputs of one position, which may be all that keeps it finite.
 
     Attributes:
         places: The position in each row, as [packed rows].
@@ -79,12 +81,12 @@ class Packings:
         )
         # The sums are in int64, since a GPU keeps int32 in the host's memory.
         positions = tf.cast(tf.range(total), tf.int64)
-        spare = tf.argmax(tf.cast(~is_live, tf.float32) + tf.cast(~is_real, tf.float32))
+        spare = tf.argmax(tf.cast(~is_real, tf.float32))
         is_packed = is_live | (positions == spare)
         earlier = tf.cumsum(tf.cast(is_packed, tf.int64), exclusive=True)
         count = tf.reduce_sum(tf.cast(is_packed, tf.int64))
         ranks = tf.where(is_packed, earlier, count + positions - earlier)
-        order = tf.math.unsorted_segment_sum(positions, ranks, total)
+        order = tf.math.unsorted_segment_sum(tf.where(is_packed, positions, spare), ranks, total)
         slots = tf.where(is_packed, ranks, tf.gather(ranks, spare))
         if is_bounded(selection):
             each_row = sum(_per_example(next(s for s in each if s.is_bounded)) for each in sets)
@@ -139,7 +141,7 @@ def on_first_rows(
         return given, traced_functions.recreate(op, given).outputs[0]
 
     def forward(eighths: int) -> tf.Tensor:
-        """Repeats the last row. Zeros could give NaN in a later op, and then in its gradient."""
+        """Repeats the last row, which is the spare position's unless all rows are computed."""
         last = rows_of(inputs[position], eighths) - 1
         rows = tf.minimum(tf.range(rows_of(inputs[position], 8)), last)
         return tf.gather(product(eighths)[1], rows, axis=axis)
@@ -158,7 +160,7 @@ def on_first_rows(
     watched = [n for n, tensor in enumerate(inputs) if tapes.is_watched(tensor)]
     with tapes.paused():
         sizes = tf.cast(tf.stack([rows_of(inputs[position], each) for each in _EIGHTHS]), tf.int64)
-        branch = tf.reduce_sum(tf.cast(sizes < count, tf.int32))
+        branch = tf.reduce_sum(tf.cast(sizes[:-1] <= count, tf.int32))
         result = tf.switch_case(branch, [functools.partial(forward, each) for each in _EIGHTHS])
     tapes.record_op([result], inputs, gradient)
     return result

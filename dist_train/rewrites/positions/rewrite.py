@@ -13,17 +13,17 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from dist_train.compat import custom_gradients, graph_copy
+from dist_train.compat import graph_copy
 from dist_train.data.padding import is_sequence
 from dist_train.inspection import products
 from dist_train.inspection.analysis import GraphAnalysis
-from dist_train.inspection.operations import ELEMENTWISE
 from dist_train.partition.constants import Misfit
 from dist_train.rewrites.chunked_loss import ChunkedLoss, is_vocabulary
 from dist_train.rewrites.pass_axes import PassAxes, Shape, operands
 from dist_train.rewrites.positions import packing as packings
 from dist_train.rewrites.positions.demand import EVERYTHING, Demands, Selection
 from dist_train.rewrites.positions.packing import Packing, Packings
+from dist_train.rewrites.positions.positionwise import Positionwise, keeps_rows
 from dist_train.step.forward_graph import ForwardGraph
 from dist_train.update.context import UpdateContext
 from dist_train.update.rewrite import GraphEdit
@@ -84,7 +84,9 @@ class _Packer:
     ) -> None:
         self._context, self._forward, self._axes = context, forward, axes
         self._length = axes.length or sequence.shape[1]
-        self._demands = Demands(forward, axes, self._length)
+        self._positions = Positionwise(axes, self._length)
+        self._demands = Demands(forward, axes, self._positions)
+        self._after_packing: set[tf.Operation] = set()
         padding = context.pipeline.format.padding
         # Where examples meet, a long one could read the padding of a short one.
         self._skips_padding = bool(padding and context.analysis.objective.keeps_rows_apart)
@@ -112,21 +114,26 @@ class _Packer:
 
     def _pack(self, op: tf.Operation) -> bool:
         """Computes an op on packed rows, if it can be and that saves work."""
-        lead = self._demands.lead(op.outputs[0]) if op.outputs else 0
-        if not lead or op.op_def.is_stateful or op in self._demands.selecting:
-            return False
-        given, selection = operands(op), self._demands.selection(op)
-        if selection == EVERYTHING and not self._skips_padding:
-            return False
+        given = operands(op)
+        # These inputs may hold another position's row where none is read.
+        unpacked = [t for t in given if t.op in self._after_packing and t.name not in self._packed]
         before = {self._packed[t.name].packing for t in given if t.name in self._packed}
+        if (before or unpacked) and op not in self._demands.of_shapes:
+            self._after_packing.add(op)
+        selection = self._demands.selection(op) if op.outputs else None
+        if selection is None or (selection == EVERYTHING and not self._skips_padding):
+            return False
         is_large = self._is_large_product(op, selection)
-        if not (before or is_large) or (by_position := self._by_position(op, lead)) is None:
+        is_wanted = before or is_large or (unpacked and selection != EVERYTHING)
+        by_position = self._positions.inputs(op) if is_wanted else None
+        if by_position is None or op in self._demands.selecting or op in self._demands.of_shapes:
             return False
         # Only a product gains enough from fewer rows to pay for gathering them.
-        stays = len(before) == 1 and not products.is_matrix_product(op)
+        stays = len(before) == 1 and not (unpacked or products.is_matrix_product(op))
         packing = before.pop() if stays else self._packings.of(selection)
-        if op.type == "Reshape" or custom_gradients.is_silu(op):
-            outputs = [self._rows(given[0], self._demands.lead(given[0]), packing)]
+        lead = self._positions.lead(op.outputs[0])
+        if keeps_rows(op):
+            outputs = [self._rows(given[0], self._positions.lead(given[0]), packing)]
         else:
             inputs = list(given)
             for n in by_position:
@@ -155,44 +162,6 @@ class _Packer:
         is_enough = size * positions >= context.group.backend.least_packed_work
         return size >= LEAST_WEIGHTS and is_enough and not is_chunked
 
-    def _by_position(self, op: tf.Operation, lead: int) -> dict[int, Shape] | None:
-        """Returns the shape of each input that differs between positions, by the input's index.
-
-        An input that is broadcast has the rank of the output there. Returns `None` unless the op
-        treats each position on its own.
-        """
-        if op.type == "Reshape":
-            return {} if self._demands.lead(op.inputs[0]) else None
-        labels, found = self._axes.labels(op), {}
-        if labels is None or labels.shapes:
-            return None
-        names, sizes = list(labels.outputs[0][:lead]), self._axes.shape(op.outputs[0])[:lead]
-        for own, tensor in zip(labels.outputs, op.outputs, strict=False):
-            if list(own[:lead]) != names or self._demands.lead(tensor) != lead:
-                return None
-        if len(names) < lead or None in names:
-            return None
-        for n, tensor in enumerate(operands(op)):
-            own = list(labels.inputs[n]) if n < len(labels.inputs) else []
-            shape = self._axes.shape(tensor)
-            if all(size == 1 for name, size in zip(own, shape, strict=False) if name in names):
-                if tensor.name in self._packed:
-                    return None
-                continue
-            if op.type in ELEMENTWISE:
-                added = len(labels.outputs[0]) - len(own)
-                own, shape = list(labels.outputs[0]), (*[1] * added, *shape)
-                fits = all(a in (1, b) for a, b in zip(shape, sizes, strict=False))
-                rest = self._axes.certain_shape(tensor)[max(0, lead - added) :]
-            else:
-                fits, rest = shape[:lead] == sizes, self._axes.certain_shape(tensor)[lead:]
-            if not (fits and own[:lead] == names and rest.is_fully_defined()):
-                return None
-            if any(name in own[lead:] for name in names):
-                return None
-            found[n] = shape
-        return found
-
     def _rows(self, tensor: tf.Tensor, lead: int, packing: Packing, shape: Shape = ()) -> tf.Tensor:
         """Returns a tensor's rows at the places of a packing, as [packed rows, ...]."""
         shape = shape or self._axes.shape(tensor)
@@ -210,7 +179,7 @@ class _Packer:
         return self._gathered[key]
 
     def _full_shape(self, tensor: tf.Tensor) -> tf.Tensor:
-        lead, sizes = self._demands.lead(tensor), [self._packings.rows, self._packings.length]
+        lead, sizes = self._positions.lead(tensor), [self._packings.rows, self._packings.length]
         leading = sizes if lead == 2 else [math.prod(sizes)]
         return tf.stack([*leading, *self._axes.certain_shape(tensor)[lead:]])
 
