@@ -15,7 +15,14 @@ ROUNDS = 9
 _CACHE = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or pathlib.Path.home() / ".cache")
 # The arguments of each `pip install`, by environment.
 _PACKAGES = {
-    # The newest versions that both Orbit and KerasHub take. dist_train runs here too.
+    # The TensorFlow that `pip install .` gives, with the newest Keras that KerasHub takes. Its
+    # backbones do not need tensorflow-text, which would hold TensorFlow back.
+    "backbones": [
+        ["keras==3.15.1", "--editable", HERE.parent],
+        ["huggingface_hub", "kagglehub", "regex", "safetensors", "tokenizers"],
+        ["--no-deps", "keras-hub==0.32.0"],
+    ],
+    # The newest versions that Orbit takes.
     "hub": [
         ["tensorflow==2.20.0", "tf-keras==2.20.1", "--editable", f"{HERE.parent}[hub]"],
         ["--no-deps", "tf-models-official==2.20.0"],

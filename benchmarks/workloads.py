@@ -59,8 +59,8 @@ class Workload:
 
     @property
     def environment(self) -> str | None:
-        """KerasHub's text models need an older TensorFlow than the one that users get."""
-        return "hub" if self.network in ("distilbert", "lora") else None
+        """Where a contestant on TensorFlow runs, unless it needs an environment of its own."""
+        return "backbones" if self.is_real else None
 
     @property
     def learning_rate(self) -> float:
