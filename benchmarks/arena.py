@@ -19,7 +19,14 @@ _PACKAGES = {
     # backbones do not need tensorflow-text, which would hold TensorFlow back.
     "backbones": [
         ["keras==3.15.1", "--editable", HERE.parent],
-        ["huggingface_hub", "kagglehub", "regex", "safetensors", "tokenizers"],
+        [
+            "huggingface_hub",
+            "kagglehub",
+            "regex",
+            "safetensors",
+            "sentencepiece",
+            "tokenizers==0.23.3",
+        ],
         ["--no-deps", "keras-hub==0.32.0"],
     ],
     # The newest versions that Orbit takes.

@@ -33,7 +33,8 @@ class Clock:
     def applying(self, buffers: list[tf.Tensor]) -> Iterator[None]:
         """Starts the block once the reduced `buffers` are there, and marks its start and end."""
         mark, graph = tf.cast(self.is_running(), tf.int64), tf.compat.v1.get_default_graph()
-        with tf.control_dependencies(buffers):
+        # Waiting for a call that has been inlined would wait for its effects, and not its results.
+        with tf.control_dependencies(list(map(tf.identity, buffers))):
             begun = self._marks.assign_add(mark)
         earlier = len(graph.get_operations())
         with tf.control_dependencies([begun]):
