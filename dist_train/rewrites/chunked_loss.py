@@ -5,13 +5,14 @@ than the rest of the pass. Here only one block of them exists at a time. The bac
 each block's logits again, so the layer takes a third to a half more time.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
 
 from dist_train.compat import tapes, traced_functions
 from dist_train.inspection.operations import ELEMENTWISE
+from dist_train.rewrites.logit_blocks import scored_in_blocks
 from dist_train.rewrites.weight_paths import behind, inner_size
 from dist_train.step.forward_graph import ForwardGraph
 from dist_train.update.context import UpdateContext
@@ -21,7 +22,6 @@ LEAST_WORDS = 2**12
 BLOCK_VALUES = 2**24  # The logits in one block.
 MOST_VALUES = 2**28  # A micro-batch with more logits is chunked even without `recompute`.
 _CROSS_ENTROPY = "SparseSoftmaxCrossEntropyWithLogits"
-_Turn = tuple[Sequence[tf.Tensor], list[tf.Tensor]]  # A block's outputs, and the new sums.
 
 
 class _Head(NamedTuple):
@@ -163,7 +163,8 @@ def _substitute(forward: ForwardGraph, head: _Head) -> None:
     def measures(block: tf.Tensor) -> list[tf.Tensor]:
         return [tf.argmax(_on_block(op.inputs[0], head.logits, block), -1) for op in head.argmaxes]
 
-    losses, *best = _in_blocks(x, kernel, bias, labels, tf.cast(mask, dtype), measures)
+    given, height = (x, kernel, bias, labels, tf.cast(mask, dtype)), max(1, BLOCK_VALUES // words)
+    losses, *best = scored_in_blocks(*given, measures, height)
     for op in head.shapes:
         shape = tf.concat([_leading_shape(op.inputs[0], head.product), [words]], 0)
         forward.substitute(op.outputs[0], tf.cast(shape, op.outputs[0].dtype))
@@ -183,82 +184,3 @@ def _leading_shape(tensor: tf.Tensor, product: tf.Operation) -> tf.Tensor:
         return before
     stand_in = tf.zeros([tf.reduce_prod(before)], tf.bool)
     return tf.shape(tf.reshape(stand_in, op.inputs[1][:-1]))
-
-
-def _in_blocks(
-    x: tf.Tensor,
-    kernel: tf.Tensor,
-    bias: tf.Tensor,
-    labels: tf.Tensor,
-    mask: tf.Tensor,
-    measures: Callable[[tf.Tensor], list[tf.Tensor]],
-) -> list[tf.Tensor]:
-    """Returns each row's loss, and then what `measures` makes of its logits.
-
-    Args:
-        x: Of shape [rows, width].
-        mask: The factor on each row's logits in the loss, whose type it has.
-    """
-    height, rows = max(1, BLOCK_VALUES // kernel.shape[1]), tf.shape(x)[0]
-    count, dtype = (rows + height - 1) // height, mask.dtype
-    learns_kernel, learns_bias = tapes.is_watched(kernel), tapes.is_watched(bias)
-
-    def blocks(tensor: tf.Tensor) -> tf.Tensor:
-        gaps = [[0, count * height - rows]] + [[0, 0]] * (tensor.shape.rank - 1)
-        return tf.reshape(tf.pad(tensor, gaps), [count, height, *tensor.shape[1:]])
-
-    def scored(
-        x: tf.Tensor, labels: tf.Tensor, mask: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """Returns a block's logits, its losses, and their gradient by the logits."""
-        logits = tf.cast(x @ kernel, bias.dtype) + bias
-        given = {"features": tf.cast(logits, dtype) * mask[:, None], "labels": labels}
-        return logits, *tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(**given)
-
-    def results(given: Sequence[tf.Tensor], sums: list[tf.Tensor]) -> _Turn:
-        logits, losses, _ = scored(*given)
-        return [losses, *measures(logits)], sums
-
-    def gradient(upstream: tf.Tensor) -> list[tf.Tensor | None]:
-        def of_block(given: Sequence[tf.Tensor], sums: list[tf.Tensor]) -> _Turn:
-            x, labels, mask, upstream = given
-            errors = tf.cast(scored(x, labels, mask)[2] * (mask * upstream)[:, None], x.dtype)
-            parts = [tf.matmul(x, errors, transpose_a=True)] if learns_kernel else []
-            parts += [tf.reduce_sum(tf.cast(errors, dtype), 0)] if learns_bias else []
-            sums = [total + tf.cast(part, dtype) for total, part in zip(sums, parts, strict=True)]
-            return [tf.matmul(errors, kernel, transpose_b=True)], sums
-
-        learned = [kernel] * learns_kernel + [bias] * learns_bias
-        given = [blocks(each) for each in (x, labels, mask, tf.convert_to_tensor(upstream))]
-        zeros = [tf.zeros(each.shape, dtype) for each in learned]
-        (by_x,), sums = _looped(of_block, given, zeros)
-        sums = [tf.cast(total, each.dtype) for total, each in zip(sums, learned, strict=True)]
-        return [by_x[:rows], sums[0] if learns_kernel else None, sums[-1] if learns_bias else None]
-
-    with tapes.paused():
-        found = [each[:rows] for each in _looped(results, [*map(blocks, (x, labels, mask))], [])[0]]
-    tapes.record_op(found[:1], [x, kernel, bias], gradient)
-    return found
-
-
-def _looped(
-    body: Callable[[Sequence[tf.Tensor], list[tf.Tensor]], _Turn],
-    blocks: Sequence[tf.Tensor],
-    sums: list[tf.Tensor],
-) -> _Turn:
-    """Calls `body` on one block after the other. Returns its outputs joined, and the last sums."""
-    count = tf.shape(blocks[0])[0]
-    forms = body([each[0] for each in blocks], sums)[0]  # Only their shapes are used.
-
-    def turn(
-        n: tf.Tensor, arrays: list[tf.TensorArray], sums: list[tf.Tensor]
-    ) -> tuple[tf.Tensor, list[tf.TensorArray], list[tf.Tensor]]:
-        outputs, sums = body([each[n] for each in blocks], sums)
-        return n + 1, [a.write(n, output) for a, output in zip(arrays, outputs, strict=True)], sums
-
-    arrays = [tf.TensorArray(form.dtype, count, element_shape=form.shape) for form in forms]
-    _, arrays, sums = tf.while_loop(
-        lambda n, *_: n < count, turn, (0, arrays, sums), parallel_iterations=1
-    )
-    pairs = zip(arrays, forms, strict=True)
-    return [tf.reshape(array.stack(), [-1, *form.shape[1:]]) for array, form in pairs], sums
