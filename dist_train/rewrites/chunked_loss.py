@@ -11,6 +11,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from dist_train.compat import tapes, traced_functions
+from dist_train.inspection.graphs import sources
 from dist_train.inspection.operations import ELEMENTWISE
 from dist_train.rewrites.logit_blocks import scored_in_blocks
 from dist_train.rewrites.weight_paths import behind, inner_size
@@ -77,11 +78,8 @@ def _head(loss: tf.Operation, live: Sequence[tf.Operation]) -> _Head | None:
     mask = None
     if masked := _masked(scored.op):
         logits, mask = behind(masked[0]), masked[1]
-        is_by_row = (
-            scored.shape.rank
-            and mask.shape.rank
-            and mask.shape.as_list() == [*scored.shape[:-1], 1]
-        )
+        shape = masked[0].shape
+        is_by_row = shape.rank and mask.shape.rank and list(mask.shape) == [*shape[:-1], 1]
         if not is_by_row or tapes.is_watched(mask):
             return None
     product = logits.op
@@ -108,7 +106,9 @@ def _head(loss: tf.Operation, live: Sequence[tf.Operation]) -> _Head | None:
             if not (op in (added, scored.op) or is_a_copy or _follows(op.outputs[0], logits)):
                 return None
             following.add(op.outputs[0].name)
-    return head
+    # The loop cannot take labels that it computes itself, such as pseudo-labels.
+    behind_targets = sources([loss.inputs[1], *([] if mask is None else [mask])], lambda _: True)
+    return head if set(head.argmaxes).isdisjoint(behind_targets) else None
 
 
 def _masked(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor] | None:

@@ -38,7 +38,10 @@ def scored_in_blocks(
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Returns a block's logits, its losses, and their gradient by the logits."""
         logits = tf.cast(x @ kernel, bias.dtype) + bias
-        given = {"features": tf.cast(logits, dtype) * mask[:, None], "labels": labels}
+        given = {
+            "features": tf.math.multiply_no_nan(tf.cast(logits, dtype), mask[:, None]),
+            "labels": labels,
+        }
         return logits, *tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(**given)
 
     def results(given: Sequence[tf.Tensor], sums: list[tf.Tensor]) -> _Turn:

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from edited_passes import LOSS, trained_like_keras
 from helpers import config
 from keras import layers, ops
@@ -61,3 +62,12 @@ def test_logits_that_a_metric_reads_whole_are_left_alone():
     )
     runner = trained_like_keras(with_head, (x, x), settings, metrics=metrics)
     assert "chunked_loss" not in runner.engine.rewrites_in_use()
+
+
+def test_labels_that_come_from_the_logits_leave_them_whole():
+    def on_own_guess(_, logits):
+        return tf.nn.sparse_softmax_cross_entropy_with_logits(tf.argmax(logits, -1), logits)
+
+    x = np.random.default_rng(0).integers(0, WORDS, (19, LENGTH), "int32")
+    settings = config(1, batch_size=12, epochs=1, recompute=True)
+    trained_like_keras(with_head, (x, x), settings, on_own_guess, ())

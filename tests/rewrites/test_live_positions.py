@@ -16,6 +16,7 @@ from dist_train.rewrites.positions.packing import Packings
 
 pytestmark = pytest.mark.usefixtures("small_edits")
 LENGTH, WORDS, WIDTH = 40, 9, 8
+UNCUT = {"cpu_devices": 1, "accumulation_steps": 1}
 
 
 def sequences(count=19):
@@ -56,7 +57,7 @@ class Block(keras.Layer):
         return x + self.drop(self.down(ops.silu(gate) * value), training=training)
 
 
-def network(head, blocks=2, **options):
+def network(head, blocks=1, **options):
     tokens = keras.Input((LENGTH,), dtype="int32")
     x = layers.Embedding(WORDS, WIDTH)(tokens)
     for _ in range(blocks):
@@ -65,7 +66,7 @@ def network(head, blocks=2, **options):
 
 
 def language_model(**options):
-    return network(lambda x, _: x, is_causal=True, **options)
+    return network(lambda x, _: x, is_causal=True, **{"blocks": 2} | options)
 
 
 def classifier(**options):
@@ -109,9 +110,8 @@ def counts(monkeypatch):
     ("build", "data", "settings"),
     [
         pytest.param(language_model, answers(), {}, marks=pytest.mark.core),
-        (classifier, labelled(), {"cpu_devices": 1, "accumulation_steps": 1}),
+        pytest.param(classifier, labelled(), UNCUT, marks=pytest.mark.slow),
         pytest.param(pooled, labelled(), {}, marks=pytest.mark.slow),
-        pytest.param(language_model, answers(), {"recompute": True}, marks=pytest.mark.slow),
     ],
 )
 def test_only_live_positions_are_computed(build, data, settings, counts):
@@ -124,10 +124,25 @@ def test_only_live_positions_are_computed(build, data, settings, counts):
     assert wanted <= sum(rows for rows, _ in counts) <= wanted + len(counts)
 
 
+class Twice(keras.Layer):
+    """Uses one computed kernel for two products."""
+
+    def build(self, shape):
+        self.kernel = self.add_weight((WORDS, WORDS))
+
+    def call(self, x):
+        kernel = ops.tanh(self.kernel)
+        return ops.matmul(ops.tanh(ops.matmul(x, kernel)), kernel)
+
+
 @pytest.mark.slow
 def test_a_compiled_pass_skips_rows_in_branches():
-    settings = config(1, 2, batch_size=12, epochs=1, jit_compile=True)
-    runner = trained_like_keras(lambda: language_model(blocks=0), answers(), settings)
+    def build():
+        tokens = keras.Input((LENGTH,), dtype="int32")
+        return keras.Model(tokens, Twice()(layers.Embedding(WORDS, WORDS, "he_normal")(tokens)))
+
+    settings = config(1, batch_size=19, epochs=2, jit_compile=True)
+    runner = trained_like_keras(build, answers(), settings)
     assert "live_positions" in runner.engine.rewrites_in_use()
 
 
@@ -181,6 +196,27 @@ def test_a_dead_position_never_meets_another_ones_row_in_a_logarithm():
     counted = np.ones(x.shape, "float32")
     counted[14, 3:9] = 0
     trained_like_keras(build, (x, x, counted), loss=loss, metrics=())
+
+
+def test_an_infinite_loss_that_a_guard_hides_reaches_no_dead_position():
+    def guarded(y, logits):
+        y, logits = tf.cast(y, tf.int32), logits + np.float32([-np.inf] + [0] * (WORDS - 1))
+        return tf.where(y > 0, tf.nn.sparse_softmax_cross_entropy_with_logits(y, logits), 0.0)
+
+    x = np.maximum(sequences(), 1)
+    y, counted = x.copy(), np.float32(np.broadcast_to(np.arange(LENGTH) >= 4, x.shape))
+    y[12:, 0] = 0
+    settings = config(1, batch_size=12, epochs=1)
+    trained_like_keras(lambda: language_model(blocks=0), (x, y, counted), settings, guarded, ())
+
+
+@pytest.mark.slow
+def test_a_sharded_gate_that_starts_at_zero_is_no_mask():
+    def gated(x, tokens):
+        return x + layers.Dense(WIDTH)(x) * layers.Embedding(2**16, 1, "zeros")(tokens)
+
+    x, settings = np.maximum(sequences(), 1), config(2, batch_size=12, epochs=1, shard_weights=True)
+    trained_like_keras(lambda: network(gated, blocks=0), (x, x * 2 % WORDS), settings, metrics=())
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from dist_train.compat import tapes
 from dist_train.inspection.operations import READS_NO_VALUES, RULES, Algebra
 from dist_train.inspection.products import is_matrix_product
 from dist_train.inspection.rows import slice_entry
@@ -62,14 +63,14 @@ class Demands:
     """The demand on each tensor of a pass.
 
     Attributes:
-        selecting: The ops that are selectors.
+        selecting: The ops that are selectors, each with the index of an input that it selects from.
         of_shapes: The ops that read only the shape of a tensor with a row for each position.
     """
 
     def __init__(self, forward: ForwardGraph, axes: PassAxes, positions: Positionwise) -> None:
         self._axes, self._positions = axes, positions
         self._demands = dict.fromkeys((tensor.name for tensor in forward.results), _ALL)
-        self.selecting: set[tf.Operation] = set()
+        self.selecting: dict[tf.Operation, int] = {}
         self.of_shapes = {
             op
             for op in axes.operations
@@ -162,7 +163,7 @@ class Demands:
         before = carried.selection if carried.axes == leading else EVERYTHING
         if before != EVERYTHING and self._axes.certain_shape(tensor)[lead:].num_elements() > 1:
             return carried  # Moving wide rows once more would cost more than it saves.
-        self.selecting.add(op)
+        self.selecting[op] = selector.position
         return Demand(leading, frozenset(each | {selector} for each in before))
 
     def _selects(self, op: tf.Operation, position: int, lead: int) -> bool:
@@ -170,7 +171,8 @@ class Demands:
         if op.type in ("Mul", "MulNoNan") or (op.type == "SelectV2" and position):
             mask = mask_of(op, position)
             is_by_position = self._axes.shape(mask) == (*shape[:lead], *[1] * len(shape[lead:]))
-            return is_by_position and mask.op not in self._learned
+            # A sharded weight comes from no op with state, and its gradient needs every position.
+            return is_by_position and not (mask.op in self._learned or tapes.is_watched(mask))
         if lead != 2 or position:
             return False
         if op.type == "GatherV2":

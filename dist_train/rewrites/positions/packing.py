@@ -148,7 +148,8 @@ def on_first_rows(
 
     def backward(upstream: tf.Tensor, eighths: int) -> list[tf.Tensor]:
         result = product(eighths)[1]
-        gradients = tf.gradients(result, [inputs[n] for n in watched], cut(upstream, eighths))
+        ends = [inputs[n] for n in watched]  # One of them may have been computed from the other.
+        gradients = tf.gradients(result, ends, cut(upstream, eighths), stop_gradients=ends)
         return list(map(tf.convert_to_tensor, gradients))
 
     def gradient(upstream: tf.Tensor) -> list[tf.Tensor | None]:

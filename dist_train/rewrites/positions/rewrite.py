@@ -21,7 +21,7 @@ from dist_train.partition.constants import Misfit
 from dist_train.rewrites.chunked_loss import ChunkedLoss, is_vocabulary
 from dist_train.rewrites.pass_axes import PassAxes, Shape, operands
 from dist_train.rewrites.positions import packing as packings
-from dist_train.rewrites.positions.demand import EVERYTHING, Demands, Selection
+from dist_train.rewrites.positions.demand import EVERYTHING, Demands, Selection, mask_of
 from dist_train.rewrites.positions.packing import Packing, Packings
 from dist_train.rewrites.positions.positionwise import Positionwise, keeps_rows
 from dist_train.step.forward_graph import ForwardGraph
@@ -111,6 +111,12 @@ class _Packer:
             rows, packing = self._packed[name]
             whole = tf.reshape(tf.gather(rows, packing.slots), self._full_shape(tensor))
             self._forward.substitute(tensor, whole)
+        # The spare position's value may be infinite, where a dead one's own would not have been.
+        for op, position in self._demands.selecting.items():
+            if op.type == "Mul" and op in self._after_packing:
+                x, mask = op.inputs[position], mask_of(op, position)
+                live = tf.where(tf.not_equal(mask, 0), x, tf.zeros([], x.dtype))
+                self._forward.substitute(op.outputs[0], live * mask)
 
     def _pack(self, op: tf.Operation) -> bool:
         """Computes an op on packed rows, if it can be and that saves work."""
