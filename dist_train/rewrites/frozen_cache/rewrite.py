@@ -58,6 +58,9 @@ class FrozenCache(GraphEdit):
     def suits(self, context: UpdateContext) -> bool:
         if context.has_fixed_shapes or context.pipeline.format.padding:
             return False
+        # A lookup makes the host wait for a GPU, which only data that is sure to come back repays.
+        if context.group.backend.runs_ahead and not context.pipeline.source.is_at_hand:
+            return False
         return self.share(context.analysis) >= _LEAST_SHARE
 
     def share(self, analysis: GraphAnalysis) -> float:
