@@ -11,7 +11,6 @@ import tensorflow as tf
 from keras.src.backend.tensorflow.trainer import TFEpochIterator
 from keras.src.trainers.epoch_iterator import EpochIterator
 from tensorflow.python.eager import context
-from tensorflow.python.eager.polymorphic_function import concrete_function
 from tensorflow.python.ops import handle_data_util
 
 from dist_train.compat.patching import wrapped
@@ -69,23 +68,6 @@ def before_steps(
             yield first, last, choose(iterator, first, limit) if is_plain else iterator
 
     return wrapped(EpochIterator, "_enumerate_iterator", steps)
-
-
-def running_traces(
-    run: Callable[[ConcreteFunction, list[tf.Tensor], Callable[[], Nest]], Nest],
-) -> contextlib.AbstractContextManager[None]:
-    """Calls `run(trace, arguments, plain)` in place of each trace that this thread runs eagerly."""
-
-    def call_flat(
-        original: Callable[..., Nest],
-        trace: ConcreteFunction,
-        tensor_inputs: list[tf.Tensor],
-        captured_inputs: list[tf.Tensor],
-    ) -> Nest:
-        plain = functools.partial(original, trace, tensor_inputs, captured_inputs)
-        return run(trace, list(tensor_inputs), plain) if tf.executing_eagerly() else plain()
-
-    return wrapped(concrete_function.ConcreteFunction, "_call_flat", call_flat)
 
 
 def asks_for_xla(trace: ConcreteFunction) -> bool:

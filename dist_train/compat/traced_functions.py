@@ -24,7 +24,7 @@ from dist_train.compat.tensor_types import ConcreteFunction, Nest, Variable
 
 TfFunction: TypeAlias = polymorphic_function.Function
 Trackable: TypeAlias = autotrackable.AutoTrackable
-# Takes a trace, its flat arguments, and a function that runs the trace as it is.
+# Takes a trace, its flat arguments followed by its captures, and a function that runs it as it is.
 TraceCall = Callable[[ConcreteFunction, list[tf.Tensor], Callable[[], Nest]], Nest]
 # These describe the op as it was traced, and would be wrong for other shapes or devices.
 _STALE = ("_class", "_output_shapes")
@@ -38,8 +38,8 @@ def is_top_level() -> bool:
     return bool(is_eager and not (record.could_possibly_record() or tf.distribute.has_strategy()))
 
 
-def taking_over(function: TfFunction, call: TraceCall) -> contextlib.AbstractContextManager[None]:
-    """Lets `function` bind its arguments and trace as always, and has `call` run the trace."""
+def running_traces(call: TraceCall) -> contextlib.AbstractContextManager[None]:
+    """Calls `call` in place of each trace that this thread runs eagerly."""
 
     def call_flat(
         original: Callable[..., Nest],
@@ -48,11 +48,20 @@ def taking_over(function: TfFunction, call: TraceCall) -> contextlib.AbstractCon
         captured_inputs: list[tf.Tensor],
     ) -> Nest:
         plain = functools.partial(original, trace, tensor_inputs, captured_inputs)
-        if trace.graph.name != function._name or not tf.executing_eagerly():
+        if not tf.executing_eagerly():
             return plain()
         return call(trace, [*tensor_inputs, *captured_inputs], plain)
 
     return wrapped(concrete_function.ConcreteFunction, "_call_flat", call_flat)
+
+
+def taking_over(function: TfFunction, call: TraceCall) -> contextlib.AbstractContextManager[None]:
+    """Lets `function` bind its arguments and trace as always, and has `call` run the trace."""
+
+    def run(trace: ConcreteFunction, inputs: list[tf.Tensor], plain: Callable[[], Nest]) -> Nest:
+        return call(trace, inputs, plain) if trace.graph.name == function._name else plain()
+
+    return running_traces(run)
 
 
 def run_flat(

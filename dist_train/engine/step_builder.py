@@ -100,9 +100,8 @@ class StepBuilder:
         self, pipeline: InputPipeline, analyses: Sequence[GraphAnalysis], jit: bool
     ) -> None:
         """Drops the edits of an evaluation's graph that change its scores."""
-        self.audit.dropped |= self._audited((GraphEdit, TrimPadding), pipeline, analyses, jit) - {
-            TrimPadding
-        }
+        failed = self._audited((GraphEdit, TrimPadding), pipeline, analyses, jit)
+        self.audit.dropped |= failed - {TrimPadding}  # The evaluator decides that on its own.
 
     def _audited(
         self,

@@ -18,6 +18,7 @@ from dist_train.engine.program import Program
 from dist_train.errors import UsageError
 from dist_train.inspection import length_proof, proof
 from dist_train.inspection.analysis import GraphAnalysis
+from dist_train.inspection.decision import TRACING_ERRORS
 from dist_train.inspection.length_flow import LengthPowers
 from dist_train.inspection.length_proof import Untrimmable
 from dist_train.inspection.levels import Level, Uncuttable
@@ -112,8 +113,8 @@ def _trimmed(
 
 def _gains_from_packing(program: Program, analysis: GraphAnalysis) -> bool:
     """Returns whether an uncut step, which has needed no proof, should get one to be packed."""
-    is_large = is_worthwhile(analysis, program.group.backend.least_packed_work)
-    return is_large and analysis.training and program.level is Level.UNCUT
+    is_unproven = analysis.training and program.level is Level.UNCUT
+    return is_unproven and is_worthwhile(analysis, program.group.backend.least_packed_work)
 
 
 def _keeps_rows_apart(
@@ -121,7 +122,7 @@ def _keeps_rows_apart(
 ) -> bool:
     try:
         proofs = [proof.prove(analysis, program.tracker, sample, each) for each in (True, False)]
-    except (Uncuttable, ValueError, TypeError, IndexError, AssertionError, tf.errors.OpError):
+    except (Uncuttable, *TRACING_ERRORS):
         return False  # The step names its batch size.
     findings = (
         finding for each in proofs for finding in (each.outputs, *each.terms, *each.variables)

@@ -31,7 +31,7 @@ from dist_train.step.objective import BoundObjective
 from dist_train.step.terms import Role
 
 MOST_GATHERED_BYTES = 2**28
-_OF_A_TRACE = ValueError, TypeError, IndexError, AssertionError, tf.errors.OpError
+TRACING_ERRORS = ValueError, TypeError, IndexError, AssertionError, tf.errors.OpError
 _IN_THE_LOSS = "Compare examples in the loss instead, which can see the whole batch"
 _PER_EXAMPLE = "Return a value per example or token, and give any mask as the data's weights"
 
@@ -217,7 +217,7 @@ def _check_sizes(
             retracing.check_sizes(gathers, request.device, _tolerance(analysis, tracker, request))
         except Uncuttable:
             raise
-        except _OF_A_TRACE as error:
+        except TRACING_ERRORS as error:
             raise fails_on_a_piece(error) from error
 
 
@@ -284,7 +284,7 @@ def _evidence(analysis: GraphAnalysis, tracker: VariableTracker, request: Reques
             proof = proof.unless(_of_every_trace(analysis, tracker, leaves, training=False))
     except Uncuttable:
         raise
-    except _OF_A_TRACE as error:
+    except TRACING_ERRORS as error:
         raise fails_on_a_piece(error) from error
     if proof.syncs and request.accumulates:
         raise Uncuttable(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Sequence, Set
 
 import tensorflow as tf
@@ -15,6 +14,7 @@ from dist_train.inspection.arithmetic import NEAR
 from dist_train.inspection.backward import Backward
 from dist_train.inspection.flows import COUNT, ONE, Flow, Kind
 from dist_train.inspection.forward_trace import ForwardTrace, trace_forward
+from dist_train.inspection.rows import unused_primes
 from dist_train.inspection.self_check import AS_ASSUMED, NO_RULE
 from dist_train.inspection.walk import Walk
 from dist_train.model import marks
@@ -175,8 +175,7 @@ def prime_count(analysis: GraphAnalysis, sample: Sequence[tf.Tensor]) -> int:
     sizes |= {number + gap for number in numbers for gap in range(-NEAR, NEAR + 1)}
     fitting = 2**30 * analysis.pipeline.rows // max(analysis.largest, 1)  # Sizes are int32.
     least = max(_LEAST_COUNT, min(analysis.pipeline.examples_per_update, fitting, _MOST_COUNT))
-    primes = (n for n in itertools.count(least) if all(n % k for k in range(2, math.isqrt(n) + 1)))
-    return next(prime for prime in primes if all(size % prime for size in sizes))
+    return next(unused_primes(itertools.count(least), sizes))
 
 
 def _input_flow(

@@ -6,7 +6,7 @@ or summed its examples, and one with two compares them.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -23,6 +23,12 @@ class Mixes(Exception):
 def require(condition: object) -> None:
     if not condition:
         raise Mixes
+
+
+def unused_primes(candidates: Iterable[int], sizes: Collection[int]) -> Iterator[int]:
+    """Yields the candidates that are prime, and divide none of `sizes`."""
+    primes = (n for n in candidates if all(n % k for k in range(2, math.isqrt(n) + 1)))
+    return (prime for prime in primes if all(size % prime for size in sizes))
 
 
 def is_selection(layout: Hashable) -> bool:

@@ -1,13 +1,13 @@
 """Works out the shapes in a forward pass, and the axis along which each tensor holds examples."""
 
 import itertools
-import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 
 import tensorflow as tf
 
 from dist_train.compat import custom_gradients
 from dist_train.inspection.operations import READS_NO_VALUES
+from dist_train.inspection.rows import unused_primes
 from dist_train.partition import axes, flatten
 from dist_train.partition.axes import Axes
 from dist_train.partition.constants import Misfit
@@ -43,8 +43,11 @@ class PassAxes:
         sizes = {size for tensor in tensors if tensor.shape.rank for size in tensor.shape if size}
         self._rows_vary = leaves[0].shape[0] is None
         candidates = itertools.count(max(_LEAST_ROWS, most_rows + 1))
-        self.rows: int = leaves[0].shape[0] or _prime(candidates, sizes)
-        self.length = _prime(iter(range(min(longest, 61), 4, -1)), sizes) if trimmed else 0
+        self.rows: int = leaves[0].shape[0] or next(unused_primes(candidates, sizes))
+        lengths = unused_primes(range(min(longest, 61), 4, -1), sizes)
+        self.length = next(lengths, 0) if trimmed else 0
+        if trimmed and not self.length:
+            raise Misfit
         given = {}
         for n, leaf in enumerate(leaves):
             shape = [self.rows, *([self.length] if n in trimmed else [])]
@@ -152,11 +155,3 @@ def operands(op: tf.Operation) -> list[tf.Tensor]:
 
 def reshaped(op: tf.Operation) -> tuple[tf.Tensor, tf.Tensor]:
     return op.inputs[0], op.outputs[0]
-
-
-def _prime(candidates: Iterator[int], sizes: Collection[int]) -> int:
-    """Returns the first prime that divides none of `sizes`."""
-    for n in candidates:
-        if all(n % k for k in range(2, math.isqrt(n) + 1)) and all(size % n for size in sizes):
-            return n
-    raise Misfit

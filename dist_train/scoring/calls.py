@@ -135,7 +135,7 @@ class _SharedCall:
             self._devices = self._get_devices()
             self._is_given_up = len(self._devices.names) < 2
             if not self._is_given_up:
-                self._stack.enter_context(keras_scoring.running_traces(self._run))
+                self._stack.enter_context(traced_functions.running_traces(self._run))
         elif self._last and not self._dealer and self._repays(*self._last):
             self._dealer = Dealer(iterator, None if steps is None else steps - step)
             self._stack.callback(self._dealer.stop)
@@ -164,7 +164,7 @@ class _SharedCall:
         return seconds * self._batches_left * (1 - 1 / len(names)) >= set_up
 
     def _run(
-        self, trace: ConcreteFunction, arguments: list[tf.Tensor], plain: Callable[[], Nest]
+        self, trace: ConcreteFunction, inputs: list[tf.Tensor], plain: Callable[[], Nest]
     ) -> Nest:
         """Runs a trace, from the work that a device has done ahead if there is any."""
         if self._is_given_up or _here.call is not self._call:
@@ -172,6 +172,7 @@ class _SharedCall:
         if (dealer := self._dealer) is None:
             return self._timed(trace, plain)
         batch, last = dealer.current, self._last
+        arguments = inputs[: len(inputs) - len(trace.captured_inputs)]
         indices = {id(tensor): index for index, tensor in enumerate(batch.tensors)}
         if not arguments or any(id(tensor) not in indices for tensor in arguments):
             return plain()  # It is not Keras's step.

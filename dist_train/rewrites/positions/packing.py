@@ -136,18 +136,18 @@ def on_first_rows(
     def cut(tensor: tf.Tensor, eighths: int) -> tf.Tensor:
         return tensor[(slice(None),) * axis + (slice(rows_of(tensor, eighths)),)]
 
-    def product(eighths: int) -> tuple[list[tf.Tensor], tf.Tensor]:
+    def product(eighths: int) -> tf.Tensor:
         given = [cut(t, eighths) if n == position else tf.identity(t) for n, t in enumerate(inputs)]
-        return given, traced_functions.recreate(op, given).outputs[0]
+        return traced_functions.recreate(op, given).outputs[0]
 
     def forward(eighths: int) -> tf.Tensor:
         """Repeats the last row, which is the spare position's unless all rows are computed."""
         last = rows_of(inputs[position], eighths) - 1
         rows = tf.minimum(tf.range(rows_of(inputs[position], 8)), last)
-        return tf.gather(product(eighths)[1], rows, axis=axis)
+        return tf.gather(product(eighths), rows, axis=axis)
 
     def backward(upstream: tf.Tensor, eighths: int) -> list[tf.Tensor]:
-        result = product(eighths)[1]
+        result = product(eighths)
         ends = [inputs[n] for n in watched]  # One of them may have been computed from the other.
         gradients = tf.gradients(result, ends, cut(upstream, eighths), stop_gradients=ends)
         return list(map(tf.convert_to_tensor, gradients))
