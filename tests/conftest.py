@@ -15,6 +15,7 @@ import dist_train  # noqa: F401  # isort: skip  (It sets the environment for Ten
 import keras
 import long_run_graph
 import processes
+import tensorflow as tf
 from keras.src.trainers import trainer
 from stand_ins import gcs, s3
 
@@ -75,6 +76,13 @@ def short_collections():
     """The same for whatever earlier tests have left alive."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def own_draws(request):
+    """Makes a test draw the same numbers, whichever tests its process has run before."""
+    keras.utils.set_random_seed(zlib.crc32(request.node.nodeid.encode()))
+    tf.random.set_seed(None)
 
 
 @pytest.fixture(scope="session", autouse=True)

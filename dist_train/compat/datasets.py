@@ -25,6 +25,7 @@ _HARMLESS |= {f"{name}Dataset" for name in _IN_MEMORY}
 # The functions that begin a pass over their first argument. The last is a `for` under AutoGraph.
 READERS = [(tf.data.Dataset, "__iter__"), (tf.data.Dataset, "reduce")]
 READERS += [(dataset_autograph, "_general_purpose_scan")]
+AS_ARGUMENT = tf.TypeSpec, "to_tensors"  # Makes a traced function's inputs from an argument.
 
 
 def kind(dataset: tf.data.Dataset) -> str:

@@ -31,6 +31,19 @@ _numbers = itertools.count()
 class DefaultSeed(int):
     """A global seed that the user has not chosen. Each graph that is traced under it keeps it."""
 
+    def __init__(self, value: int) -> None:
+        self._ranks = weakref.WeakKeyDictionary[tf.data.Dataset, int]()
+        self._counter = itertools.count()
+
+    def __reduce__(self) -> tuple[type["DefaultSeed"], tuple[int]]:
+        return type(self), (int(self),)
+
+    def rank(self, cache: tf.data.Dataset) -> int:
+        """Returns how many other caches had been asked about, under this seed, before this one."""
+        if cache not in self._ranks:
+            self._ranks[cache] = next(self._counter)
+        return self._ranks[cache]
+
 
 def seed_by_default(value: int) -> None:
     """Seeds the generators of TensorFlow and Keras, and with them Python's and NumPy's."""
@@ -38,8 +51,14 @@ def seed_by_default(value: int) -> None:
     tf.random.set_seed(DefaultSeed(value))
 
 
+def default_seed() -> DefaultSeed | None:
+    """Returns the global seed, unless there is none or the user has chosen it."""
+    seed = context.global_seed()
+    return seed if isinstance(seed, DefaultSeed) else None
+
+
 def is_seed_default() -> bool:
-    return isinstance(context.global_seed(), DefaultSeed)
+    return default_seed() is not None
 
 
 def seeds_of(stage: tf.data.Dataset) -> set[tuple[int, int]]:

@@ -29,6 +29,20 @@ def has_free_draws(stage: tf.data.Dataset) -> bool:
     return bool(_held_draws(stage)) or any(map(_free_ops, graphs))
 
 
+def has_seeded_draws(stage: tf.data.Dataset, only_nested: bool) -> bool:
+    """Returns whether a stage draws with a seed of the user's, at any depth.
+
+    Args:
+        only_nested: Whether to leave out the draws at the top of the stage's own functions.
+    """
+    functions = datasets.functions(stage)
+    tops = [each.graph for each in functions] if only_nested else []
+    graphs = (graph for graph in _graphs(functions).values() if graph not in tops)
+    found = (op for graph in graphs for op in graph.get_operations() if op.type in draws.STATELESS)
+    held = [node for node in dataset_graphs.hidden_in(stage).held if node.op in draws.STATELESS]
+    return not all(map(keyed_draws.is_free, found)) or len(held) > len(_seemingly_free(held))
+
+
 def takes_keys(stage: tf.data.Dataset) -> bool:
     """Returns whether `keyed_draws.keyed` reaches every free draw of a stage."""
     functions = datasets.functions(stage)
@@ -50,11 +64,12 @@ def draw_alike(stages: Iterable[tf.data.Dataset]) -> bool:
     return len(set(seeds)) < len(seeds)
 
 
-def reseed(traced: Mapping[str, tf.Graph], seed: int | None, graph: GraphDef) -> None:
+def reseed(traced: Mapping[str, tf.Graph], seed: int | None, salt: int, graph: GraphDef) -> None:
     """Edits a dataset's `graph` so that its free draws are independent.
 
     Draws before a cache must be the same whichever reader fills it. So they keep their seeds,
-    unless an earlier function has the same. The others take `seed`, if one is given.
+    moved on by `salt`, and further if an earlier function has the same. The others take `seed`, if
+    one is given.
 
     Args:
         traced: From `traced_graphs`. They tell a seed of the user's from TensorFlow's numbering.
@@ -69,8 +84,8 @@ def reseed(traced: Mapping[str, tf.Graph], seed: int | None, graph: GraphDef) ->
             nodes = [node for node in nodes if node.op in draws.STATELESS and any(_seeds(node))]
             own = set(map(_seeds, nodes))
             for node in nodes:
-                if _seeds(node) in taken:
-                    node.attr["seed2"].i += number << 32
+                is_taken = _seeds(node) in taken
+                node.attr["seed2"].i += (salt << 44) + (number << 32 if is_taken else 0)
             taken |= own
         elif seed is not None:
             for index, node in enumerate(nodes):

@@ -1,9 +1,11 @@
 """Finds the ops that act outside a graph's variables, and leaves Python's out of a trial."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 
 import tensorflow as tf
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.ops import script_ops
 
 from dist_train.compat.patching import wrapped
@@ -20,11 +22,13 @@ def is_one(op: tf.Operation) -> bool:
 
 
 @contextlib.contextmanager
-def skipping_python(in_graphs: bool) -> Iterator[None]:
-    """Leaves out each `tf.numpy_function` and `tf.py_function` that returns nothing.
+def calling_python_by(caller: Callable[..., object], in_graphs: bool) -> Iterator[None]:
+    """Has each `tf.numpy_function` and `tf.py_function` run as `caller(function, *inputs)`.
+
+    Those that return nothing are left out.
 
     Args:
-        in_graphs: Whether traces leave them out too. None of those may be kept for training.
+        in_graphs: Whether traces are changed too. None of those may be kept for training.
     """
 
     def call(
@@ -35,8 +39,10 @@ def skipping_python(in_graphs: bool) -> Iterator[None]:
         *more: object,
         **named: object,
     ) -> object:
-        if isinstance(Tout, list | tuple) and not Tout and (in_graphs or tf.executing_eagerly()):
-            return []
+        if in_graphs or tf.executing_eagerly():
+            if isinstance(Tout, list | tuple) and not Tout:
+                return []
+            func = autograph.autograph_artifact(functools.partial(caller, func))
         return original(func, inp, Tout, *more, **named)
 
     with (

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from dist_train.compat import dataset_graphs, datasets, reseeding
+from dist_train.compat import dataset_graphs, datasets, keyed_draws, reseeding
 from dist_train.compat.dataset_graphs import CACHES, PREFETCH, RESEEDED, DatasetCopy
 from dist_train.compat.tensor_types import Nest
 from dist_train.data import file_caches
@@ -83,7 +83,7 @@ class Caches:
         Args:
             sources: What the copy reads. With none, all that comes before `stage` is copied too.
         """
-        edit = functools.partial(reseeding.reseed, self._traced, seed)
+        edit = functools.partial(reseeding.reseed, self._traced, seed, _salt(stage))
         if (made := DatasetCopy(stage, is_look, _freezes(stage), edit).made(sources)) is None:
             raise DataError(_NOT_COPIED)
         return made
@@ -141,9 +141,19 @@ class Caches:
 
 
 def fills_with_like_draws(dataset: tf.data.Dataset) -> bool:
-    """Returns whether unseeded draws of two functions, both before a cache, would be alike."""
+    """Returns whether unseeded draws before a cache would be like others before a cache."""
     caches = filter(_is_cache, datasets.stages(dataset))
-    return reseeding.draw_alike(stage for cache in caches for stage in datasets.stages(cache))
+    before = (stage for cache in caches for stage in datasets.stages(cache))
+    return _salt(dataset) > 0 or reseeding.draw_alike(before)
+
+
+def _salt(dataset: tf.data.Dataset) -> int:
+    """Returns a number that sets the draws before its caches apart from another dataset's."""
+    if (seed := keyed_draws.default_seed()) is None:
+        return 0
+    caches = filter(_is_cache, datasets.stages(dataset))
+    drawn = (each for each in caches if any(map(reseeding.has_free_draws, datasets.stages(each))))
+    return max(map(seed.rank, drawn), default=0)
 
 
 def _freezes(stage: tf.data.Dataset) -> bool:

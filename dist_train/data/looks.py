@@ -1,9 +1,9 @@
 """Undoes a look at the data: a sample or a trial, which plain Keras would not have read."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from dist_train.compat import dataset_graphs, datasets
+from dist_train.compat import dataset_graphs, datasets, side_effects
 from dist_train.data import generators, own_loops
 from dist_train.data.caches import Caches
 from dist_train.data.python_state import PythonState
@@ -14,6 +14,23 @@ def may_be_undone(code: object) -> bool:
     """Returns whether a loader holds nothing, such as a queue, that no look could put back."""
     state = PythonState([code], lambda dataset: dataset)
     return state.restore()
+
+
+def python_calls_undone(in_graphs: bool) -> contextlib.AbstractContextManager[None]:
+    """Puts back what a model's `tf.numpy_function` or `tf.py_function` changes in a trial.
+
+    Args:
+        in_graphs: As in `side_effects.calling_python_by`.
+    """
+
+    def call(function: Callable[..., object], *inputs: object) -> object:
+        state = PythonState([function], lambda dataset: dataset)
+        try:
+            return function(*inputs)
+        finally:
+            state.restore()
+
+    return side_effects.calling_python_by(call, in_graphs)
 
 
 @contextlib.contextmanager

@@ -13,8 +13,13 @@ from collections.abc import Callable, Iterator
 import tensorflow as tf
 
 from dist_train.compat import datasets, internals, keyed_draws, patching
-from dist_train.data.order import Order, seed_for
+from dist_train.compat.tensor_types import Count
+from dist_train.data.order import Order, no_autograph, seed_for
 from dist_train.data.user_pipeline import UserPipeline, repeats_draws
+
+_KEPT_ALIVE = (
+    16  # A graph has only a dataset's tensor, and Python owns the functions that it calls.
+)
 
 
 class _Here(threading.local):
@@ -59,6 +64,7 @@ def drawing_anew(seed: int, is_fitting: Callable[[], bool]) -> Iterator[None]:
     other threads, as in a generator, are counted for each kind of dataset, since threads race.
     """
     repeats = weakref.WeakKeyDictionary[tf.data.Dataset, bool]()
+    latest_arguments = collections.deque[tf.data.Dataset](maxlen=_KEPT_ALIVE)
     passes.clear()
     own_thread = threading.get_ident()
 
@@ -69,39 +75,69 @@ def drawing_anew(seed: int, is_fitting: Callable[[], bool]) -> Iterator[None]:
             repeats[dataset] = not datasets.is_symbolic(dataset) and repeats_draws(dataset)
         return repeats[dataset]
 
+    def redrawn(dataset: tf.data.Dataset, is_one_pass: bool) -> tf.data.Dataset:
+        role = "a loop in fit" if is_fitting() else "a loop"
+        if threading.get_ident() != own_thread:
+            role = f"a thread's loop over {datasets.length(dataset)} of {dataset.element_spec}"
+        with _counting:
+            number, passes[role] = passes[role], passes[role] + 1
+        with datasets.eagerly_beside(dataset):
+            pipeline = UserPipeline(dataset, keeps_seeds=True)
+            if is_one_pass:
+                return _one_pass(pipeline, seed_for(seed, role), number)
+            return _anew_in_each_pass(dataset, pipeline, seed_for(seed, f"{role} {number}"))
+
     def read(
         original: Callable[..., object], dataset: tf.data.Dataset, *rest: object, **named: object
     ) -> object:
         if not applies(dataset):
             return original(dataset, *rest, **named)
-        role = "a loop in fit" if is_fitting() else "a loop"
-        if threading.get_ident() != own_thread:
-            role = f"a thread's loop over {datasets.length(dataset)} of {dataset.element_spec}"
         with left_alone():
-            with _counting:
-                number, passes[role] = passes[role], passes[role] + 1
-            redrawn = _redrawn(dataset, seed_for(seed, role), number)
-            return original(redrawn, *rest, **named)
+            made = redrawn(dataset, is_one_pass=tf.executing_eagerly())
+            if not tf.executing_eagerly():
+                tf.compat.v1.add_to_collection("dist_train_loops", made)  # It has our functions.
+            return original(made, *rest, **named)
+
+    def pass_on(original: Callable[..., object], spec: tf.TypeSpec, value: object) -> object:
+        if isinstance(value, tf.data.Dataset) and applies(value):
+            with left_alone():
+                latest_arguments.append(value := redrawn(value, is_one_pass=False))
+        return original(spec, value)
 
     with contextlib.ExitStack() as stack:
         for owner, name in datasets.READERS:
             stack.enter_context(patching.wrapped(owner, name, read, in_all_threads=True))
+        stack.enter_context(patching.wrapped(*datasets.AS_ARGUMENT, pass_on, in_all_threads=True))
         yield
 
 
-def _redrawn(dataset: tf.data.Dataset, seed: int, number: int) -> tf.data.Dataset:
-    """Returns the dataset for one loop. In a `tf.function`, that is another in each call."""
-    is_eager = tf.executing_eagerly()
-    with datasets.eagerly_beside(dataset):
-        pipeline = UserPipeline(dataset, keeps_seeds=True)
-        if is_eager or pipeline.needs_constant_epoch(draws_apart=True):
-            return pipeline.for_a_loop(Order(seed, tf.constant(number, tf.int64), shuffle=False))
+def _one_pass(pipeline: UserPipeline, seed: int, number: Count) -> tf.data.Dataset:
+    return pipeline.for_a_loop(Order(seed, tf.cast(number, tf.int64), shuffle=False))
 
-    @tf.function(autograph=False)
-    def make(epoch: tf.Tensor) -> tf.data.Dataset:
-        internals.seed_graph(1)  # Under the seed 0, a shuffle takes no tensor for its own.
-        return pipeline.for_a_loop(Order(seed, epoch, shuffle=False))
 
-    tf.compat.v1.add_to_collection("dist_train_loops", make)  # The graph calls its functions.
-    with tf.device(datasets.device(dataset)):
-        return make(tf.random.uniform([], 0, 2**28, tf.int64, seed=seed_for(seed, f"{number}")))
+def _anew_in_each_pass(
+    dataset: tf.data.Dataset, pipeline: UserPipeline, seed: int
+) -> tf.data.Dataset:
+    """Returns the dataset for a graph, which may read it any number of times."""
+    copies: list[tf.data.Dataset] = []
+    options = dataset.options()
+
+    def copy(number: tf.Tensor) -> tf.Tensor:
+        with left_alone():
+            copies[:] = [*copies[-_KEPT_ALIVE:], _one_pass(pipeline, seed, number)]
+        return tf.data.experimental.to_variant(copies[-1])
+
+    @no_autograph
+    def one_pass(drawn: tf.Tensor) -> tf.data.Dataset:
+        if pipeline.needs_constant_epoch(draws_apart=True):
+            variant = tf.py_function(copy, [drawn % 2**28], tf.variant)
+            made = datasets.standing_for(dataset, tf.ensure_shape(variant, []))
+        else:
+            internals.seed_graph(1)  # Under the seed 0, a shuffle takes no tensor for its own.
+            made = _one_pass(pipeline, seed, drawn % 2**28)
+        return datasets.rewritten(made, options)
+
+    made = tf.data.Dataset.random(seed, rerandomize_each_iteration=True).take(1).flat_map(one_pass)
+    if (length := datasets.length(dataset)) != tf.data.UNKNOWN_CARDINALITY:
+        made = made.apply(tf.data.experimental.assert_cardinality(length))
+    return made.with_options(options)

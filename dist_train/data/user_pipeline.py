@@ -114,7 +114,11 @@ class UserPipeline:
         buffers = [buffer] if order.shuffle else []
         seeks = seeks and not self.needs_constant_epoch(order.draws_apart)
         if seeks and not self.obstacle and not tf.executing_eagerly():
-            elements = self._seek(self._dataset, order, start, buffers, rewrites)
+            if self.has_state or self._has_streams(self._dataset, order):
+                whole = self._seek(self._dataset, order, start * 0, buffers, rewrites)
+                elements = whole.skip(start)
+            else:
+                elements = self._seek(self._dataset, order, start, buffers, rewrites)
             return datasets.rewritten(elements, self._options) if rewrites else elements
         return self._pass_from(self._dataset, order, start, buffers, rewrites)
 
@@ -321,7 +325,7 @@ class UserPipeline:
         def passes_from(number: Count) -> tf.data.Dataset:
             return tf.data.Dataset.range(number, _MOST_PASSES).flat_map(no_autograph(one_pass))
 
-        if self.has_state or self._length_varies(repeated, order):
+        if self._length_varies(repeated, order):
             return passes_from(0).skip(start)
         size: Count = datasets.length(repeated)
         if size < 0:  # Counting stops at `start`, so it never costs more than replaying would.
@@ -337,6 +341,16 @@ class UserPipeline:
         resumed = order._replace(epoch=tf.cast(first, tf.int64))
         rest = self._pass_from(repeated, resumed, within, buffers, rewrites)
         return rest.concatenate(passes_from(first + 1))
+
+    def _has_streams(self, stage: tf.data.Dataset, order: Order) -> bool:
+        """Returns whether a seeded op goes on with its stream of numbers from pass to pass."""
+        kind = datasets.kind(stage)
+        if kind in ("Cache", "Snapshot"):
+            return False
+        is_keyed = kind == "Map" and self._draws(stage, order.draws_apart) is _Draws.KEYED
+        is_keyed &= not any(stage is each for each in self._as_they_are)
+        before = (self._has_streams(each, order) for each in datasets.inputs(stage))
+        return reseeding.has_seeded_draws(stage, only_nested=is_keyed) or any(before)
 
     def _length_varies(self, stage: tf.data.Dataset, order: Order) -> bool:
         """Returns whether two passes over a stage may have different numbers of elements."""

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from dist_train.compat import side_effects
-from dist_train.data import samples
+from dist_train.data import looks, samples
 from dist_train.data.pipeline import BATCHED_ALREADY, NOT_BATCHED, InputPipeline
 from dist_train.errors import UsageError
 from dist_train.frontend import third_member
@@ -47,7 +46,7 @@ def call_once(
             with (
                 tracker.borrowing_what_is_used(),
                 tracker.eagerly(device),
-                side_effects.skipping_python(in_graphs=False),
+                looks.python_calls_undone(in_graphs=False),
             ):
                 for objective in objectives:
                     _call(objective, pipeline, rows, training)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import custom_gradients, draws, internals, side_effects, tapes, variables
+from dist_train.compat import custom_gradients, draws, internals, tapes, variables
 from dist_train.compat.tensor_types import ConcreteFunction, Nest
 from dist_train.compat.variables import restoring
+from dist_train.data import looks
 from dist_train.data.padding import MaskCheck, Padding
 from dist_train.inspection import blame, levels, mask_check
 from dist_train.inspection.analysis import GraphAnalysis
@@ -79,7 +80,7 @@ def prove(
     def observe(*leaves: tf.Tensor) -> _Run:
         with (
             tapes.inlining_functions(),
-            side_effects.skipping_python(in_graphs=True),
+            looks.python_calls_undone(in_graphs=True),
             marks.recurrent_layers(),
         ):
             results.update(compute(leaves))

@@ -8,9 +8,10 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
-from dist_train.compat import custom_gradients, draws, internals, keras_passes, side_effects, tapes
+from dist_train.compat import custom_gradients, draws, internals, keras_passes, tapes
 from dist_train.compat import variables as lending
 from dist_train.compat.tensor_types import Count, Gradient, ModelParts, Nest, Optimizer, Variable
+from dist_train.data import looks
 from dist_train.distribute.strategy import device_type
 from dist_train.errors import UsageError
 from dist_train.model import layers, marks, paths
@@ -320,7 +321,7 @@ class BoundObjective:
             if self.is_without_randomness:
                 stack.enter_context(draws.made_constant())
                 stack.enter_context(tapes.inlining_functions())  # Their traces would outlive us.
-                stack.enter_context(side_effects.skipping_python(in_graphs=True))
+                stack.enter_context(looks.python_calls_undone(in_graphs=True))
             if self.pads_empty_text:
                 stack.enter_context(marks.padding_empty_text())
             yield

@@ -138,8 +138,20 @@ def test_a_seeded_filter_keeps_its_split():
 def test_two_maps_before_a_cache_draw_apart_whoever_fills_it():
     first, second = epochs(INDEPENDENT["two maps"]().cache())
     assert first == second and len(set(first)) == 6
+    keyed_draws.seed_by_default(0)
     with script.routed(config(1)):
         assert values(INDEPENDENT["two maps"]().cache()) == first
+
+
+def test_two_datasets_fill_their_caches_with_other_draws():
+    def pair():
+        keyed_draws.seed_by_default(0)
+        return [Dataset.range(3).map(draw).cache() for _ in range(2)]
+
+    found = [epochs(each)[0] for each in pair()]
+    assert len(set(found[0] + found[1])) == 6
+    with script.routed(config(1)):
+        assert [values(each) for each in pair()] == found
 
 
 def test_a_captured_draw_with_the_seed_0_is_the_users():
@@ -188,19 +200,35 @@ def test_validation_data_of_fit_draws_anew(make):
     assert len(set(history["val_loss"])) == 3
 
 
-def test_a_traced_loop_and_reduce_draw_anew():
-    data = Dataset.range(2).shuffle(2).map(draw)
+@pytest.mark.parametrize("kind", ["repeat", "one shuffle twice", "scan"])
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_traced_loop_and_reduce_draw_anew(kind, is_argument):
+    def add(total, each):
+        return total + tf.nest.flatten(each)[0]
 
-    @tf.function
-    def total():
-        found = 0.0
-        for each in data:
-            found += each
-        return found
+    def totals():
+        keyed_draws.seed_by_default(0)
+        closed_over = INDEPENDENT[kind]()
+        arguments = [closed_over] if is_argument else []
 
-    with script.routed(config(1)):
-        totals = [total(), total(), data.reduce(0.0, tf.add), data.reduce(0.0, tf.add)]
-    assert len(set(map(float, totals))) == 4
+        @tf.function
+        def two_passes(*given):
+            data, found = given[0] if given else closed_over, tf.TensorArray(tf.float32, 2)
+            for number in tf.range(2):
+                total = 0.0
+                for each in data:
+                    total = add(total, each)
+                found = found.write(number, total)
+            return found.stack(), data.cardinality()
+
+        with script.routed(config(1)):
+            (first, length), (second, _) = two_passes(*arguments), two_passes(*arguments)
+            assert length == closed_over.cardinality()
+            reduced = [closed_over.reduce(0.0, add) for _ in range(2)]
+        return values([first, second, reduced])
+
+    found = totals()
+    assert len(set(found)) == 6 and totals() == found
 
 
 def test_a_scripts_own_loop_draws_anew():

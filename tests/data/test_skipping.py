@@ -102,6 +102,26 @@ def test_endless_data_whose_passes_differ_in_length_resumes_at_its_place(drawn, 
     assert all(reader(dataset, start, True)(9) == whole[start : start + 9] for start in (4, 47, 80))
 
 
+def chosen(_=None):
+    return tf.random.uniform([], seed=1)
+
+
+@pytest.mark.parametrize(
+    "endless",
+    [
+        lambda: numbers().filter(lambda _: chosen() < 0.6).repeat(),
+        lambda: numbers().map(lambda n: tf.cond(n > 1, chosen, lambda: 0.0)).repeat(),
+        lambda: numbers().repeat().map(lambda n: tf.cond(n > 1, chosen, lambda: 0.0)),
+        lambda: numbers().flat_map(lambda _: tf.data.Dataset.range(1).map(chosen)).repeat(),
+        lambda: numbers().map(chosen).shuffle(4, reshuffle_each_iteration=False).repeat(),
+    ],
+)
+def test_endless_data_goes_on_with_the_streams_of_seeded_draws(endless):
+    dataset = endless()
+    whole = reader(dataset, 0, False)(60)
+    assert all(reader(dataset, start, True)(9) == whole[start : start + 9] for start in (4, 47))
+
+
 def test_shuffled_files_that_are_augmented_still_skip_whole_passes():
     files = numbers().shuffle(COUNT).interleave(tf.data.Dataset.range).map(lambda n: jitter(0.0))
     assert not UserPipeline(files.repeat())._length_varies(files, Order.of_look())
