@@ -1,4 +1,4 @@
-"""Finds the ops that act outside a graph's variables, and leaves Python's out of a trial."""
+"""Finds the ops that act outside a graph's variables, and steps into a trial's calls of Python."""
 
 import contextlib
 import functools
@@ -10,15 +10,16 @@ from tensorflow.python.ops import script_ops
 
 from dist_train.compat.patching import wrapped
 
-_CALL_PYTHON = {"PyFunc", "EagerPyFunc"}
+_CALL_PYTHON = "PyFunc", "EagerPyFunc"
 _WRITES = {"LookupTableInsertV2", "LookupTableRemoveV2", "LookupTableImportV2", "WriteFile"}
 _WRITES |= {"QueueEnqueueV2", "QueueEnqueueManyV2"}
 
 
-def is_one(op: tf.Operation) -> bool:
-    """Returns whether an op writes to a table, a queue or a file, or calls Python for no result."""
-    is_unused = op.type in _CALL_PYTHON and not any(output.consumers() for output in op.outputs)
-    return is_unused or op.type in _WRITES
+def is_one(op: tf.Operation, python_has_state: bool) -> bool:
+    """Returns whether an op writes to a table, a queue or a file, or calls Python for an effect."""
+    if op.type.startswith(_CALL_PYTHON):
+        return python_has_state or not any(output.consumers() for output in op.outputs)
+    return op.type in _WRITES
 
 
 @contextlib.contextmanager

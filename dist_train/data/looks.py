@@ -16,21 +16,31 @@ def may_be_undone(code: object) -> bool:
     return state.restore()
 
 
-def python_calls_undone(in_graphs: bool) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def python_calls_undone(in_graphs: bool) -> Iterator[list[object]]:
     """Puts back what a model's `tf.numpy_function` or `tf.py_function` changes in a trial.
 
     Args:
         in_graphs: As in `side_effects.calling_python_by`.
+
+    Yields:
+        A list that gets each function which has changed something, or may have.
     """
+    with_state: list[object] = []
 
     def call(function: Callable[..., object], *inputs: object) -> object:
-        state = PythonState([function], lambda dataset: dataset)
+        before = PythonState([function], lambda dataset: dataset)
         try:
             return function(*inputs)
         finally:
-            state.restore()
+            after = PythonState([function], lambda dataset: dataset)
+            is_unchanged = before.equals(after)
+            after.restore()
+            if not (before.restore() and is_unchanged):
+                with_state.append(function)
 
-    return side_effects.calling_python_by(call, in_graphs)
+    with side_effects.calling_python_by(call, in_graphs):
+        yield with_state
 
 
 @contextlib.contextmanager

@@ -64,6 +64,11 @@ class PythonState:
     def is_reversible(self) -> bool:
         return all(check() for check in self._is_reversible)
 
+    def equals(self, other: "PythonState") -> bool:
+        """Returns whether two records of the same roots would put back the same values."""
+        undos = ([u for u in s._undo if isinstance(u, functools.partial)] for s in (self, other))
+        return _alike(*([undo.args for undo in each] for each in undos))
+
     def restore(self) -> bool:
         """Undoes every change, or none if some cannot be undone. Returns whether it could.
 
@@ -220,6 +225,18 @@ class _Recorder:
 def copied(member: object) -> object:
     """Copies an array, since a generator may fill the same one again."""
     return member.copy() if isinstance(member, np.ndarray) else member
+
+
+def _alike(one: object, other: object) -> bool:
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, dict) and isinstance(other, dict):
+        return _alike(list(one.items()), list(other.items()))
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_alike, one, other))
+    if isinstance(one, np.ndarray | np.generic) and isinstance(other, np.ndarray | np.generic):
+        return one.tobytes() == other.tobytes()
+    return isinstance(one, int | float | str) and one == other
 
 
 def _is_plain_iterator(value: object) -> TypeGuard[Iterator[object]]:

@@ -43,13 +43,11 @@ def call_once(
     failure: Exception | None = None
     for device, rows in attempts:
         try:
-            with (
-                tracker.borrowing_what_is_used(),
-                tracker.eagerly(device),
-                looks.python_calls_undone(in_graphs=False),
-            ):
+            with tracker.borrowing_what_is_used(), tracker.eagerly(device):
                 for objective in objectives:
-                    _call(objective, pipeline, rows, training)
+                    with looks.python_calls_undone(in_graphs=False) as with_state:
+                        _call(objective, pipeline, rows, training)
+                    objective.calls_python_with_state |= bool(with_state)
         except (UsageError, tf.errors.ResourceExhaustedError):
             if rows <= pipeline.rows:
                 raise

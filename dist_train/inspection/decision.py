@@ -223,7 +223,10 @@ def _check_sizes(
 
 def _check_effects(analysis: GraphAnalysis) -> None:
     """Refuses an op that acts outside the variables, since every micro-batch would repeat it."""
-    for op in filter(side_effects.is_one, internals.operations(analysis.graph)):
+    has_state = analysis.objective.calls_python_with_state
+    for op in internals.operations(analysis.graph):
+        if not side_effects.is_one(op, python_has_state=has_state):
+            continue
         raise Uncuttable(
             f"the step has a side effect, the op {op.name}, which each micro-batch would repeat",
             "Keep the value in a metric, and act on it in a callback or a hook",

@@ -87,6 +87,7 @@ class BoundObjective:
         parts: The layers, modules and variables that the loss may use.
         is_sharded: Tells the weights that are whole only inside a pass, and so are penalised there.
         weighs: Whether a batch's third member, if it has one, holds weights.
+        calls_python_with_state: Whether a `tf.numpy_function` in it changes Python's state.
         is_without_randomness: Whether random draws are replaced by constants.
         is_without_statistics: Whether batch norm uses its moving statistics, even in training.
         joins_terms: Whether the backward pass must start from the loss itself, in its true scale,
@@ -120,6 +121,7 @@ class BoundObjective:
         self.name = name
         self.definition = definition
         self.gathers_outputs = self.weighs = self.is_without_randomness = False
+        self.calls_python_with_state = False
         self.is_without_statistics = self.joins_terms = self.needs_whole_batch = False
         self.keeps_rows_apart = self.pads_empty_text = False
         self.summaries = Summaries()

@@ -2,6 +2,7 @@
 
 import random
 
+import against_keras
 import keras
 import numpy as np
 import pytest
@@ -142,6 +143,26 @@ def test_python_that_is_called_for_its_effect_sees_each_batch_once(capsys):
 
     assert "side effect" in check(program(loss), capsys, "uncut")
     assert sizes == [16, 16, 8] * 4
+
+
+@pytest.mark.parametrize(
+    "op, state", [(tf.numpy_function, "list"), (tf.py_function, "generator"), (tf.py_function, "")]
+)
+def test_python_that_keeps_state_is_called_as_often_as_in_keras(op, state, capsys):
+    def run():
+        calls, random = [], np.random.default_rng(0)
+
+        def factor():
+            if state == "list":
+                calls.append(None)
+            return np.float32(random.random() if state == "generator" else 1 + (len(calls) > 5))
+
+        def loss(y, outputs):
+            return tf.ensure_shape(op(factor, [], tf.float32), []) * (y - outputs) ** 2
+
+        return against_keras.fitted(against_keras.small(loss=loss), epochs=4), len(calls)
+
+    check(run, capsys, "uncut" if state else "cut")
 
 
 def test_a_python_counter_has_the_values_that_it_has_in_keras(capsys):
