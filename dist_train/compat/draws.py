@@ -299,8 +299,8 @@ def position() -> int:
     return zlib.crc32(pickle.dumps(plain_state()))
 
 
-def has_global_seed() -> bool:
-    return context.global_seed() is not None
+def global_seed() -> int | None:
+    return None if (seed := context.global_seed()) is None else int(seed)
 
 
 def seed_unseeded_generators() -> None:

@@ -35,6 +35,7 @@ from dist_train.model import layers
 from dist_train.model.variable_tracker import is_worth_sharding
 from dist_train.runner import Runner
 from dist_train.storage import checkpoint
+from dist_train.storage.identity import SCRIPTS_SEED
 from dist_train.storage.progress import Progress
 from dist_train.storage.workdir import Workdir
 from dist_train.training import init_from
@@ -141,7 +142,7 @@ class _Call:
         if self._config.workdir:
             self._run_in_workdir(self._config.workdir)
         else:
-            self._train(self._seeded(self._calls.count), {})
+            self._train(self._seeded(seeding.first_index() + self._calls.count), {})
         self._calls.count += 1
 
     def _run_in_workdir(self, workdir: str) -> None:
@@ -166,6 +167,7 @@ class _Call:
     def _identified(self, described: Mapping[str, object]) -> Call:
         config = self._config
         settings = {**described, **{name: getattr(config, name) for name in _DECISIVE}}
+        settings[SCRIPTS_SEED] = seeding.chosen_seed()
         if layers.batch_norms(self._model):
             settings["batch_norm"] = config.batch_norm
             settings |= runs.norm_groups(self._model, config, self._group.replicas)
@@ -177,7 +179,7 @@ class _Call:
                 self._model, self._given, self._data, settings, seeding.origin(), self._variable
             )
         limits = {"epochs": self._given.epochs, "steps": config.steps}
-        return Call(identity, blame.place_of_caller(), limits)
+        return Call(identity, blame.place_of_caller(), limits, index=seeding.first_index())
 
     def _variable(self, **options: Any) -> tf.Variable:
         """Makes a variable where the run would, with a value that the host has drawn."""

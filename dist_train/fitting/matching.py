@@ -39,7 +39,8 @@ class Call:
         line: Tells where in the program it is made, in a way that comments do not change.
         occurrence: How many calls the process had made from that line, with this one.
         limits: Its `epochs`, and the config's `steps`. Larger ones extend it.
-        index: Sets its shuffles and draws apart from those of the other calls.
+        index: Sets its shuffles and draws apart from those of the other calls. Until the call is
+            placed, it is that of a script's first call.
     """
 
     identity: RunIdentity
@@ -158,7 +159,8 @@ def place(
 
     # A call that takes the place of one which never saved shuffles as that one would have.
     alike = repeated + [each for each in likely if not checkpoint.names(each.folder)]
-    index = alike[0].call.index if alike else len(folders)
+    alike = [each for each in alike if aspects.SCRIPTS_SEED not in each.comparison.changes]
+    index = alike[0].call.index if alike else call.index + len(folders)
     new = Placement(len(folders) + 1, is_new=True, index=index)
     new.replaces = found.replaces if found else 0
     for each in likely[-1:]:

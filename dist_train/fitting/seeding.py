@@ -2,6 +2,7 @@
 
 import contextlib
 import secrets
+import zlib
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -21,9 +22,19 @@ def take_over(seed: int, seeds_tensorflow: bool, is_fitting: Callable[[], bool])
     if was_unseeded and keras_structure.has_named_layers():
         _origin = f"unseeded {secrets.token_hex(8)}"
     draws.seed_unseeded_generators()
-    if seeds_tensorflow and not draws.has_global_seed():
+    if seeds_tensorflow and draws.global_seed() is None:
         tf.random.set_seed(keyed_draws.DefaultSeed(seed))
         _for_good.enter_context(own_loops.drawing_anew(seed, is_fitting))
+
+
+def chosen_seed() -> int | None:
+    """Returns the seed that the program has given to Keras or TensorFlow, if it has."""
+    return None if keyed_draws.is_seed_default() else draws.global_seed()
+
+
+def first_index() -> int:
+    """Returns the `Call.index` of a first call, so that a script's own seed changes its order."""
+    return zlib.crc32(str(seed).encode()) if (seed := chosen_seed()) else 0
 
 
 def origin() -> str:

@@ -14,6 +14,7 @@ OTHER_VARIABLES = "the starting values of the step's other variables"
 CALLBACKS, HOOKS, HOOKS_VALUES = "the callbacks", "the hooks", "the text and lists that hooks hold"
 EVENTS = "the steps at which hooks and callbacks are called"
 METRICS, EVALUATION = "the metrics", "the validation step"
+SCRIPTS_SEED = "the seed that the script sets"
 _SHOWN = 3  # The most clues in one line of a message.
 
 Digest = str | list[float]  # A list holds statistics, for data that is computed in floats.

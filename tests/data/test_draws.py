@@ -231,6 +231,19 @@ def test_a_traced_loop_and_reduce_draw_anew(kind, is_argument):
     assert len(set(found)) == 6 and totals() == found
 
 
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_scripts_own_seed_decides_its_order_and_its_loaders_draws(is_stored, tmp_path):
+    def weights(seed):
+        with script.routed(config(1, shuffle=True, workdir=tmp_path if is_stored else None)):
+            keras.utils.set_random_seed(seed)
+            x = np.linspace(0, 2, 8)[:, None]
+            shuffled = fitted(line(), x, x**2, batch_size=2, shuffle=True)
+            return np.ravel([shuffled[1], fitted(line(), Noise())[1]])
+
+    first = weights(1)
+    assert all(first != weights(2)) and all(first == weights(1))
+
+
 def test_a_scripts_own_loop_draws_anew():
     def passes():
         with script.routed(config(1)):
