@@ -3,7 +3,7 @@
 import contextlib
 import os
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -71,6 +71,18 @@ def of_file(path: str) -> int:
         return total
 
     return _remembered(path, "", read)
+
+
+def of_files(parts: Sequence[tuple[str, int, int]]) -> dict[str, int]:
+    """Returns a checksum for each file of records, given as its name, a start and a count.
+
+    It covers all the bytes of a local file. A remote one is shared, and counts by its name.
+    """
+    found = {}
+    for number, (name, skip, take) in enumerate(parts, 1):
+        content = name if files.is_remote(name) else of_file(name)
+        found[f"file {number} of {len(parts)}"] = of((skip, take, content))
+    return found
 
 
 def _as_array(leaf: object) -> np.ndarray:

@@ -107,12 +107,7 @@ class RecordFiles(Source):
         return key if self._stand_in is None else tf.where(key == "", self._stand_in, key)
 
     def checksums(self) -> dict[str, int]:
-        """Covers all the bytes of local files. Remote ones are shared, and count by their names."""
-        found = {}
-        for number, (name, skip, take) in enumerate(self._files, 1):
-            content = name if files.is_remote(name) else checksums.of_file(name)
-            found[f"file {number} of {len(self._files)}"] = checksums.of((skip, take, content))
-        return found
+        return checksums.of_files(self._files)
 
     def find_damage(self) -> None:
         for name, skip, take in self._files:

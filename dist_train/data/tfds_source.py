@@ -27,7 +27,6 @@ if TYPE_CHECKING:  # Importing it takes seconds.
     from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
 
 _ARRAY_RECORD = "array_record"
-_COMPARED = 1024  # The ArrayRecords that workers compare, from all over the data.
 # TFDS warns of data that is not prepared yet, of any config, and of its own use of an old name.
 _NEEDLESS = "has no dataset_info.json", "Using custom data configuration", "FeatureConnector."
 logging.getLogger("absl").addFilter(lambda said: not any(n in said.getMessage() for n in _NEEDLESS))
@@ -232,8 +231,7 @@ class _ArrayRecords(IndexedSource):
         return opened
 
     def checksums(self) -> dict[str, int]:
-        rows = np.unique(np.linspace(0, self.size - 1, _COMPARED, dtype=int))
-        return {"its records": checksums.of(self.load(tf.constant(rows)))}
+        return checksums.of_files(self.files)
 
     def load(self, key: tf.Tensor) -> Any:
         def read(rows: np.ndarray) -> np.ndarray:
