@@ -6,7 +6,7 @@ Keras matches outputs with losses, and a plain tape differentiates.
 import collections
 import inspect
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import keras
 import numpy as np
@@ -21,7 +21,7 @@ from dist_train.task import Task
 
 def gradients(
     task: Task, objective: BoundObjective, batches: Sequence[Nest], variables: Sequence[Variable]
-) -> list[Any]:
+) -> list[Gradient | None]:
     """Returns the gradient of the objective's loss with respect to each of `variables`.
 
     `batches` is the whole batch. It has several parts only where their shapes differ.
@@ -43,7 +43,7 @@ def gradients(
     )
 
 
-def of_first_apply(task: Task, batch: Nest) -> dict[int, Any]:
+def of_first_apply(task: Task, batch: Nest) -> dict[int, Gradient]:
     """Returns the gradients that `train_step` first applies, by variable `id`."""
     x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
     if task.class_weight:
@@ -51,7 +51,7 @@ def of_first_apply(task: Task, batch: Nest) -> dict[int, Any]:
         by_class = {int(label): weight for label, weight in task.class_weight.items()}
         weights = np.vectorize(lambda label: by_class.get(round(label), 1.0), ["float32"])(labels)
         batch = x, y, tf.constant(weights)
-    found: dict[int, Any] = {}
+    found: dict[int, Gradient] = {}
 
     def apply(
         _: Callable[..., None],
@@ -139,7 +139,7 @@ def _loss(task: Task, objective: BoundObjective, batch: Nest, means: _Means) -> 
     return tf.add_n([tf.cast(part, tf.float32) for part in parts])
 
 
-def _of_model(task: Task, batch: Nest, means: _Means) -> list[Any]:
+def _of_model(task: Task, batch: Nest, means: _Means) -> list[tf.Tensor]:
     x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
     outputs = _called(task.keras_model, x)
     if task.loss is None:
@@ -167,7 +167,7 @@ def _of_model(task: Task, batch: Nest, means: _Means) -> list[Any]:
     return [judge.compute_loss(x, y, outputs, weights)]
 
 
-def _of_objective(objective: BoundObjective, batch: Nest, means: _Means) -> list[Any]:
+def _of_objective(objective: BoundObjective, batch: Nest, means: _Means) -> list[tf.Tensor]:
     forward, loss = objective.definition.forward, objective.definition.loss
     result = _called(loss, batch, _called(forward, batch)) if forward else _called(loss, batch)
     members = batch if isinstance(batch, tuple) else ()
@@ -181,7 +181,7 @@ def _of_objective(objective: BoundObjective, batch: Nest, means: _Means) -> list
     ]
 
 
-def _called(function: Callable[..., Nest], *arguments: Nest) -> Any:
+def _called(function: Callable[..., Nest], *arguments: Nest) -> Nest:
     takes = (
         isinstance(function, keras.Layer) or "training" in inspect.signature(function).parameters
     )

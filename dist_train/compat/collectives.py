@@ -4,7 +4,6 @@ import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python import pywrap_tfe
@@ -15,7 +14,7 @@ from tensorflow.python.ops import collective_ops, resource_variable_ops
 
 from dist_train.compat import keras_training
 from dist_train.compat.patching import wrapped
-from dist_train.compat.tensor_types import Optimizer, Variable
+from dist_train.compat.tensor_types import Nest, Optimizer, Variable
 from dist_train.host import supervision, worker_port
 
 SENDABLE = (tf.float16, tf.float32, tf.float64, tf.int64)  # By every collective, on every device.
@@ -172,7 +171,7 @@ def _update_here(
     args: Sequence[tf.Tensor] = (),
     kwargs: Mapping[str, tf.Tensor] | None = None,
     group: bool = True,
-) -> Any:
+) -> Nest:
     return function(variable, *args, **(kwargs or {}))
 
 

@@ -11,7 +11,7 @@ from tensorflow.python.data.util import structure
 from tensorflow.python.ops import script_ops
 
 from dist_train.compat import internals, patching
-from dist_train.compat.tensor_types import Nest, SpecNest
+from dist_train.compat.tensor_types import ConcreteFunction, Nest, SpecNest
 
 _Function = structured_function.StructuredFunctionWrapper
 # Constructors keep each argument under its own name, with these exceptions.
@@ -123,7 +123,7 @@ def skip_orders(stage: tf.data.Dataset, count: int) -> None:
             tf.raw_ops.MakeIterator(dataset=stage._variant_tensor, iterator=iterator)
 
 
-def functions(dataset: tf.data.Dataset) -> list[Any]:
+def functions(dataset: tf.data.Dataset) -> list[ConcreteFunction]:
     """Returns the concrete functions that a transformation calls."""
     return [each.function for each in _unwrapped(dataset)._functions()]
 
@@ -230,7 +230,7 @@ def remade(
     for old, new in zip(inputs(dataset), sources, strict=True):
         replaced.setdefault(id(old), []).append(new)
 
-    def again(value: Any) -> Any:
+    def again(value: object) -> object:
         if waiting := replaced.get(id(value)):
             return waiting.pop(0) if len(waiting) > 1 else waiting[0]
         return _caller(value) if isinstance(value, _Function) else value
@@ -245,13 +245,13 @@ def remade(
     return type(dataset)(**arguments | changes)
 
 
-def _unwrapped(dataset: tf.data.Dataset) -> Any:
+def _unwrapped(dataset: tf.data.Dataset) -> tf.data.Dataset:
     """Returns the dataset that does the work for a file reader such as `TFRecordDataset`."""
     return getattr(dataset, "_impl", dataset)
 
 
-def _caller(wrapper: structured_function.StructuredFunctionWrapper) -> Callable[..., Any]:
-    def call(*parts: Nest) -> Any:
+def _caller(wrapper: structured_function.StructuredFunctionWrapper) -> Callable[..., Nest]:
+    def call(*parts: Nest) -> Nest:
         unpacked = structured_function._should_unpack(wrapper._input_structure)
         given = structure.to_tensor_list(wrapper._input_structure, parts if unpacked else parts[0])
         results = wrapper.function(*given)

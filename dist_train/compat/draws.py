@@ -8,7 +8,7 @@ import pickle
 import random
 import types
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -34,7 +34,7 @@ def _per_parameter(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
     return tf.concat([tf.cast(shape, tf.int32), tf.shape(parameter)], 0)
 
 
-def _shuffled(key: tf.Tensor, value: tf.Tensor, **_: Any) -> tf.Tensor:
+def _shuffled(key: tf.Tensor, value: tf.Tensor, **_: object) -> tf.Tensor:
     return tf.gather(value, tf.argsort(_draw.stateless_uniform(tf.shape(value)[:1], key)))
 
 
@@ -92,7 +92,7 @@ def _filled(value: float) -> Callable[..., tf.Tensor]:
 
 
 # A uniform draw near 1 makes dropout keep everything.
-_CONSTANT: dict[Any, dict[str, Callable[..., tf.Tensor]]] = {
+_CONSTANT: dict[object, dict[str, Callable[..., tf.Tensor]]] = {
     gen_stateless_random_ops_v2: {
         "stateless_random_uniform_v2": _filled(0.98),
         "stateless_random_normal_v2": _filled(0.5),
@@ -163,15 +163,15 @@ def made_stateless(new_key: Callable[[], tf.Tensor | None]) -> Iterator[None]:
 
     Ops that were given the same seed draw alike, as they would otherwise.
     """
-    keys: dict[Hashable, Any] = {}
+    keys: dict[Hashable, tf.Tensor] = {}
 
     def draw(
         kind: str,
         signature: inspect.Signature,
         original: Callable[..., tf.Tensor],
-        *arguments: Any,
-        **options: Any,
-    ) -> Any:
+        *arguments: object,
+        **options: object,
+    ) -> tf.Tensor:
         given = _by_name(signature, arguments, options)
         seeds = given["seed"] or 0, given["seed2"] or 0
         stream = (tf.compat.v1.get_default_graph(), seeds) if any(seeds) else len(keys)
@@ -204,9 +204,9 @@ def made_constant() -> Iterator[None]:
         constant: Callable[..., tf.Tensor],
         signature: inspect.Signature,
         _: Callable[..., tf.Tensor],
-        *arguments: Any,
-        **options: Any,
-    ) -> Any:
+        *arguments: object,
+        **options: object,
+    ) -> tf.Tensor:
         return constant(**_by_name(signature, arguments, options))
 
     with contextlib.ExitStack() as stack:
@@ -223,7 +223,9 @@ def signature_of(module: types.ModuleType, name: str) -> inspect.Signature:
     return inspect.signature(getattr(module, name))
 
 
-def _by_name(signature: inspect.Signature, arguments: Any, options: Any) -> dict[str, Any]:
+def _by_name(
+    signature: inspect.Signature, arguments: Sequence[object], options: Mapping[str, object]
+) -> dict[str, object]:
     bound = signature.bind(*arguments, **options)
     bound.apply_defaults()
     return dict(bound.arguments)

@@ -5,7 +5,6 @@ import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -48,7 +47,7 @@ def seed_graph(seed: int) -> None:
     tf.compat.v1.get_default_graph().seed = seed
 
 
-def get_mask(tensor: tf.Tensor) -> Any:
+def get_mask(tensor: tf.Tensor) -> tf.Tensor | None:
     return getattr(tensor, "_keras_mask", None)
 
 
@@ -56,7 +55,7 @@ def set_mask(tensor: tf.Tensor, mask: tf.Tensor | None) -> None:
     tensor._keras_mask = mask
 
 
-def take_added_losses(layer: keras.Layer) -> dict[tuple[int, int], Any]:
+def take_added_losses(layer: keras.Layer) -> dict[tuple[int, int], tf.Tensor]:
     """Returns and forgets what `add_loss` has left on a layer, by sublayer `id` and position."""
     losses = {
         (id(part), position): loss
@@ -85,7 +84,7 @@ def default_seed_generator(generator: keras.random.SeedGenerator) -> Iterator[No
         global_state.set_global_attribute("global_seed_generator", before)
 
 
-def with_autograph(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_autograph(function: Callable[..., Nest]) -> Callable[..., Nest]:
     """Lets a user's function branch on tensors, though our own traces leave AutoGraph off."""
     enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
     converted = autograph.convert(recursive=True, user_requested=False, conversion_ctx=enabled)(
@@ -124,7 +123,7 @@ def tag_of(node: tf.compat.v1.NodeDef) -> str:
     return node.attr["_dist_train_tag"].s.decode() if "_dist_train_tag" in node.attr else ""
 
 
-def call_flat(function: ConcreteFunction, tensors: list[tf.Tensor]) -> Any:
+def call_flat(function: ConcreteFunction, tensors: list[tf.Tensor]) -> list[tf.Tensor] | None:
     """Calls a concrete function. Matching an iterator to its signature would take milliseconds."""
     return function._call_flat(tensors, function.captured_inputs)
 
@@ -143,7 +142,7 @@ def without_grappler() -> Iterator[None]:
         runtime.function_call_options = usual
 
 
-def distributed_variable(handle: tf.Tensor) -> Any:
+def distributed_variable(handle: tf.Tensor) -> tf.distribute.DistributedValues | None:
     """Returns the distributed variable that a captured handle belongs to, or `None`."""
     reference = getattr(handle, "_distributed_container", None)
     return reference() if reference else None
@@ -151,7 +150,7 @@ def distributed_variable(handle: tf.Tensor) -> Any:
 
 def call_capturing(
     function: ConcreteFunction, arguments: Sequence[Nest], captures: list[tf.Tensor]
-) -> Any:
+) -> Nest:
     """Calls a concrete function with other tensors in place of those that it captured."""
     original, function._captured_inputs = function._captured_inputs, captures
     try:
@@ -176,7 +175,7 @@ def written_handles(function: ConcreteFunction) -> list[tf.Tensor]:
     ]
 
 
-def optimized_variables(optimizer: Optimizer) -> list[Any]:
+def optimized_variables(optimizer: Optimizer) -> list[Variable]:
     """Returns the variables that an optimizer was built on, in the order of its slots."""
     return list(optimizer._trainable_variables) if optimizer.built else []
 
@@ -190,7 +189,7 @@ def optimizer_state(optimizer: Optimizer) -> list[keras.Variable]:
     return list({id(v): v for v in (*optimizer.variables, *attributes)}.values())
 
 
-def slot_lists(optimizer: Optimizer) -> dict[str, Any]:
+def slot_lists(optimizer: Optimizer) -> dict[str, Sequence[Variable]]:
     """Returns the attributes of an optimizer that hold one slot for each variable."""
     count = len(optimized_variables(optimizer))
     return {
@@ -202,7 +201,7 @@ def slot_lists(optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def attributes(owner: keras.Layer | tf.Module) -> dict[str, Any]:
+def attributes(owner: keras.Layer | tf.Module) -> dict[str, object]:
     """Returns a layer's or module's attributes, without its library's own bookkeeping."""
     hidden = "_" if isinstance(owner, keras.Layer) else "_self_"
     return {name: value for name, value in vars(owner).items() if not name.startswith(hidden)}
@@ -221,7 +220,9 @@ def global_seeds() -> dict[str, tf.Variable]:
     return {name: state for name, state in found.items() if state is not None}
 
 
-def learning_rate_source(optimizer: Optimizer) -> Any:
+def learning_rate_source(
+    optimizer: Optimizer,
+) -> keras.Variable | keras.optimizers.schedules.LearningRateSchedule:
     """Returns the variable, schedule or function behind an optimizer's learning rate."""
     return optimizer._learning_rate
 
@@ -265,7 +266,7 @@ def one_stack_trace() -> Iterator[None]:
             tf_stack.extract_stack = _extract_stack
 
 
-def _shared_stack(stacklevel: int = 1) -> Any:
+def _shared_stack(stacklevel: int = 1) -> object:
     shared = getattr(_tracing, "stack", None)
     return _extract_stack(stacklevel + 1) if shared is None else shared
 

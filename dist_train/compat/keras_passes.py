@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -75,7 +75,7 @@ def frozen_statistics() -> contextlib.AbstractContextManager[None]:
         inputs: tf.Tensor,
         training: bool | None = None,
         mask: tf.Tensor | None = None,
-    ) -> Any:
+    ) -> tf.Tensor:
         return original(layer, inputs, training=False, mask=mask)
 
     return wrapped(keras.layers.BatchNormalization, "call", call)
@@ -134,7 +134,7 @@ def on_reading_losses(
     The first `added` losses are from `add_loss`, and the others from weight regularisers.
     """
 
-    def read(original: Callable[..., list[tf.Tensor]], layer: keras.Layer) -> list[Any]:
+    def read(original: Callable[..., list[tf.Tensor]], layer: keras.Layer) -> list[tf.Tensor]:
         added = sum(len(part._get_own_losses()) for part in layer._flatten_layers())
         return seen(layer, original(layer), added)
 
@@ -152,7 +152,7 @@ def unreduced(loss: keras.losses.Loss) -> keras.losses.Loss:
     return twin
 
 
-def overrides(part: Any, *methods: str, base: type = keras.Model) -> list[str]:
+def overrides(part: object, *methods: str, base: type = keras.Model) -> list[str]:
     """Returns those of `base`'s `methods` that an instance of it has replaced."""
     if not isinstance(part, base):
         return []
@@ -198,8 +198,8 @@ def counting_from(
 ) -> Iterator[None]:
     """Makes each variable's update count steps from `slot_start_steps[id(variable)]`, if set."""
 
-    def shifted(optimizer: Optimizer, update: Callable[..., None]) -> Any:
-        def update_step(gradient: Gradient, variable: Variable, rate: tf.Tensor) -> Any:
+    def shifted(optimizer: Optimizer, update: Callable[..., None]) -> Callable[..., None]:
+        def update_step(gradient: Gradient, variable: Variable, rate: tf.Tensor) -> None:
             count = optimizer._iterations
             if start_step := slot_start_steps.get(id(variable)):
                 vars(optimizer)["_iterations"] = count - start_step

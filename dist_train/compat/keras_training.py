@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import keras
 import tensorflow as tf
@@ -25,7 +25,7 @@ from dist_train.compat.tensor_types import Gradient, Nest, Optimizer, Variable
 # From 3.16 on, `fit` traces a full batch with its size, by which each output's loss is logged.
 KNOWS_FULL_BATCHES = Version(keras.__version__) >= Version("3.16.dev0")
 
-Wrapper = Callable[..., Any]
+Wrapper = Callable[..., object]
 SAVE_MODEL = saving_lib, "save_model"  # Every way of writing a .keras file ends in it.
 Epochs: TypeAlias = TFEpochIterator
 _TRAINER = next(kind for kind in keras.Model.__mro__ if "fit" in vars(kind))
@@ -165,7 +165,9 @@ def validation(
     return validate
 
 
-def on_reducing(seen: Callable[[tf.Tensor, str, tf.Tensor, tf.Tensor], tf.Tensor]) -> Any:
+def on_reducing(
+    seen: Callable[[tf.Tensor, str, tf.Tensor, tf.Tensor], tf.Tensor],
+) -> contextlib.AbstractContextManager[None]:
     """Calls `seen(loss, reduction, divisor, total)` for each Keras loss, and returns that instead.
 
     `divisor` is `None` where the loss is not divided, or is divided by its number of values.
@@ -179,7 +181,7 @@ def on_reducing(seen: Callable[[tf.Tensor, str, tf.Tensor, tf.Tensor], tf.Tensor
         mask: tf.Tensor | None = None,
         reduction: str = "sum_over_batch_size",
         dtype: str | None = None,
-    ) -> Any:
+    ) -> tf.Tensor:
         loss, weights = original(values, sample_weight, mask, reduction, dtype), mask
         total = None
         if reduction == "mean_with_sample_weight":
@@ -194,7 +196,7 @@ def on_reducing(seen: Callable[[tf.Tensor, str, tf.Tensor, tf.Tensor], tf.Tensor
     return wrapped(reductions, "reduce_weighted_values", reduce)
 
 
-def call(model: keras.Model, x: Nest, training: bool) -> Any:
+def call(model: keras.Model, x: Nest, training: bool) -> Nest:
     return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
@@ -237,7 +239,7 @@ def _unpacked(metrics: Sequence[keras.Metric]) -> list[keras.Metric]:
     return found
 
 
-def inner(optimizer: Optimizer) -> Any:
+def inner(optimizer: Optimizer) -> Optimizer:
     """Returns an optimizer without any `LossScaleOptimizer` around it."""
     is_scaler = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
     return optimizer.inner_optimizer if is_scaler else optimizer
@@ -257,7 +259,7 @@ def held_optimizers(model: object) -> list[keras.Optimizer]:
     return [each for each in found if isinstance(each, keras.Optimizer)]
 
 
-def family(optimizer: Optimizer) -> list[Any]:
+def family(optimizer: Optimizer) -> list[Optimizer]:
     """Returns an optimizer, and those that it hands variables on to."""
     if inner(optimizer) is not optimizer:
         return [optimizer, *family(inner(optimizer))]
@@ -361,13 +363,13 @@ def logs_batches(board: keras.callbacks.TensorBoard) -> bool:
     return bool(board.update_freq != "epoch" or board.write_steps_per_second or board._should_trace)
 
 
-def compile_arguments(model: keras.Model) -> dict[str, Any]:
+def compile_arguments(model: keras.Model) -> dict[str, object]:
     """Returns the losses and metrics that `compile` was given."""
     given = model._compile_config.config
     return {name: given[name] for name in ("loss", "loss_weights", "metrics", "weighted_metrics")}
 
 
-def settings(part: keras.Loss | Optimizer) -> dict[str, Any]:
+def settings(part: keras.Loss | Optimizer) -> dict[str, object]:
     """Returns a loss's or an optimizer's plain settings. `get_config` often fails."""
     found = vars(part) | getattr(part, "_fn_kwargs", {})
     if (rate := found.get("_learning_rate")) is not None:

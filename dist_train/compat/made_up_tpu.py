@@ -3,7 +3,6 @@
 import functools
 import types
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -15,7 +14,7 @@ class MadeUpCluster(tf.distribute.cluster_resolver.SimpleClusterResolver):
         super().__init__(tf.train.ClusterSpec({}))
         self._devices = devices
 
-    def get_tpu_system_metadata(self) -> Any:
+    def get_tpu_system_metadata(self) -> tf.tpu.experimental.TPUSystemMetadata:
         hosts = len({device.partition("/device:")[0] for device in self._devices})
         return tf.tpu.experimental.TPUSystemMetadata(
             num_cores=len(self._devices),

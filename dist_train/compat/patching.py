@@ -4,7 +4,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from tensorflow.python.autograph.impl import api as autograph
 
@@ -14,12 +13,14 @@ _ALL = 0  # No thread has this identifier.
 _lock = threading.Lock()
 # By owner and name: the original, and each thread's wrappers. Replicas are traced on threads
 # that take turns, so their blocks overlap.
-_installed: dict[tuple[int, str], tuple[Any, dict[int, list[Any]]]] = {}
+_installed: dict[
+    tuple[int, str], tuple[Callable[..., object], dict[int, list[Callable[..., object]]]]
+] = {}
 
 
 @contextlib.contextmanager
 def wrapped(
-    owner: Any, name: str, wrapper: Callable[..., Any], in_all_threads: bool = False
+    owner: object, name: str, wrapper: Callable[..., object], in_all_threads: bool = False
 ) -> Iterator[None]:
     """Makes this thread call `wrapper(original, ...)` for a function or property of `owner`."""
     key = id(owner), name
@@ -40,12 +41,14 @@ def wrapped(
                 del _installed[key]
 
 
-def _dispatcher(original: Callable[..., Nest], by_thread: dict[int, list[Any]]) -> Any:
+def _dispatcher(
+    original: Callable[..., Nest], by_thread: dict[int, list[Callable[..., object]]]
+) -> Callable[..., object] | property:
     if isinstance(original, property):
         return original.getter(_dispatcher(original.fget, by_thread))
 
     @functools.wraps(original)
-    def dispatch(*arguments: Any, **options: Any) -> Any:
+    def dispatch(*arguments: object, **options: object) -> object:
         function = original
         for wrapper in (*by_thread.get(_ALL, ()), *by_thread.get(threading.get_ident(), ())):
             function = functools.partial(wrapper, function)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Self
+from typing import Self
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.ops import gen_xla_ops  # noqa: F401  (Registers XlaAllReduce.)
@@ -92,7 +92,7 @@ class XlaProgram:
                 tf.function(program, jit_compile=True, autograph=False), specs, host, stage
             )
 
-    def _graph_def(self) -> Any:
+    def _graph_def(self) -> tf.compat.v1.GraphDef:
         whole = self.operations[0].graph.as_graph_def()
         definition = tf.compat.v1.GraphDef(library=whole.library, versions=whole.versions)
         renamed = {tensor.name: f"input_{n}" for n, tensor in enumerate(self.arguments)}

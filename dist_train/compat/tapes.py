@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager import record
@@ -49,7 +48,7 @@ def record_op(
     record.record_operation("Recorded", list(outputs), list(inputs), gradient)
 
 
-def recording(tape: tf.GradientTape) -> Any:
+def recording(tape: tf.GradientTape) -> contextlib.AbstractContextManager[object]:
     """Returns the tape's own block, which may be open already."""
     return contextlib.nullcontext() if tape._recording else tape
 
@@ -60,9 +59,9 @@ def inlining_functions() -> contextlib.AbstractContextManager[None]:
     def call(
         original: Callable[..., Nest],
         function: tf.types.experimental.PolymorphicFunction,
-        *arguments: Any,
-        **options: Any,
-    ) -> Any:
+        *arguments: object,
+        **options: object,
+    ) -> Nest:
         body = function.python_function
         if (getattr(body, "__module__", None) or "").startswith(("tensorflow.", "keras.")):
             return original(function, *arguments, **options)

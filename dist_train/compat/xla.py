@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.framework import ops
@@ -16,17 +15,17 @@ from dist_train.compat.tensor_types import ConcreteFunction, Nest, SpecNest
 
 _PURPOSES = "training", "evaluation"
 _traced = collections.Counter[str]()
-_recorders: list[list[Any]] = []
+_recorders: list[list[ConcreteFunction]] = []
 
 
 def function(
     body: Callable[..., Nest],
     signature: Sequence[SpecNest] | None = None,
     first: Callable[[], object] = lambda: None,
-) -> Any:
+) -> tf.types.experimental.PolymorphicFunction:
     """Wraps `body` so that XLA compiles it as one program. `first` adds ops at its top level."""
 
-    def traced(*arguments: Nest) -> Any:
+    def traced(*arguments: Nest) -> Nest:
         with internals.one_stack_trace():
             first()
             with recording():  # Functions within this one are part of its program.
@@ -45,7 +44,7 @@ def is_being_traced() -> bool:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Any]]:
+def recording() -> Iterator[list[ConcreteFunction]]:
     """Collects the concrete function of each XLA program that is traced meanwhile."""
     _recorders.append([])
     try:
@@ -70,7 +69,7 @@ def stable_names(purpose: str) -> Iterator[None]:
         ops.uid = original
 
 
-def _call_by_name(inner: ConcreteFunction, arguments: Nest) -> Any:
+def _call_by_name(inner: ConcreteFunction, arguments: Nest) -> Nest:
     """Calls a concrete function as an op of its own.
 
     TensorFlow searches an XLA function for inputs to compile in as constants. It keeps a copy of

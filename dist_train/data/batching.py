@@ -59,7 +59,7 @@ class ReplicaBatch(NamedTuple):
     rows: tf.Tensor
     extents: Leaves
     more: tf.Tensor
-    whole_loss_parts: Any = ()
+    whole_loss_parts: Any = ()  # A `WholeBatchLoss`, from a layer above.
     digests: tf.Tensor | tuple[()] = ()
 
     def at_least_one_row(self) -> "ReplicaBatch":
@@ -200,7 +200,7 @@ def _noted(
     return numbered(elements, start).map(no_autograph(note))
 
 
-def empty_like(spec: SpecNest) -> Any:
+def empty_like(spec: SpecNest) -> Nest:
     """Returns zeros for a nest of specs, with 1 for each unknown size."""
     return tf.nest.map_structure(
         lambda leaf: tf.zeros([1 if size is None else size for size in leaf.shape], leaf.dtype),
@@ -208,7 +208,7 @@ def empty_like(spec: SpecNest) -> Any:
     )
 
 
-def _spread(function: Callable[[Nest], Nest], spec: SpecNest) -> Callable[..., Any]:
+def _spread(function: Callable[[Nest], Nest], spec: SpecNest) -> Callable[..., Nest]:
     """Undoes the way `Dataset.map` spreads a tuple over its function's arguments."""
     return no_autograph(lambda *parts: function(parts if type(spec) is tuple else parts[0]))
 
@@ -253,7 +253,7 @@ def _in_bulk(
 
 
 def _index_blocks(permutation: tf.Tensor, total: int, size: int, start: Count) -> tf.data.Dataset:
-    def block(first: tf.Tensor) -> Any:
+    def block(first: tf.Tensor) -> Nest:
         keys = permutation[first : first + size]
         return (keys,), tf.size(keys), tf.cast(first + size < total, tf.float32)
 
@@ -261,7 +261,7 @@ def _index_blocks(permutation: tf.Tensor, total: int, size: int, start: Count) -
 
 
 def _counted(batches: tf.data.Dataset) -> tf.data.Dataset:
-    def count(*parts: Nest) -> Any:
+    def count(*parts: Nest) -> Nest:
         leaves = tuple(tf.nest.flatten(parts))
         return leaves, tf.shape(leaves[0])[0]
 
@@ -297,7 +297,7 @@ def _transform_each(
 def _stacked_batches(
     source: Source, format: ElementFormat, layout: BatchLayout, order: Order, start: tf.Tensor
 ) -> tf.data.Dataset:
-    def measure(element: Nest) -> Any:
+    def measure(element: Nest) -> Nest:
         leaves = format.flatten(element)
         extents = tuple(tf.shape(leaves[index])[1:] for index in format.varying)
         sizes = [tf.shape(leaf)[0] for leaf in leaves]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 import tensorflow as tf
@@ -37,7 +37,7 @@ class _InPlace:
 _Column: TypeAlias = "tf.Tensor | np.memmap | _InPlace | scipy.sparse.csr_array"
 
 
-def converted(value: Nest, floatx: str | None, in_place: bool) -> Any:
+def converted(value: Nest, floatx: str | None, in_place: bool) -> Nest:
     """Converts a nest of arrays. A list of arrays is a nest; a list of numbers is an array.
 
     Args:

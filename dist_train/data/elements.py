@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -103,7 +103,7 @@ class ElementFormat:
             leaves += [tf.shape(leaves[index], tf.int64) for index in self.varying]
         return tuple(leaves)
 
-    def assemble(self, leaves: Sequence[tf.Tensor]) -> Any:
+    def assemble(self, leaves: Sequence[tf.Tensor]) -> Nest:
         """Puts leaves of shape [row, ...] back into the structure that the task's data has."""
         tensors = [
             _AS_GIVEN[spec.dtype](leaf) if leaf.dtype != spec.dtype in _AS_GIVEN else leaf

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -63,11 +62,11 @@ def row_counts(layout: BatchLayout, examples: int) -> np.ndarray:
     return np.asarray(_assign_rows(layout, range(layout.replicas), examples)[1])
 
 
-def ceil(count: Count, parts: Count) -> Any:
+def ceil(count: Count, parts: Count) -> Count:
     return (count + parts - 1) // parts
 
 
-def split(count: Count, parts: Count, index: Count) -> tuple[Any, Any]:
+def split(count: Count, parts: Count, index: Count) -> tuple[tf.Tensor, tf.Tensor]:
     """Returns the start and size of part `index` when `count` is cut as evenly as can be."""
     each, extra = count // parts, count % parts
     return index * each + tf.minimum(index, extra), each + tf.cast(index < extra, tf.int32)
@@ -75,7 +74,7 @@ def split(count: Count, parts: Count, index: Count) -> tuple[Any, Any]:
 
 def assign_rows(
     starts: tf.Tensor, sizes: tf.Tensor, replicas: int, local_replicas: range, width: Count
-) -> tuple[Any, Any]:
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Divides micro-batches of `sizes` rows, which begin at `starts`, among the replicas.
 
     Returns the indices of each local replica's examples as [replica, micro-batch, width], and how
@@ -87,7 +86,7 @@ def assign_rows(
 
 def _assign_round_robin(
     starts: tf.Tensor, sizes: tf.Tensor, layout: BatchLayout, local_replicas: range
-) -> tuple[Any, Any]:
+) -> tuple[tf.Tensor, tf.Tensor]:
     offsets = (
         tf.constant(layout.first_examples(local_replicas))[:, None] - starts
     ) % layout.replicas
@@ -95,7 +94,9 @@ def _assign_round_robin(
     return _filled(starts + offsets, rows, layout.rows, step=layout.replicas)
 
 
-def _filled(starts: tf.Tensor, rows: tf.Tensor, width: Count, step: int = 1) -> tuple[Any, Any]:
+def _filled(
+    starts: tf.Tensor, rows: tf.Tensor, width: Count, step: int = 1
+) -> tuple[tf.Tensor, tf.Tensor]:
     return _with_filler(starts[..., None] + tf.range(width) * step, rows, width)
 
 
@@ -105,7 +106,9 @@ def _with_filler(indices: tf.Tensor, rows: tf.Tensor, width: Count) -> tuple[tf.
     return tf.where(tf.range(width) < rows[..., None], indices, filler), rows
 
 
-def _assign_rows(layout: BatchLayout, local_replicas: range, count: Count) -> tuple[Any, Any]:
+def _assign_rows(
+    layout: BatchLayout, local_replicas: range, count: Count
+) -> tuple[tf.Tensor, tf.Tensor]:
     index = tf.range(layout.micro_batches)
     if layout.piece:
         starts = (
@@ -146,7 +149,7 @@ def _full_assignment(layout: BatchLayout, local_replicas: range) -> list[np.ndar
         return [part.numpy() for part in _assign_rows(layout, local_replicas, layout.stride)]
 
 
-def assign_full_update(layout: BatchLayout, local_replicas: range) -> tuple[Any, Any]:
+def assign_full_update(layout: BatchLayout, local_replicas: range) -> tuple[tf.Tensor, tf.Tensor]:
     indices, rows = map(tf.constant, _full_assignment(layout, local_replicas))
     return indices, rows
 
@@ -161,7 +164,9 @@ def assign_any_update(
     return _with_filler(indices, rows, layout.rows)
 
 
-def assign_update(layout: BatchLayout, local_replicas: range, count: tf.Tensor) -> tuple[Any, Any]:
+def assign_update(
+    layout: BatchLayout, local_replicas: range, count: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
     """Divides an update of `count` examples. The results are as in `assign_rows`."""
     full = count == layout.stride
     return tf.cond(

@@ -5,13 +5,12 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat.tensor_types import ArrayNest, Count
+from dist_train.compat.tensor_types import ArrayNest, Count, SpecNest
 from dist_train.data import checksums, looks
 from dist_train.data.columns import not_dense
 from dist_train.data.order import Order
@@ -69,7 +68,7 @@ class PythonBatches(DatasetSource):
         self._length = min(filter(None, (reader.length, limit)), default=None)
         self._sends_events = sends_events
         self._has_begun = False
-        self._signature: Any = None
+        self._signature: SpecNest | None = None
         self._start = _starts.setdefault(id(batches), _Start(batches))
         self.shuffles_batches = isinstance(reader, Indexed) and reader.length is not None
         super().__init__(lambda *_: self._dataset(Order.of_look(), 0), True, 0)
@@ -168,7 +167,7 @@ class PythonBatches(DatasetSource):
             heartbeat.note_progress()
 
     def _dataset(self, order: Order, start: Count) -> tf.data.Dataset:
-        def read(epoch: np.int64, start: np.int64, permutation: np.ndarray) -> Iterator[Any]:
+        def read(epoch: np.int64, start: np.int64, permutation: np.ndarray) -> Iterator[ArrayNest]:
             if not order.is_look:
                 self.begin_pass(int(epoch))
             first = int(start)
@@ -193,14 +192,14 @@ class PythonBatches(DatasetSource):
         )
 
 
-def _as_batch(batch: ArrayNest) -> Any:
+def _as_batch(batch: ArrayNest) -> ArrayNest:
     """Returns a batch without the labels or weights that it gives as `None`."""
     if isinstance(batch, tuple) and any(member is None for member in batch[1:3]):
         batch = keras.utils.pack_x_y_sample_weight(*batch)
     return _as_arrays(batch)
 
 
-def _as_arrays(batch: ArrayNest) -> Any:
+def _as_arrays(batch: ArrayNest) -> ArrayNest:
     """Converts a batch's members to arrays, and its lists of arrays to tuples for `tf.data`."""
     if isinstance(batch, dict):
         return {name: _as_arrays(member) for name, member in batch.items()}

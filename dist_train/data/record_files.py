@@ -5,7 +5,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -41,7 +41,7 @@ class RecordFiles(Source):
     """
 
     size: int
-    _stand_in: Any = None  # A real record, for the padding of a replica that has none.
+    _stand_in: tf.Tensor | None = None  # A real record, for the padding of a replica that has none.
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class RecordFiles(Source):
         offsets = numbered(tf.data.Dataset.from_tensor_slices(list(wanted)))
         return offsets.interleave(no_autograph(lane), cycle_length=lanes)
 
-    def load(self, key: tf.Tensor) -> Any:
+    def load(self, key: tf.Tensor) -> tf.Tensor:
         return key if self._stand_in is None else tf.where(key == "", self._stand_in, key)
 
     def checksums(self) -> dict[str, int]:
@@ -170,7 +170,9 @@ class RecordFiles(Source):
             records = numbered(records.batch(length), window).map(no_autograph(permute)).unbatch()
         return records.skip(start - offset)
 
-    def _slices(self, order: Order, lane: Count, lanes: int) -> tuple[Any, Any, Any]:
+    def _slices(
+        self, order: Order, lane: Count, lanes: int
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Returns the names of a lane's files, with the records to skip and to take in each."""
         sequence = order.permutation(len(self._files))
         names, skips, counts = (

@@ -50,7 +50,7 @@ class Source:
     batch_size: int | None = None  # For examples to evaluate on, in place of training's.
     batches_per_update: int | None = None  # If set, an update is this many batches.
     taken: Taken | None = None  # Notes the elements that are read, if the run knows it by them.
-    _maps: tuple[Callable[..., Any], ...] = ()
+    _maps: tuple[Callable[..., Nest], ...] = ()
 
     def map(self, function: Callable[..., Nest]) -> Self:
         """Returns this source with `function` applied to each element, as in `tf.data`.
@@ -142,11 +142,11 @@ class Source:
     def set_state(self, state: Mapping[str, Any]) -> None:
         """Takes what `get_state` has returned."""
 
-    def load(self, key: tf.Tensor) -> Any:
+    def load(self, key: tf.Tensor) -> Nest:
         """Returns the element that a key stands for."""
         return key
 
-    def transform(self, element: Nest, seed: tf.Tensor) -> Any:
+    def transform(self, element: Nest, seed: tf.Tensor) -> Nest:
         graph, streams = tf.compat.v1.get_default_graph(), itertools.count(1)
 
         def new_key() -> tf.Tensor | None:
@@ -166,7 +166,7 @@ class Source:
     def elements(self, order: Order, start: tf.Tensor) -> tf.data.Dataset:
         """Returns the epoch's finished elements, from position `start` on."""
 
-        def finish(position: tf.Tensor, key: tf.Tensor) -> Any:
+        def finish(position: tf.Tensor, key: tf.Tensor) -> Nest:
             return self.transform(self.load(key), order.key(1, position))
 
         threads = tf.data.AUTOTUNE if self.transforms else None
@@ -242,7 +242,7 @@ class ArraySource(IndexedSource):
         found = map(columns.checksum, tf.nest.flatten(self._columns))
         return dict(zip(agreement.member_names(self._columns), found, strict=True))
 
-    def load(self, key: tf.Tensor) -> Any:
+    def load(self, key: tf.Tensor) -> Nest:
         return tf.nest.map_structure(lambda column: columns.rows(column, key), self._columns)
 
 
@@ -349,13 +349,13 @@ def _takes_seed(function: Callable[..., Nest]) -> bool:
     return "seed" in inspect.signature(function).parameters
 
 
-def _as_tensor(value: Nest) -> Any:
+def _as_tensor(value: Nest) -> tf.Tensor:
     if value is None:
         raise columns.not_dense(value)
     return value if tf.is_tensor(value) else tf.convert_to_tensor(value)
 
 
-def _with_lists_stacked(value: Nest) -> Any:
+def _with_lists_stacked(value: Nest) -> Nest:
     """Converts each list within an element to one tensor, as `tf.data` does."""
     if isinstance(value, list):
         return tf.convert_to_tensor(value)

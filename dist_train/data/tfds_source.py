@@ -9,13 +9,14 @@ import sys
 import time
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import filelock
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import tfds_downloads
+from dist_train.compat.tensor_types import Nest
 from dist_train.data import checksums
 from dist_train.data.record_files import FileInstruction, RecordFiles
 from dist_train.data.sources import IndexedSource, Source
@@ -24,6 +25,7 @@ from dist_train.host import console, hardware
 from dist_train.storage import downloads, files
 
 if TYPE_CHECKING:  # Importing it takes seconds.
+    from array_record.python.array_record_data_source import ArrayRecordDataSource
     from tensorflow_datasets.core import DatasetBuilder, DatasetInfo
 
 _ARRAY_RECORD = "array_record"
@@ -91,7 +93,9 @@ def tfds(
     return RecordFiles(instructions, decode, cache)
 
 
-def _prepared(name: "str | os.PathLike[str] | DatasetBuilder", data_dir: str | None) -> Any:
+def _prepared(
+    name: "str | os.PathLike[str] | DatasetBuilder", data_dir: str | None
+) -> "DatasetBuilder":
     import tensorflow_datasets as library
 
     if isinstance(name, library.core.DatasetBuilder):
@@ -140,7 +144,7 @@ def _is_whole(builder: "DatasetBuilder") -> bool:
     return bool(builder.is_prepared()) and not files.exists(_mark(builder))
 
 
-def _named_builder(library: types.ModuleType, name: str, data_dir: str | None) -> Any:
+def _named_builder(library: types.ModuleType, name: str, data_dir: str | None) -> "DatasetBuilder":
     if os.path.isabs(name) or name.startswith(".") or files.is_remote(name) or os.path.isdir(name):
         raise UsageError(
             f"{name} is not a prepared TFDS dataset. Name the directory that holds "
@@ -184,7 +188,7 @@ def _download(builder: "DatasetBuilder") -> None:
     files.remove(_mark(builder))
 
 
-def _decoder(info: "DatasetInfo", chosen: Any) -> Callable[[tf.Tensor], Any]:
+def _decoder(info: "DatasetInfo", chosen: Features | None) -> Callable[[tf.Tensor], Nest]:
     """Returns a function from a record to the nest of features that `chosen` names."""
     import tensorflow_datasets as library
 
@@ -202,7 +206,7 @@ def _decoder(info: "DatasetInfo", chosen: Any) -> Callable[[tf.Tensor], Any]:
     wanted = library.features.FeaturesDict({root: info.features[root] for root in roots})
 
     @tf.autograph.experimental.do_not_convert
-    def decode(record: tf.Tensor) -> Any:
+    def decode(record: tf.Tensor) -> Nest:
         example = wanted.deserialize_example(record)
         return tf.nest.map_structure(
             lambda path: functools.reduce(lambda at, part: at[part], path.split("/"), example),
@@ -233,11 +237,11 @@ class _ArrayRecords(IndexedSource):
     def checksums(self) -> dict[str, int]:
         return checksums.of_files(self.files)
 
-    def load(self, key: tf.Tensor) -> Any:
+    def load(self, key: tf.Tensor) -> tf.Tensor:
         def read(rows: np.ndarray) -> np.ndarray:
             records = self._reader.__getitems__(np.ravel(rows).tolist())
             return np.array(records, dtype=object).reshape(np.shape(rows))
 
         return tf.ensure_shape(tf.numpy_function(read, [key], tf.string), key.shape)
 
-    _reader: Any
+    _reader: "ArrayRecordDataSource"

@@ -15,7 +15,7 @@ A resume skips elements before they are decoded, where the stages allow that (`s
 import enum
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -297,7 +297,7 @@ class UserPipeline:
         start: Count,
         buffers: Sequence[Count],
         rewrites: bool,
-    ) -> Any:
+    ) -> tf.data.Dataset:
         """Endless `stage` from `start` on. The shuffles in `buffers` move up to its `repeat`."""
         kind, before = datasets.kind(stage), datasets.inputs(stage)
         if kind == "Repeat" and not _is_endless(before[0]):
@@ -318,7 +318,7 @@ class UserPipeline:
         start: Count,
         buffers: Sequence[Count],
         rewrites: bool,
-    ) -> Any:
+    ) -> tf.data.Dataset:
         def one_pass(number: tf.Tensor) -> tf.data.Dataset:
             return self._one_pass(repeated, order._replace(epoch=number), buffers, rewrites)
 

@@ -1,7 +1,7 @@
 """A replica context in which a replica talks to no other."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Self
 
 import tensorflow as tf
 
@@ -53,7 +53,7 @@ class LocalReplicaContext(tf.distribute.ReplicaContext):
         reduce_op: tf.distribute.ReduceOp | str,
         value: Nest,
         options: tf.distribute.experimental.CommunicationOptions | None = None,
-    ) -> Any:
+    ) -> Nest:
         self.asked_to_sync = True
         return value
 
@@ -62,7 +62,7 @@ class LocalReplicaContext(tf.distribute.ReplicaContext):
         value: Nest,
         axis: int,
         options: tf.distribute.experimental.CommunicationOptions | None = None,
-    ) -> Any:
+    ) -> Nest:
         self.asked_to_sync = True
         copies = self.num_replicas_in_sync
         return tf.nest.map_structure(lambda part: tf.concat([part] * copies, axis), value)
@@ -72,6 +72,6 @@ class LocalReplicaContext(tf.distribute.ReplicaContext):
         merge_fn: Callable[..., Nest],
         args: Sequence[Nest] = (),
         kwargs: Mapping[str, Nest] | None = None,
-    ) -> Any:
+    ) -> Nest:
         self.asked_to_sync = True
         return merge_fn(LOCAL_STRATEGY, *args, **(kwargs or {}))

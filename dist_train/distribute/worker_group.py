@@ -72,7 +72,7 @@ class WorkerGroup:
             (self.backend.pack_megabytes if isinstance(megabytes, str) else megabytes) * 2**20
         )
 
-    def parts(self, variable: Variable | tf.Tensor) -> tuple[Any, ...]:
+    def parts(self, variable: Variable | tf.Tensor) -> tuple[tf.Tensor, ...]:
         """Returns this process's copies of a variable or value, one for each replica."""
         return tuple(self.strategy.experimental_local_results(variable))
 
@@ -83,7 +83,7 @@ class WorkerGroup:
                 "Use reduce_dtype=float16 or float32."
             )
 
-    def per_replica(self, values: Sequence[Nest]) -> Any:
+    def per_replica(self, values: Sequence[Nest]) -> Nest:
         """Returns the inverse of `parts`."""
         return self.strategy.experimental_distribute_values_from_function(
             lambda context: values[context.replica_id_in_sync_group % len(values)]

@@ -1,7 +1,7 @@
 """The engine: a program with its optimizers and compiled loops. A rebuild makes a new one."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -210,10 +210,10 @@ class Engine:
         data: Data | None,
         should_stop: Callable[[], bool],
         around_batch: AroundBatch | None = None,
-    ) -> dict[str, Any] | None:
+    ) -> Scores | None:
         """Scores `data`, or the task's own sets if it is `None`. Returns `None` if stopped."""
         program = self.program
-        scores: dict[str, Any] = {}
+        scores: Scores = {}
         sets = program.eval_pipelines if data is None else {"": program.open(data, "The data")}
         if not sets:
             raise UsageError("The task has no eval_data. Add it, or call evaluate(data).")
@@ -224,9 +224,9 @@ class Engine:
             if (of_set := self._score(source, should_stop, around_batch)) is None:
                 return None
             scores |= _of_set(name, of_set)
-        return {"loss": scores.get(f"{next(iter(sets))}/loss")} | scores
+        return cast(Scores, {"loss": scores.get(f"{next(iter(sets))}/loss")} | scores)
 
-    def blank_scores(self) -> dict[str, Any]:
+    def blank_scores(self) -> Scores:
         """Returns the scores of an empty evaluation, to show what they are named."""
         blank = self.evaluator.blank_scores()
         sets = (_of_set(name, blank) for name in self.program.eval_pipelines or [""])
@@ -268,7 +268,7 @@ class Engine:
         for optimizer in self.all_optimizers:
             optimizer.has_history = bool(optimizer.updates)
 
-    def training_scores(self, window: Window) -> dict[str, Any]:
+    def training_scores(self, window: Window) -> Scores:
         """Returns the losses, the metrics and the learning rate, for a record."""
         with tf.device(self.group.host):
             rate = [*self._step_optimizers, *self.optimizers][0].learning_rate()
@@ -369,7 +369,7 @@ class Engine:
 
     def _score(
         self, source: InputPipeline, should_stop: Callable[[], bool], around: AroundBatch | None
-    ) -> dict[str, Any] | None:
+    ) -> Scores | None:
         while True:  # An evaluation changes nothing, so it can simply start again.
             try:
                 pipeline = self.evaluator.arrange(source, self.pipeline)
@@ -434,5 +434,5 @@ class Engine:
         return self._reader
 
 
-def _of_set(name: str, scores: Scores) -> dict[str, Any]:
+def _of_set(name: str, scores: Scores) -> Scores:
     return {f"{name}/{key}" if name else key: value for key, value in scores.items()}

@@ -4,7 +4,6 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from dist_train.compat import xla
 from dist_train.data.delivery import Reader
@@ -15,6 +14,7 @@ from dist_train.engine import autotune, bucketing, own_padding, trimming
 from dist_train.engine.loop import Loop, Loops
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
+from dist_train.engine.reporter import Scores
 from dist_train.engine.step_builder import StepBuilder
 from dist_train.errors import UsageError
 from dist_train.host import heartbeat
@@ -93,7 +93,7 @@ class Evaluator:
 
     def score(
         self, pipeline: InputPipeline, should_stop: Callable[[], bool], around: AroundBatch | None
-    ) -> dict[str, Any] | None:
+    ) -> Scores | None:
         """Scores all of `pipeline`, or returns `None` if stopped. Training's metrics are kept."""
         reporter = self._program.reporter
         training_metrics = reporter.set_aside(self._metrics)
@@ -105,7 +105,7 @@ class Evaluator:
         finally:
             self._metrics.put(training_metrics)
 
-    def blank_scores(self) -> dict[str, Any]:
+    def blank_scores(self) -> Scores:
         """Returns the scores of an empty evaluation, to show what they are named."""
         window = Window()
         for analysis in self._program.analyses:

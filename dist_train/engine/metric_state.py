@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import keras
 import numpy as np
@@ -16,14 +16,14 @@ Values = dict[int, np.ndarray]  # The value over all replicas of each metric var
 _Read = TypeVar("_Read")
 
 
-def _sum(copies: np.ndarray, fresh: np.ndarray) -> Any:
+def _sum(copies: np.ndarray, fresh: np.ndarray) -> np.ndarray:
     """Adds the copies. The value that they started from counts once, as on one device."""
     moved = copies[1:] != fresh
     return copies[0] + np.subtract(copies[1:], fresh, where=moved, out=0.0 * moved).sum(0)
 
 
 # A merge rule takes the copies, as [replica, ...], and the value that each copy started from.
-_MERGE: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {
+_MERGE: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
     "sum": _sum,
     "mean": _sum,  # The update has averaged the changes, and given them to the first replica.
     "max": lambda copies, _: copies.max(0),

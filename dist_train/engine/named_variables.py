@@ -3,7 +3,6 @@
 import functools
 import re
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -114,7 +113,7 @@ class NamedVariables:
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.variables[name].shape)
 
-    def read(self, name: str) -> Any:
+    def read(self, name: str) -> tf.Tensor | np.ndarray:
         """Returns one variable's value on the host. Later updates do not change it."""
         self.join(with_slots=name in self.owners)
         variable = self.variables[name]
@@ -152,7 +151,7 @@ class NamedVariables:
             for name, variable in unchanged.items()
         }
 
-    def snapshot(self, without: Container[str] = ()) -> dict[str, Any]:
+    def snapshot(self, without: Container[str] = ()) -> dict[str, tf.Tensor | np.ndarray]:
         slot_start_steps = {
             name: optimizer.slot_start_steps[n]
             for name, (optimizer, n, _) in self._slot_starts.items()

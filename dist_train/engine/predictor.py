@@ -2,15 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Sequence
 
 import keras
 import numpy as np
 import tensorflow as tf
 
 from dist_train.compat import internals
-from dist_train.compat.tensor_types import ArrayNest, Nest, SpecNest
+from dist_train.compat.tensor_types import ArrayNest, ConcreteFunction, Nest, SpecNest
 from dist_train.data.batching import ReplicaBatch
 from dist_train.data.conversion import as_source
 from dist_train.data.delivery import Reader
@@ -42,9 +41,11 @@ class Predictor:
         self._shards, self._guard = shards, guard
         self._program, self._group, self._metrics = program, program.group, metrics
         self._guards = not program.group.backend.kernels_check_indices
-        self._functions: dict[Any, Any] = {}
+        self._functions: dict[Hashable, tuple[ConcreteFunction, list[SpecNest]]] = {}
 
-    def stream(self, data: Data, training: InputPipeline, keep: Sequence[str]) -> Iterator[Any]:
+    def stream(
+        self, data: Data, training: InputPipeline, keep: Sequence[str]
+    ) -> Iterator[ArrayNest]:
         """Yields nests of arrays. An output whose length varies is an array of arrays."""
         group, model = self._group, self._program.task.model
         if not callable(model):
@@ -123,9 +124,11 @@ class Predictor:
         objective.penalties.take_added()
         return outputs
 
-    def _trace(self, pipeline: InputPipeline, reader: Reader, keeps: bool) -> tuple[Any, list[Any]]:
+    def _trace(
+        self, pipeline: InputPipeline, reader: Reader, keeps: bool
+    ) -> tuple[ConcreteFunction, list[SpecNest]]:
         program, group, shape = self._program, self._group, reader.next_shape
-        forms: list[Any] = []
+        forms: list[SpecNest] = []
         call = functools.partial(self._outputs, pipeline)
         padding = None
         if program.train_pipeline.format.padding and not shape:
@@ -149,7 +152,7 @@ class Predictor:
             lengths = pipeline.format.lengths(leaves)
             return [*flat, *([lengths] if lengths is not None else [])]
 
-        def predict(iterator: tf.distribute.DistributedIterator) -> Any:
+        def predict(iterator: tf.distribute.DistributedIterator) -> Nest:
             delivered = pipeline.streams.take(iterator, shape)
             batch, leaves = delivered.batch, (delivered.as_read or delivered.batch).leaves
             flat = group.strategy.run(self._shards.gathering(forward), (batch,))
@@ -181,11 +184,11 @@ class Predictor:
         )
 
 
-def joined(parts: Sequence[ArrayNest]) -> Any:
+def joined(parts: Sequence[ArrayNest]) -> ArrayNest:
     return tf.nest.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
 
-def _call(model: keras.Layer | tf.Module, element: Nest) -> Any:
+def _call(model: keras.Layer | tf.Module, element: Nest) -> Nest:
     if isinstance(model, keras.Model):
         return model.predict_step(element)
     x = element[0] if isinstance(element, tuple) else element
@@ -193,13 +196,13 @@ def _call(model: keras.Layer | tf.Module, element: Nest) -> Any:
     return call(x, training=False) if takes_training(model) else call(x)
 
 
-def _structure(nest: SpecNest) -> Any:
+def _structure(nest: SpecNest) -> object:
     return tf.nest.map_structure(lambda _: None, nest)
 
 
 def _real_rows(
     flat: list[list[tf.Tensor]], rows: np.ndarray, specs: SpecNest, kept_whole: bool
-) -> Any:
+) -> ArrayNest:
     """Joins the replicas' outputs, and drops the rows that only filled up the batch.
 
     `flat` has each output from every replica, and last the examples' lengths if those vary.

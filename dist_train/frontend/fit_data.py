@@ -139,7 +139,7 @@ class FitData:
         return given
 
 
-def _data(x: object, y: ArrayNest | None, weights: ArrayNest | None) -> Any:
+def _data(x: Any, y: ArrayNest | None, weights: ArrayNest | None) -> Any:
     if not inputs.is_batched(x):
         return inputs.arrays(x, y, weights)
     if y is not None or weights is not None:

@@ -1,7 +1,7 @@
 """Matches a model's outputs with their labels, weights, losses and metrics."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import tensorflow as tf
 
@@ -10,20 +10,23 @@ from dist_train.errors import UsageError, suggest
 from dist_train.step import terms
 from dist_train.task import Task
 
+if TYPE_CHECKING:
+    from dist_train.task import Loss, Metric
+
 
 class Head(NamedTuple):
     """An output with all that belongs to it. `label` is empty for the model's only one."""
 
     label: str
-    output: Any
-    y: Any
-    weights: Any
-    loss: Any
-    factor: Any
-    metrics: list[Any]
+    output: Nest
+    y: Nest
+    weights: tf.Tensor | None
+    loss: "Loss"
+    factor: tf.Tensor | float
+    metrics: list["Metric"]
 
 
-def is_keras(value: Any) -> bool:
+def is_keras(value: object) -> bool:
     return isinstance(value, str) or getattr(value, "__module__", "").startswith("keras.")
 
 
@@ -75,10 +78,10 @@ def _head(
     label: str,
     output: Nest,
     y: Nest,
-    weights: Nest | None,
-    loss: Any,
-    factor: float | None,
-    given_metrics: Any,
+    weights: tf.Tensor | None,
+    loss: "Loss",
+    factor: tf.Tensor | float | None,
+    given_metrics: object,
 ) -> Head:
     which = f"The output {label!r}" if label else "The output"
     if y is None:
@@ -97,7 +100,7 @@ class _Picker:
 
     def __init__(self, task: Task, outputs: Nest, by_name: bool) -> None:
         self.outputs = list(outputs.values() if isinstance(outputs, Mapping) else outputs)
-        self.names: list[Any] = list(range(len(self.outputs)))
+        self.names: list[str | int] = list(range(len(self.outputs)))
         declared = list(getattr(task.model, "output_names", None) or ())
         if isinstance(outputs, Mapping):
             self.names = list(outputs)
@@ -105,7 +108,7 @@ class _Picker:
             self.names = declared
         self._by_position = not isinstance(outputs, Mapping)
 
-    def __call__(self, field: str, nest: Any, position: int) -> Any:
+    def __call__(self, field: str, nest: object, position: int) -> Any:
         if isinstance(nest, Mapping):
             known = [*self.names, *range(len(self.names) * self._by_position)]
             for key in (key for key in nest if key not in known and field != "y"):

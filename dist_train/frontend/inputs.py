@@ -19,13 +19,13 @@ from dist_train.errors import UsageError
 _DIGESTED_ROWS = 64
 
 
-def is_batched(x: Any) -> bool:
+def is_batched(x: object) -> bool:
     """Returns whether `x` yields whole batches, and is not arrays."""
     is_array = isinstance(x, dict | list | tuple | str) or hasattr(x, "shape")
     return isinstance(x, Iterable) and not is_array
 
 
-def arrays(x: Any, y: ArrayNest | None, weights: ArrayNest | None) -> Any:
+def arrays(x: ArrayNest | None, y: ArrayNest | None, weights: ArrayNest | None) -> ArrayNest:
     """Returns the arrays as one nest, in the form in which Keras hands a batch to `train_step`."""
     x, y, weights = (keras.tree.map_structure(_as_array, _nest(part)) for part in (x, y, weights))
     if x is None:
@@ -42,7 +42,7 @@ def rows(columns: ArrayNest) -> int:
     return int(lengths.pop()[0])
 
 
-def split(columns: ArrayNest, share: float) -> tuple[Any, Any]:
+def split(columns: ArrayNest, share: float) -> tuple[ArrayNest, ArrayNest]:
     """Returns the training rows, and the last `share` of the rows for validation."""
     count = rows(columns)
     if not 0 < (at := math.floor(count * (1.0 - share))) < count:
@@ -58,7 +58,7 @@ def split(columns: ArrayNest, share: float) -> tuple[Any, Any]:
 def of_arrays(columns: ArrayNest, batch_size: int, steps: int | None = None) -> Source:
     """Makes a source of arrays. As in Keras, floats of every width become `floatx`."""
 
-    def prepared(column: np.ndarray) -> Any:
+    def prepared(column: np.ndarray) -> np.ndarray:
         return column[: steps * batch_size] if steps and is_dense(column) else column
 
     source = sources.ArraySource(tf.nest.map_structure(prepared, columns), keras.config.floatx())
@@ -102,7 +102,7 @@ def is_dense(columns: object) -> bool:
     return not any(isinstance(column, others) for column in tf.nest.flatten(columns))
 
 
-def describe(data: Any) -> str:
+def describe(data: ArrayNest) -> str:
     """Summarises data well enough to tell that a rerun has other data, without reading it all."""
     if isinstance(data, tf.data.Dataset):
         count = int(data.cardinality())
@@ -121,11 +121,11 @@ def describe(data: Any) -> str:
     return f"{count} examples with the checksum {digest:08x}"
 
 
-def _present(columns: object) -> list[Any]:
+def _present(columns: object) -> list[np.ndarray]:
     return [column for column in tf.nest.flatten(columns) if column is not None]
 
 
-def _nest(value: ArrayNest | None) -> Any:
+def _nest(value: object) -> object:
     """Converts lists: a list of arrays becomes a tuple, and one of numbers or text an array."""
     if isinstance(value, dict):
         return {name: _nest(member) for name, member in value.items()}
@@ -142,7 +142,7 @@ def _is_member(value: object) -> bool:
     return value is None or isinstance(value, dict) or bool(len(getattr(value, "shape", ())))
 
 
-def _as_array(column: np.ndarray) -> Any:
+def _as_array(column: np.ndarray) -> np.ndarray:
     if isinstance(column, np.ndarray) or not is_dense(column):
         return column
     if hasattr(column, "tocsr"):

@@ -1,7 +1,6 @@
 """Runs a KerasHub model's preprocessor in the input pipeline, as its own `fit` does."""
 
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -14,13 +13,13 @@ from dist_train.errors import UsageError
 from dist_train.task import Task
 
 
-def of(model: ModelParts) -> Callable[..., Any] | None:
+def of(model: ModelParts) -> Callable[..., Nest] | None:
     """Returns the model's function that preprocesses `x`, `y` and weights, if any."""
     has_one = getattr(model, "preprocessor", None) is not None
     return getattr(model, "preprocess_samples", None) if has_one else None
 
 
-def raw_input(source: Source, name: str) -> Any:
+def raw_input(source: Source, name: str) -> Nest:
     """Returns the spec of `x` in a source's elements."""
     return keras.utils.unpack_x_y_sample_weight(peek(source.open(0, 1), 1, name).spec)[0]
 

@@ -66,7 +66,7 @@ class Recompiles:
             if served and not optimizer.built and weights.keys() >= set(served):
                 optimizer.build([weights[path] for path in served])
 
-    def _encoded(self, value: object) -> Any:
+    def _encoded(self, value: object) -> dict[str, object]:
         if plain_data.checksum(value) is not None and not plain_data.is_record(value):
             arrays: plain_data.Tensors = {}
             if (form := plain_data.encode(value, arrays)) is None or not arrays:
@@ -85,7 +85,7 @@ class Recompiles:
             return self._encoded(value.item() if hasattr(value, "item") else None)
         return {"config": keras.saving.serialize_keras_object(value)}
 
-    def _decoded(self, form: Mapping[str, Any]) -> Any:
+    def _decoded(self, form: Mapping[str, Any]) -> object:
         ((kind, content),) = form.items()
         if kind == "plain":
             return plain_data.decode(content, {})

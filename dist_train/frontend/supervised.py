@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, NamedTuple, TypeGuard
 
 import keras
 import tensorflow as tf
@@ -15,6 +15,9 @@ from dist_train.step import terms
 from dist_train.step.objective import takes_training
 from dist_train.task import Task
 
+if TYPE_CHECKING:
+    from dist_train.task import Loss
+
 # Keras's losses that score each value alone. The others take the last axis as one whole.
 _PER_VALUE = {"binary_crossentropy", "binary_focal_crossentropy", "hinge", "squared_hinge", "huber"}
 _PER_VALUE |= {"mean_absolute_error", "mean_absolute_percentage_error", "mean_squared_error"}
@@ -25,10 +28,10 @@ class Scored(NamedTuple):
     """A head's loss values and weights, with the target and output as the loss saw them."""
 
     values: tf.Tensor
-    weights: Any
-    masks: list[Any]
-    y: Any
-    output: Any
+    weights: tf.Tensor | None
+    masks: list[tf.Tensor | None]
+    y: Nest
+    output: Nest
 
 
 class Supervised:
@@ -61,7 +64,7 @@ class Supervised:
     def __call__(self, batch: Nest, training: bool) -> dict[str, terms.Weighted]:
         return self.score(batch, self.forward(batch, training), training)
 
-    def forward(self, batch: Nest, training: bool) -> Any:
+    def forward(self, batch: Nest, training: bool) -> Nest:
         """Returns the model's outputs."""
         if not self._has_labels(batch) and (self._task.loss is not None or self._task.metrics):
             raise UsageError(
@@ -100,7 +103,7 @@ class Supervised:
         y, output = tf.nest.map_structure(_widen, (head.y, head.output))
         if all(tf.is_tensor(each) and each.shape.rank is not None for each in (y, output)):
             token_axes = max((m.shape.rank for m in masks if m is not None), default=0)
-            if tf.is_tensor(weights) and weights.shape[-1] != 1:
+            if weights is not None and tf.is_tensor(weights) and weights.shape[-1] != 1:
                 token_axes = max(token_axes, weights.shape.rank)
             y, output = _align(y, output, token_axes if _is_per_value(loss) else 0)
         if loss is None:  # Metrics alone, which have a value wherever a loss would.
@@ -117,7 +120,7 @@ class Supervised:
         masks.insert(0, internals.get_mask(values))
         return Scored(values, terms.combine(values.shape.rank, weights, *masks), masks, y, output)
 
-    def _call(self, loss: Any, label: str, y: tf.Tensor, output: tf.Tensor) -> Any:
+    def _call(self, loss: keras.Loss, label: str, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
         function, is_object = loss, isinstance(loss, keras.losses.Loss)
         if is_object:
             overridden = type(loss).__call__ is not keras.losses.Loss.__call__
@@ -159,7 +162,7 @@ class Supervised:
             update(y, output, **({} if weight is None else {"sample_weight": weight}))
 
 
-def _per_token(weights: tf.Tensor | None, values: tf.Tensor) -> Any:
+def _per_token(weights: tf.Tensor | None, values: tf.Tensor) -> tf.Tensor | None:
     """Scales weights by each example's length, since Keras's means average within an example."""
     if values.shape.rank is None or values.shape.rank < 2:
         return weights
@@ -171,13 +174,13 @@ def _per_token(weights: tf.Tensor | None, values: tf.Tensor) -> Any:
     return weights * tf.cast(tf.reduce_prod(tf.shape(values)[1:]), tf.float32)
 
 
-def _widen(tensor: tf.Tensor) -> Any:
+def _widen(tensor: tf.Tensor) -> tf.Tensor:
     if tf.is_tensor(tensor) and tensor.dtype in (tf.float16, tf.bfloat16):
         return tf.cast(tensor, tf.float32)
     return tensor
 
 
-def _loss(loss: Any) -> Any:
+def _loss(loss: "Loss") -> keras.Loss:
     if isinstance(loss, str):
         try:
             return keras.losses.get(loss)

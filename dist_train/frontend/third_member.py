@@ -1,7 +1,5 @@
 """Tells whether the third member of an `Objective`'s batch holds weights, or is more data."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import tensorflow as tf
 
@@ -13,10 +11,10 @@ from dist_train.step.objective import BoundObjective
 
 def has_one(batch: Nest) -> bool:
     third = terms.example_weights(batch)
-    return bool(tf.is_tensor(third) and third.dtype != tf.string)
+    return bool(third is not None and tf.is_tensor(third) and third.dtype != tf.string)
 
 
-def detect_weights(objective: BoundObjective, batch: Sequence[tf.Tensor]) -> None:
+def detect_weights(objective: BoundObjective, batch: tuple[tf.Tensor, ...]) -> None:
     """Sets `objective.weighs`, by running the loss with that member changed."""
     third, given = batch[2], np.asarray(batch[2], float)
     other = tf.zeros_like(third) if given.any() else tf.ones_like(third)

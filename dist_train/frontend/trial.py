@@ -90,4 +90,4 @@ def _call(objective: BoundObjective, pipeline: InputPipeline, rows: int, trainin
     is_users = isinstance(objective.loss, FunctionLoss) and not objective.logs
     if is_users and third_member.has_one(batch):
         few = pipeline.format.assemble(samples.examples(pipeline)) if rows <= 2 else batch
-        third_member.detect_weights(objective, few)
+        third_member.detect_weights(objective, tuple(few))

@@ -97,7 +97,7 @@ class GraphAnalysis:
     objective: BoundObjective
     pipeline: InputPipeline
     training: bool
-    variables: list[Any]
+    variables: list[Variable]
     terms: list[str]
     roles: list[loss_terms.Role]
     divisors: list[list[int]]
@@ -187,7 +187,7 @@ class GraphAnalysis:
         return [*self.state, *self.metric_variables]
 
     @property
-    def reached(self) -> list[Any]:
+    def reached(self) -> list[Variable]:
         """Returns the variables that have a gradient."""
         return [variable for _, variable in (*self.dense, *self.sparse)]
 
@@ -230,7 +230,7 @@ def _trace(
     specs, whole_rows = pipeline.specs(), pipeline.examples_per_update
     if objective.needs_whole_batch and not objective.gathers_outputs:
         specs = pipeline.format.specs(whole_rows)
-    results: list[Any] = []
+    results: list[tuple[PassResult, list[int], list[OutputForm]]] = []
     sites: set[Site] = set()
     in_calls: set[int] = set()
     is_uncut, size_reads = pipeline.rows == whole_rows, list[bool]()
@@ -240,11 +240,13 @@ def _trace(
         norms[id(norm)] = norm  # It may be no part of the model.
         return item
 
-    def run(*leaves: tf.Tensor) -> list[Any]:
+    def run(*leaves: tf.Tensor) -> list[tf.Tensor]:
         copies: list[tf.Tensor] = []
         forms = []
 
-        def output_gradients(flat: list[tf.Tensor], form: OutputForm) -> Any:
+        def output_gradients(
+            flat: list[tf.Tensor], form: OutputForm
+        ) -> tuple[list[tf.Tensor], whole_loss.WholeBatchLoss]:
             copies.extend(map(tf.identity, leaves))
             forms.append(form)
             if not objective.needs_whole_batch:
@@ -279,7 +281,7 @@ def _trace(
                 output_gradients=output_gradients if objective.gathers_outputs else None,
             )
         sites.update(marked)
-        results.append((result, [n for n, copy in enumerate(copies) if is_used(copy)], *forms))
+        results.append((result, [n for n, copy in enumerate(copies) if is_used(copy)], forms))
         gradients = [g for item in result.gradients for g in item if g is not None]
         values = [g.values if isinstance(g, tf.IndexedSlices) else g for g in gradients]
         return [*values, *(term.total for term in result.terms.values())]
@@ -287,7 +289,7 @@ def _trace(
     def xla_objection() -> str | None:
         """Traces again, since some of TensorFlow builds other graphs for XLA."""
 
-        def for_any_rows(*leaves: tf.Tensor) -> list[Any]:
+        def for_any_rows(*leaves: tf.Tensor) -> list[tf.Tensor]:
             """Hides the batch size, as the loop does for short batches. XLA may then refuse."""
             hide = tf.compat.v1.placeholder_with_default
             return run(*(hide(leaf, [None, *leaf.shape[1:]]) for leaf in leaves))
@@ -302,12 +304,12 @@ def _trace(
     if hides_draws and not objective.draws.inlines_functions:
         objective.draws.inlines_functions = True
         return _trace(objective, pipeline, training, tracker)
-    result, scored_leaves, *form = results.pop()
+    result, scored_leaves, form = results.pop()
     group.backend.check_inputs(function.inputs[: len(specs)], pipeline)
     sparse_form = group.backend.sparse_form(pipeline.is_bounded)
     pads_slices = sparse_form is SparseForm.PADDED
     may_be_sparse = sparse_form is not SparseForm.DENSE and not local.asked_to_sync
-    dense: list[tuple[int, Any]] = []
+    dense: list[tuple[int, Variable]] = []
     sparse, lookups, products = [], [], {}
     for divisor, gradients in enumerate(result.gradients):
         for variable, gradient in zip(variables, gradients, strict=True):

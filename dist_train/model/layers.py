@@ -1,8 +1,7 @@
 """What certain kinds of layer need from a run."""
 
-from typing import Any
-
 import keras
+import numpy as np
 
 from dist_train.compat.tensor_types import ModelParts
 from dist_train.model import paths
@@ -28,7 +27,7 @@ def refresh(model: ModelParts) -> None:
         if not layer.weights:
             continue
         if not type(layer).load_own_variables.__module__.startswith("keras."):
-            store: dict[str, Any] = {}
+            store: dict[str, np.ndarray] = {}
             layer.save_own_variables(store)
             layer.load_own_variables({k: keras.ops.convert_to_numpy(v) for k, v in store.items()})
         elif hasattr(layer, "finalize_state"):
@@ -39,7 +38,7 @@ def trainable_flags(model: object) -> dict[str, object]:
     return {f"{path}.trainable": v.trainable for path, v in paths.weights(model).items()}
 
 
-def traced_constants(task: Task, everything: bool) -> dict[str, Any]:
+def traced_constants(task: Task, everything: bool) -> dict[str, object]:
     """Returns the Python values that tracing turns into constants, by name.
 
     Args:

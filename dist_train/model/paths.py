@@ -8,7 +8,6 @@ the unnamed layers of that kind. Checkpoints store paths: changing them is a for
 import collections
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -26,11 +25,11 @@ def backing(variable: Variable) -> tf.Variable:
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 
-def walk(root: ModelParts) -> Iterator[tuple[str, Any]]:
+def walk(root: ModelParts) -> Iterator[tuple[str, ModelParts]]:
     """Yields each layer, module and variable under `root` once, in the order of its weights."""
     seen: set[int] = set()
 
-    def visit(path: str, value: ModelParts) -> Iterator[tuple[str, Any]]:
+    def visit(path: str, value: ModelParts) -> Iterator[tuple[str, ModelParts]]:
         if id(value) not in seen:
             seen.add(id(value))
             yield path, value
@@ -41,7 +40,7 @@ def walk(root: ModelParts) -> Iterator[tuple[str, Any]]:
         yield from visit(name, member)
 
 
-def weights(root: ModelParts) -> dict[str, Any]:
+def weights(root: ModelParts) -> dict[str, Variable]:
     return {path: value for path, value in walk(root) if is_variable(value)}
 
 
@@ -72,7 +71,7 @@ def resets_itself(metric: keras.Metric) -> bool:
 
 def optimizer_variables(
     optimizer: Optimizer, owners: Mapping[int, str]
-) -> dict[str, tuple[Any, str | None]]:
+) -> dict[str, tuple[Variable, str | None]]:
     """Names an optimizer's variables, each with the path of the weight that it serves.
 
     Args:
@@ -84,7 +83,7 @@ def optimizer_variables(
     for inner in getattr(optimizer, "optimizers", ()):
         for variable in inner.variables:
             unnamed.pop(id(variable), None)
-    named: dict[str, tuple[Any, str | None]] = {}
+    named: dict[str, tuple[Variable, str | None]] = {}
     for attribute, slots in internals.slot_lists(optimizer).items():
         for slot, owner in zip(slots, served, strict=True):
             if id(slot) in unnamed:
@@ -103,7 +102,7 @@ def _numbered(name: str, counts: collections.Counter[str]) -> str:
     return name if counts[name] == 1 else f"{name}.{counts[name] - 1}"
 
 
-def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _members(name: str, value: object) -> Iterator[tuple[str, ModelParts]]:
     """Yields the layers, modules and variables in a value that may be a nest of lists and dicts."""
     if is_variable(value) or isinstance(value, keras.Layer | tf.Module):
         yield name, value
@@ -117,7 +116,7 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield from _members(f"{name}/{index}".lstrip("/"), member)
 
 
-def _is_a_table(value: Any) -> bool:
+def _is_a_table(value: object) -> bool:
     """Returns whether a value is a long run of numbers or text, such as a vocabulary."""
     if not isinstance(value, Mapping | list | tuple) or len(value) < 1000:
         return False
@@ -125,11 +124,11 @@ def _is_a_table(value: Any) -> bool:
     return isinstance(first, str | bytes | int | float)
 
 
-def _attributes(value: keras.Layer | tf.Module) -> list[tuple[str, Any]]:
+def _attributes(value: keras.Layer | tf.Module) -> list[tuple[str, ModelParts]]:
     return list(_members("", internals.attributes(value)))
 
 
-def _children(value: ModelParts) -> list[tuple[str, Any]]:
+def _children(value: ModelParts) -> list[tuple[str, ModelParts]]:
     if isinstance(value, keras.Layer):
         return _layer_children(value)
     if isinstance(value, tf.Module):
@@ -138,7 +137,7 @@ def _children(value: ModelParts) -> list[tuple[str, Any]]:
     return []
 
 
-def _layer_children(layer: keras.Layer) -> list[tuple[str, Any]]:
+def _layer_children(layer: keras.Layer) -> list[tuple[str, ModelParts]]:
     attributes = _attributes(layer)
     attribute_of = {id(value): name for name, value in reversed(attributes)}
     sublayers = internals.sublayers(layer)

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from dist_train.compat.tensor_types import ArrayNest, ModelParts, Nest
@@ -21,7 +21,9 @@ def input_names(model: ModelParts) -> set[str]:
     return set() if is_generated else names
 
 
-def named_outputs(model: ModelParts, outputs: Nest | ArrayNest) -> dict[str, Any]:
+def named_outputs(
+    model: ModelParts, outputs: Nest | ArrayNest
+) -> dict[str, tf.Tensor | np.ndarray]:
     """Flattens outputs, and names each by its key, its layer's name or its position."""
     return dict(zip(_output_names(model, outputs), tf.nest.flatten(outputs), strict=True))
 

@@ -27,7 +27,7 @@ _DECLARED = {
     tf.VariableAggregation.MEAN: "average",
     tf.VariableAggregation.ONLY_FIRST_REPLICA: "first",
 }
-_claimed: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+_claimed: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
 
 
 LEAST_SHARDED_VALUES = 2**16
@@ -74,7 +74,7 @@ class VariableTracker:
         self._first_values: dict[int, tf.Tensor] | None = None
         self.made: list[tf.Variable] = []
         self.seeds: list[tuple[tf.Variable, int]] = []
-        self.seed_generator: Any = None
+        self.seed_generator: keras.random.SeedGenerator = None  # `open` reads it.
         if not loan:
             keyed_draws.seed_by_default(seed)
         with self.open():

@@ -5,7 +5,6 @@ import importlib.resources
 import os
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
@@ -13,12 +12,14 @@ import tensorflow_datasets as tfds
 import dist_train.data  # noqa: F401  (It quietens TFDS.)
 from dist_train.errors import UsageError
 
+Example = tuple[int, dict[str, np.ndarray | int]]  # With its key.
+
 
 class _LabelledImages(tfds.core.GeneratorBasedBuilder):
     VERSION = tfds.core.Version("1.0.0")
     side: int
 
-    def _info(self) -> Any:
+    def _info(self) -> tfds.core.DatasetInfo:
         image = tfds.features.Tensor(
             shape=(self.side, self.side, 1), dtype=np.uint8, encoding="bytes"
         )
@@ -30,7 +31,7 @@ class _LabelledImages(tfds.core.GeneratorBasedBuilder):
             supervised_keys=("image", "label"),
         )
 
-    def _generate_examples(self, pixels: np.ndarray, labels: np.ndarray) -> Iterator[Any]:
+    def _generate_examples(self, pixels: np.ndarray, labels: np.ndarray) -> Iterator[Example]:
         for index, image in enumerate(pixels.reshape(-1, self.side, self.side, 1)):
             yield index, {"image": image, "label": int(labels[index])}
 
@@ -40,7 +41,9 @@ class UciDigits(_LabelledImages):
 
     side = 8
 
-    def _split_generators(self, downloads: tfds.download.DownloadManager) -> dict[str, Any]:
+    def _split_generators(
+        self, downloads: tfds.download.DownloadManager
+    ) -> dict[str, Iterator[Example]]:
         table = importlib.resources.files("dist_train.recipes") / "uci_digits/digits.csv.gz"
         lines = gzip.decompress(table.read_bytes()).decode().splitlines()
         rows = np.loadtxt(lines, np.uint8, delimiter=",")
@@ -65,7 +68,9 @@ class FashionMnistFiles(_LabelledImages):
         digest = zlib.crc32(repr(sizes).encode() + labels)
         super().__init__(config=tfds.core.BuilderConfig(name=f"{digest:08x}"), **options)
 
-    def _split_generators(self, downloads: tfds.download.DownloadManager) -> dict[str, Any]:
+    def _split_generators(
+        self, downloads: tfds.download.DownloadManager
+    ) -> dict[str, Iterator[Example]]:
         return {
             split: self._generate_examples(_read_idx(images, 16), _read_idx(labels, 8))
             for split, (images, labels) in self._paths.items()

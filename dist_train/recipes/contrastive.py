@@ -6,7 +6,6 @@ docs/recipes/contrastive.md has the result.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -47,7 +46,7 @@ def contrastive(width: int = 32, lr: float = 5e-3, files: str | None = None) -> 
     matched = keras.metrics.Mean(name="match_accuracy")
     alike = keras.metrics.Mean(name="neighbour_accuracy")
 
-    def embed(batch: Mapping[str, tf.Tensor]) -> Any:
+    def embed(batch: Mapping[str, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
         """Embeds both views of each image. The label is used only for the score."""
         return encoder(batch["first"]), encoder(batch["second"])
 

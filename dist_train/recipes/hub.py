@@ -5,7 +5,6 @@ import os
 import pydoc_data.topics
 import types
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 
@@ -28,7 +27,7 @@ def keras_hub() -> types.ModuleType:
         ) from None
 
 
-def from_preset(kind: str, preset: str, **options: int | str) -> Any:
+def from_preset(kind: str, preset: str, **options: int | str) -> keras.Layer:
     """Loads a KerasHub task of the class named `kind` from a preset."""
     models = keras_hub().models
     preset = os.path.expanduser(preset)

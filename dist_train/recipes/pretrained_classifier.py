@@ -5,8 +5,6 @@
 docs/fine-tuning.md goes through it, from the install to the predictions.
 """
 
-from typing import Any
-
 import keras
 import tensorflow as tf
 
@@ -42,7 +40,7 @@ def pretrained_classifier(
         if event.kind == "epoch" and event.epoch == head_epochs and not runner.is_complete:
             runner.rebuild({"unfrozen_at": event.step}, fresh_optimizer=True)
 
-    def fashion(split: str) -> Any:
+    def fashion(split: str) -> dt.data.Source:
         name = FashionMnistFiles(files) if files else "fashion_mnist"
         return dt.data.tfds(name, split).map(_in_colour)
 

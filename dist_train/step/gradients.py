@@ -1,8 +1,7 @@
 """The backward pass: one for each divisor that a loss's terms have."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import tensorflow as tf
 
@@ -25,7 +24,7 @@ class PassResult:
 
     terms: dict[str, Term]
     divisors: list[list[str]]
-    gradients: list[list[Any]]
+    gradients: list[list[Gradient]]  # `None` where the loss does not reach a variable.
 
 
 def differentiate(
@@ -58,7 +57,7 @@ def differentiate(
 
 def by_divisor(found: Mapping[str, Term]) -> list[list[str]]:
     """Groups the names of the terms that are trained."""
-    names: dict[Any, list[str]] = {}
+    names: dict[Hashable, list[str]] = {}
     for name, term in found.items():
         if term.divisor is not None and term.role is not terms.Role.LOG:
             names.setdefault(term.divisor, []).append(name)
@@ -76,13 +75,13 @@ def _gradients(
     shared: Sequence[Term],
     watched: Sequence[tf.Variable],
     scale: tf.Tensor | float,
-) -> list[Any]:
+) -> list[Gradient | None]:
     totals, first = [term.total for term in shared], shared[0]
     gradients = tape.gradient(totals, watched, [tf.cast(scale, total.dtype) for total in totals])
     if not first.is_weighted_scalar:
         return list(gradients)
 
-    def unless_empty(gradient: Gradient) -> Any:
+    def unless_empty(gradient: Gradient) -> Gradient:
         """Zeroes the gradient of a weighted mean that is 0 / 0 on this micro-batch."""
         if isinstance(gradient, tf.IndexedSlices):
             values = unless_empty(gradient.values)

@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import keras
 import tensorflow as tf
@@ -54,9 +54,9 @@ class LossAdapter(Protocol):
     splits: bool
     reads_training: bool
 
-    def forward(self, batch: Nest, training: bool) -> Any: ...
+    def forward(self, batch: Nest, training: bool) -> Nest: ...
 
-    def score(self, batch: Nest, outputs: Nest, training: bool) -> Any: ...
+    def score(self, batch: Nest, outputs: Nest, training: bool) -> Nest: ...
 
 
 class FunctionLoss:
@@ -71,10 +71,10 @@ class FunctionLoss:
         self._forward = _with_training(definition.forward or (lambda batch: ()))
         self._loss = _with_training(definition.loss)
 
-    def forward(self, batch: Nest, training: bool) -> Any:
+    def forward(self, batch: Nest, training: bool) -> Nest:
         return self._forward(training, batch)
 
-    def score(self, batch: Nest, outputs: Nest, training: bool) -> Any:
+    def score(self, batch: Nest, outputs: Nest, training: bool) -> Nest:
         return self._loss(training, batch, *([outputs] if self.splits else []))
 
 
@@ -136,12 +136,12 @@ class BoundObjective:
         self._seed_generator = seed_generator
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         found = paths.weights(self.definition.variables).values()
         return [variable for variable in found if variable.trainable]
 
     @property
-    def regularised(self) -> list[Any]:
+    def regularised(self) -> list[Variable]:
         """Returns the variables whose regularisers may be left to the update."""
         return [variable for variable in self._with_regularizers() if not self.is_sharded(variable)]
 
@@ -201,13 +201,13 @@ class BoundObjective:
         finally:
             vars(self).update(before)
 
-    def forward(self, batch: Nest, training: bool) -> Any:
+    def forward(self, batch: Nest, training: bool) -> Nest:
         self.penalties.take_added()
         self.summaries.take()
         with self.users_code():
             return self.loss.forward(batch, training)
 
-    def result(self, batch: Nest, outputs: Nest, training: bool) -> Any:
+    def result(self, batch: Nest, outputs: Nest, training: bool) -> Nest:
         """Returns what the loss returns."""
         with self.users_code():
             return self.loss.score(batch, outputs, training)
@@ -333,7 +333,7 @@ def _is_for_gpus() -> bool:
     return not tf.distribute.has_strategy() or device_type(tf.distribute.get_strategy()) == "GPU"
 
 
-def _with_training(function: Callable[..., Nest]) -> Callable[..., Any]:
+def _with_training(function: Callable[..., Nest]) -> Callable[..., Nest]:
     converted = internals.with_autograph(function)
     if takes_training(function):
         return lambda training, *arguments: converted(*arguments, training=training)

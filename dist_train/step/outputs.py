@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -21,11 +20,11 @@ class OutputForm:
         specs: The tensors' own shapes and types. A scalar travels repeated on every row.
     """
 
-    nest: Any
+    nest: Nest
     members: list[tuple[int, str]]
     specs: list[tf.TensorSpec]
 
-    def rebuild(self, flat: Sequence[tf.Tensor]) -> Any:
+    def rebuild(self, flat: Sequence[tf.Tensor]) -> Nest:
         outputs = tf.nest.flatten(self.nest)
         for (position, name), spec, rows in zip(self.members, self.specs, flat, strict=True):
             tensor = tf.identity(tf.cast(rows[0] if spec.shape.rank == 0 else rows, spec.dtype))

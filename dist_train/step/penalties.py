@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -49,9 +48,9 @@ class Penalties:
     @contextlib.contextmanager
     def watching(self, training: bool) -> Iterator[list[tf.Tensor]]:
         """Notes which penalties reach the tensors that the block puts in the yielded list."""
-        read: list[tuple[tf.Tensor, Any]] = []  # Each with its variable, if it has one.
+        read: list[tuple[tf.Tensor, Variable | None]] = []  # Each with its variable, if it has one.
 
-        def seen(layer: keras.Layer, losses: list[tf.Tensor], added: int) -> list[Any]:
+        def seen(layer: keras.Layer, losses: list[tf.Tensor], added: int) -> list[tf.Tensor]:
             self.were_read = True
             regularised = [v for v in layer.trainable_weights if v.regularizer is not None]
             pairs = zip(losses, [None] * added + regularised, strict=False)

@@ -4,7 +4,7 @@ import enum
 import functools
 import math
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -33,9 +33,9 @@ class Weighted(NamedTuple):
             cancel within a micro-batch, and the mean would then not tell that sum.
     """
 
-    values: Any
-    weights: Any = None
-    factor: Any = 1.0
+    values: tf.Tensor
+    weights: tf.Tensor | None = None
+    factor: tf.Tensor | float = 1.0
     role: Role = Role.LOSS
     total: tf.Tensor | None = None
 
@@ -47,13 +47,13 @@ class Term(NamedTuple):
         divisor: Terms for which it is equal always have equal weights, so they can share one
             backward pass and one accumulator. `SUM` is a term that is not divided, and `None`
             one that is only reported.
-        values: What the loss returned.
+        values: What the loss returned. `read` sets it.
     """
 
     total: tf.Tensor
     weight: tf.Tensor
     divisor: Hashable
-    values: Any = None
+    values: tf.Tensor = None
     role: Role = Role.LOSS
     has_own_total: bool = False  # As in `Weighted.total`.
 
@@ -84,11 +84,11 @@ def subject(name: str, role: Role) -> str:
     return f"the loss {name!r}" if name and name[0] != "(" else "the loss"
 
 
-def example_weights(batch: Nest) -> Any:
+def example_weights(batch: Nest) -> tf.Tensor | None:
     return batch[2] if isinstance(batch, tuple) and len(batch) == 3 else None
 
 
-def combine(rank: int, weights: tf.Tensor | None, *masks: tf.Tensor | None) -> Any:
+def combine(rank: int, weights: tf.Tensor | None, *masks: tf.Tensor | None) -> tf.Tensor | None:
     """Multiplies the weights by the masks that fit values of `rank`, if there are any."""
     factors = [] if weights is None else [weights]
     factors += [m for m in masks if m is not None and (rank == 0 or m.shape.rank <= rank)]
@@ -146,7 +146,7 @@ def read(
     return terms
 
 
-def rows_of(batch: Nest) -> Any:
+def rows_of(batch: Nest) -> Count:
     first = tf.nest.flatten(batch)[0]
     return tf.shape(first)[0] if first.shape[0] is None else first.shape[0]
 

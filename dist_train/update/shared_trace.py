@@ -1,7 +1,7 @@
 """Traces a function on the first replica, and calls that one graph on all of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import tensorflow as tf
 
@@ -47,7 +47,7 @@ class SharedTrace(Generic[_Result]):
         form = repr(specs)
         if shared := self._traces.get((form, None)):
             copies = [self._copy_of(value, index) for value in shared.captured_inputs]
-            return internals.call_capturing(shared, arguments, copies)
+            return cast(_Result, internals.call_capturing(shared, arguments, copies))
 
         if (trace := self._traces.get((form, index))) is None:
             with local:

@@ -7,7 +7,7 @@ loss, and the metric gets its value on the whole batch, once in each update.
 
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import numpy as np
@@ -53,7 +53,7 @@ class Logs:
         self._weighs_loss_by_examples = True  # Until a pass shows another weight.
         self._tallies: dict[bool, list[_Tally]] = {}
         # Each log's metric, and its key in that metric's result. `None`: the model's own results.
-        self._sources: dict[bool, dict[str, tuple[keras.Metric, Any]] | None] = {}
+        self._sources: dict[bool, dict[str, tuple[keras.Metric, str | None]] | None] = {}
         self._last: dict[tuple[bool, str], keras.metrics.Mean] = {}
         # By the `id` of an output's tracker: the batch's size and the output's leading size in each
         # pass so far. `None` stands for a size that the trace does not know.
@@ -141,7 +141,7 @@ class Logs:
             metric: keras.metrics.Mean,
             values: tf.Tensor,
             sample_weight: tf.Tensor | None = None,
-        ) -> Any:
+        ) -> object:
             counts = ONCE if sample_weight is None else None
             if any(metric is part_of for part_of in keras_training.output_trackers(model)):
                 counts = BY_EXAMPLES_IF_FULL if keras_training.KNOWS_FULL_BATCHES else ONCE
@@ -156,7 +156,8 @@ class Logs:
             if counts is None or not (self.diverts and is_scalar and reductions.is_at_top):
                 note(metric, values)
                 return original(metric, values, sample_weight)
-            return tally(metric, values, counts)
+            tally(metric, values, counts)
+            return None
 
         with wrapped(keras.metrics.Mean, "update_state", update):
             returned = step() if training in self._sources else self._learn(step, training)
@@ -195,7 +196,7 @@ class Logs:
                 new = part if counts == AS_THE_LAST else variable + part
                 variable.assign(tf.where(is_real, new, variable))
 
-    def read(self, training: bool) -> dict[str, Any]:
+    def read(self, training: bool) -> dict[str, tf.Tensor]:
         """Returns the logs, while the metrics hold their values over all replicas."""
         if (sources := self._sources.get(training)) is None:
             return _flat(self._model.get_metrics_result())
@@ -204,11 +205,13 @@ class Logs:
             name: result if key is None else result[key] for name, (result, key) in results.items()
         }
 
-    def _learn(self, step: Callable[[], Mapping[str, Nest] | None], training: bool) -> Any:
+    def _learn(
+        self, step: Callable[[], Mapping[str, Nest] | None], training: bool
+    ) -> Mapping[str, Nest] | None:
         """Runs the step for the first time, eagerly, and sees where each log comes from."""
-        results: dict[int, tuple[Any, keras.Metric, Any]] = {}
+        results: dict[int, tuple[Nest, keras.Metric, str | None]] = {}
 
-        def result(original: Callable[..., Nest], metric: keras.Metric) -> Any:
+        def result(original: Callable[..., Nest], metric: keras.Metric) -> Nest:
             found = original(metric)
             for key, value in found.items() if isinstance(found, Mapping) else [(None, found)]:
                 results[id(value)] = value, metric, key
@@ -265,7 +268,7 @@ def _rows_for_each_example(sizes: set[tuple[int | None, int | None]]) -> int:
     return int(ratio) if ratio.is_integer() and not others else 0
 
 
-def _flat(logs: Mapping[str, Nest]) -> dict[str, Any]:
+def _flat(logs: Mapping[str, Nest]) -> dict[str, tf.Tensor]:
     """Flattens nested logs, which Keras shows by their inner keys."""
     parts = (_flat(v) if isinstance(v, Mapping) else {name: v} for name, v in logs.items())
     return {name: value for part in parts for name, value in part.items()}

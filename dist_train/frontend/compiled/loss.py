@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import keras
 import numpy as np
@@ -44,7 +43,7 @@ class _CompiledLoss:
         self.holds_penalties = bool(keras_passes.overrides(task.model, "compute_loss"))
         self.reads_training = self.holds_penalties
 
-    def forward(self, batch: Nest, training: bool) -> Any:
+    def forward(self, batch: Nest, training: bool) -> Nest:
         x = keras.utils.unpack_x_y_sample_weight(batch)[0]
         return keras_training.call(self._model, x, training)
 
@@ -54,13 +53,14 @@ class _CompiledLoss:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
         reductions = Reductions(self.kinds, terms.rows_of(batch))
 
-        def step() -> Any:
+        def step() -> Mapping[str, Nest] | None:
             with self._penalties_left_to_us():
                 loss = keras_training.compute_loss(model, x, y, outputs, weights, training=training)
             found.update(reductions.split(loss))
             if keras_passes.overrides(model, "compute_metrics"):
                 return model.compute_metrics(x, y, outputs, sample_weight=weights)
-            return keras_training.update_compiled_metrics(model, y, outputs, weights)
+            keras_training.update_compiled_metrics(model, y, outputs, weights)
+            return None
 
         with reductions.watching(added_losses=self.holds_penalties):
             logged = self.logs.collect(step, training, reductions, tracks_loss=True)
@@ -73,7 +73,7 @@ class _CompiledLoss:
         return wrapped(keras.Layer, "losses", lambda *_: [tf.zeros([])])
 
 
-def with_class_weights(batch: Nest, class_weight: Mapping[int, float] | None) -> Any:
+def with_class_weights(batch: Nest, class_weight: Mapping[int, float] | None) -> Nest:
     """Adds each label's weight to the batch. An unlisted class weighs 1."""
     if not class_weight:
         return batch

@@ -8,7 +8,7 @@ plain mean.
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import keras
 import tensorflow as tf
@@ -59,7 +59,7 @@ class Reductions:
                 "part", loss, divisor, terms.SUM if reduction == "sum" else None, total
             )
 
-        def read(_: keras.Layer, losses: list[tf.Tensor], added: int) -> list[Any]:
+        def read(_: keras.Layer, losses: list[tf.Tensor], added: int) -> list[tf.Tensor]:
             tensors = [tf.convert_to_tensor(loss) for loss in losses[:added]]
             held = [self._hold("added", v, None, terms.kind_of_sum(v, self.rows)) for v in tensors]
             return held + losses[added:]

@@ -82,7 +82,7 @@ class Stage(Step):
         tape: tf.GradientTape,
         target: Nest,
         sources: Nest,
-    ) -> Any:
+    ) -> Nest:
         if self._apply and state.gradients == self._apply.gradient:
             state.take_loss(tape, target)
         return self._given[state.gradients]

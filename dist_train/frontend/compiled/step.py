@@ -1,8 +1,7 @@
 """Runs a model's own `train_step` or `test_step`, with its tape and its optimizers in our hands."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import keras
 import tensorflow as tf
@@ -95,7 +94,7 @@ class Step(FitObjective):
         self.task, self.logs = task, logs
 
     @property
-    def variables(self) -> list[Any]:
+    def variables(self) -> list[Variable]:
         return list(self.definition.variables)
 
     def functions(self, training: bool) -> list[Callable[..., object]]:
@@ -125,7 +124,7 @@ class Step(FitObjective):
         batch = with_class_weights(batch, self.task.class_weight if training else None)
         state = Pass(self, batch, [paths.backing(v) for v in variables], scale, divisors)
 
-        def step() -> Any:
+        def step() -> Mapping[str, Nest]:
             return (model.train_step if training else model.test_step)(batch) or {}
 
         self.penalties.take_added()
@@ -143,7 +142,7 @@ class Step(FitObjective):
         tape: tf.GradientTape,
         target: Nest,
         sources: Nest,
-    ) -> Any:
+    ) -> Nest:
         return compute()
 
     def on_apply(
@@ -163,10 +162,10 @@ class Step(FitObjective):
             tape: tf.GradientTape,
             target: Nest,
             sources: Nest,
-            *r: Any,
-            **o: Any,
-        ) -> Any:
-            def compute() -> Any:
+            *r: object,
+            **o: object,
+        ) -> Nest:
+            def compute() -> Nest:
                 with tapes.recording(tape):
                     whole = tf.nest.map_structure(state.reductions.rejoined, target)
                 return original(tape, whole, sources, *r, **o)
@@ -197,7 +196,7 @@ class Step(FitObjective):
             _: Callable[..., None],
             optimizer: Optimizer,
             grads_and_vars: Iterable[tuple[Gradient, Variable]],
-        ) -> Any:
+        ) -> tf.Variable:
             apply(_, optimizer, *zip(*grads_and_vars, strict=True))
             return keras_training.counter(optimizer)
 
@@ -238,9 +237,9 @@ class AsWritten(Step):
             original: Callable[..., Nest],
             tape: tf.GradientTape,
             target: Nest,
-            *arguments: Any,
-            **options: Any,
-        ) -> Any:
+            *arguments: object,
+            **options: object,
+        ) -> Nest:
             if state.reductions.is_at_top and tf.is_tensor(target):  # For our own records.
                 state.result.terms |= state.read({"": terms.Weighted(tf.reduce_sum(target))})
             return original(tape, target, *arguments, **options)

@@ -40,8 +40,8 @@ class Apply:
         gradient: Which of the step's gradients it applies, counting from 1.
     """
 
-    optimizer: Any
-    variables: list[Any]
+    optimizer: Optimizer
+    variables: list[Variable]
     gradient: int
 
     @property
@@ -67,9 +67,11 @@ class Survey(Step):
 
     def run(self, *arguments: Any, **options: Any) -> PassResult:
         self.applies: list[Apply] = []
-        self.given: dict[int, Any] = {}
+        self.given: dict[int, Gradient] = {}
         self.faults: list[Uncuttable] = []
-        self._origins: dict[int, tuple[Any, int, Any]] = {}  # A gradient, its call, its variable.
+        self._origins: dict[
+            int, tuple[Gradient, int, Variable]
+        ] = {}  # A gradient, its call, its variable.
         self._targets: dict[int, list[tf.Tensor]] = {}  # For each gradient outside any branch.
         self._scaled: list[tuple[tf.Tensor, Optimizer]] = []
         self._ops_before: list[int] = []  # For each call of an optimizer.
@@ -88,7 +90,7 @@ class Survey(Step):
         tape: tf.GradientTape,
         target: Nest,
         sources: Nest,
-    ) -> Any:
+    ) -> Nest:
         gradients = tf.nest.map_structure(_copy, compute())
         for gradient, source in zip(*map(tf.nest.flatten, (gradients, sources)), strict=True):
             if gradient is not None:
@@ -228,7 +230,7 @@ class Survey(Step):
         return next((path for path, v in weights if is_it(paths.backing(v))), "a variable")
 
 
-def _copy(gradient: Gradient | None) -> Any:
+def _copy(gradient: Gradient | None) -> Gradient | None:
     """Returns a gradient that nothing but the user's code can consume."""
     if isinstance(gradient, tf.IndexedSlices):
         values = tf.identity(gradient.values)
