@@ -8,7 +8,7 @@ import pickle
 import random
 import types
 import zlib
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -282,11 +282,14 @@ def plain_state() -> dict[str, Any]:
     }
 
 
-def set_plain_state(state: Mapping[str, Any]) -> None:
-    """Takes what `plain_state` has returned."""
-    supply = state["supply"] and python_draws.Supply(*state["supply"])
-    of_python = _with_a_tuple(state["python"])
-    python_draws.set_state(python_draws.State(of_python, state["numpy"], supply))
+def set_plain_state(state: Mapping[str, Any], leaving: Collection[str] = ()) -> None:
+    """Takes what `plain_state` has returned. `leaving` names Python's generators to leave alone."""
+    if "python" not in leaving:
+        random.setstate(_with_a_tuple(state["python"]))
+    if "numpy" not in leaving:
+        np.random.set_state(state["numpy"])
+    if "supply" not in leaving:
+        python_draws.set_supply(state["supply"] and python_draws.Supply(*state["supply"]))
     if state["tensorflow"] and (generator := getattr(context.context(), "_rng", None)):
         generator.setstate(_with_a_tuple(state["tensorflow"]))
     if state["keras"] is not None:

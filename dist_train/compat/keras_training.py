@@ -2,8 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias, cast
 
 import keras
 import tensorflow as tf
@@ -30,6 +30,7 @@ SAVE_MODEL = saving_lib, "save_model"  # Every way of writing a .keras file ends
 Epochs: TypeAlias = TFEpochIterator
 _TRAINER = next(kind for kind in keras.Model.__mro__ if "fit" in vars(kind))
 _COMPILER = next(kind for kind in keras.Model.__mro__ if "compile" in vars(kind))
+_RESULTS = next(kind for kind in keras.Model.__mro__ if "_get_metrics_result_or_logs" in vars(kind))
 _COMPILE = vars(_COMPILER)["compile"]
 keras_fit: Wrapper = vars(_TRAINER)["fit"]  # Keras's own, even while `fit` is routed to ours.
 
@@ -128,6 +129,26 @@ def noting_epochs() -> Iterator[list[Epochs]]:
 
     with wrapped(EpochIterator, "reset", reset):
         yield found
+
+
+def continue_pass(epochs: Epochs) -> None:
+    """Makes the next loop over `epochs` go on where the last one was left."""
+    rest = epochs._epoch_iterator
+
+    def once() -> Iterator[object]:
+        del epochs._enumerate_iterator
+        return cast(Iterator[object], rest)
+
+    epochs._enumerate_iterator = once
+
+
+def with_earlier_logs(logs: Mapping[str, object]) -> contextlib.AbstractContextManager[None]:
+    """Gives an epoch that makes no step in this process the logs of its last step."""
+
+    def result(original: Wrapper, model: keras.Model, given: object) -> object:
+        return original(model, given or dict(logs))
+
+    return wrapped(_RESULTS, "_get_metrics_result_or_logs", result)
 
 
 def start_at_epoch(model: keras.Model, epoch: int | None) -> None:

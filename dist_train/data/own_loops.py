@@ -17,6 +17,7 @@ from dist_train.compat.tensor_types import Count
 from dist_train.data.order import Order, no_autograph, seed_for
 from dist_train.data.user_pipeline import UserPipeline, repeats_draws
 
+IN_FIT = "a loop in fit"  # A key of `passes`.
 _KEPT_ALIVE = (
     16  # A graph has only a dataset's tensor, and Python owns the functions that it calls.
 )
@@ -76,7 +77,7 @@ def drawing_anew(seed: int, is_fitting: Callable[[], bool]) -> Iterator[None]:
         return repeats[dataset]
 
     def redrawn(dataset: tf.data.Dataset, is_one_pass: bool) -> tf.data.Dataset:
-        role = "a loop in fit" if is_fitting() else "a loop"
+        role = IN_FIT if is_fitting() else "a loop"
         if threading.get_ident() != own_thread:
             role = f"a thread's loop over {datasets.length(dataset)} of {dataset.element_spec}"
         with _counting:

@@ -1,4 +1,4 @@
-"""The last level: Keras's own `fit` on one device, which resumes from the end of an epoch."""
+"""The last level: Keras's own `fit` on one device, with a run's records and checkpoints."""
 
 import contextlib
 import copy
@@ -12,11 +12,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import draws, keras_training, variables
+from dist_train.compat import keras_training, variables
 from dist_train.compat.patching import wrapped
 from dist_train.config import FIELDS, Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import Interrupted, UsageError
+from dist_train.fitting.keras_data import KerasData
 from dist_train.frontend import fallback, inputs
 from dist_train.frontend.callback_group import CallbackGroup
 from dist_train.frontend.fit_arguments import FitArguments
@@ -62,7 +63,7 @@ class KerasLoop(keras.callbacks.Callback):
         self._record, self._files = dict(record), RunFiles(config, group)
         self._used: dict[int, tf.Variable] = {}  # The variables that a step reads or writes.
         self._watch, self._notices = contextlib.ExitStack(), Notices(group.is_chief, config.quiet)
-        self._drawn_to: int | None = None  # Where reading the data again has left the generators.
+        self._data = KerasData(model, inputs.is_batched(given.x), self._note_use)
         self._latest: dict[str, tf.Tensor] = {}  # The variables at the last epoch's end.
         self._unsaved: Callable[[], None] | None = None
         self._has_updated = False
@@ -79,8 +80,9 @@ class KerasLoop(keras.callbacks.Callback):
         manifest = stored.manifest if stored else {}
         self._progress = Progress.from_json(manifest["progress"]) if stored else Progress()
         was_stopped = self._progress.stopped_under == [self._config.steps, self._config.epochs]
-        if is_finished := stored and manifest["ended"] and (was_stopped or self._epochs_left <= 0):
-            self._read_finished()
+        is_finished = manifest.get("ended") and (was_stopped or self._epochs_left <= 0)
+        if stored and is_finished:
+            self._read_finished(stored)
         resume_point = ResumePoint(
             self._progress, manifest.get("callbacks", {}), stored.tensors if stored else {}
         )
@@ -114,21 +116,32 @@ class KerasLoop(keras.callbacks.Callback):
             self._files.set_status(finished=True)
         return self._progress
 
+    def on_epoch_begin(self, epoch: int, logs: object = None) -> None:
+        if self._config.workdir:
+            self._data.begin_epoch()
+
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
         if not self._used and self._config.workdir:
             self._watch.enter_context(variables.watching(self._note_use))
 
-    def on_train_batch_end(self, batch: int, logs: object = None) -> None:
-        self._progress.cursor.step += self._trained.steps_per_execution
+    def on_train_batch_end(self, batch: int, logs: Mapping[str, object] | None = None) -> None:
+        self._progress.cursor.move(self._trained.steps_per_execution, 1, ended=False)
         self._files.lap(Cause.UPDATES if self._has_updated else Cause.START_UP)
         self._files.set_status(step=self._progress.cursor.step)
         self._has_updated = True
         heartbeat.note_progress()
         if self._config.steps is not None and self._progress.cursor.step >= self._config.steps:
             self._trained.stop_training = True
-        if signals.stop_requested.is_set():
+        if self._trained.stop_training:  # The epoch's end, and the call's, come next.
+            return
+        is_stopped, every = signals.stop_requested.is_set(), self._config.checkpoint_every
+        is_due = every and self._progress.cursor.step % every < self._trained.steps_per_execution
+        if is_stopped or is_due or self._files.saver.is_overdue():
+            self._snapshot(has_ended=False, logs=logs)
+            self._save()
+        if is_stopped:
             signals.stop_requested.clear()
-            resumable = " Run again to resume from the last epoch." if self._config.workdir else ""
+            resumable = " Run again to resume." if self._config.workdir else ""
             console.say(f"Stopped at step {self._progress.cursor.step}.{resumable}")
             raise Interrupted
 
@@ -138,7 +151,7 @@ class KerasLoop(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Mapping[str, object] | None = None) -> None:
         progress = self._progress
-        progress.cursor.epoch = epoch + 1 - self._given.initial_epoch
+        progress.cursor.epoch, progress.cursor.position = epoch + 1 - self._given.initial_epoch, 0
         numbers = {n: float(v) for n, v in (logs or {}).items() if isinstance(v, int | float)}
         of_eval = {n.removeprefix("val_"): v for n, v in numbers.items() if n.startswith("val_")}
         of_train = {n: v for n, v in numbers.items() if not n.startswith("val_")}
@@ -151,7 +164,7 @@ class KerasLoop(keras.callbacks.Callback):
             progress.stopped_under = [self._config.steps, self._config.epochs]
             return
         self._snapshot(has_ended=False)
-        if self._files.saver.is_overdue() or self._config.checkpoint_every:
+        if self._files.saver.is_overdue():
             self._save()
 
     @property
@@ -176,6 +189,10 @@ class KerasLoop(keras.callbacks.Callback):
         ) -> None:
             if self not in listed.callbacks:
                 return original(listed, *rest)
+            if event == "on_epoch_begin" and stored and self._progress.cursor.position:
+                self._assign(stored, goes_on=True)  # Keras has just reset the metrics.
+                bars = group.of_kind(keras.callbacks.ProgbarLogger)
+                return group.notify(bars, event, *rest)
             if event in told:
                 return told.remove(event)
             if event != "on_train_begin":
@@ -186,10 +203,12 @@ class KerasLoop(keras.callbacks.Callback):
             # Keras has accepted the arguments by now, so the message is not in an error's way.
             console.warn(message)
             self._files.mark("notice", self._progress.cursor.step, text=f"warning: {message}")
-            if stored:
-                before = draws.position()
-                self._catch_up(epochs[0])
-                self._drawn_to = None if draws.position() == before else draws.position()
+            if stored and not self._data.catch_up(epochs[0], self._progress, stored):
+                self._notices.warn(
+                    "the data shares a global random generator with the callbacks or the "
+                    "validation data, so under Keras's own loop it goes on in another order than "
+                    "it would have"
+                )
             self._progress.stopped_under = None
             if not group.has_begun:
                 group.begin(getattr(listed, "params", None))
@@ -198,45 +217,23 @@ class KerasLoop(keras.callbacks.Callback):
                 keras_training.start_at_epoch(model, None)
 
         with group.watching_files() as stack, keras_training.noting_epochs() as epochs:
-            for event in ("on_train_begin", *told):
+            for event in dict.fromkeys(("on_train_begin", "on_epoch_begin", *told)):
                 wrapper = functools.partial(tell, event)
                 stack.enter_context(wrapped(keras.callbacks.CallbackList, event, wrapper))
+            if stored and self._progress.cursor.position:
+                logs = plain_data.decode(stored.manifest["logs"], stored.tensors)
+                stack.enter_context(keras_training.with_earlier_logs(logs))
             first = given.initial_epoch + self._progress.epoch
             changes = {"callbacks": callbacks, "initial_epoch": first}
             keras_training.keras_fit(model, **vars(given) | changes)
 
-    def _read_finished(self) -> None:
+    def _read_finished(self, stored: Checkpoint) -> None:
         with keras_training.noting_epochs() as epochs:
             begin = keras.callbacks.LambdaCallback(
-                on_train_begin=lambda _: self._catch_up(epochs[0])
+                on_train_begin=lambda _: self._data.catch_up(epochs[0], self._progress, stored)
             )
             no_epochs = {"epochs": 0, "initial_epoch": 0, "verbose": 0, "callbacks": [begin]}
             keras_training.keras_fit(self._trained, **vars(self._given) | no_epochs)
-
-    def _catch_up(self, epochs: keras_training.Epochs) -> None:
-        """Reads the stored epochs again, so that shuffles, loaders and generators go on from there.
-
-        Only the first step runs. It creates every variable, and shows which ones the step uses.
-        """
-        model, progress, steps = self._trained, self._progress, 0
-        has_position = inputs.is_batched(self._given.x)
-        for _ in range(progress.epoch if has_position else 1):
-            with epochs.catch_stop_iteration():
-                for *_, batches in epochs:
-                    if steps:
-                        batches.get_next()
-                        for _ in range(model.steps_per_execution - 1):
-                            batches.get_next_as_optional()
-                    else:
-                        with variables.watching(self._note_use):
-                            model.train_function(batches)
-                    steps += model.steps_per_execution
-                    heartbeat.note_progress()
-                    if not has_position:
-                        return epochs.reset()
-                    if progress.stopped_under and steps >= progress.cursor.step:
-                        return None
-        return None
 
     def _note_use(self, variable: tf.Variable) -> None:
         self._used[id(variable)] = variable
@@ -257,6 +254,11 @@ class KerasLoop(keras.callbacks.Callback):
         }
 
     def _restore(self, stored: Checkpoint, goes_on: bool = False) -> None:
+        self._assign(stored, goes_on)
+        self._data.restore_draws(stored)
+        self._name_lost_state("the checkpoint does not hold {}, which starts afresh")
+
+    def _assign(self, stored: Checkpoint, goes_on: bool) -> None:
         found = self._variables()
         here = {name: tuple(variable.shape) for name, variable in found.items()}
         others = plain_data.PREFIX, _BEFORE_END
@@ -271,39 +273,36 @@ class KerasLoop(keras.callbacks.Callback):
         for name, variable in found.items():
             key = _BEFORE_END + name if goes_on and _BEFORE_END + name in stored.tensors else name
             variable.assign(np.asarray(stored.tensors[key], variable.dtype.as_numpy_dtype))
-        if stored.manifest["draws"]:
-            draws.set_plain_state(plain_data.decode(stored.manifest["draws"], stored.tensors))
-        if goes_on and self._drawn_to not in (None, draws.position()):
-            self._notices.warn(
-                "the data shares a global random generator with the callbacks or the validation "
-                "data, so under Keras's own loop it goes on in another order than it would have"
-            )
-        self._name_lost_state("the checkpoint does not hold {}, which starts afresh")
 
     def _name_lost_state(self, message: str) -> None:
         if lost := self._callbacks.states.lost:
             self._notices.warn(message.format(in_words(lost)))
 
-    def _snapshot(self, has_ended: bool) -> None:
+    def _snapshot(self, has_ended: bool, logs: Mapping[str, object] | None = None) -> None:
         """Keeps the state of this moment until a checkpoint is due, or the run is stopped."""
         if not self._config.workdir:
             return
         with tf.device("/CPU:0"):
             tensors = {name: tf.identity(variable) for name, variable in self._variables().items()}
         arrays: dict[str, np.ndarray] = {}
-        earlier, self._latest = self._latest, tensors
+        earlier = self._latest
+        if not self._progress.cursor.position:
+            self._latest = tensors
         if has_ended:
             self._callbacks.note_end()
             for name, value in () if self._progress.stopped_under else earlier.items():
                 if name.startswith("model/") and not np.array_equal(value, tensors[name]):
                     arrays[_BEFORE_END + name] = value.numpy()
+        kinds = float, str, bytes, np.ndarray, tf.Tensor
+        plain_logs = {name: v for name, v in (logs or {}).items() if isinstance(v, kinds)}
         manifest = {
             "level": Level.KERAS,
             "ended": has_ended,
             "steps": self.params and self.params.get("steps"),
             "progress": dataclasses.asdict(self._progress),
             "callbacks": self._callbacks.save(arrays),
-            "draws": plain_data.encode(draws.plain_state(), arrays),
+            "logs": plain_data.encode(plain_logs, arrays),
+            **self._data.save(arrays),
         }
         self._name_lost_state("a checkpoint cannot hold {}, so a resume starts it afresh")
         step, saver = self._progress.cursor.step, self._files.saver

@@ -58,10 +58,14 @@ def get_state() -> State:
 def set_state(state: State) -> None:
     import numpy as np
 
-    global _supply
     random.setstate(state.of_python)
     np.random.set_state(state.of_numpy)  # type: ignore[arg-type]
-    _supply = state.supply and Supply(state.supply[0], dict(state.supply[1]))
+    set_supply(state.supply)
+
+
+def set_supply(supply: Supply | None) -> None:
+    global _supply
+    _supply = supply and Supply(supply[0], dict(supply[1]))
 
 
 class Stream:

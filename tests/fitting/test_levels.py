@@ -179,7 +179,7 @@ def test_the_last_two_levels_resume_and_are_restored(level, tmp_path, capsys):
     with pytest.raises(dt.Interrupted):
         under_ours(lambda: program(stops=True), workdir=tmp_path)
     # A step that runs eagerly cannot be compared, so a finished call of one trains anew.
-    for epochs in ([2, 3], [0, 1, 2, 3]) if level == "keras" else ([3], []):
+    for epochs in ([3], [0, 1, 2, 3]) if level == "keras" else ([3], []):
         capsys.readouterr()
         assert_alike(under_ours(program, workdir=tmp_path), expected)
         assert list(map(int, capsys.readouterr().out.split())) == epochs

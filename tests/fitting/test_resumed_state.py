@@ -13,7 +13,10 @@ import tensorflow as tf
 from against_keras import X, Y, assert_alike, fitted, small, under_ours
 from stops import StopAfter, calls_in, interrupted, stop_at
 
+from dist_train.fitting import script
 from dist_train.host import python_draws
+from dist_train.storage import checkpoint
+from dist_train.storage.workdir import Workdir
 
 stock = keras.callbacks
 SPEC = tf.TensorSpec([None, 3]), tf.TensorSpec([None, 2])
@@ -282,6 +285,36 @@ def test_kerass_own_loop_goes_on_in_its_data(tmp_path, data, steps):
     expected = under_ours(program, 1, 1)
     interrupted(program, tmp_path)
     assert_alike(under_ours(program, 1, 1, workdir=tmp_path), expected, 0)
+
+
+@pytest.mark.parametrize(
+    ("data", "updates"),
+    [
+        (lambda: {"x": X, "y": Y, "batch_size": 3}, 6),
+        (lambda: {"x": X, "y": Y, "batch_size": 3}, 2),
+        (lambda: {"x": rows().shuffle(11).batch(3).filter(lambda *_: True)}, 8),
+        (lambda: {"x": Noisy()}, 7),
+    ],
+)
+def test_kerass_own_loop_goes_on_from_the_step_of_a_stop(tmp_path, capsys, data, updates):
+    def program():
+        script.seed(0)
+        python_draws.supply_seeds(0)
+        model, events = small(keras.layers.Dropout(0.2), run_eagerly=True, metrics=["mae"]), []
+        note = stock.LambdaCallback(
+            on_epoch_begin=lambda *_: events.append(-1),
+            on_train_batch_end=lambda batch, logs: events.append(batch),
+        )
+        callbacks = [note, StopAfter(updates)]
+        history = model.fit(**data(), epochs=3, callbacks=callbacks, verbose=0).history
+        return history, model.get_weights(), events
+
+    expected = under_ours(program, 1, 1)
+    interrupted(program, tmp_path)
+    manifest = checkpoint.latest_manifest(Workdir(str(tmp_path / "fit-001")))
+    assert manifest["progress"]["cursor"]["step"] == updates
+    assert_alike(under_ours(program, 1, 1, workdir=tmp_path), expected, 0)
+    assert "another order" not in capsys.readouterr().err
 
 
 def test_a_later_call_resumes_with_the_rate_that_its_callback_has_set(tmp_path):
