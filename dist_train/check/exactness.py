@@ -15,6 +15,7 @@ from dist_train.check.findings import Findings
 from dist_train.compat import draws, keras_passes
 from dist_train.compat.tensor_types import Gradient, Nest, Variable
 from dist_train.config import Config
+from dist_train.data import checksums
 from dist_train.engine import batch_norm_notes
 from dist_train.engine.engine import Engine
 from dist_train.engine.program import Plan, Program
@@ -69,6 +70,13 @@ def compare(
     rounding = max(ROUNDING.get(name, 0) for name in [*coarsest, group.backend.matmul_dtype])
     try:
         program = TaskFrontend(function).build(params, alone, one_device, Plan())
+        if checksums.of(program.train_pipeline.first) != checksums.of(engine.pipeline.first):
+            findings.note(
+                "exactness",
+                "not compared, since the task function makes other data each time that it is "
+                "called. Make its random generator inside the function",
+            )
+            return
         distance, worst = _distance(engine, program)
         summary = f"the gradient is {distance:.1e} from one device's on the whole batch"
         causes = _expected_causes(engine) if distance > rounding else []

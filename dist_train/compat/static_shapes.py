@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -61,19 +62,32 @@ def of_calls() -> contextlib.AbstractContextManager[None]:
     return wrapped(AtomicFunction, "call_flat", call)
 
 
-@contextlib.contextmanager
-def watching_size(rows: int, note: Callable[[], object]) -> Iterator[None]:
+def watching_size(rows: int, note: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
     """Calls `note` whenever the user's own code reads a multiple of `rows` from a static shape."""
+    return _watching(lambda _, size: bool(size and size % rows == 0), note, _HAND_ON)
 
+
+def watching_unknown_length(note: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
+    """Calls `note` whenever the user's own code reads `None` for any axis but the first."""
+    # `keras.ops.shape` and a `len` under AutoGraph give a tensor in its place.
+    hand_on = _HAND_ON - {"shape", "len_", "_tf_tensor_len"}
+    return _watching(lambda axis, size: axis > 0 and size is None, note, hand_on)
+
+
+@contextlib.contextmanager
+def _watching(
+    is_watched: Callable[[int, int | None], bool], note: Callable[[], object], hand_on: set[str]
+) -> Iterator[None]:
     def read_size(original: Callable[..., object], shape: tf.TensorShape, *key: object) -> object:
         found, frame = original(shape, *key), inspect.currentframe()
         while frame and user_code.is_library(frame.f_code.co_filename):
-            if frame.f_code.co_name not in _HAND_ON:
+            if frame.f_code.co_name not in hand_on:
                 return found
             frame = frame.f_back
-        read = found if isinstance(found, tf.TensorShape) else shape
-        sizes = [found] if type(found) is int else read._dims or ()
-        if any(size and size % rows == 0 for size in sizes):
+        read = list(enumerate(shape._dims or ()))
+        if read and key and isinstance(key[0], int | slice):
+            read = read[key[0]] if isinstance(key[0], slice) else [read[key[0]]]
+        if any(itertools.starmap(is_watched, read)):
             note()
         return found
 

@@ -26,8 +26,9 @@ class Buckets:
     limits: Sequence[int] = ()
 
     def padded(self, leaves: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
-        """Pads the leaves of shape [row, length, ...] with zeros, to one bucket's length."""
+        """Pads the leaves of shape [row, length, ...] with zeros, each to its own bucket."""
         lengths = np.unique([*_LENGTHS, *self.limits]).astype(np.int32)
-        longest = tf.reduce_max([tf.shape(leaves[n])[1] for n in self.leaves])
-        least = tf.reduce_min(tf.where(lengths >= longest, lengths, lengths[-1]))
-        return tuple(of_one_length(leaves, self.leaves, least))
+        for n in self.leaves:
+            fitting = tf.where(lengths >= tf.shape(leaves[n])[1], lengths, lengths[-1])
+            leaves = of_one_length(leaves, [n], tf.reduce_min(fitting))
+        return tuple(leaves)

@@ -123,14 +123,11 @@ class ElementFormat:
                 internals.set_mask(tensors[index], mask)
         return tf.nest.pack_sequence_as(self.spec, tensors)
 
-    def lengths(self, leaves: Sequence[tf.Tensor]) -> tf.Tensor | None:
-        """Returns each example's unpadded length as [row], or `None` if no input is padded."""
-        masks = zip(self._masked, leaves[self._count :], strict=False)
-        mask = next((mask for index, mask in masks if index < self._inputs), None)
-        if mask is None:
-            return None
-        steps = tf.reduce_any(mask, list(range(2, mask.shape.rank)))
-        return tf.reduce_sum(tf.cast(steps, tf.int64), 1)
+    @property
+    def masked_inputs(self) -> list[tuple[int, int]]:
+        """Returns the positions of each input that we pad, and of its mask, among the leaves."""
+        masks = enumerate(self._masked, self._count)
+        return [(index, mask) for mask, index in masks if index < self._inputs]
 
     def with_unknown_lengths(self, leaves: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """Hides the sizes that vary in the data from a trace, for leaves of shape [row, ...]."""

@@ -17,7 +17,7 @@ from dist_train.data.elements import peek
 from dist_train.data.pipeline import InputPipeline
 from dist_train.data.sources import Data
 from dist_train.distribute.local_context import LocalReplicaContext
-from dist_train.engine import bucketing, kept_members, own_padding, trimming
+from dist_train.engine import bucketing, kept_members, own_padding, predictions, trimming
 from dist_train.engine.metric_state import MetricState
 from dist_train.engine.program import Program
 from dist_train.errors import UsageError
@@ -53,7 +53,7 @@ class Predictor:
                 f"The task's model is a {type(model).__name__}, which cannot be called, so it has "
                 "no predictions. Make it a Keras model whose call gives them."
             )
-        pipeline = self._open(data, training, keep)
+        pipeline, followed = self._open(data, training, keep)
         reader, held = pipeline.reader(), self._metrics.values()
         more = True
         try:
@@ -75,7 +75,9 @@ class Predictor:
                     self._guard.explain(pipeline.name)
                 heartbeat.note_progress()
                 rows = group.gather(np.ravel(rows)).ravel().astype(int)
-                outputs = _real_rows(flat, rows, forms[0], pipeline.format.kept_whole)
+                outputs = predictions.real_rows(
+                    flat, rows, forms[0], pipeline.format.kept_whole, followed
+                )
                 members = {name: kept_members.joined(kept[name], rows, group) for name in keep}
                 named = signatures.named_outputs(model, outputs) if keep else {}
                 for name in members.keys() & named.keys():
@@ -88,7 +90,10 @@ class Predictor:
                 self._shards.variables.join()
             self._metrics.put(held)  # A layer may update a metric whenever it is called.
 
-    def _open(self, data: Data, training: InputPipeline, keep: Sequence[str]) -> InputPipeline:
+    def _open(
+        self, data: Data, training: InputPipeline, keep: Sequence[str]
+    ) -> tuple[InputPipeline, predictions.Followed]:
+        """Returns the data's pipeline, and the inputs whose padding is cut from each output."""
         source, x = as_source(data), keras.utils.unpack_x_y_sample_weight(training.format.spec)[0]
         if keep:
             declared = signatures.input_names(self._program.task.model)
@@ -107,14 +112,15 @@ class Predictor:
             )
         whole = pipeline.format.kept_whole
         pipeline = pipeline.arranged(1, self._group.replicas * (1 if whole else training.most_rows))
-        if pipeline.format.padded_leaves:
-            self._shards.variables.join()
-            call = functools.partial(self._outputs, pipeline)
-            if own_padding.counts_in_prediction(self._program, pipeline, call):
-                return pipeline.arranged(1, 1)
-            if bucketing.applies(pipeline):
-                bucketing.settle_prediction(self._program, pipeline)
-        return pipeline
+        if not pipeline.format.padded_leaves:
+            return pipeline, None
+        self._shards.variables.join()
+        call = functools.partial(self._outputs, pipeline)
+        if own_padding.counts_in_prediction(self._program, pipeline, call):
+            return pipeline.arranged(1, 1), None
+        if bucketing.applies(pipeline):
+            bucketing.settle_prediction(self._program, pipeline)
+        return pipeline, predictions.followed_inputs(self._program, pipeline, call)
 
     def _outputs(self, pipeline: InputPipeline, leaves: Sequence[tf.Tensor]) -> Nest:
         objective, element = self._program.objectives[0], pipeline.format.assemble(leaves)
@@ -149,8 +155,7 @@ class Predictor:
                 outputs = call(leaves)
             flat = list(map(tf.convert_to_tensor, tf.nest.flatten(outputs)))
             forms.append(tf.nest.map_structure(tf.TensorSpec.from_tensor, outputs))
-            lengths = pipeline.format.lengths(leaves)
-            return [*flat, *([lengths] if lengths is not None else [])]
+            return [*flat, predictions.lengths(pipeline.format, leaves)]
 
         def predict(iterator: tf.distribute.DistributedIterator) -> Nest:
             delivered = pipeline.streams.take(iterator, shape)
@@ -198,37 +203,3 @@ def _call(model: keras.Layer | tf.Module, element: Nest) -> Nest:
 
 def _structure(nest: SpecNest) -> object:
     return tf.nest.map_structure(lambda _: None, nest)
-
-
-def _real_rows(
-    flat: list[list[tf.Tensor]], rows: np.ndarray, specs: SpecNest, kept_whole: bool
-) -> ArrayNest:
-    """Joins the replicas' outputs, and drops the rows that only filled up the batch.
-
-    `flat` has each output from every replica, and last the examples' lengths if those vary.
-    """
-
-    def real(parts: Sequence[tf.Tensor]) -> np.ndarray:
-        arrays = [part.numpy() for part, count in zip(parts, rows, strict=True) if count]
-        if not kept_whole and any(not array.ndim or len(array) < rows.max() for array in arrays):
-            raise UsageError("An output of the model has no row for each example.")
-        kept = (
-            arrays if kept_whole else [a[:n] for a, n in zip(arrays, rows[rows > 0], strict=True)]
-        )
-        array = np.concatenate(kept)
-        return array.astype("float32") if array.dtype.name == "bfloat16" else array
-
-    if not rows.any():
-        raise UsageError("The data was empty. A generator must start afresh each time.")
-    arrays, forms = list(map(real, flat)), tf.nest.flatten(specs)
-    lengths = arrays.pop() if len(arrays) > len(forms) else None
-    for n, spec in enumerate(forms):
-        if spec.shape.rank and not spec.shape[1:].is_fully_defined():
-            is_padded = lengths is not None and spec.shape[1] is None
-            ragged = np.empty(len(arrays[n]), object)
-            for row, values in enumerate(arrays[n]):
-                ragged[row] = (
-                    values[: lengths[row]] if lengths is not None and is_padded else values
-                )
-            arrays[n] = ragged
-    return tf.nest.pack_sequence_as(specs, arrays)

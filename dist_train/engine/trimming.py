@@ -84,12 +84,12 @@ def _trimmed(
         with tf.device(program.group.host):
             _check_saving(sample, padding)
     _check_program(program, pipeline, analyses)
-    proven, checks = [], []
+    proven, checks, joins_lengths = [], [], pipeline.format.batched and not padding.length
     for analysis in analyses:
         compute = functools.partial(length_proof.of_terms, analysis)
         with program.tracing():
             powers, mask_check, was_compared = length_proof.prove(
-                compute, sample, padding, program.tracker
+                compute, sample, padding, program.tracker, joins_lengths
             )
         checks += [mask_check] if mask_check else []
         if not (was_compared or analysis.training):  # The audit compares a training pass.

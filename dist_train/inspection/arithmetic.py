@@ -1,7 +1,7 @@
 """Works out the `Flow` of an op's outputs from those of its inputs, for ops that call no graph."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable
 
 import numpy as np
 import tensorflow as tf
@@ -18,6 +18,7 @@ from dist_train.inspection.operations import (
     TAKES_SIZES,
     Algebra,
     Rule,
+    rounds,
 )
 from dist_train.inspection.rows import Mixes, Rows, is_selection, require
 
@@ -26,6 +27,9 @@ _GUARD = 1e-5  # A constant up to this size that is added to a divisor only guar
 _FLOORED = "a floor under a sum"  # Such a sum serves as a divisor, and as nothing else.
 _MOST_SIZES = 16  # A longer constant is not a shape.
 _EXTREMES = {"Max": Kind.MAX, "Maximum": Kind.MAX, "Min": Kind.MIN, "Minimum": Kind.MIN}
+# How many of an op's first inputs make its result 0 where they are 0.
+_FACTORS = dict.fromkeys(("Mul", "MulNoNan", "LogicalAnd", "GatherV2"), 2)
+_FACTORS |= dict.fromkeys(("RealDiv", "DivNoNan", "Sum", "Mean", "Neg", "BroadcastTo", "Where"), 1)
 _LOOKUPS = ("GatherV2", "ResourceGather", "GatherNd", "ResourceGatherNd")
 # For each op that adds rows into bins: the inputs that hold the bins, and the values.
 _INTO_BINS = {
@@ -93,12 +97,12 @@ class Arithmetic:
         waiting = [tensor]
         while waiting:
             op = (top := waiting[-1]).op
-            inputs = list(op.inputs[:1] if op.type in COPIES and not _rounds(op) else op.inputs)
+            inputs = list(op.inputs[:1] if op.type in COPIES and not rounds(op) else op.inputs)
             if missing := [each for each in inputs if each.ref() not in self._name_of]:
                 waiting += missing
                 continue
             names = tuple(self._name_of[each.ref()] for each in inputs)
-            if op.type in COPIES and not _rounds(op):
+            if op.type in COPIES and not rounds(op):
                 if op.type == "StopGradient" and self._is_differentiable(op.inputs[0]):
                     names = (self._names.setdefault((op.type, names[0]), len(self._names)),)
                 self._name_of[waiting.pop().ref()] = names[0]
@@ -124,14 +128,18 @@ class Arithmetic:
         require(op.type in TAKES_SIZES or all(flow.is_constant for flow in settings))
         rows = [(tensor, flow) for tensor, flow in values if flow.kind is Kind.ROWS]
         require(all(flow.kind in (Kind.SHARED, Kind.ROWS) for _, flow in values))
-        algebra = Algebra.NONLINEAR if op.type == "Cast" and _rounds(op) else rule.algebra
+        algebra = Algebra.NONLINEAR if op.type == "Cast" and rounds(op) else rule.algebra
         is_zero = algebra is not Algebra.NONLINEAR and all(flow.is_zero for _, flow in values)
+        self._check_cancelling(algebra, values)
         if not rows:
             scale = self._shared_scale(op, algebra, values)
             kind = Kind.ROWS if self._rows.axes(output) and op.type in FILLS else Kind.SHARED
             require(kind is Kind.ROWS or not self._rows.axes(output))
             return Flow(kind, scale, is_zero=is_zero)
-        drops_factor = op.type == "Sign" and dict(given[0].scale).keys() <= self._counted
+        drops_factor = op.type == "Sign" and all(
+            symbol in self._counted and self._vanishes_with(symbol, op.inputs)
+            for symbol in dict(given[0].scale)
+        )
         scale = ONE if drops_factor else self._scale(algebra, [flow for _, flow in values])
         require(SOME_SUM not in dict(scale))
         if not self._rows.has_none(output):
@@ -154,6 +162,32 @@ class Arithmetic:
         elif is_one_number and _counts(op.inputs[0]):
             self._counted.add(symbol)
         return Flow(Kind.SHARED, scales.product(scale, scales.power(symbol)), cause=op)
+
+    def _check_cancelling(self, algebra: Algebra, values: list[tuple[tf.Tensor, Flow]]) -> None:
+        """Raises `Mixes` if a sum cancels that may be 0 in a piece, unless the result is 0 too."""
+        if algebra not in (Algebra.PRODUCT, Algebra.QUOTIENT):
+            return
+        factors = [flow.scale for _, flow in values]
+        if algebra is Algebra.QUOTIENT:
+            factors[1] = scales.inverse(factors[1])
+        above, below = (
+            {s for f in factors for s, power in f if power * sign > 0} for sign in (1, -1)
+        )
+        for symbol in above & below - {UPSTREAM, _FLOORED, *self._trained_sums}:
+            require(self._vanishes_with(symbol, [tensor for tensor, _ in values]))
+
+    def _vanishes_with(self, symbol: Hashable, factors: Iterable[tf.Tensor]) -> bool:
+        """Returns whether a product is 0 in any piece in which the sum `symbol` has only zeros."""
+        seen, waiting = set(), list(factors)
+        while waiting and symbol != COUNT:
+            if self.name(tensor := waiting.pop()) == symbol:
+                return True
+            op = tensor.op
+            is_that_sum = op.type in ("Sum", "Mean") and self.name(op.inputs[0]) == symbol
+            if op not in seen and not (is_that_sum and tensor.shape.num_elements() == 1):
+                seen.add(op)
+                waiting += _factors(op)
+        return symbol == COUNT
 
     def _scale(self, algebra: Algebra, given: list[Flow]) -> Scale:
         factors = [flow.scale for flow in given]
@@ -375,12 +409,12 @@ def _count_of(layout: Hashable) -> Hashable:
     return layout[0] if isinstance(layout, tuple) else COUNT
 
 
-def _rounds(op: tf.Operation) -> bool:
-    """Returns whether a cast loses more than precision."""
-    if op.type != "Cast":
-        return False
-    before, after = op.inputs[0].dtype, op.outputs[0].dtype
-    return bool(after.is_bool and not before.is_bool) or (before.is_floating and after.is_integer)
+def _factors(op: tf.Operation) -> list[tf.Tensor]:
+    """Returns the inputs that make an op's result 0 where they are 0."""
+    if op.type == "SelectV2":
+        otherwise = _small_value(op.inputs[2])
+        return list(op.inputs[:2]) if otherwise is not None and not otherwise.any() else []
+    return list(op.inputs[: _FACTORS.get(op.type, int(op.type in COPIES))])
 
 
 def _is_filled(tensor: tf.Tensor) -> bool:

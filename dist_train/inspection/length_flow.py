@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from dist_train.compat import draws, kernels
 from dist_train.inspection import operations
+from dist_train.inspection.length_sizes import is_settled
 from dist_train.inspection.operations import Algebra
 from dist_train.inspection.rows import Mixes, require, slice_entry
 from dist_train.model import marks
@@ -27,9 +28,6 @@ _IDENTITIES = {"Sum": 0, "Mean": 0, "Any": 0, "All": 1, "Prod": 1}
 _MOVES = {"Squeeze", "ExpandDims", "Pack", "Unpack", "ConcatV2", "Split", "SplitV"}
 _PRODUCTS = {"Mul", "MulNoNan", "LogicalAnd"}
 _QUOTIENTS = {"RealDiv", "Div", "DivNoNan"}
-# Ops on sizes whose results at two lengths say nothing about any other length.
-THRESHOLDS = {"Greater", "GreaterEqual", "Less", "LessEqual", "Equal", "NotEqual", "Minimum"}
-THRESHOLDS |= {"Maximum", "FloorMod", "Mod", "ClipByValue"}
 _SPREADS = {"BroadcastTo": 0, "Tile": 0, "Fill": 1}  # The input that each of them repeats.
 
 
@@ -193,7 +191,10 @@ class LengthWalk:
 
     def _measured(self, op: tf.Operation, output: tf.Tensor) -> LengthFlow:
         """Compares the two values of a tensor that comes from constants and shapes."""
-        short, long = (np.asarray(value, float) for value in self._seen.values[output.name])
+        seen = self._seen
+        given = seen.values, seen.lengths, seen.is_longest
+        require(is_settled(op, output, *given, lambda t: bool(self[t].power or self[t].cause)))
+        short, long = (np.asarray(value, float) for value in seen.values[output.name])
         axes, size = self._varying(output, is_checked=False), LengthFlow(cause=op, is_size=True)
         if any((short.shape[n], long.shape[n]) != self._seen.lengths for n in axes):
             return size
@@ -201,8 +202,6 @@ class LengthWalk:
             ratio = self._seen.lengths[1] / self._seen.lengths[0]
             powers = (p for p in (1, -1, 2, -2) if np.allclose(short * ratio**p, long, atol=0))
             return next((LengthFlow(power=power) for power in powers), size)
-        if short.ndim == 0 and not self._seen.is_longest and self._may_change_further_on(op):
-            return size
         if axes and not np.allclose(short, long[tuple(map(slice, short.shape))], atol=1e-6):
             return size
         index, found = np.indices(long.shape, sparse=True), {}
@@ -212,16 +211,6 @@ class LengthWalk:
                 is_after = is_after & (index[n] > index[other])
             found[n] = Axis(_only_value(long[is_after]))
         return LengthFlow(found, value=_only_value(long))
-
-    def _may_change_further_on(self, op: tf.Operation) -> bool:
-        """Returns whether an op hid a change of its input, as `max(length / 32, 1)` does."""
-        pairs = (self._seen.values.get(tensor.name) for tensor in op.inputs)
-        moving = [pair for pair in pairs if pair and np.ndim(pair[0]) == 0 and pair[0] != pair[1]]
-        if len(moving) != 1 or op.type not in (*operations.ELEMENTWISE, *THRESHOLDS):
-            return False
-        factor, again = np.divide(moving[0], self._seen.lengths)
-        is_a_size = factor == again and factor >= 1 and float(factor).is_integer()
-        return not (is_a_size and op.type in THRESHOLDS)  # Its limit has been looked at.
 
     def _elementwise(
         self, op: tf.Operation, inputs: Sequence[tf.Tensor], output: tf.Tensor
@@ -269,6 +258,12 @@ class LengthWalk:
         for n in flow.axes:
             entry = n if op.type == "Slice" else slice_entry(op, op.inputs[0].shape.rank, n)
             require(entry is None or self._numbers(op.inputs[1])[entry] == 0)
+            # A fixed end may lie beyond both of these lengths, and not beyond a later one.
+            if entry is not None and op.type == "StridedSlice" and self._varying(output):
+                require(op.inputs[2].name in self._seen.values)
+                ends = [np.ravel(each)[entry] for each in self._seen.values[op.inputs[2].name]]
+                is_open = op.get_attr("end_mask") >> entry & 1
+                require(is_open or self._seen.is_longest or ends[0] != ends[1])
         if op.type == "StridedSlice" and len(flow.axes) == 1 and not self._varying(output):
             begin, end = self._numbers(op.inputs[1]), self._numbers(op.inputs[2])
             require(not any(begin) and set(end) <= {0, 1})  # The first position is always real.

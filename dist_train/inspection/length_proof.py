@@ -4,22 +4,23 @@ The pass is traced with an unknown length, and run on two examples at two length
 show that the padding has no effect (length_flow.py), and the two runs must agree.
 """
 
+import contextlib
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from dist_train.compat import custom_gradients, draws, internals, tapes, variables
+from dist_train.compat import custom_gradients, draws, internals, static_shapes, tapes, variables
 from dist_train.compat.tensor_types import ConcreteFunction, Nest
 from dist_train.compat.variables import restoring
 from dist_train.data import looks
 from dist_train.data.padding import MaskCheck, Padding
 from dist_train.inspection import blame, levels, mask_check
 from dist_train.inspection.analysis import GraphAnalysis
-from dist_train.inspection.graphs import sources
+from dist_train.inspection.graphs import is_used, sources
 from dist_train.inspection.length_flow import (
-    THRESHOLDS,
     Axis,
     LengthFlow,
     LengthPowers,
@@ -27,12 +28,14 @@ from dist_train.inspection.length_flow import (
     Observed,
     gathers_positions,
 )
+from dist_train.inspection.length_sizes import THRESHOLDS
 from dist_train.inspection.operations import READS_NO_VALUES
 from dist_train.inspection.rows import Mixes
 from dist_train.model import marks
 from dist_train.model.variable_tracker import VariableTracker
 from dist_train.step import gradients, terms
 
+_MOST_SEQUENCES = 5  # Each subset of them is tried.
 Pass = Callable[[Sequence[tf.Tensor]], Mapping[Hashable, tuple[str, tf.Tensor]]]
 
 
@@ -60,13 +63,18 @@ class _Run(NamedTuple):
 
 
 def prove(
-    compute: Pass, sample: Sequence[tf.Tensor], padding: Padding, tracker: VariableTracker
+    compute: Pass,
+    sample: Sequence[tf.Tensor],
+    padding: Padding,
+    tracker: VariableTracker,
+    joins_lengths: bool = False,
 ) -> LengthFinding:
     """Raises `Untrimmable` unless the padded length is at most a factor in every result.
 
     Args:
         compute: Takes leaves, and returns each result under a key, with its name for messages.
         sample: The leaves of some examples.
+        joins_lengths: Whether leaves that the user has padded apart are given one length.
     """
     long = sample[next(iter(padding.values))].shape[1]
     lengths = min(5, long - 1), long
@@ -76,12 +84,14 @@ def prove(
     specs = list(map(tf.TensorSpec, shapes_of_leaves, (leaf.dtype for leaf in sample)))
     results: dict[Hashable, tuple[str, tf.Tensor]] = {}
     operations: list[tf.Operation] = []
+    readers: list[str | None] = []
 
     def observe(*leaves: tf.Tensor) -> _Run:
         with (
             tapes.inlining_functions(),
             looks.python_calls_undone(in_graphs=True),
             marks.recurrent_layers(),
+            static_shapes.watching_unknown_length(lambda: readers.append(blame.of_caller())),
         ):
             results.update(compute(leaves))
         operations.extend(leaves[0].graph.get_operations())
@@ -96,6 +106,11 @@ def prove(
     with tracker.eagerly(tracker.group.host), tracker.closed(), variables.unpacked():
         try:
             function = tf.function(observe, autograph=False).get_concrete_function(*specs)
+            if readers and padding.length:
+                raise Untrimmable(
+                    f"the step reads the length from a static shape ({readers[0]}), where it "
+                    "would now find None. Read it from keras.ops.shape"
+                )
             written = _written(function, tracker)
             inputs = [_within(lengths[0], function, leaves, padding) for leaves in inputs]
             runs = [_run(function, leaves, written, tracker) for leaves in inputs]
@@ -105,6 +120,9 @@ def prove(
             raise Untrimmable(
                 f"the step fails on another length: {levels.summary(error)}"
             ) from None
+        are_apart = joins_lengths and _lengths_may_differ(
+            lambda leaves: _run(function, leaves, written, tracker), function, inputs, padding
+        )
         shapes = {
             n: [tuple(run.shapes[n].numpy().tolist()) for run in runs] for n in runs[0].shapes
         }
@@ -133,6 +151,8 @@ def prove(
     )
     if not (walk.choices or walk.lookups):
         return LengthFinding(found, None, can_compare)
+    if are_apart:  # They are padded to one length, which an example with no open position sees.
+        raise Untrimmable("inputs with attention masks may have different lengths in one batch")
     try:
         leaves, sequence = function.inputs[: len(specs)], next(iter(padding.values))
         check = mask_check.build(walk, observed, leaves, sequence)
@@ -200,6 +220,24 @@ def _within(
         leaf % length if function.inputs[n].op in naming and n not in padding.values else leaf
         for n, leaf in enumerate(leaves)
     ]
+
+
+def _lengths_may_differ(
+    run: Callable[[Sequence[tf.Tensor]], object],
+    function: ConcreteFunction,
+    inputs: Sequence[Sequence[tf.Tensor]],
+    padding: Padding,
+) -> bool:
+    """Returns whether the pass runs with some of its sequences short, and the others long."""
+    _, *others = [n for n in padding.values if is_used(function.inputs[n])] or [0]
+    if len(others) > _MOST_SEQUENCES:
+        return True
+    sizes = range(1, len(others) + 1)
+    for short in itertools.chain(*(itertools.combinations(others, size) for size in sizes)):
+        with contextlib.suppress(tf.errors.InvalidArgumentError):
+            run([inputs[n not in short][n] for n in range(len(inputs[0]))])
+            return True
+    return False
 
 
 def _written(

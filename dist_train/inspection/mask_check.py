@@ -13,10 +13,14 @@ import tensorflow as tf
 
 from dist_train.compat import graph_copy, tapes
 from dist_train.data.padding import MaskCheck
+from dist_train.inspection.graphs import sources
 from dist_train.inspection.length_flow import MASKED, LengthWalk, Observed
 from dist_train.inspection.rows import Mixes, require
 
 _OF_SHAPES = ("Shape", "OnesLike", "ZerosLike")
+# Ops whose results are the model's own numbers, whatever their inputs hold.
+_ENDS_A_MASK = {"MatMul", "BatchMatMulV2", "Einsum", "Softmax", "Tanh", "Sigmoid", "Sin", "Cos"}
+_ENDS_A_MASK |= {"Equal", "NotEqual", "Greater", "Less", "ResourceGather", *_OF_SHAPES}
 
 
 def build(
@@ -114,11 +118,18 @@ class _Copier:
             return self._once(key, lambda: (chosen & one) | (~chosen & other))
         # Anything else has to be the model's own scores, with no mask inside.
         tails = [axis.tail or 0 for axis in self._walk[scores].axes.values()]
-        known = (self._seen.values[t.name][0] for t in op.inputs if t.name in self._seen.values)
-        require(
-            all(np.all(np.abs(np.asarray(value, float)) < MASKED) for value in [*tails, *known])
-        )
+        require(all(abs(tail) < MASKED for tail in tails))
+        behind = sources([scores], lambda op: op.type not in _ENDS_A_MASK)
+        require(not any(self._may_be_mask(tensor) for op in behind for tensor in op.outputs))
         return self._all_open
+
+    def _may_be_mask(self, tensor: tf.Tensor) -> bool:
+        """Returns whether a tensor is a large constant, or data that may hold any number."""
+        if not tensor.dtype.is_floating:
+            return False
+        if tensor.name in self._seen.values:
+            return bool(np.any(np.abs(np.asarray(self._seen.values[tensor.name][1])) >= MASKED))
+        return tensor.op.type == "Placeholder"
 
     def _holds(self, condition: tf.Tensor) -> tf.Tensor:
         """Copies a condition, but does not broadcast it over the attention's heads."""

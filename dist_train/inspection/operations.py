@@ -3,6 +3,8 @@
 import dataclasses
 import enum
 
+import tensorflow as tf
+
 
 class Algebra(enum.Enum):
     """What an op does to a common factor of its inputs."""
@@ -65,6 +67,7 @@ _GROUPS = [
         "ExpandDims Transpose ConjugateTranspose BroadcastTo Pad MirrorPad MatrixDiagPartV3",
     ),
     (Rule(_NONLINEAR, _FIRST), "Max Min Prod All Any ArgMax ArgMin EuclideanNorm OneHot PadV2"),
+    (Rule(_NONLINEAR, adds_up=True), "L2Loss"),
     (Rule(_PRODUCT, _FIRST, adds_up=True), "Sum Mean BiasAddGrad"),
     (Rule(_PRODUCT, adds_up=True), "MatMul BatchMatMul BatchMatMulV2 BatchMatMulV3 Einsum"),
     (Rule(_PRODUCT, _FIRST, axis_input=1), "Cumsum ReverseV2"),
@@ -133,3 +136,11 @@ READS_NO_VALUES = {"Shape", "ShapeN", "Size", "Rank", "OnesLike", "ZerosLike"}
 REPEATABLE = {"ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"}
 REPEATABLE |= {"LookupTableFindV2", "LookupTableSizeV2", "LookupTableExportV2", "HashTableV2"}
 REPEATABLE |= {"CheckNumerics", "CheckNumericsV2", "Empty", "RngReadAndSkip", "Print"}
+
+
+def rounds(op: tf.Operation) -> bool:
+    """Returns whether a cast loses more than precision."""
+    if op.type != "Cast":
+        return False
+    before, after = op.inputs[0].dtype, op.outputs[0].dtype
+    return bool(after.is_bool and not before.is_bool) or (before.is_floating and after.is_integer)

@@ -4,6 +4,7 @@ import re
 
 import drawn_tasks
 import keras
+import numpy as np
 import pytest
 import tasks
 import tensorflow as tf
@@ -61,6 +62,16 @@ def test_a_task_that_would_train_on_one_device_is_a_fault():
         return keras.Sequential([centred, keras.layers.Dense(2)])
 
     assert local.check(changed(model=model), {}, config(2, batch_size=8)).faults == ["task"]
+
+
+def test_data_that_differs_between_two_builds_is_not_blamed_on_the_model(capsys):
+    random = np.random.default_rng(0)
+
+    def task():
+        return gate_tasks.classifier([], random.normal(size=(8, 2)).astype("float32"))
+
+    assert not local.check(task, {}, config(2, batch_size=8)).faults
+    assert "makes other data each time" in "".join(capsys.readouterr())
 
 
 def compiled():

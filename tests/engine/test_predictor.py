@@ -49,6 +49,31 @@ def test_outputs_whose_length_varies_are_each_cut_to_their_own():
 
 
 @pytest.mark.slow
+def test_an_output_is_cut_to_the_input_that_it_follows_and_to_no_other():
+    lengths = [(3, 5), (7, 2), (2, 6)]
+    pairs = [{"s": np.ones((s, 2), "f"), "t": np.full((t, 2), 0.5, "f")} for s, t in lengths]
+    specs = dict.fromkeys("st", tf.TensorSpec([None, 2]))
+    data = tf.data.Dataset.from_generator(lambda: iter(pairs), output_signature=specs)
+
+    def runner_of(output):
+        def task():
+            inputs = {name: keras.Input([None, 2], name=name) for name in "st"}
+            pooled = map(keras.layers.GlobalAveragePooling1D(), inputs.values())
+            outputs = {"y": keras.layers.Dense(1)(sum(pooled)), "other": output(inputs["t"])}
+            model, labelled = keras.Model(inputs, outputs), data.map(lambda x: (x, {"y": [1.0]}))
+            optimizer = keras.optimizers.SGD()
+            return dt.Task(model=model, optimizer=optimizer, loss={"y": "mse"}, train_data=labelled)
+
+        return dt.Runner(task, config(2, batch_size=4))
+
+    for layer in keras.layers.Dense(2), keras.layers.UpSampling1D():
+        outputs = runner_of(layer).predict(data)["other"]
+        for actual, pair in zip(outputs, pairs, strict=True):
+            np.testing.assert_allclose(actual, layer(pair["t"][None])[0], atol=1e-6)
+    with pytest.raises(dt.UsageError, match="one row for each"):
+        runner_of(lambda x: keras.ops.reshape(x, [-1, 2])).predict(data)
+
+
 def test_the_command_writes_each_format_and_two_workers_write_the_same(tmp_path, cli):
     workdir = f"--workdir={tmp_path / 'run'}"
     task = f"--task={TESTS / 'tasks.py'}:two_ways"

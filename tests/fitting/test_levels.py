@@ -186,6 +186,18 @@ def test_the_last_two_levels_resume_and_are_restored(level, tmp_path, capsys):
         assert level_in(tmp_path) == level
 
 
+def test_a_loss_that_is_not_reduced_has_kerass_logs(capsys):
+    class Unreduced(keras.Sequential):
+        def compute_loss(self, x, y, y_pred, sample_weight=None, training=True):
+            return tf.reduce_mean((y - y_pred) ** 2, 1)
+
+    def program():
+        stock = small(loss=keras.losses.MeanSquaredError(reduction=None))
+        return [fitted(model, validation_data=(X, Y)) for model in (stock, small(kind=Unreduced))]
+
+    check(program, capsys)
+
+
 def test_keras_loses_no_batch_and_no_event_to_our_attempt(capsys):
     def program():
         events, model = [], small()

@@ -62,6 +62,15 @@ def picked(x):
     return tf.gather_nd(x, tf.stack([tf.range(rows_of(x)), tf.argmax(x[..., 0], 1, tf.int32)], 1))
 
 
+def count_of_large(x):
+    """Only the last of the examples has such a value."""
+    return tf.reduce_sum(tf.cast(x > 9, "float32"))
+
+
+def cancelled(values, x):
+    return tf.math.divide_no_nan(tf.reduce_sum(values), count_of_large(x)) * count_of_large(x)
+
+
 FUNCTIONS = {
     "rows": [
         lambda x: tf.reshape(tf.reshape(x, [-1, 3]) @ tf.ones((3, 2)), [rows_of(x), -1]),
@@ -87,6 +96,8 @@ FUNCTIONS = {
         lambda x: tf.reduce_sum(tf.nn.relu(x - 9)) / 32,
         lambda x: tf.reduce_sum(tf.boolean_mask(x, x[:, 0, 0] > 0) ** 2),
         lambda x: tf.matmul(x[:, 0], x[:, 1], transpose_a=True),
+        tf.nn.l2_loss,
+        lambda x: cancelled(x * tf.cast(x > 9, "float32"), x),
         lambda x: tf.reduce_mean(x) * tf.cast(rows_of(x), "float32"),
     ],
     "neither": [
@@ -119,6 +130,8 @@ FUNCTIONS = {
         lambda x: tf.reduce_mean(tf.boolean_mask(x, x > 0)),
         lambda x: tf.maximum(tf.reduce_mean(x), 1e-6),
         lambda x: tf.math.reduce_variance(x),
+        lambda x: cancelled(x, x),
+        lambda x: tf.sign(x * count_of_large(x)),
         lambda x: x / (x.shape[0] + 1),
         lambda x: tf.sign(x * tf.reduce_mean(x + 0.5)),
         lambda x: tf.reduce_sum(tf.reshape(tf.tile(x, [1, 25, 1]), [-1])[: 3 * 10**3]),

@@ -1,5 +1,7 @@
 """`trim_padding`, against plain Keras on one device with all of the padding."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -184,18 +186,84 @@ def test_an_example_that_attends_to_nothing_keeps_its_padding(row):
     assert history == {name: pytest.approx(values, 1e-5) for name, values in expected.items()}
 
 
-def test_a_factor_that_only_a_later_batch_is_long_enough_for_is_seen():
+def length_of(x):
+    return ops.cast(ops.shape(x)[1], "float32")
+
+
+def positions_in(x):
+    return ops.cast(tf.range(ops.shape(x)[1]), "float32")[:, None]
+
+
+def with_varying_lengths(model, each=lambda x: x):
+    data = tf.data.Dataset.from_tensor_slices(sequences()).map(lambda x: (each(x[x > 0]), x[0]))
+    optimizer = keras.optimizers.SGD()
+    return dt.Task(model=model, optimizer=optimizer, loss=LOSS, train_data=data.padded_batch(6))
+
+
+FURTHER_ON = {
+    "Maximum": lambda x: x * ops.maximum(length_of(x) / 99, 1),
+    "Minimum": lambda x: x + ops.sin(positions_in(x) * ops.minimum(1.0, 99 / length_of(x))),
+    "floordiv": lambda x: x * ops.cast(ops.shape(x)[1] // 99 + 1, "float32"),
+    "add": lambda x: x + ops.maximum(0.0 * x[:1], positions_in(x) + length_of(x) - 99),
+    "strided_slice": lambda x: x[:, :99],
+}
+
+
+@pytest.mark.parametrize("op", FURTHER_ON)
+def test_what_only_a_later_batch_is_long_enough_for_is_seen(op):
     def task():
         tokens = keras.Input((None,), dtype="int32")
-        stretched = Applying(
-            lambda x: x * ops.maximum(ops.cast(ops.shape(x)[1], "float32") / 99, 1)
-        )
-        x = POOL()(stretched(layers.Embedding(WORDS, 4, mask_zero=True)(tokens)))
-        data = tf.data.Dataset.from_tensor_slices(sequences()).map(lambda x: (x[x > 0], x[0]))
-        model, optimizer = keras.Model(tokens, layers.Dense(WORDS)(x)), keras.optimizers.SGD()
-        return dt.Task(model=model, optimizer=optimizer, loss=LOSS, train_data=data.padded_batch(6))
+        x = Applying(FURTHER_ON[op])(layers.Embedding(WORDS, 4)(tokens))
+        return with_varying_lengths(keras.Model(tokens, layers.Dense(WORDS)(x[:, 0])))
 
-    with pytest.raises(dt.UsageError, match=r"not shown to ignore the padding.*Maximum"):
+    with pytest.raises(dt.UsageError, match=rf"not shown to ignore the padding.*{op}"):
+        dt.Runner(task, config(2, trim_padding=True))
+
+
+class AttentionPool(keras.Layer):
+    """Pools embedded tokens. `scored` gets their scores as [rows, length, 1], and the tokens."""
+
+    def __init__(self, scored=lambda scores, _: scores[..., 0]):
+        super().__init__()
+        self.embed, self.score, self.scored = layers.Embedding(WORDS, 4), layers.Dense(1), scored
+
+    def call(self, tokens):
+        x = self.embed(tokens)
+        scores = self.scored(self.score(x), tokens) - 1e9 * ops.cast(tokens == 0, "float32")
+        return ops.sum(tf.nn.softmax(scores)[..., None] * x, 1)
+
+
+def pooled_by(scored):
+    tokens = keras.Input((LENGTH,), dtype="int32")
+    return keras.Model(tokens, layers.Dense(WORDS)(AttentionPool(scored)(tokens)))
+
+
+def test_a_second_mask_and_a_static_length_turn_it_off():
+    def without_ones(scores, tokens):
+        return ops.squeeze(scores - 1e9 * ops.cast(tokens == 1, "float32")[..., None], -1)
+
+    reasons = {
+        without_ones: "a mask is not shown to follow from the data",
+        lambda scores, _: scores[..., 0] / (scores.shape[1] or 1): "from a static shape",
+    }
+    for scored, reason in reasons.items():
+        assert reason in program_of(lambda scored=scored: pooled_by(scored)).why_untrimmed
+    assert program_of(lambda: pooled_by(lambda s, _: s[..., 0] / s.shape[-1])).why_untrimmed is None
+
+
+@pytest.mark.parametrize("are_tied", [False, True])
+def test_masked_inputs_are_trimmed_only_if_they_share_a_length(are_tied):
+    def task():
+        one, other = inputs = [keras.Input((None,), dtype="int32") for _ in range(2)]
+        x = (
+            AttentionPool()(ops.minimum(one, other))
+            if are_tied
+            else AttentionPool()(one) + AttentionPool()(other)
+        )
+        return with_varying_lengths(keras.Model(inputs, layers.Dense(WORDS)(x)), lambda x: (x, x))
+
+    refused = pytest.raises(dt.UsageError, match="may have different lengths")
+    with contextlib.nullcontext() if are_tied else refused:
         dt.Runner(task, config(2, trim_padding=True))
 
 
@@ -237,6 +305,9 @@ INEXACT = {
         Applying(lambda x: x + keras.random.normal([1, ops.shape(x)[1], 4]))
     ),
     "the remainder of the length": lambda: through(Applying(by_remainder)),
+    "a window that follows the length": lambda: through(
+        Applying(lambda x: x * ops.cast(positions_in(x) < length_of(x) * 0.8 + 1, "float32"))
+    ),
     "words that are drawn into the padding": lambda: through(POOL(), on_tokens=unknown_words),
     "a gradient that is centred along the length": lambda: through(
         Between(with_gradient(lambda dy: dy - tf.reduce_mean(dy, 1, True)))

@@ -6,7 +6,7 @@ loss, and the metric gets its value on the whole batch, once in each update.
 """
 
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
 
 import keras
@@ -27,8 +27,8 @@ from dist_train.step.objective import BoundObjective
 
 # What a batch's value counts for. Keras weights an output's loss by the output's leading size only
 # where it has traced that size. If that size follows the batch's, Keras has traced it for the first
-# batch and not for a shorter one.
-ONCE, BY_EXAMPLES, BY_EXAMPLES_IF_FULL, AS_THE_LAST = range(4)
+# batch and not for a shorter one. `BY_PAIRS` is the square of the number of examples.
+ONCE, BY_EXAMPLES, BY_EXAMPLES_IF_FULL, AS_THE_LAST, BY_PAIRS = range(5)
 
 
 class _Tally(NamedTuple):
@@ -110,17 +110,15 @@ class Logs:
         training: bool,
         reductions: Reductions,
         *,
-        tracks_loss: bool = False,
+        losses: Sequence[tf.Tensor] | None = None,
     ) -> dict[str, terms.Weighted]:
         """Runs `step`, which returns logs or `None`. Returns the terms that they need.
 
         Args:
-            tracks_loss: Whether the loss's tracker is left to us.
+            losses: Holds the step's loss once it has run, if the loss's tracker is left to us.
         """
         model, found = self._model, {}
-        tallies = (
-            [_Tally(keras_training.loss_tracker(model), None, BY_EXAMPLES)] if tracks_loss else []
-        )
+        tallies: list[_Tally] = []
 
         def note(metric: keras.metrics.Mean, value: tf.Tensor) -> None:
             if tf.is_symbolic_tensor(value):
@@ -161,6 +159,13 @@ class Logs:
 
         with wrapped(keras.metrics.Mean, "update_state", update):
             returned = step() if training in self._sources else self._learn(step, training)
+        for loss in losses[-1:] if losses else ():
+            tracker = keras_training.loss_tracker(model)
+            if loss.shape.rank == 0:
+                tallies.insert(0, _Tally(tracker, None, BY_EXAMPLES))
+            else:  # Keras trains on the sum of its values, and weighs each by the batch's size.
+                has_rows = terms.kind_of_sum(loss, reductions.rows) == terms.SUM
+                tally(tracker, tf.reduce_mean(loss), BY_PAIRS if has_rows else BY_EXAMPLES)
         for (when, name), metric in self._last.items():
             if when == training:
                 tally(
@@ -187,7 +192,7 @@ class Logs:
         of_loss = [name for name in values if name not in logged]
         for metric, names, counts in self._tallies[training]:
             value = tf.cast(tf.add_n([values[name] for name in names or of_loss]), metric.dtype)
-            size = examples if counts == BY_EXAMPLES else 1
+            size = examples ** {BY_EXAMPLES: 1, BY_PAIRS: 2}.get(counts, 0)
             if counts == BY_EXAMPLES_IF_FULL:
                 leading = full * _rows_for_each_example(self._leading_sizes[id(metric)])
                 size = tf.where(examples == full, leading or 1, 1)

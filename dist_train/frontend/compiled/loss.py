@@ -48,7 +48,7 @@ class _CompiledLoss:
         return keras_training.call(self._model, x, training)
 
     def score(self, batch: Nest, outputs: Nest, training: bool) -> dict[str, terms.Weighted]:
-        model, found = self._model, {}
+        model, found, losses = self._model, {}, []
         batch = with_class_weights(batch, self._task.class_weight if training else None)
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
         reductions = Reductions(self.kinds, terms.rows_of(batch))
@@ -56,6 +56,7 @@ class _CompiledLoss:
         def step() -> Mapping[str, Nest] | None:
             with self._penalties_left_to_us():
                 loss = keras_training.compute_loss(model, x, y, outputs, weights, training=training)
+            losses.append(tf.convert_to_tensor(loss))
             found.update(reductions.split(loss))
             if keras_passes.overrides(model, "compute_metrics"):
                 return model.compute_metrics(x, y, outputs, sample_weight=weights)
@@ -63,14 +64,15 @@ class _CompiledLoss:
             return None
 
         with reductions.watching(added_losses=self.holds_penalties):
-            logged = self.logs.collect(step, training, reductions, tracks_loss=True)
+            logged = self.logs.collect(step, training, reductions, losses=losses)
         return found | logged
 
     def _penalties_left_to_us(self) -> contextlib.AbstractContextManager[None]:
         """Hides the penalties from Keras's own `compute_loss`, since the update adds them once."""
         if self.holds_penalties:
             return contextlib.nullcontext()
-        return wrapped(keras.Layer, "losses", lambda *_: [tf.zeros([])])
+        is_only_loss = self._model.loss is None  # Keras would find none at all.
+        return wrapped(keras.Layer, "losses", lambda *_: [tf.zeros([])] if is_only_loss else [])
 
 
 def with_class_weights(batch: Nest, class_weight: Mapping[int, float] | None) -> Nest:
