@@ -27,8 +27,8 @@ from dist_train.step.objective import BoundObjective
 
 # What a batch's value counts for. Keras weights an output's loss by the output's leading size only
 # where it has traced that size. If that size follows the batch's, Keras has traced it for the first
-# batch and not for a shorter one. `BY_PAIRS` is the square of the number of examples.
-ONCE, BY_EXAMPLES, BY_EXAMPLES_IF_FULL, AS_THE_LAST, BY_PAIRS = range(5)
+# batch and not for a shorter one.
+ONCE, BY_EXAMPLES, BY_EXAMPLES_IF_FULL, AS_THE_LAST = range(4)
 
 
 class _Tally(NamedTuple):
@@ -163,9 +163,8 @@ class Logs:
             tracker = keras_training.loss_tracker(model)
             if loss.shape.rank == 0:
                 tallies.insert(0, _Tally(tracker, None, BY_EXAMPLES))
-            else:  # Keras trains on the sum of its values, and weighs each by the batch's size.
-                has_rows = terms.kind_of_sum(loss, reductions.rows) == terms.SUM
-                tally(tracker, tf.reduce_mean(loss), BY_PAIRS if has_rows else BY_EXAMPLES)
+            else:  # Keras trains on the sum of its values, and logs their mean.
+                tally(tracker, tf.reduce_mean(loss), BY_EXAMPLES)
         for (when, name), metric in self._last.items():
             if when == training:
                 tally(
@@ -192,7 +191,7 @@ class Logs:
         of_loss = [name for name in values if name not in logged]
         for metric, names, counts in self._tallies[training]:
             value = tf.cast(tf.add_n([values[name] for name in names or of_loss]), metric.dtype)
-            size = examples ** {BY_EXAMPLES: 1, BY_PAIRS: 2}.get(counts, 0)
+            size = examples if counts == BY_EXAMPLES else 1
             if counts == BY_EXAMPLES_IF_FULL:
                 leading = full * _rows_for_each_example(self._leading_sizes[id(metric)])
                 size = tf.where(examples == full, leading or 1, 1)
