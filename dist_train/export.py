@@ -6,13 +6,12 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import keras
 import tensorflow as tf
 
 from dist_train.compat import keras_passes, variables
-from dist_train.compat.tensor_types import ModelParts, Nest
+from dist_train.compat.tensor_types import ModelParts, Nest, SpecNest
 from dist_train.data.conversion import as_source
 from dist_train.engine import ema as averages
 from dist_train.errors import UsageError, suggest
@@ -160,7 +159,7 @@ def _lora_merged(model: keras.Model) -> Iterator[None]:
         yield
 
 
-def _choose(model: ModelParts, part: str | None) -> Any:
+def _choose(model: ModelParts, part: str | None) -> keras.Layer | tf.Module:
     parts = {p: v for p, v in paths.walk(model) if p and callable(v) and not paths.is_variable(v)}
     if part is not None:
         if part not in parts:
@@ -174,7 +173,7 @@ def _choose(model: ModelParts, part: str | None) -> Any:
     return model
 
 
-def _input_spec(runner: Runner, model: keras.Layer | tf.Module) -> Any:
+def _input_spec(runner: Runner, model: keras.Layer | tf.Module) -> SpecNest:
     """Returns the spec of `x` in the data, with the names and sizes that the model declares."""
     pipeline, declared = runner.engine.pipeline, getattr(model, "inputs", None) or []
     if declared and (runner.task.objectives or model is not runner.task.model):
@@ -215,7 +214,7 @@ def _input_spec(runner: Runner, model: keras.Layer | tf.Module) -> Any:
     return keras.tree.pack_sequence_as(specs, [finish(*pair) for pair in flat])
 
 
-def _raw_spec(runner: Runner, model: keras.Layer | tf.Module) -> Any:
+def _raw_spec(runner: Runner, model: keras.Layer | tf.Module) -> SpecNest:
     """Returns the form of `x` before the preprocessor. Text is a string for each example."""
     x = preprocessing.raw_input(as_source(runner.task.train_data), "train_data")
     is_preprocessed_by_us = runner.task.is_compiled and model is runner.task.model
@@ -243,7 +242,7 @@ def _saved_model(
         raise UsageError(f"{to} holds other files. Name a new folder, or a .keras file.")
     options = {"training": False} if takes_training(model) else {}
 
-    def serve(inputs: Nest) -> Any:
+    def serve(inputs: Nest) -> Nest:
         if with_preprocessing:
             inputs = keras.utils.unpack_x_y_sample_weight(model.preprocess_samples(inputs))[0]
         with keras_passes.without_cudnn():  # So that it serves on any device.
@@ -272,7 +271,7 @@ def _saved_model(
             raise
 
 
-def _resources(roots: list[ModelParts]) -> list[Any]:
+def _resources(roots: list[ModelParts]) -> list[object]:
     """Finds lookup tables and other resources, which no list of variables holds."""
     found = {}
     for _, part in paths.walk(roots):
@@ -287,7 +286,7 @@ def _resources(roots: list[ModelParts]) -> list[Any]:
     return list(found.values())
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: object) -> Iterator[object]:
     """Flattens a nest. `tf.nest` would sort each dict, and Keras keys some by layers."""
     if isinstance(value, Mapping | list | tuple):
         for each in value.values() if isinstance(value, Mapping) else value:

@@ -17,7 +17,7 @@ class Option:
 
     help: str
     kind: SettingKind | None = None
-    default: Any = None
+    default: object = None
 
 
 def text(help: str, default: str | None = None) -> Option:

@@ -360,7 +360,7 @@ class Launch:
     def state(self) -> dict[str, Any]:
         return files.read_json(self / "state.json") or {}
 
-    def update_state(self, **fields: Any) -> None:
+    def update_state(self, **fields: object) -> None:
         """Records facts about the supervisor. A full disk must not keep it from cleaning up."""
         with contextlib.suppress(OSError):
             files.write_json(self / "state.json", self.state() | fields, durable=False)

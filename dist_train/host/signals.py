@@ -4,8 +4,7 @@ import contextlib
 import signal
 import threading
 import types
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 from dist_train.errors import Interrupted
 from dist_train.host import watchdog
@@ -25,7 +24,7 @@ def _on_signal(number: int, _: types.FrameType | None) -> None:
     stop_requested.set()
 
 
-def defer() -> dict[int, Any]:
+def defer() -> dict[int, Callable[[int, types.FrameType | None], object] | int | None]:
     """Turns SIGTERM, SIGHUP and Ctrl-C into `stop_requested`. Returns the handlers replaced."""
     if threading.current_thread() is not threading.main_thread():
         return {}

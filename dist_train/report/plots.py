@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -15,16 +16,16 @@ _MARKS = {"resume": ("restart", "#777777", ":"), "rebuild": ("rebuild", "#b5179e
 _MARKS["best"] = ("best", "#2a9d54", "-.")
 
 
-def _plain(text: Any) -> str:
+def _plain(text: object) -> str:
     return _distinct([text])[0]
 
 
-def _distinct(texts: Sequence[Any]) -> list[str]:
+def _distinct(texts: Sequence[object]) -> list[str]:
     short = shortened([" ".join(str(text).split()) for text in texts], 40)
     return [text.replace("$", r"\$") for text in short]
 
 
-def _panels(count: int) -> tuple[Figure, list[Any]]:
+def _panels(count: int) -> tuple[Figure, list[Axes]]:
     columns = max(1, min(count, 2))
     lines = max(1, -(-count // columns))
     figure = Figure(figsize=(5.6 * columns, 3.3 * lines), layout="constrained")

@@ -6,6 +6,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from matplotlib.figure import Figure
+
 from dist_train import hooks
 from dist_train.host import console
 from dist_train.report import plots
@@ -17,7 +19,7 @@ from dist_train.task import params as parameters
 Trial = Mapping[str, Any]
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.5g}"
     return "" if value is None else str(value)
@@ -80,7 +82,7 @@ def ranked(sweep: Workdir) -> tuple[list[dict[str, Any]], str]:
     return trials, config["monitor"]
 
 
-def rows(trials: Sequence[Trial], monitor: str) -> list[list[Any]]:
+def rows(trials: Sequence[Trial], monitor: str) -> list[list[object]]:
     """Returns a header, and a row for each trial."""
     swept = list(dict.fromkeys(name for trial in trials for name in trial["values"]))
     scores = list(dict.fromkeys(name for trial in trials for name in trial.get("scores", ())))
@@ -108,7 +110,7 @@ def table(trials: Sequence[Trial], monitor: str, rank_by: str) -> str:
     return "\n".join([f"Ranked by {'best ' if rank_by == 'best' else ''}{monitor}:", *lines])
 
 
-def figure(trials: Sequence[Trial], monitor: str) -> Any:
+def figure(trials: Sequence[Trial], monitor: str) -> Figure:
     scored = [trial for trial in trials if trial.get("score") is not None]
     names = list(trials[0]["values"]) if trials else []
     points = {name: [(_values(t)[name], t["score"], t["state"]) for t in scored] for name in names}

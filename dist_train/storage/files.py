@@ -296,7 +296,7 @@ def read_json(path: str) -> Any:
         ) from None
 
 
-def write_json(path: str, value: Any, durable: bool = True) -> None:
+def write_json(path: str, value: object, durable: bool = True) -> None:
     write(path, (json.dumps(value, indent=2) + "\n").encode(), durable)
 
 

@@ -45,7 +45,7 @@ def _npz(path: str, parts: Iterator[Columns]) -> None:
     with contextlib.ExitStack() as stack:
         spools: dict[str, Any] = {}
         texts: dict[str, list[str]] = {}
-        forms: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
+        forms: dict[str, tuple[np.dtype[np.generic], tuple[int, ...]]] = {}
         for part in parts:
             for name, array in part.items():
                 _require_fixed(name, array)
@@ -99,7 +99,7 @@ def _jsonl(path: str, parts: Iterator[Columns]) -> None:
                 print(json.dumps(records.finite(line), default=_text), file=file)
 
 
-def _text(value: Any) -> Any:
+def _text(value: object) -> object:
     return value.decode(errors="replace") if isinstance(value, bytes) else value
 
 

@@ -75,7 +75,7 @@ def as_line(value: Mapping[str, Any]) -> bytes:
     return json.dumps(finite(value), allow_nan=False).encode() + b"\n"
 
 
-def as_cell(value: Any) -> Any:
+def as_cell(value: object) -> object:
     """Prefixes text with an apostrophe where a spreadsheet would run it as a formula."""
     risky = isinstance(value, str) and (
         value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r")

@@ -5,6 +5,7 @@ so a killed sweep has nothing else to recover and parallel trials need no databa
 """
 
 import json
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from dist_train.sweeps.plan import Range
 _FIRST_TRIALS = 3  # Finished trials before any is pruned.
 
 
-def optuna() -> Any:
+def optuna() -> types.ModuleType:
     try:
         import optuna as library
     except ImportError:

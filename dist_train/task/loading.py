@@ -124,7 +124,7 @@ def identity(task: str) -> str:
     return f"{stem}:{name}" if stem else name
 
 
-def _from_file(path: str) -> Any:
+def _from_file(path: str) -> types.ModuleType:
     path = os.path.abspath(path)
     folder, name = os.path.dirname(path), os.path.basename(path)[:-3]
     if getattr(sys.modules.get(name), "__file__", None) == path:
@@ -160,7 +160,7 @@ def _look_first_in(folder: str) -> None:
     sys.path[:] = [folder, *(entry for entry in sys.path if entry != folder)]
 
 
-def _from_module(name: str) -> Any:
+def _from_module(name: str) -> types.ModuleType:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:

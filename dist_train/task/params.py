@@ -67,7 +67,7 @@ def takes_any(function: TaskFunction) -> bool:
     return any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
 
 
-def parse(function: TaskFunction, name: str, text: str) -> Any:
+def parse(function: TaskFunction, name: str, text: str) -> object:
     """Reads a typed value, as the type that the parameter's annotation or default shows."""
     parameter = _parameter(function, name)
     if _is_path(parameter) and text.lower() not in ("none", "null"):
@@ -161,7 +161,7 @@ def decode(stored: Any) -> Any:
     return {key: decode(member) for key, member in stored.items()}
 
 
-def is_opaque(stored: Any) -> bool:
+def is_opaque(stored: object) -> bool:
     """Returns whether an encoded value holds an object that `decode` cannot bring back."""
     if isinstance(stored, dict):
         return "$object" in stored or any(map(is_opaque, stored.values()))

@@ -162,7 +162,7 @@ class OutsideState:
             found["lost"] = [f"{shown(path)} in the training data" for path in lost]
         return found
 
-    def _of_draws(self, tensors: plain_data.Tensors) -> Any:
+    def _of_draws(self, tensors: plain_data.Tensors) -> object:
         """Returns the state of the global generators, or `None` if nothing has drawn from them."""
         with python_draws.exclusive():
             is_used = draws.position() != self._first_draws

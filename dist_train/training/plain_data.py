@@ -53,7 +53,7 @@ def encode(value: Any, tensors: Tensors, copies: bool = True) -> Any:
     Floats become text, since JSON has no infinity.
     """
 
-    def inner(member: object) -> Any:
+    def inner(member: object) -> object:
         return encode(member, tensors, copies)
 
     for kind, (classes, _) in _ARRAYS.items():

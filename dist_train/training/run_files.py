@@ -144,7 +144,7 @@ class RunFiles:
         self._log.flush()
         return sum(record.get("skipped_updates", 0) for record in self.workdir.records("train"))
 
-    def mark(self, kind: str, step: int, **fields: Any) -> None:
+    def mark(self, kind: str, step: int, **fields: object) -> None:
         """Notes something that happened to the run, for `dist-train report`."""
         if self._writable:
             self._writable.add_line(
@@ -155,7 +155,7 @@ class RunFiles:
         while notices.unrecorded:
             self.mark("notice", step, text=notices.unrecorded.pop(0))
 
-    def mark_when_running(self, kind: str, step: int, **fields: Any) -> None:
+    def mark_when_running(self, kind: str, step: int, **fields: object) -> None:
         self._marks.append({"kind": kind, "step": step, **fields})
 
     def set_status(self, **fields: Any) -> None:
