@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 import tensorflow as tf
 
-from dist_train.compat import dataset_graphs
+from dist_train.compat import dataset_graphs, datasets
 from dist_train.data import checksums
 from dist_train.data.python_state import copied
 
@@ -108,6 +108,14 @@ def of(dataset: tf.data.Dataset) -> list[Passes]:
         if passes := getattr(holder.function, "dist_train_passes", None):
             found.append(passes)
     return list(dict.fromkeys(found))
+
+
+def code_of(data: object) -> list[object]:
+    """Returns the Python code behind a loader or a `Dataset`, and the variables that it writes."""
+    if not isinstance(data, tf.data.Dataset):
+        return [data]
+    stages = datasets.stages(data)
+    return users_functions(data) + [v for each in stages for v in datasets.written_variables(each)]
 
 
 def users_functions(dataset: tf.data.Dataset) -> list[object]:

@@ -18,7 +18,7 @@ from dist_train.config import FIELDS, Config
 from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import Interrupted, UsageError
 from dist_train.fitting.keras_data import KerasData
-from dist_train.frontend import fallback, inputs
+from dist_train.frontend import fallback
 from dist_train.frontend.callback_group import CallbackGroup
 from dist_train.frontend.fit_arguments import FitArguments
 from dist_train.frontend.fit_callbacks import FitCallbacks
@@ -63,10 +63,11 @@ class KerasLoop(keras.callbacks.Callback):
         self._record, self._files = dict(record), RunFiles(config, group)
         self._used: dict[int, tf.Variable] = {}  # The variables that a step reads or writes.
         self._watch, self._notices = contextlib.ExitStack(), Notices(group.is_chief, config.quiet)
-        self._data = KerasData(model, inputs.is_batched(given.x), self._note_use)
+        self._data = KerasData(model, given, self._note_use, bool(config.workdir))
         self._latest: dict[str, tf.Tensor] = {}  # The variables at the last epoch's end.
         self._unsaved: Callable[[], None] | None = None
-        self._has_updated = False
+        self._has_updated = self._was_traced_again = False
+        self._first_function: object = None
 
     def run(self, obstacle: Exception, begun: FitCallbacks | None) -> Progress:
         """Trains to the end, or restores a run that has ended. Returns how far it has got.
@@ -92,9 +93,19 @@ class KerasLoop(keras.callbacks.Callback):
             begun.group
             if begun
             else CallbackGroup(
-                self._trained, given.callbacks, params, self._workers, resume_point, self._config
+                self._trained,
+                given.callbacks,
+                params,
+                self._workers,
+                resume_point,
+                self._config,
+                saved_elsewhere=self._data.loaders,
+                runs_in_keras=True,
             )
         )
+        if manifest.get("was_traced_again"):  # Otherwise the step keeps its first trace's values.
+            self._was_traced_again = True
+            self._callbacks.load_state()
         if stored and is_finished:
             self._callbacks.skip()
             self._restore(stored)
@@ -121,6 +132,8 @@ class KerasLoop(keras.callbacks.Callback):
             self._data.begin_epoch()
 
     def on_train_batch_begin(self, batch: int, logs: object = None) -> None:
+        self._first_function = self._first_function or self._trained.train_function
+        self._was_traced_again |= self._first_function is not self._trained.train_function
         if not self._used and self._config.workdir:
             self._watch.enter_context(variables.watching(self._note_use))
 
@@ -191,6 +204,7 @@ class KerasLoop(keras.callbacks.Callback):
                 return original(listed, *rest)
             if event == "on_epoch_begin" and stored and self._progress.cursor.position:
                 self._assign(stored, goes_on=True)  # Keras has just reset the metrics.
+                group.load_state()
                 bars = group.of_kind(keras.callbacks.ProgbarLogger)
                 return group.notify(bars, event, *rest)
             if event in told:
@@ -203,7 +217,8 @@ class KerasLoop(keras.callbacks.Callback):
             # Keras has accepted the arguments by now, so the message is not in an error's way.
             console.warn(message)
             self._files.mark("notice", self._progress.cursor.step, text=f"warning: {message}")
-            if stored and not self._data.catch_up(epochs[0], self._progress, stored):
+            of_callbacks = functools.partial(group.load_state, with_model=False)
+            if stored and not self._data.catch_up(epochs[0], self._progress, stored, of_callbacks):
                 self._notices.warn(
                     "the data shares a global random generator with the callbacks or the "
                     "validation data, so under Keras's own loop it goes on in another order than "
@@ -275,7 +290,7 @@ class KerasLoop(keras.callbacks.Callback):
             variable.assign(np.asarray(stored.tensors[key], variable.dtype.as_numpy_dtype))
 
     def _name_lost_state(self, message: str) -> None:
-        if lost := self._callbacks.states.lost:
+        if lost := self._callbacks.states.lost + self._data.lost:
             self._notices.warn(message.format(in_words(lost)))
 
     def _snapshot(self, has_ended: bool, logs: Mapping[str, object] | None = None) -> None:
@@ -285,6 +300,7 @@ class KerasLoop(keras.callbacks.Callback):
         with tf.device("/CPU:0"):
             tensors = {name: tf.identity(variable) for name, variable in self._variables().items()}
         arrays: dict[str, np.ndarray] = {}
+        of_data = self._data.save(arrays, is_in_epoch=bool(self._progress.cursor.position))
         earlier = self._latest
         if not self._progress.cursor.position:
             self._latest = tensors
@@ -298,11 +314,13 @@ class KerasLoop(keras.callbacks.Callback):
         manifest = {
             "level": Level.KERAS,
             "ended": has_ended,
+            "was_traced_again": self._was_traced_again
+            or self._first_function not in (None, self._trained.train_function),
             "steps": self.params and self.params.get("steps"),
             "progress": dataclasses.asdict(self._progress),
             "callbacks": self._callbacks.save(arrays),
             "logs": plain_data.encode(plain_logs, arrays),
-            **self._data.save(arrays),
+            **of_data,
         }
         self._name_lost_state("a checkpoint cannot hold {}, so a resume starts it afresh")
         step, saver = self._progress.cursor.step, self._files.saver

@@ -173,18 +173,12 @@ def _compared(
     call: Call, number: int, folder: Workdir, other: Call, verdicts: Verdicts | None
 ) -> _Stored:
     comparison = call.identity.compare(other.identity)
-    if (
-        other.has_ended
-        and not comparison.changes
-        and (manifest := checkpoint.latest_manifest(folder))
-    ):
+    if not comparison.changes and (manifest := checkpoint.latest_manifest(folder)):
         state = manifest["callbacks"]
         for path in read_files.changed(state.get("read_files", {})):
             comparison.changes[aspects.CALLBACKS] = f"{path}, which a callback has read: changed"
-        # The script may go on to use that state, which only training makes.
-        comparison.unknown += list(
-            dict.fromkeys([*state.get("lost", ()), *state.get("unkept", ())])
-        )
+        if other.has_ended:  # The script may go on to use that state, which only training makes.
+            comparison.unknown += dict.fromkeys([*state.get("lost", ()), *state.get("unkept", ())])
     for name, is_same in (verdicts or {}).items():
         if is_same is None:
             comparison.unknown.append(name)

@@ -42,6 +42,8 @@ class CallbackGroup:
     Args:
         saved_elsewhere: Variables that a checkpoint holds, besides the model's.
         is_rebuilt: Whether new callbacks may have to go on from these, even without a workdir.
+        runs_in_keras: Whether Keras's own loop trains. Its steps may then keep state in Python, and
+            the stored state is loaded only by `begin` or `skip`.
     """
 
     def __init__(
@@ -54,6 +56,7 @@ class CallbackGroup:
         config: Config,
         is_rebuilt: bool = False,
         saved_elsewhere: Collection[object] = (),
+        runs_in_keras: bool = False,
     ) -> None:
         self.model, self._params, self._is_chief = model, dict(params), workers.is_chief
         self.all, self._workers = listed(callbacks), workers
@@ -70,13 +73,16 @@ class CallbackGroup:
         followed = {_key(self.all, n): each for n, each in enumerate(self.all)}
         self.is_stored = bool(config.workdir)
         followed = followed if self.is_stored or is_rebuilt else {}
-        self.states = CallbackStates(model, followed, saved_elsewhere)
+        self.states = CallbackStates(
+            model, followed, saved_elsewhere, runs_in_keras and self.is_stored
+        )
         if config.workdir and workers.is_chief:
             self._files = LeftFiles(config.workdir, config.keep_checkpoints)
             self._files.put_back(self._stored.get("files", {}))
         arrays = resume_point.tensors.items()
         self._tensors = {name: v for name, v in arrays if name.startswith(plain_data.PREFIX)}
-        self.load_state()
+        if not runs_in_keras:
+            self.load_state()
 
     def of_kind(self, kind: type) -> list[Callback]:
         return [callback for callback in self.all if isinstance(callback, kind)]
@@ -167,9 +173,9 @@ class CallbackGroup:
             "read_files": self._read.to_json() | dict.fromkeys(written),
         }
 
-    def load_state(self) -> None:
+    def load_state(self, with_model: bool = True) -> None:
         """Puts back what the callbacks had changed by the checkpoint."""
-        self.states.load(self._stored, self._tensors)
+        self.states.load(self._stored, self._tensors, with_model)
 
     @contextlib.contextmanager
     def _noting_effects(self, callbacks: Sequence[Callback]) -> Iterator[None]:

@@ -12,7 +12,7 @@ from dist_train.model import paths
 from dist_train.training import places, plain_data
 from dist_train.training.reachable_state import ReachableState, shown
 
-_MODEL = "model"  # A callback's key has a dot in it.
+_MODEL, _STEPS = "model", "steps"  # A callback's key has a dot in it.
 
 
 class CallbackStates:
@@ -24,6 +24,7 @@ class CallbackStates:
     Args:
         callbacks: By a key that a rerun has too.
         saved_elsewhere: Variables that a checkpoint holds, besides the model's.
+        follows_steps: Whether the model's own steps may change Python's state too.
     """
 
     def __init__(
@@ -31,15 +32,19 @@ class CallbackStates:
         model: keras.Model,
         callbacks: Mapping[str, keras.callbacks.Callback],
         saved_elsewhere: Collection[object],
+        follows_steps: bool = False,
     ) -> None:
         self._model, self._saved = model, saved_elsewhere
         roots: dict[str, object] = {
             key: each for key, each in callbacks.items() if not key.startswith("ProgbarLogger")
         }
         self._of_users = [key for key, each in callbacks.items() if runs_users_code(each)]
-        if self._of_users:
+        if self._of_users or follows_steps:
             roots[_MODEL] = places.OfModel(model)
             self._of_users.append(_MODEL)
+        if follows_steps:
+            roots[_STEPS] = places.of_steps(model)
+            self._of_users.append(_STEPS)
         self._states = {key: ReachableState(root, self._parts) for key, root in roots.items()}
         self._when_traced: dict[str, dict[str, object]] = {}
         self.lost: list[str] = []
@@ -75,13 +80,14 @@ class CallbackStates:
         """
         now = self._short_values() if self._when_traced else {}
         earlier = self._differences(now)
+        links = {key: self._states[key].links() for key in earlier}
         for key, values in earlier.items():
             self._states[key].put(values, {})
         try:
             yield bool(earlier)
         finally:
             for key, values in earlier.items():
-                self._states[key].put({path: now[key][path] for path in values}, {})
+                self._states[key].put({path: now[key][path] for path in values} | links[key], {})
 
     def save(self, tensors: plain_data.Tensors) -> dict[str, Any]:
         """Returns the states as JSON, and adds their arrays to `tensors`."""
@@ -98,10 +104,12 @@ class CallbackStates:
         ]
         return {"states": states, "lost": self.lost, "unkept": unkept, "when_traced": when_traced}
 
-    def load(self, stored: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> None:
+    def load(
+        self, stored: Mapping[str, Any], tensors: Mapping[str, np.ndarray], with_model: bool
+    ) -> None:
         self.lost = list(stored.get("lost", ()))
         for key, values in stored.get("states", {}).items():
-            if state := self._states.get(key):
+            if (with_model or key not in (_MODEL, _STEPS)) and (state := self._states.get(key)):
                 state.load(values, tensors)
                 self.lost += [_named(key, path) for path in state.unplaced if key in self._of_users]
         if (earlier := stored.get("when_traced")) is not None:
@@ -137,5 +145,5 @@ def runs_users_code(callback: object) -> bool:
 
 
 def _named(key: str, path: str) -> str:
-    owner = "the model" if key == _MODEL else f"the callback {key.rpartition('.')[0]}"
+    owner = "the model" if key in (_MODEL, _STEPS) else f"the callback {key.rpartition('.')[0]}"
     return f"{shown(path)} in {owner}"

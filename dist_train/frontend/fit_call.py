@@ -125,22 +125,23 @@ class FitFrontend(Frontend):
         elif progress.cursor.step:  # The stored copies of a metric count from this state.
             self._model.reset_metrics()
 
+    def building(self) -> contextlib.AbstractContextManager[object]:
+        assert self.callbacks
+        return self.callbacks.as_when_traced()
+
     def build(
         self, params: Mapping[str, object], config: Config, group: WorkerGroup, plan: Plan
     ) -> Program:
         kept_engine.drop_all()
         assert self.callbacks
-        with self.callbacks.as_when_traced():
-            if (
-                self._is_distributed and group.replicas > 1
-            ):  # Its variables cannot go to one device.
-                program = self._attempt(config, group, plan)
-            else:
-                program = fallback.build_with_fallback(
-                    lambda config, group: self._attempt(config, group, plan), config, group, False
-                )
-            if config.workdir:
-                self.callbacks.note_build(lambda: runs.step_digests(program))
+        if self._is_distributed and group.replicas > 1:  # Its variables cannot go to one device.
+            program = self._attempt(config, group, plan)
+        else:
+            program = fallback.build_with_fallback(
+                lambda config, group: self._attempt(config, group, plan), config, group, False
+            )
+        if config.workdir:
+            self.callbacks.note_build(lambda: runs.step_digests(program))
         return program
 
     def listener(self, engine: Engine, config: Config, resume_point: ResumePoint) -> Listener:

@@ -1,6 +1,7 @@
 """What a run needs from the form in which its work was described."""
 
 import abc
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 
@@ -58,6 +59,10 @@ class Frontend(abc.ABC):
     def kept_engine(self, config: Config, group: WorkerGroup) -> Engine | None:
         """Returns an earlier run's engine, if it can make this run from its start."""
         return None
+
+    def building(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds the making of a program and of its engine."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def build(

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dist_train.compat import datasets, draws
+from dist_train.compat import draws
 from dist_train.data import generators
 from dist_train.data.python_batches import PythonBatches
 from dist_train.data.sources import DatasetSource, Source
@@ -150,9 +150,7 @@ class OutsideState:
         """Follows the Python code that makes a source's elements, if there is any."""
         code = list(source.python_code) if isinstance(source, PythonBatches) else []
         if isinstance(source, DatasetSource) and not isinstance(source, PythonBatches):
-            code = generators.users_functions(source.dataset)
-            stages = datasets.stages(source.dataset)
-            code += [variable for stage in stages for variable in datasets.written_variables(stage)]
+            code = generators.code_of(source.dataset)
         return ReachableState(tuple(code), self._saved_elsewhere, True) if code else None
 
     def _of_data(self, tensors: plain_data.Tensors) -> dict[str, Any]:

@@ -31,10 +31,26 @@ class Place(NamedTuple):
     is_copy: bool = False  # Whether a change to `value` takes effect only through `rebind`.
 
 
+class OfMetric(NamedTuple):
+    """Stands for the attributes of a user's metric."""
+
+    metric: keras.Metric
+
+
 class OfModel(NamedTuple):
     """Stands for what a callback can set on a model: attributes, and which parts train."""
 
     model: ModelParts
+
+
+def of_steps(model: keras.Model) -> tuple[object, ...]:
+    """Returns the roots from which a step that runs in Python can reach its state."""
+    layers = list(paths.layers(model).values())
+    metrics = [metric for layer in layers for metric in keras_training.held_metrics(layer)]
+    metrics += tf.nest.flatten(keras_training.compile_arguments(model))
+    metrics = [m for m in metrics if isinstance(m, keras.Metric) and user_code.is_users(type(m))]
+    classes = map(type, (*layers, *metrics, *keras_training.held_optimizers(model)))
+    return *filter(user_code.is_users, classes), *map(OfMetric, metrics)
 
 
 def within(root: object, skipped: Collection[object]) -> Iterator[tuple[str, Place]]:
@@ -54,6 +70,8 @@ def within(root: object, skipped: Collection[object]) -> Iterator[tuple[str, Pla
 
 def is_holder(value: object) -> bool:
     """Returns whether a value has places of its own."""
+    if isinstance(value, OfMetric):
+        return True
     if isinstance(value, list | tuple | dict):
         members = value.values() if isinstance(value, dict) else value
         is_short = len(value) <= _LONGEST_SEARCHED
@@ -81,6 +99,9 @@ def _inside(holder: object) -> Iterator[tuple[str, Place]]:
     """Yields the places in one object, each with the end of its path."""
     if isinstance(holder, OfModel):
         yield from _of_model(holder.model)
+    elif isinstance(holder, OfMetric):
+        own = keras_structure.attributes(holder.metric, is_users=True)
+        yield from (_attribute(holder.metric, name) for name in own)
     elif isinstance(holder, types.FunctionType):
         yield from _of_function(holder)
     elif isinstance(holder, types.MethodType):
@@ -93,6 +114,8 @@ def _inside(holder: object) -> Iterator[tuple[str, Place]]:
         yield from _fixed(holder.value)
     elif isinstance(holder, keras.Layer | keras.Metric | keras.Optimizer):
         yield from _fixed(*holder.variables)
+        if isinstance(optimizer := getattr(holder, "optimizer", None), keras.Optimizer):
+            yield ":optimizer", Place(optimizer, lambda _: None)
     elif isinstance(holder, tf.random.Generator | keras.random.SeedGenerator):
         yield from _fixed(holder.state)
     elif isinstance(holder, np.random.Generator):
@@ -173,6 +196,8 @@ def _of_model(model: ModelParts) -> Iterator[tuple[str, Place]]:
         if isinstance(value, keras.Optimizer):
             settings = keras_training.settings(inner := keras_training.inner(value))
             owners.append((path, inner, [name for name in settings if name in vars(inner)]))
+    if (loss := getattr(model, "loss", None)) is not None:
+        yield from ((f":loss{end}", place) for end, place in _fixed(*tf.nest.flatten(loss)))
     for path, owner, names in owners:
         for name in names:
             end, place = _attribute(owner, name)

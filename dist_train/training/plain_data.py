@@ -27,6 +27,11 @@ PREFIX = "callback/"  # Of the arrays, among a checkpoint's tensors.
 NAMESPACES = types.SimpleNamespace | argparse.Namespace
 Tensors = dict[str, np.ndarray]
 _CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
+_DICTS: dict[str, type] = {
+    kind.__name__: kind
+    for kind in (collections.Counter, collections.defaultdict, collections.OrderedDict)
+}
+_FACTORIES = _CONTAINERS | _DICTS | {kind.__name__: kind for kind in (dict, int, float, str, bool)}
 _SCALARS: dict[str, Callable[[Any], object]] = {
     "float": float,
     "time": datetime.datetime.fromisoformat,
@@ -74,7 +79,11 @@ def encode(value: Any, tensors: Tensors, copies: bool = True) -> Any:
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
     if isinstance(value, dict):
-        return {"dict": [[inner(key), inner(member)] for key, member in value.items()]}
+        form = {"dict": [[inner(key), inner(member)] for key, member in value.items()]}
+        if type(value) in _DICTS.values():
+            factory = getattr(value, "default_factory", None)
+            return {"dict of": [type(value).__name__, getattr(factory, "__name__", None), form]}
+        return form
     if is_record(value):
         members = attributes(value)
         return {"object": [type(value).__module__, type(value).__qualname__, inner(members)]}
@@ -112,6 +121,8 @@ def decode(form: Any, tensors: Mapping[str, np.ndarray], old: Any = None) -> Any
     if kind == "list array":
         shape, dtype, members = content
         return np.array(decode(members, tensors), dtype).reshape(shape)
+    if kind == "dict of":
+        return decode(content[2], tensors, _empty_dict(*content[:2]) if old is None else old)
     if kind == "dict":
         before = old if isinstance(old, MutableMapping) else {}
         keys = [decode(key, tensors) for key, _ in content]
@@ -205,6 +216,12 @@ def _as_array(kind: str, array: np.ndarray, old: object) -> object:
         old[...] = array
         return old
     return _ARRAYS[kind][1](array)
+
+
+def _empty_dict(kind: str, factory: str | None) -> object:
+    if factory and factory not in _FACTORIES:
+        raise NotPlain
+    return _DICTS[kind](*([_FACTORIES[factory]] if factory else []))
 
 
 def _as_record(content: list[Any], tensors: Mapping[str, np.ndarray], old: object) -> object:

@@ -14,9 +14,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dist_train.host import secrets
+from dist_train.host import secrets, user_code
 from dist_train.model import paths
-from dist_train.training import places, plain_data
+from dist_train.training import aliases, places, plain_data
 
 _SHORT = 2**16  # Characters of JSON.
 _LARGEST_DATA_BYTES, _LONGEST_DATA = 2**24, 100_000
@@ -89,11 +89,21 @@ class ReachableState:
         """
         stored: dict[str, object] = {}
         lost: list[str] = []
-        for path, now in self._look().items():
-            is_changed = path in self._kept or _differs(now, self._as_begun.get(path))
-            if not is_changed or _is_within(path, stored) or _is_within(path, lost):
+        seen = self._look()
+        changed = {p for p in seen if p in self._kept or _differs(seen[p], self._as_begun.get(p))}
+        links = aliases.find(
+            {path: each.value for path, each in seen.items()},
+            {path: each.value for path, each in self._as_given.items()},
+            changed,
+        )
+        for path, now in seen.items():
+            if _is_within(path, stored) or _is_within(path, lost):
                 continue
-            if not _is_plain(now):
+            if path in links:
+                stored[path] = {aliases.KEY: links[path]}
+            elif path not in changed:
+                continue
+            elif not _is_plain(now):
                 lost += [path] if _matters(now, self._as_begun.get(path)) else []
             elif not _holds_secret(path, now.value):
                 stored[path] = plain_data.encode(now.value, tensors)
@@ -112,6 +122,11 @@ class ReachableState:
                 found |= {path: form} if is_short and not _holds_secret(path, place.value) else {}
         return found
 
+    def links(self) -> dict[str, object]:
+        """Returns, for `put`, the places that hold a member of another's value."""
+        found = aliases.find({path: place.value for path, place in self._places()}, {}, ())
+        return {path: {aliases.KEY: link} for path, link in found.items()}
+
     def load(self, stored: Mapping[str, object], tensors: Mapping[str, np.ndarray]) -> None:
         """Puts stored values back. From now on they are stored whether they change or not."""
         self.unplaced = self.put(stored, tensors)
@@ -120,8 +135,12 @@ class ReachableState:
     def put(self, stored: Mapping[str, object], tensors: Mapping[str, np.ndarray]) -> list[str]:
         """Puts values in their places. Returns the paths that have none."""
         found, unplaced = dict(self._places()), []
+        links = {path: form for path, form in stored.items() if aliases.is_link(form)}
+        first = self.first_values() | {path: place.value for path, place in found.items()}
         for path, form in stored.items():
             try:
+                if path in links:
+                    continue
                 if isinstance(form, str) and _holds_secret(path, form):
                     continue  # An earlier release may have stored it.
                 if path not in found:
@@ -131,6 +150,16 @@ class ReachableState:
                 if new is not old or found[path].is_copy:
                     found[path].rebind(new)
             except plain_data.NotPlain:
+                unplaced.append(path)
+        now = {path: place.value for path, place in self._places()} if links else {}
+        for path, form in links.items():
+            try:
+                value = aliases.follow(form, first, now)
+                if path in found:
+                    found[path].rebind(value)
+                else:
+                    setattr(*self._owner(path, found), value)
+            except (plain_data.NotPlain, LookupError):
                 unplaced.append(path)
         return unplaced
 
@@ -202,10 +231,20 @@ def _matters(now: _Seen, before: _Seen | None) -> bool:
     leaves = (
         tf.nest.flatten(now.value) if isinstance(now.value, list | tuple | dict) else [now.value]
     )
+    if _is_another_function(now.value, before and before.value):
+        return True
     if all(tf.is_symbolic_tensor(leaf) or _is_reopened(leaf) for leaf in leaves):
         return False
     is_replaced_alike = before is not None and type(before.value) is type(now.value)
     return not (places.is_holder(now.value) and is_replaced_alike and now.trace == before.trace)  # type: ignore[union-attr]
+
+
+def _is_another_function(now: object, before: object) -> bool:
+    """Returns whether a place holds a schedule, or a function of the user's with other code."""
+    code, earlier = (getattr(each, "__code__", None) for each in (now, before))
+    is_users = code is not None and not user_code.is_library(code.co_filename)
+    is_schedule = isinstance(now, keras.optimizers.schedules.LearningRateSchedule)
+    return is_schedule or (is_users and code is not earlier)
 
 
 def _is_reopened(value: object) -> bool:

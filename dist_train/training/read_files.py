@@ -1,24 +1,42 @@
-"""Notes the files that callbacks and hooks read, since a run's result may depend on them."""
+"""Notes the files and variables that callbacks read, since a run's result may depend on them."""
 
 import builtins
 import contextlib
 import functools
+import inspect
 import io
 import os
+import pathlib
+import zlib
 from collections.abc import Callable, Mapping
 
-import keras
+import h5py
+import numpy as np
+import tensorflow as tf
 
 from dist_train.compat.patching import wrapped
 from dist_train.data import checksums
-from dist_train.host import user_code
+from dist_train.host import secrets, user_code
 
-_OF_THE_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/run/")
+_OF_THE_SYSTEM = "/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/lib", "/usr/share/"
+_AT_HOME = os.path.expanduser("~/.")
 _MOST = 1000  # More files than this are data, which a loader reads.
+# Each function that opens a file by its path and a mode, with the path's position.
+_OPENERS = [(builtins, "open", 0), (io, "open", 0), (np.lib.npyio.DataSource, "open", 1)]
+_OPENERS += [
+    (h5py.File, "__init__", 1),
+    (tf.io.gfile.GFile, "__init__", 1),
+    (tf.io, "read_file", 0),
+]
+_PROBES = [(os.path, "exists"), (os.path, "isfile"), (tf.io.gfile, "exists")]
+_PROBES += [(c, n) for c in pathlib.Path.__mro__ for n in ("exists", "is_file") if n in vars(c)]
+# A record's key is a path, or one of these and a name.
+_EXISTS, _VARIABLE = "whether there is a file ", "the environment variable "
+_HAND_ON = {"dispatch", "get", "getenv", "__contains__", "_probe", "_getenv"}
 
 
 class ReadFiles:
-    """Holds a checksum of each file as it was first read, unless the same code has written it."""
+    """Holds a checksum of each as it was first read, unless the same code has written it."""
 
     def __init__(self, stored: Mapping[str, int | None]) -> None:
         self._checksums = dict(stored)  # `None` marks a file that has been written.
@@ -28,65 +46,84 @@ class ReadFiles:
         return dict(self._checksums)
 
     def watching(self) -> contextlib.ExitStack:
-        """Notes the files that this thread opens in the block."""
+        """Notes what this thread reads in the block."""
         stack = contextlib.ExitStack()
-        for owner in (builtins, io):
-            stack.enter_context(wrapped(owner, "open", self._open))
-        for name in ("load_weights", "save_weights", "save"):  # HDF5 opens its files by itself.
-            use = functools.partial(self._of_model, name == "load_weights")
-            stack.enter_context(wrapped(keras.Model, name, use))
+        for owner, name, position in _OPENERS:
+            stack.enter_context(wrapped(owner, name, functools.partial(self._open, position)))
+        for owner, name in _PROBES:
+            stack.enter_context(wrapped(owner, name, self._probe))
+        stack.enter_context(wrapped(type(os.environ), "__getitem__", self._getenv))
         return stack
 
-    def _of_model(
-        self,
-        is_read: bool,
-        original: Callable[..., object],
-        model: keras.Model,
-        filepath: object,
-        *rest: object,
-        **named: object,
-    ) -> object:
-        self._note(filepath, is_read)
-        return original(model, filepath, *rest, **named)
-
     def _open(
-        self,
-        original: Callable[..., object],
-        file: object,
-        mode: str = "r",
-        *rest: object,
-        **named: object,
+        self, position: int, original: Callable[..., object], *given: object, **named: object
     ) -> object:
-        self._note(file, is_read=not set(mode) & set("wax+"))
-        return original(file, mode, *rest, **named)
+        file, mode = (*given, None, None)[position : position + 2]
+        if path := _path_of(file):
+            if set(str(mode or named.get("mode", ""))) & set("wax+"):
+                self._checksums[path] = None
+            else:
+                self._note(path)
+        return original(*given, **named)
 
-    def _note(self, file: object, is_read: bool) -> None:
-        if isinstance(file, str | os.PathLike) and not self._is_noting:
-            self._is_noting = True  # Taking the checksum opens the file too.
+    def _probe(self, original: Callable[..., object], *given: object, **named: object) -> object:
+        if given and _is_asked_by_user() and (path := _path_of(given[0])):
+            self._note(_EXISTS + path)
+        return original(*given, **named)
+
+    def _getenv(self, original: Callable[..., object], environment: object, name: object) -> object:
+        if isinstance(name, str) and name != "TF_CONFIG" and _is_asked_by_user():
+            self._note(_VARIABLE + name)
+        return original(environment, name)
+
+    def _note(self, key: str) -> None:
+        if not (key in self._checksums or self._is_noting or len(self._checksums) > _MOST):
+            self._is_noting = True  # Taking the checksum reads it too.
             try:
-                self._note_path(os.fspath(file), is_read)
+                if (found := _checksum(key)) is not None:
+                    self._checksums[key] = found
             finally:
                 self._is_noting = False
 
-    def _note_path(self, path: str, is_read: bool) -> None:
-        whole = os.path.abspath(path)
-        is_code = user_code.is_library(whole) or path.endswith((".py", ".pyc"))
-        is_hidden = f"{os.sep}." in whole  # Such as a library's cache, or a file of credentials.
-        if is_code or is_hidden or whole.startswith(_OF_THE_SYSTEM) or len(self._checksums) > _MOST:
-            return
-        if not is_read:
-            self._checksums[path] = None
-        elif path not in self._checksums and (found := _checksum(path)) is not None:
-            self._checksums[path] = found
-
 
 def changed(stored: Mapping[str, int | None]) -> list[str]:
-    """Returns the files of a record that no longer hold what was read."""
-    read = ((path, was) for path, was in stored.items() if was is not None)
-    return [path for path, was in read if os.path.exists(path) and _checksum(path) != was]
+    """Returns the keys of a record that no longer give what was read.
+
+    A file that has gone counts only if the code asks whether it is there.
+    """
+    written = {key for key, was in stored.items() if was is None}
+    read = (key for key in stored if key.removeprefix(_EXISTS) not in written)
+    return [key for key in read if _checksum(key) not in (stored[key], None)]
 
 
-def _checksum(path: str) -> int | None:
+def _checksum(key: str) -> int | None:
+    if key.startswith(_EXISTS):
+        return int(os.path.isfile(key.removeprefix(_EXISTS)))
+    if key.startswith(_VARIABLE):
+        value = os.environ.get(name := key.removeprefix(_VARIABLE))
+        return None if secrets.is_secret(name, value) else zlib.crc32(ascii(value).encode())
     with contextlib.suppress(OSError):
-        return checksums.of_file(os.path.abspath(path)) if os.path.isfile(path) else None
+        return checksums.of_file(os.path.abspath(key)) if os.path.isfile(key) else None
     return None
+
+
+def _path_of(file: object) -> str | None:
+    """Returns `None` for code, the system's files, caches and files that may hold credentials."""
+    if not isinstance(file, str | os.PathLike) or not isinstance(path := os.fspath(file), str):
+        return None
+    whole = os.path.abspath(path)
+    is_code = user_code.is_library(whole) or path.endswith((".py", ".pyc"))
+    is_hidden = os.path.basename(whole).startswith(".") or whole.startswith(_AT_HOME)
+    return None if is_code or is_hidden or whole.startswith(_OF_THE_SYSTEM) else path
+
+
+def _is_asked_by_user() -> bool:
+    frame = inspect.currentframe()
+    frame = frame and frame.f_back
+    while (
+        frame
+        and frame.f_code.co_name in _HAND_ON
+        and user_code.is_library(frame.f_code.co_filename)
+    ):
+        frame = frame.f_back
+    return bool(frame and not user_code.is_library(frame.f_code.co_filename))

@@ -319,13 +319,14 @@ class RunState:
         earlier_choices: Sequence[Mapping[str, Any] | None],
         plan: Plan,
     ) -> Engine:
-        program = self._program(params, plan)
-        tuned = autotune.TunedSettings.reused(earlier_choices, program.options.layout)
-        if not tuned and earlier_choices and (choices := earlier_choices[0]):
-            # Other micro-batches would give batch norm other examples.
-            count = choices["micro_batches"] if layers.batch_norms(program.task.model) else None
-            tuned = autotune.TunedSettings(program.options.layout, micro_batches=count)
-        engine = Engine(program, carried, given, tuned)
+        with self._frontend.building():
+            program = self._program(params, plan)
+            tuned = autotune.TunedSettings.reused(earlier_choices, program.options.layout)
+            if not tuned and earlier_choices and (choices := earlier_choices[0]):
+                # Other micro-batches would give batch norm other examples.
+                count = choices["micro_batches"] if layers.batch_norms(program.task.model) else None
+                tuned = autotune.TunedSettings(program.options.layout, micro_batches=count)
+            engine = Engine(program, carried, given, tuned)
         resizing.adapt(engine)
         return engine
 

@@ -159,7 +159,34 @@ class Noisy(keras.utils.PyDataset):
         return X[index : index + 2] + self.noise.normal(size=3), Y[index : index + 2]
 
 
+class Staged(stock.Callback):
+    """Keeps two names for one dict, a counter that it makes late, and swaps a function."""
+
+    def __init__(self):
+        self.stages = [{"rate": 0.1}, {"rate": 0.05}]
+        self.now, self.scaled = self.stages[0], lambda rate: rate
+
+    def on_epoch_end(self, epoch, logs=None):
+        if epoch == 0:
+            self.now, self.scaled, self.seen = self.stages[1], doubled, collections.Counter()
+        self.seen.update(["end"])
+        self.now["rate"] /= 1 + self.seen["end"]
+        self.model.optimizer.learning_rate = self.scaled(sum(s["rate"] for s in self.stages))
+
+
+def doubled(rate):
+    return 2 * rate
+
+
+def frozen_to_no_effect(model):
+    model.compile(keras.optimizers.Adam(0.05), "mse")
+    freeze = at_epoch_end(lambda *_: setattr(model.layers[0], "trainable", False))
+    return {"callbacks": [freeze]}, tuple
+
+
 CASES = {
+    "aliases and functions": lambda model: ({"callbacks": [Staged()]}, tuple),
+    "frozen without compiling again": frozen_to_no_effect,
     "tables and records": tables,
     "draws": draws,
     "state on the model": on_the_model,
@@ -315,6 +342,49 @@ def test_kerass_own_loop_goes_on_from_the_step_of_a_stop(tmp_path, capsys, data,
     assert manifest["progress"]["cursor"]["step"] == updates
     assert_alike(under_ours(program, 1, 1, workdir=tmp_path), expected, 0)
     assert "another order" not in capsys.readouterr().err
+
+
+def test_kerass_own_loop_keeps_the_python_state_of_its_step_and_its_loaders(tmp_path):
+    class Warming(keras.Loss):
+        calls = 0
+
+        def call(self, y, output):
+            self.calls += 1
+            return min(1, self.calls / 20) * (y - output) ** 2
+
+    class Median(keras.Metric):
+        def __init__(self):
+            super().__init__(name="median")
+            self.errors = []
+
+        def update_state(self, y, output, sample_weight=None):
+            self.errors.append(float(np.abs(y - output).mean()))
+
+        def result(self):
+            return np.float32(np.median(self.errors))
+
+        def reset_state(self):
+            self.errors = []
+
+    class Scaled(Shuffling):
+        factor = 1.0
+
+        def __getitem__(self, index):
+            return X[index::2] * self.factor, Y[index::2]
+
+        def on_epoch_end(self):
+            self.factor *= 1.1
+
+    def program():
+        model, data = small(run_eagerly=True, loss=Warming(), metrics=[Median()]), Scaled()
+        harder = at_epoch_end(lambda *_: setattr(data, "factor", data.factor + 1))
+        return fitted(
+            model, data, epochs=4, validation_data=Scaled(), callbacks=[harder, StopAfter(5)]
+        )
+
+    expected = under_ours(program, 1, 1)
+    interrupted(program, tmp_path)
+    assert_alike(under_ours(program, 1, 1, workdir=tmp_path), expected, 0)
 
 
 def test_a_later_call_resumes_with_the_rate_that_its_callback_has_set(tmp_path):

@@ -37,6 +37,13 @@ _NO_EFFECT = ("NOP", "RESUME", "EXTENDED_ARG", "NOT_TAKEN")
 _CHUNK_BYTES = 2**24
 _SAMPLED_ROWS = 256  # Of an array that is mapped from a file, which counts by its version too.
 _STARTED = time.time() - 600  # The program may have run for a while before it imported us.
+# The methods of a step. A callback may send them into branches that the first trace did not take.
+_OF_STEPS = {"call", "__call__", "train_step", "compute_loss", "compute_metrics", "update_step"}
+# Methods that Keras runs when code calls one of its own.
+_RUN_BY = {
+    "predict_step": ("predict", "predict_on_batch"),
+    "test_step": ("evaluate", "test_on_batch"),
+}
 _MOST_FOREIGN = 10_000  # Objects of libraries. More of them are a client or a whole framework.
 
 
@@ -48,6 +55,9 @@ class Digests:
 
     Attributes:
         mapped_files: The files behind the memory-mapped arrays that it has met.
+        met: What the last digest has met that code can change: objects by their `id`, also those
+            that it left out, and globals and closures by their name.
+        assigned: The names among those that its code assigns.
 
     Args:
         reads_variables: Whether variables count by their values, and so does whatever the code
@@ -71,6 +81,9 @@ class Digests:
         self._reads_variables, self._is_lenient = reads_variables, is_lenient
         self._reads_order, self._of_dataset = reads_order, of_dataset
         self._foreign, self._has_unknown = 0, False
+        self.met: set[int | str] = set()
+        self.assigned: set[str] = set()
+        self._kept_alive: list[object] = []  # So that no other object gets an `id` in `met`.
         self._names: set[str] = set()
         self._spaces: list[tuple[object, set[str]]] = []  # Each with the names that have counted.
 
@@ -80,28 +93,37 @@ class Digests:
         return self._foreign <= _MOST_FOREIGN and not self._has_unknown
 
     def of(
-        self, value: object, without: Collection[object] = (), layers: Collection[keras.Layer] = ()
+        self, value: object, without: Collection[object] = (), layers: Collection[object] = ()
     ) -> str:
         """Returns a digest of `value`.
 
         Args:
             without: Objects to leave out.
-            layers: A model and its layers, which the code can reach though it holds none of them.
+            layers: A model, its layers, optimizers and metrics, which the code can reach though it
+                holds none of them.
         """
         digest, waiting = hashlib.sha256(), collections.deque([value])
         # It keeps each object alive, and so its `id`.
         seen = {id(each): (-1, each) for each in (*without, *layers)}
         self._names, self._spaces = set(), [(each, set()) for each in (os.environ, *layers)]
+        self.met, self.assigned = set(), set()
         while waiting or (waiting := self._newly_named()):
             each = waiting.popleft()
+            if _is_mutable(each):
+                self._kept_alive.append(each)
+                self.met.add(id(each))
             if isinstance(each, _PLAIN | _NAMED):
                 digest.update(f"{self._shown(each)!r};".encode(errors="replace"))
+                if isinstance(each, enum.Enum) and user_code.is_users(type(each)):
+                    waiting.append(_methods_of(type(each)))
             elif id(each) in seen and (seen[id(each)][0] < 0 or not isinstance(each, tuple)):
                 digest.update(f"#{seen[id(each)][0]};".encode())
             elif isinstance(each, np.ndarray) and each.dtype != object:
                 digest.update(f"{each.shape}{each.dtype};".encode())
                 for chunk in self._chunks(each):
                     digest.update(chunk.data)
+                if isinstance(each, np.ma.MaskedArray):
+                    waiting.append(np.ma.getmaskarray(each))
             else:
                 if not isinstance(each, tuple):
                     seen[id(each)] = len(seen), each
@@ -109,6 +131,11 @@ class Digests:
                 digest.update(f"({len(parts)};".encode())
                 waiting += parts
         return digest.hexdigest()[:16]
+
+    def may_steer(self, other: "Digests") -> bool:
+        """Returns whether the code of its last digest can change anything in the other's."""
+        objects = {each for each in self.met if isinstance(each, int)}
+        return bool((objects | self.assigned) & other.met)
 
     def _shown(self, value: object) -> object:
         if isinstance(value, float) and _is_now(value):
@@ -133,8 +160,8 @@ class Digests:
             return {name: [os.environb[os.fsencode(name)]] for name in used if not _is_secret(name)}
         if isinstance(space, flags.FlagValues):
             return {name: space[name].value for name in names if name in space}
-        if isinstance(space, keras.Layer):
-            return _named_in_layer(space, names)
+        if isinstance(space, keras.Layer | keras.Optimizer | keras.Metric):
+            return _named_in_part(space, names)
         if space is sys:
             return {"argv": [each.encode() for each in sys.argv[1:]]} if "argv" in names else {}
         if space is random or space is np or space is np.random:
@@ -142,7 +169,9 @@ class Digests:
             is_used &= space is not np or "random" in names
             state = random.getstate if space is random else np.random.get_state
             return {"state": state()} if is_used else {}
-        is_whole = isinstance(space, argparse.Namespace) and bool(names & {"vars", "__dict__"})
+        is_whole = isinstance(space, argparse.Namespace) and bool(
+            names & {"vars", "__dict__", "getattr"}
+        )
         members = vars(space).items()
         return {n: v for n, v in members if (is_whole or n in names) and not n.startswith("__")}
 
@@ -202,19 +231,23 @@ class Digests:
             users_classes = [kind for kind in code.__mro__ if user_code.is_users(kind)]
             base = code.__mro__[len(users_classes)] if users_classes else code
             members = (
-                {n: v for n, v in vars(kind).items() if _is_member(n)} for kind in users_classes
+                {n: v for n, v in vars(kind).items() if _is_member(n, v)} for kind in users_classes
             )
             return [self._library_name(base), *members]
         assert isinstance(code, types.FunctionType)
         cells = {name: cell.cell_contents for name, cell in user_code.cells(code).items()}
         if user_code.is_library(code.__code__.co_filename):
             closure = [cells] if packages.fingerprint(code.__module__ or "") else []
+            if isinstance(registry := getattr(code, "registry", None), Mapping):
+                closure.append(dict(registry))  # As by `singledispatch`.
             return [self._library_name(code), getattr(code, "__wrapped__", None), *closure]
         names = user_code.names(code.__code__)
         referred = {name: code.__globals__[name] for name in names if name in code.__globals__}
         referred |= cells
         self._names |= {*names, *user_code.texts(code.__code__)}
         self._names |= {value for value in referred.values() if isinstance(value, str)}
+        self.met |= referred.keys()
+        self.assigned |= user_code.changed_by(code.__code__)
         changed = set()  # A cache or a counter is not part of a definition.
         if self._is_lenient or not self._reads_variables:
             changed = user_code.changed_by(code.__code__, by_appending=self._reads_variables)
@@ -337,17 +370,42 @@ def _is_space(value: object) -> bool:
     return value is os.environ or isinstance(value, flags.FlagValues | argparse.Namespace)
 
 
-def _named_in_layer(layer: keras.Layer, names: Collection[str]) -> dict[str, object]:
-    """Returns the attributes and the user's methods of a layer that some code names.
+def _named_in_part(
+    part: keras.Layer | keras.Optimizer | keras.Metric, names: Collection[str]
+) -> dict[str, object]:
+    """Returns the attributes and the user's methods of a part of a model that some code names.
 
-    Any code may call the model. Code that changes what trains brings every setting into play.
+    Any code may call the model, or send its step into a branch that the first trace did not take.
+    Code that changes what trains brings every setting into play.
     """
-    kinds = reversed([kind for kind in type(layer).__mro__ if user_code.is_users(kind)])
-    members = {name: member for kind in kinds for name, member in vars(kind).items()}
-    members |= {name: vars(layer)[name] for name in keras_structure.own_attributes(layer)}
-    found = {name: v for name, v in members.items() if name in names or name == "call"}
-    found.pop("__init__", None)
-    return found | (keras_structure.attributes(layer, False) if "trainable" in names else {})
+    members = _methods_of(type(part))
+    if isinstance(part, keras.Layer):
+        members |= {name: vars(part)[name] for name in keras_structure.own_attributes(part)}
+        members |= {n: v for n, v in vars(part).items() if isinstance(v, keras.Initializer)}
+        members |= {"name": part.name} if "layers" in names else {}
+        members |= {"loss": part.loss} if getattr(part, "compiled", False) else {}
+    elif user_code.is_users(type(part)):
+        members |= keras_structure.attributes(part, True)
+    wanted = {*names, *_OF_STEPS, "loss"}
+    wanted |= {method for method, callers in _RUN_BY.items() if wanted & set(callers)}
+    found = {name: v for name, v in members.items() if name in wanted and name != "__init__"}
+    is_retrained = "trainable" in names and isinstance(part, keras.Layer)
+    return found | (keras_structure.attributes(part, False) if is_retrained else {})
+
+
+def _methods_of(kind: type) -> dict[str, object]:
+    """Returns what the user's classes among a class's ancestors define."""
+    kinds = reversed([each for each in kind.__mro__ if user_code.is_users(each)])
+    members = {name: member for each in kinds for name, member in vars(each).items()}
+    if issubclass(kind, enum.Enum):  # The others are its values and its bookkeeping.
+        return {n: v for n, v in members.items() if isinstance(v, types.FunctionType | property)}
+    return members
+
+
+def _is_mutable(value: object) -> bool:
+    kinds = dict | list | set | np.ndarray | tf.Variable | keras.Variable | argparse.Namespace
+    is_object = not isinstance(value, type | enum.Enum) and user_code.is_users(type(value))
+    return is_object or isinstance(value, kinds | types.SimpleNamespace | keras.utils.PyDataset)
 
 
 def _imported(name: str) -> object:
@@ -375,6 +433,5 @@ def _sorted_items(mapping: Mapping[object, object]) -> list[object]:
     return [(k, v) for k, v in items if not (isinstance(k, str) and secrets.is_secret(k, v))]
 
 
-def _is_member(name: str) -> bool:
-    is_special = name in ("__init__", "__call__", "__getitem__", "__iter__", "__len__", "__next__")
-    return is_special or not name.startswith(("__", "_abc_"))
+def _is_member(name: str, value: object) -> bool:
+    return isinstance(value, types.FunctionType) or not name.startswith(("__", "_abc_"))

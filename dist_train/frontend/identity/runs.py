@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import types
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import keras
@@ -11,7 +13,7 @@ import tensorflow as tf
 from dist_train.compat import datasets, draws, keras_passes, keras_training, variables
 from dist_train.compat.tensor_types import ModelParts, Nest, SpecNest
 from dist_train.config import Config
-from dist_train.data import looks
+from dist_train.data import generators, looks
 from dist_train.data.elements import Preview, peek
 from dist_train.data.pipeline import InputPipeline
 from dist_train.data.sources import DatasetSource, Source
@@ -24,7 +26,7 @@ from dist_train.frontend.identity import data as datas
 from dist_train.frontend.identity import steps
 from dist_train.frontend.identity.python import VERSIONS, Digests, of_weights
 from dist_train.hooks import Hook
-from dist_train.host import hardware
+from dist_train.host import hardware, user_code
 from dist_train.model import layers, paths
 from dist_train.storage import identity as aspects
 from dist_train.storage.identity import RunIdentity
@@ -32,6 +34,8 @@ from dist_train.task import params as parameters
 from dist_train.training import init_from
 
 _BATCHES = 2  # That are read from a pipeline.
+_PARTS = keras.Layer | keras.Optimizer | keras.Metric
+_BETWEEN_STEPS = "reset_state", "finalize_variable_values"
 _ONLY_REPORT = ("History", "ProgbarLogger", "RemoteMonitor", "TensorBoard", "TqdmCallback")
 
 
@@ -79,10 +83,12 @@ def of_task(program: Program, config: Config, hooks: Sequence[Hook]) -> RunIdent
         _add_pipeline(identity, each)
     own = [hook for hook in hooks if not type(hook).__module__.startswith("dist_train.sweeps")]
     listeners = [*task.hooks, *own, *_deciding(task.callbacks)]
-    apart, reached = [task, *_parts_of(task.model), *named.values()], paths.layers(task.model)
+    apart = [task, *_parts_of(task.model), *named.values()]
+    reached = [part for part in apart if isinstance(part, _PARTS)]
+    listeners += _untraced_methods(reached)
     for name, is_lenient in ((aspects.HOOKS, True), (aspects.HOOKS_VALUES, False)):
         digests = Digests(True, is_lenient=is_lenient, of_dataset=datas.of_held_dataset)
-        identity.add(name, digests.of(listeners, apart, list(reached.values())), VERSIONS)
+        identity.add(name, digests.of(listeners, apart, reached), VERSIONS)
     identity.unknown += [] if digests.is_complete else [aspects.HOOKS]
     if config.patience or _any_decides(listeners):
         log_every = config.log_every if task.hooks or own else None
@@ -133,6 +139,8 @@ def of_call(
         with _or_unknown(identity, aspects.STEP), tracer.in_use(optimizers):
             _add_steps(identity, tracer, model, specs, bool(data and data.validates))
             identity.add(aspects.OTHER_VARIABLES, of_weights(tracer.other_variables), origin)
+    # A checkpoint holds the weights by these.
+    identity.settings["the layers' names"] = zlib.crc32(" ".join(paths.weights(model)).encode())
     if keras_training.has_own_train_function(model):
         identity.unknown.append("the model's train_function")
     if identity.unknown:  # Its code shows most edits, which is enough to refuse a resume.
@@ -145,9 +153,16 @@ def of_call(
     python = [_deciding(given.callbacks), [getattr(type(model), name) for name in overridden]]
     if given.steps_per_epoch or _any_decides(python[0]):
         python.append([model.steps_per_execution])
-    identity.add(
-        aspects.CALLBACKS, digests.of(python, apart, list(paths.layers(model).values())), VERSIONS
-    )
+    reached = [part for part in apart if isinstance(part, _PARTS)]
+    if untraced := _untraced_methods(reached):
+        python.append(untraced)
+    digest = digests.of(python, apart, reached)
+    # Reading a loader again, without the callbacks, does not show what they make it do.
+    for member in filter(inputs.is_batched, data.members().values() if data else ()):
+        of_loader = Digests(reads_variables=True)
+        of_code = of_loader.of(generators.code_of(member), _parts_of(model))
+        digest += of_code if digests.may_steer(of_loader) else ""
+    identity.add(aspects.CALLBACKS, digest, VERSIONS)
     identity.unknown += [] if digests.is_complete else [aspects.CALLBACKS]
     return identity
 
@@ -310,6 +325,13 @@ def _deciding(callbacks: object) -> list[object]:
         return kind.__name__ in _ONLY_REPORT and kind.__module__.startswith(("keras.", "tqdm."))
 
     return [type(c) if only_reports(c) else c for c in callback_group.listed(callbacks)]
+
+
+def _untraced_methods(parts: Sequence[object]) -> list[object]:
+    """Returns the user's methods that Keras calls between steps."""
+    found = (getattr(type(part), name, None) for part in parts for name in _BETWEEN_STEPS)
+    functions = (each for each in found if isinstance(each, types.FunctionType))
+    return [each for each in functions if not user_code.is_library(each.__code__.co_filename)]
 
 
 def _slots_of(optimizers: Sequence[keras.Optimizer]) -> list[keras.Variable]:
