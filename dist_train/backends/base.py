@@ -94,6 +94,10 @@ class Backend(abc.ABC):
         """Puts its own rewrites among those for every device, from the innermost outwards."""
         return list(general)
 
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        """Replaces the ops that the devices lack, in each program that the block traces."""
+        return contextlib.nullcontext()
+
     def collectives(self) -> Collectives:
         return Collectives(self._group.strategy, self._group.first_replica)
 

@@ -178,6 +178,7 @@ class Builder:
             internals.recording_custom_gradients(self._gradient_names),
             self._length.known(),
             runtime.collecting_rarely(),
+            self._group.backend.tracing(),
         ):
             yield
 

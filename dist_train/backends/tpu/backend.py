@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.backends.base import Backend
-from dist_train.backends.tpu import limits
+from dist_train.backends.tpu import limits, warps
 from dist_train.backends.tpu.accumulator import TpuAccumulator
 from dist_train.backends.tpu.collectives import TpuCollectives
 from dist_train.backends.tpu.delivery import WithNextShape
@@ -32,6 +32,7 @@ class TpuBackend(Backend):
     widest_float = tf.float32
     compiles_steps = True
     why_indivisible = "the TPU would stay idle"
+    _is_inspecting = False
 
     def delivery(self, rows: int) -> Delivery:
         return WithNextShape(self._group, rows)
@@ -50,6 +51,10 @@ class TpuBackend(Backend):
 
     def rewrites(self, general: Sequence[Rewrite]) -> list[Rewrite]:
         return [RowMasks(), *general]
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        # The inspection keeps the op itself, for which it has a rule.
+        return warps.as_gathers(lambda: xla.is_being_traced() and not self._is_inspecting)
 
     def collectives(self) -> Collectives:
         return TpuCollectives(self._group.strategy, self._group.first_replica)
@@ -89,7 +94,11 @@ class TpuBackend(Backend):
         def analysis() -> None:
             self._group.strategy.run(lambda: found.append(trace()))
 
-        tf.function(analysis, autograph=False).get_concrete_function()
+        before, self._is_inspecting = self._is_inspecting, True
+        try:
+            tf.function(analysis, autograph=False).get_concrete_function()
+        finally:
+            self._is_inspecting = before
         return found[0]
 
     def handles(self, variable: tf.Variable) -> list[tf.Tensor]:
