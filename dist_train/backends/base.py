@@ -66,8 +66,8 @@ class Backend(abc.ABC):
     # Input.
 
     @abc.abstractmethod
-    def delivery(self, rows: int) -> Delivery:
-        """Returns how batches reach the replicas, which take up to `rows` examples at once."""
+    def delivery(self, rows: int, may_grow: bool) -> Delivery:
+        """Returns how batches reach the replicas. The arguments are those of `Delivery`."""
 
     def adapt_source(self, source: Source) -> Source:
         """Returns the form of a source that the devices' hosts read best."""

@@ -30,8 +30,8 @@ class CpuBackend(Backend):
     drift = 0.0
     uses_host_memory = kernels_check_indices = True
 
-    def delivery(self, rows: int) -> Delivery:
-        return Delivery(self._group, rows)
+    def delivery(self, rows: int, may_grow: bool) -> Delivery:
+        return Delivery(self._group, rows, may_grow)
 
     def _loop_class(self, context: UpdateContext) -> type[Accumulator]:
         return _CpuAccumulator

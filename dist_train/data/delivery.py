@@ -24,7 +24,7 @@ class UpdateShape(NamedTuple):
 
     Attributes:
         rows: The examples in each [replica, micro-batch].
-        sizes: The sizes of the leaves' axes that vary, in order.
+        sizes: The sizes of the leaves' axes that vary, in order. That of the rows may be one.
     """
 
     rows: np.ndarray | tf.Tensor
@@ -57,12 +57,13 @@ class Delivery:
     The backends of other devices have subclasses.
 
     Args:
-        rows: The most examples that a replica takes at once.
+        rows: The most examples that a replica takes at once, judged by the first batch.
+        may_grow: Whether a later batch may give it more, and then does so on every host.
     """
 
-    def __init__(self, group: WorkerGroup, rows: int) -> None:
+    def __init__(self, group: WorkerGroup, rows: int, may_grow: bool = False) -> None:
         self._group = group
-        self._rows = rows
+        self._rows, self._may_grow = rows, may_grow
 
     def takes_plain_iterator(self, is_brief: bool) -> bool:
         """Returns whether an iterator that is not distributed can feed the replicas, for less.

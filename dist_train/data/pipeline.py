@@ -170,12 +170,13 @@ class InputPipeline:
         contents = self._contents
         own, is_look = contents.streams.setdefault(self, {}), contents.is_looked_at
         if is_look not in own:
+            may_grow = self.may_grow and self.source.shards == 1
             own[is_look] = Streams(
                 group=self._group,
                 sources=contents.sources,
                 format=self.format,
                 layout=self.layout,
-                delivery=self._group.backend.delivery(self.rows),
+                delivery=self._group.backend.delivery(self.rows, may_grow),
                 seed=contents.seed,
                 shuffle=self._shuffle,
                 spans_epochs=self.spans_epochs,

@@ -34,7 +34,7 @@ class RowMasks(Rewrite):
             return False
         if analysis.objective.joins_terms:  # A custom gradient may turn a row's zeros into more.
             return False
-        return analysis.objective.keeps_rows_apart or pipeline.rows == 1
+        return analysis.objective.keeps_rows_apart or (pipeline.rows == 1 and not pipeline.may_grow)
 
     def wrap_pass(self, context: UpdateContext, add: Pass) -> Pass:
         def masked(
@@ -62,11 +62,14 @@ def on_real_rows(
         leaves: Tensors of a known shape [width, ...].
         rows: From 1 to the width.
     """
-    if (width := leaves[0].shape[0]) == 1:
+    # Where a wider batch may follow, any obstacle to its masks has to show before training.
+    if (width := leaves[0].shape[0]) == 1 and not analysis.pipeline.may_grow:
         return body(leaves)
     count = proof.prime_count(analysis, leaves)
     with tapes.inlining_functions(), static_shapes.of_calls(), keras_passes.counting_by_label():
         plan = _plan(body, leaves, count)
+        if width == 1:
+            return body(leaves)
         with tf.name_scope("padded") as scope, _masking(plan, scope, width, rows):
             return body(leaves)
 

@@ -269,7 +269,8 @@ def _fixed_capacity(context: UpdateContext) -> int | None:
     """Returns the rows that each micro-batch sends, or `None` if later batches may be larger."""
     pipeline = context.pipeline
     # A gather of any shape waits for the host, and needs the same batch on every worker.
-    can_vary = pipeline.source.shards == 1 and not context.analysis.syncs
+    waits = context.analysis.syncs and not context.group.backend.compiles_steps
+    can_vary = pipeline.source.shards == 1 and not waits
     return None if can_vary and pipeline.may_grow else pipeline.most_rows
 
 

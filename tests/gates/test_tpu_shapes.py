@@ -45,6 +45,17 @@ def test_batch_norm_takes_a_users_batches_of_1_to_17_rows_on_8_replicas(tpu_of_8
     assert_one_device_in_one_program(tpu_of_8, task, log_every=1)
 
 
+def test_batches_that_are_larger_than_the_first_take_few_programs(tpu):
+    task = batched(gate_tasks.cnn, [2, 7, 5, 1, 8], (6, 6, 1))
+    on_tpu = trained(task, config(None, jit_compile="auto"), strategy=tpu)
+    on_cpu = trained(task, config(1))
+    assert_same_run(on_tpu, on_cpu)
+    assert len(on_tpu.engine.loops) == 2  # Of 1 and 4 rows on each replica.
+    data = on_cpu.task.eval_data
+    expected = on_cpu.task.model.predict(data, verbose=0)
+    np.testing.assert_allclose(on_tpu.predict(data), expected, atol=1e-5)
+
+
 @pytest.mark.parametrize("last", [11, *range(1, 11), *range(12, 18)])
 @pytest.mark.sampled(17)
 def test_batch_norm_takes_any_last_batch_of_ours_on_8_replicas(tpu_of_8, last):

@@ -20,8 +20,8 @@ class GpuBackend(Backend):
     pack_megabytes = 25.0
     runs_ahead = True
 
-    def delivery(self, rows: int) -> Delivery:
-        return WithHostHeader(self._group, rows)
+    def delivery(self, rows: int, may_grow: bool) -> Delivery:
+        return WithHostHeader(self._group, rows, may_grow)
 
     def _loop_class(self, context: UpdateContext) -> type[Accumulator]:
         return XlaPoolingAccumulator if context.jit and context.analysis.pooled else GpuAccumulator

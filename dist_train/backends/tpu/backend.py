@@ -34,8 +34,8 @@ class TpuBackend(Backend):
     why_indivisible = "the TPU would stay idle"
     _is_inspecting = False
 
-    def delivery(self, rows: int) -> Delivery:
-        return WithNextShape(self._group, rows)
+    def delivery(self, rows: int, may_grow: bool) -> Delivery:
+        return WithNextShape(self._group, rows, may_grow)
 
     def adapt_source(self, source: Source) -> Source:
         return source  # A pod's hosts cannot read an array in place, since that calls Python.
