@@ -176,7 +176,7 @@ def _choose(model: ModelParts, part: str | None) -> Any:
 
 def _input_spec(runner: Runner, model: keras.Layer | tf.Module) -> Any:
     """Returns the spec of `x` in the data, with the names and sizes that the model declares."""
-    pipeline, declared = runner.engine.pipeline, getattr(model, "inputs", None) or []
+    pipeline, declared = runner.engine.pipeline.as_given, getattr(model, "inputs", None) or []
     if declared and (runner.task.objectives or model is not runner.task.model):
         inputs = declared[0] if len(declared) == 1 else model.input
         specs = tf.nest.map_structure(lambda i: tf.TensorSpec(i.shape, i.dtype), inputs)

@@ -43,6 +43,7 @@ class Backend(abc.ABC):
         runs_ahead: Whether the host only queues work, and so does not know how an update ended.
         uses_host_memory: Whether the replicas share their memory with Python.
         kernels_check_indices: Whether an op fails on an index that is out of range.
+        takes_strings: Whether a step may read strings.
         why_indivisible: Why a run cannot use just one of the devices, or `None`.
     """
 
@@ -58,6 +59,7 @@ class Backend(abc.ABC):
     runs_ahead: ClassVar[bool] = False
     uses_host_memory: ClassVar[bool] = False
     kernels_check_indices: ClassVar[bool] = False
+    takes_strings: ClassVar[bool] = True
     why_indivisible: ClassVar[str | None] = None
 
     def __init__(self, group: WorkerGroup) -> None:

@@ -5,6 +5,7 @@ import io
 
 import keras
 from keras.src.backend.common import global_state
+from keras.src.models.functional import Functional
 from keras.src.utils import naming
 
 from dist_train.compat import internals
@@ -42,6 +43,26 @@ def own_attributes(layer: keras.Layer) -> list[str]:
     if isinstance(layer, keras.Model) or not type(layer).__module__.startswith("keras."):
         return [name for name in names if not _is_bookkeeping(name)]
     return [n for n in names if n[0] != "_" and isinstance(vars(layer)[n], int | float)]
+
+
+def only_readers(model: keras.Model) -> list[tuple[keras.KerasTensor, keras.Operation | None]]:
+    """Lists a Sequential or Functional model's inputs, each with its only user if it has one.
+
+    A subclass has none, since its `call` may do anything.
+    """
+    graph = model._functional if type(model) is keras.Sequential else model
+    if type(graph) is not Functional:
+        return []
+    nodes = [node for level in graph._nodes_by_depth.values() for node in level]
+
+    def reader(given: keras.KerasTensor) -> keras.Operation | None:
+        users = [node for node in nodes if any(each is given for each in node.input_tensors)]
+        if len(users) != 1 or any(each is given for each in graph.outputs):
+            return None
+        arguments = users[0].arguments.args
+        return users[0].operation if arguments and arguments[0] is given else None
+
+    return [(given, reader(given)) for given in graph.inputs]
 
 
 def has_named_layers() -> bool:

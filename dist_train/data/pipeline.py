@@ -70,6 +70,7 @@ class _Contents:
     first: list[Nest] = dataclasses.field(default_factory=list)
     again: list[Nest] | None = None
     is_looked_at: bool = False
+    as_given: "InputPipeline | None" = None
     # By `is_looked_at`, for each arrangement.
     streams: weakref.WeakKeyDictionary["InputPipeline", dict[bool, Streams]] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
@@ -164,6 +165,15 @@ class InputPipeline:
     def again(self) -> list[Nest] | None:
         """Returns the same elements as a second pass gives them, if they were read twice."""
         return self._contents.again
+
+    @property
+    def as_given(self) -> "InputPipeline":
+        """Returns the data from before any map that only these devices need."""
+        return self._contents.as_given or self
+
+    @as_given.setter
+    def as_given(self, pipeline: "InputPipeline") -> None:
+        self._contents.as_given = pipeline
 
     @property
     def streams(self) -> Streams:

@@ -77,6 +77,9 @@ class Builder:
         self._accumulates |= config.accumulation_steps == "auto"
         self._is_cut = self._accumulates or self._group.replicas > 1
         self._objectives, self._evaluated = binding.bind(task, tracker)
+        taking_numbers = preprocessing.taking_numbers(task, self.pipeline)
+        for objective in self._objectives + self._evaluated:
+            objective.taking_numbers = taking_numbers
         self._has_eval_data = task.eval_data is not None or bool(task.eval_sets)
         is_inspected = self._has_eval_data or not self._is_cut
         self._can_evaluate = self._evaluated is self._objectives and is_inspected

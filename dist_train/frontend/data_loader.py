@@ -59,6 +59,10 @@ class DataLoader:
         )
         source = source if self.is_prepared else preprocessing.applied(task, source, name)
         pipeline = InputPipeline(source, options, self.group, name=name, training=training)
+        if mapped := preprocessing.without_strings(task, source, pipeline):
+            given = pipeline
+            pipeline = InputPipeline(mapped, options, self.group, name=name, training=training)
+            pipeline.as_given = given
         backend.check_data(pipeline)
         return pipeline
 

@@ -25,7 +25,7 @@ from dist_train.engine.engine import Engine
 from dist_train.engine.metric_state import Values
 from dist_train.engine.program import Plan, Program
 from dist_train.errors import DataError, UsageError
-from dist_train.frontend import callback_group, fallback, kept_engine
+from dist_train.frontend import callback_group, fallback, kept_engine, preprocessing
 from dist_train.frontend.builder import Builder
 from dist_train.frontend.callback_group import CallbackGroup
 from dist_train.frontend.callback_states import runs_users_code
@@ -140,7 +140,9 @@ class FitFrontend(Frontend):
                     lambda config, group: self._attempt(config, group, plan), config, group, False
                 )
             if config.workdir:
-                self.callbacks.note_build(lambda: runs.step_digests(program))
+                self.callbacks.note_build(
+                    lambda: runs.step_digests(preprocessing.as_given(program))
+                )
         return program
 
     def listener(self, engine: Engine, config: Config, resume_point: ResumePoint) -> Listener:

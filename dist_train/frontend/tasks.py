@@ -16,7 +16,7 @@ from dist_train.engine import own_padding
 from dist_train.engine.engine import Engine
 from dist_train.engine.program import Plan, Program
 from dist_train.errors import UsageError
-from dist_train.frontend import fallback
+from dist_train.frontend import fallback, preprocessing
 from dist_train.frontend.builder import Builder
 from dist_train.frontend.callback_group import CallbackGroup
 from dist_train.frontend.callbacks import KerasCallbacks
@@ -60,7 +60,7 @@ class TaskFrontend(Frontend):
     def identity(
         self, program: Program, config: Config, hooks: Sequence[Hook]
     ) -> RunIdentity | None:
-        identity = runs.of_task(program, config, hooks)
+        identity = runs.of_task(preprocessing.as_given(program), config, hooks)
         pipelines = (program.train_pipeline, *program.eval_pipelines.values())
         self.taken = {}
         for pipeline in (each for each in pipelines if each.name in identity.by_batches):

@@ -95,6 +95,7 @@ class BoundObjective:
         needs_whole_batch: Whether the loss or a metric fails on a piece of a batch.
         keeps_rows_apart: Whether the step is proven to treat each example on its own.
         pads_empty_text: Whether a piece of a batch may get no tokens from `TextVectorization`.
+        taking_numbers: Gives a block in which the model skips the layers that the pipeline has run.
     """
 
     # Subclasses differ in these.
@@ -124,6 +125,8 @@ class BoundObjective:
         self.calls_python_with_state = False
         self.is_without_statistics = self.joins_terms = self.needs_whole_batch = False
         self.keeps_rows_apart = self.pads_empty_text = False
+        self.taking_numbers: Callable[[], contextlib.AbstractContextManager[None]]
+        self.taking_numbers = contextlib.nullcontext
         self.summaries = Summaries()
         self.loss = loss or FunctionLoss(definition)
         self.kinds = self.loss.kinds
@@ -313,6 +316,7 @@ class BoundObjective:
             stack.enter_context(custom_gradients.as_in_a_graph())
             stack.enter_context(lending.averaging_locally())
             stack.enter_context(lookups.as_gathers())
+            stack.enter_context(self.taking_numbers())
             stack.enter_context(self.summaries.collecting(is_trial=self.is_without_statistics))
             stack.enter_context(self.squeezes.pinned(learns=False))
             if not _is_for_gpus():

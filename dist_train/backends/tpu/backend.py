@@ -31,6 +31,7 @@ class TpuBackend(Backend):
     matmul_dtype = half_dtype = "bfloat16"
     widest_float = tf.float32
     compiles_steps = True
+    takes_strings = False
     why_indivisible = "the TPU would stay idle"
     _is_inspecting = False
 

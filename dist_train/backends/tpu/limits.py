@@ -43,7 +43,8 @@ def check_strings(leaves: Sequence[tf.Tensor], pipeline: InputPipeline) -> None:
             raise TpuLimitError(
                 "strings",
                 f"The step reads strings, which a TPU cannot: {name} of {pipeline.name}. Turn them "
-                "into numbers in the data's map step.",
+                "into numbers in the data's map step, or in the first layer of a Sequential or "
+                "Functional model. A TextVectorization there needs an output_sequence_length.",
             )
 
 
