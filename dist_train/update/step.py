@@ -63,7 +63,9 @@ class ObjectiveStep:
         def reduce_and_go_on(buffers: list[tf.Tensor], slices: list[Slices]) -> tf.Tensor:
             return then(*self.packer.reduce(buffers, slices))
 
-        first, *others = self.context.group.parts(self.accumulator.run(batch, reduce_and_go_on))
+        group = self.context.group
+        with group.backend.tracing():  # `check` traces this on its own.
+            first, *others = group.parts(self.accumulator.run(batch, reduce_and_go_on))
         return after(others, first)
 
     def _write_summaries(self, vector: tf.Tensor) -> None:

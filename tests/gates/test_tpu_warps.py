@@ -9,6 +9,8 @@ from gates.on_tpu import assert_same_run
 from helpers import config, trained
 
 from dist_train.backends.tpu import warps
+from dist_train.check import exactness
+from dist_train.check.findings import Findings
 
 layers = keras.layers
 
@@ -65,3 +67,5 @@ def test_a_model_that_warps_trains_evaluates_and_predicts_in_one_program(tpu):
     images = on_cpu.task.eval_data[0]
     expected = on_cpu.task.model(images, training=False)
     np.testing.assert_allclose(on_tpu.predict(images), expected, atol=1e-5)
+    exactness.compare(findings := Findings(), on_tpu.engine, task, {}, config(None, batch_size=8))
+    assert not findings.faults
