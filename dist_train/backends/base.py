@@ -43,6 +43,7 @@ class Backend(abc.ABC):
         runs_ahead: Whether the host only queues work, and so does not know how an update ended.
         uses_host_memory: Whether the replicas share their memory with Python.
         kernels_check_indices: Whether an op fails on an index that is out of range.
+        takes_strings: Whether a step may read strings.
         why_indivisible: Why a run cannot use just one of the devices, or `None`.
     """
 
@@ -58,6 +59,7 @@ class Backend(abc.ABC):
     runs_ahead: ClassVar[bool] = False
     uses_host_memory: ClassVar[bool] = False
     kernels_check_indices: ClassVar[bool] = False
+    takes_strings: ClassVar[bool] = True
     why_indivisible: ClassVar[str | None] = None
 
     def __init__(self, group: WorkerGroup) -> None:
@@ -66,8 +68,8 @@ class Backend(abc.ABC):
     # Input.
 
     @abc.abstractmethod
-    def delivery(self, rows: int) -> Delivery:
-        """Returns how batches reach the replicas, which take up to `rows` examples at once."""
+    def delivery(self, rows: int, may_grow: bool) -> Delivery:
+        """Returns how batches reach the replicas. The arguments are those of `Delivery`."""
 
     def adapt_source(self, source: Source) -> Source:
         """Returns the form of a source that the devices' hosts read best."""
@@ -93,6 +95,10 @@ class Backend(abc.ABC):
     def rewrites(self, general: Sequence[Rewrite]) -> list[Rewrite]:
         """Puts its own rewrites among those for every device, from the innermost outwards."""
         return list(general)
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        """Replaces the ops that the devices lack, in each program that the block traces."""
+        return contextlib.nullcontext()
 
     def collectives(self) -> Collectives:
         return Collectives(self._group.strategy, self._group.first_replica)

@@ -70,6 +70,7 @@ class _Contents:
     first: list[Nest] = dataclasses.field(default_factory=list)
     again: list[Nest] | None = None
     is_looked_at: bool = False
+    as_given: "InputPipeline | None" = None
     # By `is_looked_at`, for each arrangement.
     streams: weakref.WeakKeyDictionary["InputPipeline", dict[bool, Streams]] = dataclasses.field(
         default_factory=weakref.WeakKeyDictionary
@@ -166,16 +167,26 @@ class InputPipeline:
         return self._contents.again
 
     @property
+    def as_given(self) -> "InputPipeline":
+        """Returns the data from before any map that only these devices need."""
+        return self._contents.as_given or self
+
+    @as_given.setter
+    def as_given(self, pipeline: "InputPipeline") -> None:
+        self._contents.as_given = pipeline
+
+    @property
     def streams(self) -> Streams:
         contents = self._contents
         own, is_look = contents.streams.setdefault(self, {}), contents.is_looked_at
         if is_look not in own:
+            may_grow = self.may_grow and self.source.shards == 1
             own[is_look] = Streams(
                 group=self._group,
                 sources=contents.sources,
                 format=self.format,
                 layout=self.layout,
-                delivery=self._group.backend.delivery(self.rows),
+                delivery=self._group.backend.delivery(self.rows, may_grow),
                 seed=contents.seed,
                 shuffle=self._shuffle,
                 spans_epochs=self.spans_epochs,

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.backends.base import Backend
-from dist_train.backends.tpu import limits
+from dist_train.backends.tpu import limits, warps
 from dist_train.backends.tpu.accumulator import TpuAccumulator
 from dist_train.backends.tpu.collectives import TpuCollectives
 from dist_train.backends.tpu.delivery import WithNextShape
@@ -31,10 +31,12 @@ class TpuBackend(Backend):
     matmul_dtype = half_dtype = "bfloat16"
     widest_float = tf.float32
     compiles_steps = True
+    takes_strings = False
     why_indivisible = "the TPU would stay idle"
+    _is_inspecting = False
 
-    def delivery(self, rows: int) -> Delivery:
-        return WithNextShape(self._group, rows)
+    def delivery(self, rows: int, may_grow: bool) -> Delivery:
+        return WithNextShape(self._group, rows, may_grow)
 
     def adapt_source(self, source: Source) -> Source:
         return source  # A pod's hosts cannot read an array in place, since that calls Python.
@@ -50,6 +52,10 @@ class TpuBackend(Backend):
 
     def rewrites(self, general: Sequence[Rewrite]) -> list[Rewrite]:
         return [RowMasks(), *general]
+
+    def tracing(self) -> contextlib.AbstractContextManager[None]:
+        # The inspection keeps the op itself, for which it has a rule.
+        return warps.as_gathers(lambda: xla.is_being_traced() and not self._is_inspecting)
 
     def collectives(self) -> Collectives:
         return TpuCollectives(self._group.strategy, self._group.first_replica)
@@ -89,7 +95,11 @@ class TpuBackend(Backend):
         def analysis() -> None:
             self._group.strategy.run(lambda: found.append(trace()))
 
-        tf.function(analysis, autograph=False).get_concrete_function()
+        before, self._is_inspecting = self._is_inspecting, True
+        try:
+            tf.function(analysis, autograph=False).get_concrete_function()
+        finally:
+            self._is_inspecting = before
         return found[0]
 
     def handles(self, variable: tf.Variable) -> list[tf.Tensor]:
