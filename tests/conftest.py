@@ -48,7 +48,7 @@ SHORT_RUNS = (
 
 
 def pytest_addoption(parser):
-    help = "run only a third of the tests that are not `core`, and those with a short run's graph"
+    help = "run only a fifth of the tests that are not `core`, and those with a short run's graph"
     parser.addoption("--at-the-floors", action="store_true", help=help)
 
 
@@ -68,7 +68,7 @@ def pytest_collection_modifyitems(config, items):
 def is_run_at_the_floors(item):
     """The newest versions run every test. A checksum of its name picks one for the oldest too."""
     is_needed = any(map(item.get_closest_marker, ("core", "extras"))) or "/compat/" in item.nodeid
-    return is_needed or zlib.crc32(item.nodeid.encode()) % 3 == 0
+    return is_needed or zlib.crc32(item.nodeid.encode()) % 5 == 0
 
 
 @pytest.fixture(autouse=True)

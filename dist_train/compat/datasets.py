@@ -24,7 +24,9 @@ _HARMLESS = {"Assert", "If", "Case", "While", "StatefulPartitionedCall"}
 _HARMLESS |= {f"{name}Dataset" for name in _IN_MEMORY}
 # The functions that begin a pass over their first argument. The last is a `for` under AutoGraph.
 READERS = [(tf.data.Dataset, "__iter__"), (tf.data.Dataset, "reduce")]
+READERS += [(tf.data.Dataset, "save"), (tf.data.Dataset, "get_single_element")]
 READERS += [(dataset_autograph, "_general_purpose_scan")]
+STRATEGY = next(kind for kind in tf.distribute.Strategy.__mro__ if "run" in vars(kind))
 AS_ARGUMENT = tf.TypeSpec, "to_tensors"  # Makes a traced function's inputs from an argument.
 
 
@@ -57,6 +59,10 @@ def cache_file(dataset: tf.data.Dataset) -> str:
     """
     with tf.init_scope():
         return argument(dataset, "filename").numpy().decode() if kind(dataset) == "Cache" else ""
+
+
+def is_default(strategy: tf.distribute.Strategy) -> bool:
+    return type(strategy).__name__.startswith("_DefaultDistributionStrategy")
 
 
 def is_symbolic(dataset: tf.data.Dataset) -> bool:
@@ -137,6 +143,17 @@ def written_variables(stage: tf.data.Dataset) -> list[tf.Variable]:
         for variable in (variable for variable in used if variable is not None):
             copies = getattr(variable, "values", [variable])
             found += [each for each in copies if id(each.handle) in written]
+    return found
+
+
+def written_tables(stage: tf.data.Dataset) -> list[tuple[tf.Tensor, tf.DType, tf.DType]]:
+    """Returns the handle of each table that a stage inserts into, with its two types."""
+    found = []
+    for function in functions(stage):
+        outside = {id(inner): outer for outer, inner in function.graph.captures}
+        for op in function.graph.get_operations():
+            if op.type == "LookupTableInsertV2" and id(op.inputs[0]) in outside:
+                found.append((outside[id(op.inputs[0])], op.inputs[1].dtype, op.inputs[2].dtype))
     return found
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import importlib
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -15,6 +17,7 @@ from tensorflow.python.ops import nn_impl_distribute
 from dist_train.compat import internals
 from dist_train.compat.patching import wrapped
 from dist_train.compat.tensor_types import Gradient, Nest, Optimizer, Variable
+from dist_train.host import user_code
 
 # What Keras hangs on a tensor: its mask, and the logits behind a softmax or a sigmoid.
 ATTACHMENTS = ("_keras_mask", "_keras_logits")
@@ -150,6 +153,22 @@ def unreduced(loss: keras.losses.Loss) -> keras.losses.Loss:
     twin = object.__new__(type(loss))
     vars(twin).update(vars(loss), reduction=None)
     return twin
+
+
+def added_losses_replaced(
+    losses: list[tf.Tensor], on_other_read: Callable[[], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Has Keras's own `compute_loss` find these as `model.losses`."""
+
+    def read(original: Callable[..., list[tf.Tensor]], layer: keras.Layer) -> list[tf.Tensor]:
+        frames = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        reader = next(code for code in frames if not code.co_filename.startswith(user_code.OURS))
+        is_kerass = reader.co_name == "compute_loss" and user_code.is_library(reader.co_filename)
+        if not is_kerass:
+            on_other_read()
+        return losses if is_kerass else original(layer)
+
+    return wrapped(keras.Layer, "losses", read)
 
 
 def overrides(part: object, *methods: str, base: type = keras.Model) -> list[str]:

@@ -4,6 +4,7 @@ A draw is *free* if the user has chosen no seed for it, neither its own nor a gl
 `python` such a draw is independent of every other, in each pass over the data.
 """
 
+import contextlib
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from tensorflow.python.data.util import structure
 from tensorflow.python.eager import context
 from tensorflow.python.framework import random_seed
 
-from dist_train.compat import dataset_graphs, datasets, draws
+from dist_train.compat import dataset_graphs, datasets, draws, patching
 from dist_train.compat.tensor_types import ConcreteFunction, Nest
 
 _KEY, _SALT = "dist_train_key", "dist_train_salt"
@@ -59,6 +60,23 @@ def default_seed() -> DefaultSeed | None:
 
 def is_seed_default() -> bool:
     return default_seed() is not None
+
+
+def keeping_chosen_seeds() -> contextlib.AbstractContextManager[None]:
+    """Gives an op with a seed of its own the numbers that it has when no global seed is set."""
+
+    def get_seed(original: Callable[..., object], op_seed: int | None) -> object:
+        graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+        if op_seed is None or not isinstance(graph.seed if graph else default_seed(), DefaultSeed):
+            return original(op_seed)
+        return random_seed.DEFAULT_GRAPH_SEED, random_seed._truncate_seed(op_seed)
+
+    return patching.wrapped(random_seed, "get_seed", get_seed, in_all_threads=True)
+
+
+def is_seeded(shuffle: tf.data.Dataset) -> bool:
+    """Returns whether the user has given a shuffle a seed, under `keeping_chosen_seeds`."""
+    return datasets.shuffle_seeds(shuffle)[0] == random_seed.DEFAULT_GRAPH_SEED
 
 
 def seeds_of(stage: tf.data.Dataset) -> set[tuple[int, int]]:
@@ -341,4 +359,5 @@ def is_free(op: tf.Operation) -> bool:
     # Under a global seed, TensorFlow numbers the unseeded ops of each graph from 0.
     numbered = random_seed._graph_to_seed_dict.get(op.graph, 0)
     is_numbered = seeds[1] % random_seed._MAXINT32 < numbered
+    is_numbered &= seeds[0] != random_seed.DEFAULT_GRAPH_SEED
     return not any(seeds) or (is_numbered and isinstance(op.graph.seed, DefaultSeed))

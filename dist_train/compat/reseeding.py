@@ -74,6 +74,7 @@ def reseed(traced: Mapping[str, tf.Graph], seed: int | None, salt: int, graph: G
     Args:
         traced: From `traced_graphs`. They tell a seed of the user's from TensorFlow's numbering.
     """
+    traced = {**traced, **{copy: traced[n] for copy, n in _part_uses(graph).items() if n in traced}}
     library = {function.signature.name: function for function in graph.library.function}
     upstream = dataset_graphs.before_caches(graph)
     cached = _called((node for node in graph.node if node.name in upstream), library)
@@ -94,6 +95,29 @@ def reseed(traced: Mapping[str, tf.Graph], seed: int | None, salt: int, graph: G
         for node in itertools.chain(graph.node, *(each.node_def for each in library.values())):
             if "deterministic" in node.attr:
                 node.attr["deterministic"].s = b"true"
+
+
+def _part_uses(graph: GraphDef) -> dict[str, str]:
+    """Gives a copy to each later use of a function that draws. Returns the copies' originals."""
+    library = {function.signature.name: function for function in graph.library.function}
+    copies: dict[str, str] = {}
+    used: set[str] = set()
+    for number, node in enumerate(graph.node):
+        called = _called([node], library)
+        inner = (each.op for function in called.values() for each in function.node_def)
+        if used & called.keys() and any(kind in draws.STATELESS for kind in inner):
+            renamed = {name: f"{name}_use{number}" for name in called}
+            nodes = [node]
+            for name, function in called.items():
+                (copy := graph.library.function.add()).CopyFrom(function)
+                copy.signature.name, copies[renamed[name]] = renamed[name], name
+                nodes += copy.node_def
+            for each in nodes:
+                each.op = renamed.get(each.op, each.op)
+                for callee in dataset_graphs.callees(each):
+                    callee.name = renamed.get(callee.name, callee.name)
+        used |= called.keys()
+    return copies
 
 
 def _set_seeds(function: FunctionDef, node: NodeDef, seed: int, seed2: int) -> None:

@@ -157,6 +157,12 @@ def watching(on_use: Callable[[tf.Variable], None]) -> Iterator[None]:
         yield
 
 
+def whole(variable: tf.Variable) -> tf.Variable:
+    """Returns the distributed variable of which this is a copy, or else the variable itself."""
+    container = getattr(variable._handle, "_distributed_container", None)
+    return variable if container is None else container()
+
+
 def watching_calls(
     on_use: Callable[[tf.Variable], None],
 ) -> contextlib.AbstractContextManager[None]:

@@ -1,5 +1,6 @@
 """Keeps the caches and seeds in a user's `Dataset` sound, wherever an iterator of ours stops."""
 
+import collections
 import functools
 import weakref
 from collections.abc import Iterator, Sequence
@@ -144,7 +145,16 @@ def fills_with_like_draws(dataset: tf.data.Dataset) -> bool:
     """Returns whether unseeded draws before a cache would be like others before a cache."""
     caches = filter(_is_cache, datasets.stages(dataset))
     before = (stage for cache in caches for stage in datasets.stages(cache))
-    return _salt(dataset) > 0 or reseeding.draw_alike(before)
+    return _salt(dataset) > 0 or _draws_twice(dataset) or reseeding.draw_alike(before)
+
+
+def _draws_twice(dataset: tf.data.Dataset) -> bool:
+    """Returns whether a cache reads one stage with unseeded draws in two places."""
+    for cache in filter(_is_cache, datasets.stages(dataset)):
+        uses = collections.Counter(datasets.stages(cache))
+        if any(count > 1 and reseeding.has_free_draws(stage) for stage, count in uses.items()):
+            return keyed_draws.is_seed_default()
+    return False
 
 
 def _salt(dataset: tf.data.Dataset) -> int:

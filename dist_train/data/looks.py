@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+import tensorflow as tf
+
 from dist_train.compat import dataset_graphs, datasets, side_effects
 from dist_train.data import generators, own_loops
 from dist_train.data.caches import Caches
@@ -50,13 +52,18 @@ def undone(source: Source) -> Iterator[None]:
     Read it with `Order.is_look`, which protects the state that tf.data itself holds, and drop every
     iterator before the block ends. A generator whose state cannot be put back keeps its pass.
     """
-    code, variables = list(source.python_code), []
+    code, variables, tables = list(source.python_code), [], []
     passes: list[generators.Passes] = []
     if isinstance(source, DatasetSource) and hasattr(source, "dataset"):  # It has been opened.
         passes = generators.of(source.dataset)
         code += dataset_graphs.python_code(source.dataset)
         for stage in datasets.stages(source.dataset):
             variables += datasets.written_variables(stage)
+            tables += datasets.written_tables(stage)
+    entries = [
+        tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values)
+        for handle, keys, values in tables
+    ]
     values = [variable.read_value() for variable in variables]
     state = PythonState(
         code,
@@ -72,3 +79,5 @@ def undone(source: Source) -> Iterator[None]:
         if state.restore() or passes:
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
+            for (handle, *_), (keys, held) in zip(tables, entries, strict=True):
+                tf.raw_ops.LookupTableImportV2(table_handle=handle, keys=keys, values=held)

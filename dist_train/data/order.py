@@ -16,6 +16,7 @@ class Order(NamedTuple):
     Attributes:
         is_look: Whether the read is a sample or a trial, which must leave the data as it is.
         draws_apart: As in `Plan`.
+        keeps_seeded_shuffles: Whether those take their own next order, as in a script's loop.
         resumes: Whether the read may start after the epoch's first element.
     """
 
@@ -25,6 +26,7 @@ class Order(NamedTuple):
     is_look: bool = False
     draws_apart: bool = True
     resumes: bool = False
+    keeps_seeded_shuffles: bool = False
 
     @classmethod
     def of_look(cls) -> Self:

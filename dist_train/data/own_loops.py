@@ -100,15 +100,38 @@ def drawing_anew(seed: int, is_fitting: Callable[[], bool]) -> Iterator[None]:
             return original(made, *rest, **named)
 
     def pass_on(original: Callable[..., object], spec: tf.TypeSpec, value: object) -> object:
+        return original(spec, for_a_graph(value))
+
+    def for_a_graph(value: object) -> object:
         if isinstance(value, tf.data.Dataset) and applies(value):
             with left_alone():
                 latest_arguments.append(value := redrawn(value, is_one_pass=False))
-        return original(spec, value)
+        return value
+
+    def distribute(
+        original: Callable[..., object],
+        strategy: tf.distribute.Strategy,
+        *given: object,
+        **named: object,
+    ) -> object:
+        if datasets.is_default(strategy):  # It hands the dataset back as it is.
+            return original(strategy, *given, **named)
+
+        def changed(data: object) -> object:
+            return (
+                (lambda context: for_a_graph(data(context)))
+                if callable(data)
+                else for_a_graph(data)
+            )
+
+        return original(strategy, *map(changed, given), **{n: changed(v) for n, v in named.items()})
 
     with contextlib.ExitStack() as stack:
         for owner, name in datasets.READERS:
             stack.enter_context(patching.wrapped(owner, name, read, in_all_threads=True))
         stack.enter_context(patching.wrapped(*datasets.AS_ARGUMENT, pass_on, in_all_threads=True))
+        for name in ("experimental_distribute_dataset", "distribute_datasets_from_function"):
+            stack.enter_context(patching.wrapped(datasets.STRATEGY, name, distribute))
         yield
 
 

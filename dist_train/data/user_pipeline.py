@@ -20,6 +20,7 @@ from typing import NamedTuple
 import tensorflow as tf
 
 from dist_train.compat import datasets, draws, keyed_draws, reseeding
+from dist_train.compat.dataset_graphs import DatasetCopy
 from dist_train.compat.tensor_types import Count, Nest
 from dist_train.data import skipping
 from dist_train.data.caches import Caches, fills_with_like_draws
@@ -132,6 +133,7 @@ class UserPipeline:
     def for_a_loop(self, order: Order) -> tf.data.Dataset:
         """Returns the dataset with the draws of one epoch, and with its own options."""
         made = self._reseeded if self.obstacle else self._remade
+        order = order._replace(keeps_seeded_shuffles=True)
         return made(self._dataset, order).with_options(self._options)
 
     def stateful_operations(self) -> set[str]:
@@ -230,7 +232,7 @@ class UserPipeline:
         is_random = self._draws(stage, order.draws_apart) is not _Draws.KEPT
         if _is_fixed(stage):
             return is_random
-        is_random |= datasets.is_reseeded(stage)
+        is_random |= datasets.is_reseeded(stage) and not _keeps_its_orders(stage, order)
         before = (self._varies(each, order) for each in datasets.inputs(stage))
         return is_random or datasets.races(stage) or any(before)
 
@@ -262,6 +264,9 @@ class UserPipeline:
     ) -> tf.data.Dataset:
         """Applies `stage`'s transformation to `sources`, which begin at position `start`."""
         number = next(n for n, each in enumerate(self._stages) if each is stage)
+        is_kept = _keeps_its_orders(stage, order)  # It may be paired with one that we leave alone.
+        if is_kept and (copy := DatasetCopy(stage, False, False).made(sources)) is not None:
+            return copy
         if datasets.is_reseeded(stage):
             # Shuffles with one seed, as of images and of their masks, must stay in step.
             seeds = datasets.shuffle_seeds(stage)
@@ -485,6 +490,12 @@ def _work(dataset: tf.data.Dataset) -> float:
                 return math.inf
             per_element += _WORK_OF_AN_OP + math.prod(size or 1 for size in tensor.shape)
     return math.inf if min(lengths) < 0 else max(lengths) * per_element
+
+
+def _keeps_its_orders(stage: tf.data.Dataset, order: Order) -> bool:
+    return (
+        order.keeps_seeded_shuffles and datasets.is_reseeded(stage) and keyed_draws.is_seeded(stage)
+    )
 
 
 def _is_fixed(stage: tf.data.Dataset) -> bool:

@@ -11,6 +11,7 @@ from dist_train.distribute.worker_group import WorkerGroup
 from dist_train.errors import UsageError
 from dist_train.fitting import matching
 from dist_train.fitting.matching import Call, Ending, Placement
+from dist_train.fitting.seeding import Seeding
 from dist_train.host import console, signals
 from dist_train.storage import files, migrate
 from dist_train.storage.workdir import Workdir, storage_errors
@@ -42,11 +43,12 @@ class Calls:
         self._is_quiet = config.quiet
 
     @property
-    def seeds_tensorflow(self) -> bool:
-        """Returns whether a scope seeds TensorFlow's generator, as it did at the first start."""
+    def seeding(self) -> Seeding:
+        """Returns how the program is seeded, which must stay as it was at the first start."""
         if not self._workdir or not (stored := files.read_json(self._workdir / "program.json")):
-            return True
-        return bool(migrate.program(stored, self._workdir.path)["seeds_tensorflow"])
+            return Seeding()
+        stored = migrate.program(stored, self._workdir.path)
+        return Seeding(*(stored[name] for name in Seeding._fields))
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
@@ -62,7 +64,7 @@ class Calls:
                     migrate.program(stored, workdir.path)
                 stack.enter_context(workdir.locked())
                 with storage_errors(workdir.path):
-                    record = {"format": migrate.FORMAT, "seeds_tensorflow": self.seeds_tensorflow}
+                    record = {"format": migrate.FORMAT, **self.seeding._asdict()}
                     files.write_json(workdir / "program.json", record)
                 stack.enter_context(workdir.running(signals.stop_requested.set))
 

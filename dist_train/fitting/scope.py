@@ -86,7 +86,7 @@ class Scope:
             os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
         self.calls = Calls(config, workers)
         if not is_seeded and (config.workdir or hardware.worker_count() > 1):
-            seeding.take_over(config.seed, self.calls.seeds_tensorflow, lambda: _here.is_fitting)
+            seeding.take_over(config.seed, self.calls.seeding, lambda: _here.is_fitting)
 
     @functools.cached_property
     def group(self) -> WorkerGroup:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 from dist_train.compat import draws, keras_training, keyed_draws
 from dist_train.config import Config
-from dist_train.data import own_loops
-from dist_train.fitting import call
+from dist_train.fitting import call, seeding
 from dist_train.fitting.scope import Scope
 from dist_train.frontend import saving
 from dist_train.host import hardware
@@ -21,7 +20,7 @@ def routed(config: Config) -> Iterator[Scope]:
         scope.calls.held(),
         scope.entered(),
         keras_training.routing_fit(call.in_place_of_keras),
-        own_loops.drawing_anew(config.seed, lambda: scope.is_fitting),
+        seeding.as_if_unseeded(config.seed, scope.calls.seeding, lambda: scope.is_fitting),
         saving.atomic_among(hardware.worker_count()),
     ):
         yield scope

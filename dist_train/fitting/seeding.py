@@ -3,7 +3,8 @@
 import contextlib
 import secrets
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -15,16 +16,38 @@ _for_good = contextlib.ExitStack()
 _origin = ""
 
 
-def take_over(seed: int, seeds_tensorflow: bool, is_fitting: Callable[[], bool]) -> None:
+class Seeding(NamedTuple):
+    """How a program is seeded. Only workdirs of earlier formats differ from the defaults.
+
+    Attributes:
+        seeds_tensorflow: Whether a scope seeds TensorFlow's generator.
+        keeps_chosen_seeds: As in `keyed_draws.keeping_chosen_seeds`.
+    """
+
+    seeds_tensorflow: bool = True
+    keeps_chosen_seeds: bool = True
+
+
+@contextlib.contextmanager
+def as_if_unseeded(seed: int, seeding: Seeding, is_fitting: Callable[[], bool]) -> Iterator[None]:
+    """Keeps the global seed that we have set from showing in the program's own draws."""
+    chosen = (
+        keyed_draws.keeping_chosen_seeds if seeding.keeps_chosen_seeds else contextlib.ExitStack
+    )
+    with chosen(), own_loops.drawing_anew(seed, is_fitting):
+        yield
+
+
+def take_over(seed: int, seeding: Seeding, is_fitting: Callable[[], bool]) -> None:
     """Leaves alone each generator that the program, or an earlier call, has seeded."""
     global _origin
     was_unseeded = python_draws.take_over(seed, is_final=True) and not launcher.flags()
     if was_unseeded and keras_structure.has_named_layers():
         _origin = f"unseeded {secrets.token_hex(8)}"
     draws.seed_unseeded_generators()
-    if seeds_tensorflow and draws.global_seed() is None:
+    if seeding.seeds_tensorflow and draws.global_seed() is None:
         tf.random.set_seed(keyed_draws.DefaultSeed(seed))
-        _for_good.enter_context(own_loops.drawing_anew(seed, is_fitting))
+        _for_good.enter_context(as_if_unseeded(seed, seeding, is_fitting))
 
 
 def chosen_seed() -> int | None:

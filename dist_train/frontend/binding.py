@@ -40,6 +40,14 @@ def _of_objectives(task: Task, tracker: VariableTracker) -> list[BoundObjective]
     ]
 
 
+def bind_steps(
+    task: Task, tracker: VariableTracker
+) -> tuple[list[BoundObjective], list[BoundObjective]]:
+    """Works as `bind`, but takes Keras's own steps as if the user had written them."""
+    training = Survey(task, "train_step", Logs(task.model), tracker)
+    return [training], [Step(task, "test_step", Logs(task.model), tracker)]
+
+
 def _of_compiled_model(
     task: Task, tracker: VariableTracker
 ) -> tuple[list[BoundObjective], list[BoundObjective]]:

@@ -18,7 +18,7 @@ from dist_train.errors import UsageError
 from dist_train.frontend import binding, metrics, preprocessing, trial
 from dist_train.frontend.compiled import replay
 from dist_train.frontend.compiled.logs import logs_of
-from dist_train.frontend.compiled.loss import CompiledObjective
+from dist_train.frontend.compiled.loss import CompiledObjective, NeedsKerasStep
 from dist_train.frontend.compiled.reporter import KerasReporter
 from dist_train.frontend.compiled.step import Step
 from dist_train.frontend.compiled.survey import Survey
@@ -114,7 +114,12 @@ class Builder:
         if self._is_cut:
             self._check_rows()
         with self._tracing():
-            self._analyses = self._first_pass(self.pipeline, training=True)
+            try:
+                self._analyses = self._first_pass(self.pipeline, training=True)
+            except NeedsKerasStep:
+                self._objectives, self._evaluated = binding.bind_steps(self._task, self._tracker)
+                self._can_evaluate = False
+                self._analyses = self._first_pass(self.pipeline, training=True)
         for analysis in self._analyses:
             self._check_analysis(analysis)
 
@@ -273,6 +278,8 @@ class Builder:
         with tracker.trying() as written, contextlib.ExitStack() as after_trial:
             whole_rows = pipeline.examples_per_update if self._is_cut else pipeline.rows
             self._device = trial.call_once(objectives, pipeline, training, tracker, whole_rows)
+            if training and isinstance(first := objectives[0], CompiledObjective):
+                first.check_order()
             if tracker.loan:  # A script must get the graph that Keras would have traced.
                 after_trial.enter_context(counters.refused())
             if training:  # Only the model's own Keras weights can be swapped for gathered ones.

@@ -17,7 +17,7 @@ from dist_train.compat.tensor_types import ConcreteFunction, Nest
 from dist_train.compat.variables import restoring
 from dist_train.data import looks
 from dist_train.data.padding import MaskCheck, Padding
-from dist_train.inspection import blame, levels, mask_check
+from dist_train.inspection import blame, length_sizes, levels, mask_check
 from dist_train.inspection.analysis import GraphAnalysis
 from dist_train.inspection.graphs import is_used, sources
 from dist_train.inspection.length_flow import (
@@ -28,7 +28,7 @@ from dist_train.inspection.length_flow import (
     Observed,
     gathers_positions,
 )
-from dist_train.inspection.length_sizes import THRESHOLDS
+from dist_train.inspection.length_sizes import has_values
 from dist_train.inspection.operations import READS_NO_VALUES
 from dist_train.inspection.rows import Mixes
 from dist_train.model import marks
@@ -95,12 +95,12 @@ def prove(
         ):
             results.update(compute(leaves))
         operations.extend(leaves[0].graph.get_operations())
-        tensors = [t for op in operations for t in op.outputs if _has_values(t)]
+        tensors = [t for op in operations for t in op.outputs if has_values(t)]
         shapes = {t.name: tf.shape(t) for t in tensors if not t.shape.is_fully_defined()}
         return _Run(
             [tensor for _, tensor in results.values()],
             shapes,
-            _of_shapes(operations, padding.length),
+            length_sizes.observable(operations, padding.length),
         )
 
     with tracker.eagerly(tracker.group.host), tracker.closed(), variables.unpacked():
@@ -135,7 +135,7 @@ def prove(
 
     powers = {key: _power(walk[tensor], name) for key, (name, tensor) in results.items()}
     can_compare = not any(draws.is_draw(op.type) for op in internals.operations(function.graph))
-    is_coarse = any(t.dtype.size == 2 for op in operations for t in op.outputs if _has_values(t))
+    is_coarse = any(t.dtype.size == 2 for op in operations for t in op.outputs if has_values(t))
     for key, short, full in zip(results, runs[0].results, runs[1].results, strict=True):
         short, full = np.asarray(short, float), np.asarray(full, float)
         near = (5e-2 if is_coarse else 1e-3) * np.abs(full).max(initial=0) + 1e-5
@@ -258,29 +258,6 @@ def _run(
     copies = [tracker.group.parts(variable)[0] for variable in written.values()]
     with restoring(copies), internals.without_grappler():
         return function(*leaves)
-
-
-def _has_values(tensor: tf.Tensor) -> bool:
-    return bool(tensor.dtype.is_floating or tensor.dtype.is_integer or tensor.dtype.is_bool)
-
-
-def _of_shapes(operations: Sequence[tf.Operation], most: int | None) -> dict[str, tf.Tensor]:
-    """Returns the tensors that are computed from constants and shapes alone, by name.
-
-    Args:
-        most: The greatest length that any batch can have, if there is one.
-    """
-    found: dict[str, tf.Tensor] = {}
-    for op in operations:
-        is_pure = op.type != "Placeholder" and not op.op_def.is_stateful
-        if op.type in THRESHOLDS and all(t.name in found for t in op.inputs):
-            limits = [tf.get_static_value(t) for t in op.inputs]
-            known = [np.abs(np.asarray(limit, float)) for limit in limits if limit is not None]
-            is_within = any(((limit > 1) & (limit < (most or np.inf))).any() for limit in known)
-            is_pure &= len(known) == len(limits) or not is_within
-        if op.type in READS_NO_VALUES or (is_pure and all(t.name in found for t in op.inputs)):
-            found |= {tensor.name: tensor for tensor in op.outputs if _has_values(tensor)}
-    return found
 
 
 def _follow(walk: LengthWalk, operations: Sequence[tf.Operation]) -> dict[tf.Operation, int]:

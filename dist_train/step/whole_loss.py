@@ -63,6 +63,7 @@ def score(
         means = [
             term.total if term.divisor == terms.SUM else tf.math.divide_no_nan(*term[:2])
             for term in found.values()
+            if term.role is not Role.LOG
         ]
         total = tf.add_n([tf.zeros([]), *(tf.cast(mean, tf.float32) for mean in means)]) * scale
     output_gradients, gradients = tape.gradient(total, [floats, watched]) if watched else ([], [])

@@ -59,8 +59,8 @@ def description(stored: Record, path: str) -> Record:
 
 
 def program(stored: Record, path: str) -> Record:
-    """Upgrades program.json. A seed for TensorFlow would reorder a stored run's data."""
-    return {"seeds_tensorflow": False} | check(stored, path)
+    """Upgrades program.json. Another way of seeding would reorder a stored run's data."""
+    return {"seeds_tensorflow": False, "keeps_chosen_seeds": False} | check(stored, path)
 
 
 def sweep(stored: Record, path: str) -> Record:

@@ -154,6 +154,48 @@ def test_two_datasets_fill_their_caches_with_other_draws():
         assert [values(each) for each in pair()] == found
 
 
+@pytest.mark.parametrize(
+    "kept", [Dataset.cache, lambda d: d.shuffle(3, reshuffle_each_iteration=False)]
+)
+def test_two_uses_of_one_map_draw_apart_before_a_stage_that_keeps_its_order(kept):
+    assert len(set(epochs(kept(twice()))[0])) == 6
+
+
+def test_seeded_shuffles_give_the_orders_that_they_give_under_python():
+    def passes():
+        shuffled = [Dataset.range(8, output_type=tf.float32).shuffle(8, seed=1) for _ in range(2)]
+        noisy = Dataset.range(8).map(lambda n: tf.cast(n, tf.float32) + draw() / 2).shuffle(8, 1)
+        found = *shuffled[:1], shuffled[1].map(lambda n: n + draw() / 2), noisy
+        return [list(map(int, values(each))) for each in found for _ in range(2)]
+
+    tf.random.set_seed(None)
+    expected = passes()
+    keyed_draws.seed_by_default(0)
+    with script.routed(config(1)):
+        assert passes() == expected
+
+
+def test_a_scripts_own_strategy_draws_anew_in_each_epoch():
+    with script.routed(config(1)):
+        strategy, data = tf.distribute.MirroredStrategy(["/CPU:0"]), Dataset.range(4).map(draw)
+        whole = strategy.experimental_distribute_dataset(data.batch(2))
+        made = strategy.distribute_datasets_from_function(lambda _: data.batch(2))
+        assert len({value for each in [whole, made] * 2 for value in values(each)}) == 16
+
+
+def test_a_look_leaves_nothing_in_a_table():
+    table = tf.lookup.experimental.MutableHashTable(tf.int64, tf.float32, 0.0)
+
+    def visits(number):
+        count = table.lookup(number)
+        table.insert(number, count + 1)
+        return count
+
+    with script.routed(config(1)):
+        history, _ = fitted(line(), pairs(Dataset.range(4).map(visits)), epochs=1)
+    assert history["loss"] == [0]
+
+
 def test_a_captured_draw_with_the_seed_0_is_the_users():
     first, second = epochs(holding(Dataset.range(2).map(lambda _: tf.random.uniform([], seed=0))))
     assert first == second

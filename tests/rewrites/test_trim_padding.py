@@ -209,6 +209,23 @@ FURTHER_ON = {
 }
 
 
+def test_a_mask_that_opens_only_at_a_later_position_is_not_taken_for_padding():
+    def with_mask(mask):
+        return lambda: task(mask)
+
+    def task(mask):
+        tokens = keras.Input((None,), dtype="int32")
+        total = Applying(
+            lambda x: ops.sum(x * ops.cast(mask(ops.shape(x)[1]), x.dtype)[:, None], 1)
+        )
+        x = total(layers.Embedding(WORDS, 4)(tokens))
+        return with_varying_lengths(keras.Model(tokens, layers.Dense(WORDS)(x)))
+
+    for mask in lambda n: tf.range(n) // 99, lambda n: ~tf.sequence_mask(99, n):
+        with pytest.raises(dt.UsageError, match="not shown to ignore the padding"):
+            dt.Runner(with_mask(mask), config(2, trim_padding=True))
+
+
 @pytest.mark.parametrize("op", FURTHER_ON)
 def test_what_only_a_later_batch_is_long_enough_for_is_seen(op):
     def task():

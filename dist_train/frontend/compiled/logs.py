@@ -5,6 +5,7 @@ for the batch would count micro-batches. So that number becomes a term, which is
 loss, and the metric gets its value on the whole batch, once in each update.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
@@ -54,6 +55,7 @@ class Logs:
         self._tallies: dict[bool, list[_Tally]] = {}
         # Each log's metric, and its key in that metric's result. `None`: the model's own results.
         self._sources: dict[bool, dict[str, tuple[keras.Metric, str | None]] | None] = {}
+        self._updated: dict[int, keras.Metric] = {}  # By the first pass, wherever they are held.
         self._last: dict[tuple[bool, str], keras.metrics.Mean] = {}
         # By the `id` of an output's tracker: the batch's size and the output's leading size in each
         # pass so far. `None` stands for a size that the trace does not know.
@@ -64,6 +66,7 @@ class Logs:
         """Returns the metrics that the logs use, which the model need not hold."""
         tallied = [tally.metric for group in self._tallies.values() for tally in group]
         read = [metric for group in self._sources.values() for metric, _ in (group or {}).values()]
+        read += self._updated.values()
         return [*tallied, *(m for m in read if not hasattr(m, "metrics")), *self._last.values()]
 
     def from_metrics(self, analysis: GraphAnalysis, tracker: VariableTracker) -> list[str]:
@@ -129,8 +132,9 @@ class Logs:
             earlier = sum(part_of.metric.name == metric.name for part_of in tallies)
             part_of = reductions.split(value, terms.log_term(metric.name, earlier))
             for name, term in part_of.items():
+                total = None if term.total is None else tf.stop_gradient(term.total)
                 found[name] = term._replace(
-                    values=tf.stop_gradient(term.values), role=terms.Role.LOG
+                    values=tf.stop_gradient(term.values), total=total, role=terms.Role.LOG
                 )
             tallies.append(_Tally(metric, list(part_of), counts))
 
@@ -157,7 +161,21 @@ class Logs:
             tally(metric, values, counts)
             return None
 
-        with wrapped(keras.metrics.Mean, "update_state", update):
+        def note_use(
+            original: Callable[..., Nest], metric: keras.Metric, *given: Nest, **named: Nest
+        ) -> Nest:
+            known = dict(self._updated)
+            found = original(metric, *given, **named)
+            self._updated = known | {id(metric): metric}  # It stands for those that it updates.
+            return found
+
+        is_first = training not in self._tallies
+        with (
+            wrapped(keras.metrics.Mean, "update_state", update),
+            keras_training.wrapped_everywhere(keras.Metric, "update_state", note_use)
+            if is_first
+            else contextlib.nullcontext(),
+        ):
             returned = step() if training in self._sources else self._learn(step, training)
         for loss in losses[-1:] if losses else ():
             tracker = keras_training.loss_tracker(model)
