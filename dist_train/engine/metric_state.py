@@ -49,7 +49,10 @@ class MetricState:
         """Registers the metrics' variables. A new metric must not have been updated yet."""
         self._owned = {name: paths.metric_variables(m) for name, m in self.by_name.items()}
         self._variables = {id(v): v for of_metric in self._owned.values() for v in of_metric}
+        self._of_metrics = set(self._variables)
         for variable in filter(self._tracker.is_per_replica, self._tracker.made):
+            if self._tracker.loan:  # A script may keep one elsewhere, and must get it back merged.
+                self._variables[id(variable)] = variable
             first = self._group.parts(variable)[0]
             self._fresh.setdefault(id(variable), np.asarray(first.numpy()))
 
@@ -84,7 +87,9 @@ class MetricState:
     def take(self) -> Values:
         """Returns `values()`, and starts the metrics afresh."""
         values = self.values()
-        self.put({key: self._fresh.get(key, np.zeros_like(v)) for key, v in values.items()})
+        self.put(
+            {key: self._fresh.get(key, np.zeros_like(values[key])) for key in self._of_metrics}
+        )
         for name, metric in self.by_name.items():
             if paths.resets_itself(metric):
                 self.change(values, metric.reset_state, [name])

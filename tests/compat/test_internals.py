@@ -32,7 +32,7 @@ def test_no_module_outside_compat_uses_private_names():
     defined = r"def (_\w+)|\b(?:self|opened|mapped)\.(_\w+)(?=[^=\n]* = )|^ +(_\w+): "
     text = "".join(path.read_text() for path in sources)
     ours = {"".join(groups) for groups in re.findall(defined, text, re.MULTILINE)}
-    ours |= {"_replace", "_make", "_fields"}  # Of named tuples, which document them.
+    ours |= {"_replace", "_make", "_fields", "_asdict"}  # Of named tuples, which document them.
     ours |= {"_loss", "_mask"}  # The ends of a score's name, and of an op's public attributes.
     ours |= {"_exit"}  # A documented function of `os`.
     ours |= {"_getframe", "_abc_"}  # Python's own: a documented function, and what `ABC` adds.
@@ -236,6 +236,6 @@ def test_a_function_can_stay_a_call():
         outer = tf.function(lambda x: inner(x) + 1)
         with internals.context.collect_graphs() as graphs:
             outer(tf.ones([]))
-        return {node.op for node in graphs[0].node}
+        return {node.op for node in graphs[-1].node}
 
     assert "PartitionedCall" in runs(internals.NOT_INLINED) - runs({})

@@ -23,13 +23,19 @@ def test_a_weighted_mean_that_is_also_logged_is_trained_on_once(capsys):
 
 def test_a_metric_that_the_model_does_not_hold_counts_every_example(capsys):
     def program():
-        seen = keras.metrics.Sum()
+        labels, inputs = keras.metrics.Sum(), keras.metrics.Mean()
 
         def loss(y, output):
-            seen.update_state(y)
+            labels.update_state(y)
             return (y - output) ** 2
 
-        return fitted(small(loss=loss)), float(seen.result())
+        def watched(x):
+            inputs.update_state(x)
+            return x
+
+        model = small(keras.layers.Lambda(watched, lambda shape: shape), loss=loss)
+        found = fitted(model, validation_data=(X, Y))
+        return found, float(labels.result()), float(inputs.result())
 
     check(program, capsys)
 

@@ -5,7 +5,6 @@ for the batch would count micro-batches. So that number becomes a term, which is
 loss, and the metric gets its value on the whole batch, once in each update.
 """
 
-import contextlib
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import NamedTuple
@@ -55,7 +54,6 @@ class Logs:
         self._tallies: dict[bool, list[_Tally]] = {}
         # Each log's metric, and its key in that metric's result. `None`: the model's own results.
         self._sources: dict[bool, dict[str, tuple[keras.Metric, str | None]] | None] = {}
-        self._updated: dict[int, keras.Metric] = {}  # By the first pass, wherever they are held.
         self._last: dict[tuple[bool, str], keras.metrics.Mean] = {}
         # By the `id` of an output's tracker: the batch's size and the output's leading size in each
         # pass so far. `None` stands for a size that the trace does not know.
@@ -66,7 +64,6 @@ class Logs:
         """Returns the metrics that the logs use, which the model need not hold."""
         tallied = [tally.metric for group in self._tallies.values() for tally in group]
         read = [metric for group in self._sources.values() for metric, _ in (group or {}).values()]
-        read += self._updated.values()
         return [*tallied, *(m for m in read if not hasattr(m, "metrics")), *self._last.values()]
 
     def from_metrics(self, analysis: GraphAnalysis, tracker: VariableTracker) -> list[str]:
@@ -161,21 +158,7 @@ class Logs:
             tally(metric, values, counts)
             return None
 
-        def note_use(
-            original: Callable[..., Nest], metric: keras.Metric, *given: Nest, **named: Nest
-        ) -> Nest:
-            known = dict(self._updated)
-            found = original(metric, *given, **named)
-            self._updated = known | {id(metric): metric}  # It stands for those that it updates.
-            return found
-
-        is_first = training not in self._tallies
-        with (
-            wrapped(keras.metrics.Mean, "update_state", update),
-            keras_training.wrapped_everywhere(keras.Metric, "update_state", note_use)
-            if is_first
-            else contextlib.nullcontext(),
-        ):
+        with wrapped(keras.metrics.Mean, "update_state", update):
             returned = step() if training in self._sources else self._learn(step, training)
         for loss in losses[-1:] if losses else ():
             tracker = keras_training.loss_tracker(model)
