@@ -15,7 +15,8 @@ import tensorflow as tf
 from dist_train.compat import datasets, internals, keyed_draws, patching
 from dist_train.compat.tensor_types import Count
 from dist_train.data.order import Order, no_autograph, seed_for
-from dist_train.data.user_pipeline import UserPipeline, repeats_draws
+from dist_train.data.stages import repeats_draws
+from dist_train.data.user_pipeline import UserPipeline
 
 IN_FIT = "a loop in fit"  # A key of `passes`.
 _KEPT_ALIVE = (

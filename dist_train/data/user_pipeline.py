@@ -13,8 +13,7 @@ A resume skips elements before they are decoded, where the stages allow that (`s
 """
 
 import enum
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -22,20 +21,17 @@ import tensorflow as tf
 from dist_train.compat import datasets, draws, keyed_draws, reseeding
 from dist_train.compat.dataset_graphs import DatasetCopy
 from dist_train.compat.tensor_types import Count, Nest
-from dist_train.data import skipping
-from dist_train.data.caches import Caches, fills_with_like_draws
+from dist_train.data import skipping, stages
+from dist_train.data.caches import Caches
 from dist_train.data.order import Order, no_autograph, numbered, seed_for
 
-_ONE_FOR_ONE = ("Map", "Prefetch", "Options", "Restructured")
 _KEYED = ("Map", "Filter", "FlatMap", "Interleave")
 # Stages whose length follows from their inputs' lengths, and those that treat each element alone.
 _COUNT_FROM_COUNT = "Batch", "PaddedBatch", "Shuffle", "Take", "Skip", "Zip", "Concatenate"
 _BY_ELEMENT = "Filter", "FlatMap", "Interleave", "Unbatch", "IgnoreErrors"
 _MOST_PASSES = 2**28
-_MOST_SKIPPED_ORDERS = 256  # Each takes an iterator, and a call may plan a million epochs.
 # In values computed. Starting the threads of a rewritten pass takes longer than computing these.
 _LITTLE_WORK = 2**22
-_WORK_OF_AN_OP = 2**10
 
 
 class _Place(NamedTuple):
@@ -81,13 +77,16 @@ class UserPipeline:
         self._dataset, self._options = dataset, dataset.options()
         self._stages = list(datasets.stages(dataset))
         self._as_they_are = [
-            each for stage in self._stages if _is_fixed(stage) for each in datasets.stages(stage)
+            each
+            for stage in self._stages
+            if stages.is_fixed(stage)
+            for each in datasets.stages(stage)
         ]
         seeded = list(filter(keyed_draws.seeds_of, self._stages))
         filters = (stage for stage in self._stages if datasets.kind(stage) == "Filter")
         keeps_seeds |= any(stage in seeded for each in filters for stage in datasets.stages(each))
         is_parallel = (datasets.argument(s, "num_parallel_calls") is not None for s in seeded)
-        if not keeps_seeds or any(is_parallel) or _is_endless(dataset):
+        if not keeps_seeds or any(is_parallel) or stages.is_endless(dataset):
             seeded = self._as_they_are
         self._kept_seeds = {seeds for each in seeded for seeds in keyed_draws.seeds_of(each)}
         self._treatments: dict[tuple[int, bool], _Draws] = {}
@@ -126,8 +125,8 @@ class UserPipeline:
     def needs_constant_epoch(self, draws_apart: bool) -> bool:
         """Returns whether `read` has to know its epoch while it is traced."""
         if self.obstacle:
-            return draws_apart and draws_freely(self._dataset)
-        found = (self._draws(stage, draws_apart) for stage, _ in _uses(self._dataset))
+            return draws_apart and stages.draws_freely(self._dataset)
+        found = (self._draws(stage, draws_apart) for stage, _ in stages.uses(self._dataset))
         return _Draws.RESEEDED in found
 
     def for_a_loop(self, order: Order) -> tf.data.Dataset:
@@ -184,14 +183,14 @@ class UserPipeline:
         for index, later in enumerate(shortcut.later):
             position = start * shortcut.elements_per_result(index)
             elements = self._on(later, [elements], order, position)
-        rewrites = rewrites and _work(stage) > _LITTLE_WORK
+        rewrites = rewrites and stages.work(stage) > _LITTLE_WORK
         return datasets.rewritten(elements, self._options) if rewrites else elements
 
     def _one_pass(
         self, stage: tf.data.Dataset, order: Order, buffers: Sequence[Count], rewrites: bool
     ) -> tf.data.Dataset:
         """Returns one pass over `stage`, which fails if it does not have its known length."""
-        rewrites = rewrites and _work(stage) > _LITTLE_WORK
+        rewrites = rewrites and stages.work(stage) > _LITTLE_WORK
         if self.obstacle:
             varies = self.needs_constant_epoch(order.draws_apart)
         else:
@@ -201,7 +200,7 @@ class UserPipeline:
         else:
             elements = (self._reseeded if self.obstacle else self._remade)(stage, order)
             elements = datasets.rewritten(elements, self._options) if rewrites else elements
-        if not order.is_look and (length := _certain_length(stage)):
+        if not order.is_look and (length := stages.certain_length(stage)):
             elements = elements.apply(tf.data.experimental.assert_cardinality(length))
         return _shuffled(elements, order, buffers)
 
@@ -219,7 +218,7 @@ class UserPipeline:
         """Rebuilds `stage` for one epoch. A stage with nothing random in or before it is kept."""
         if not self._varies(stage, order):
             return self.caches.safe(stage, order.is_look, order.draws_apart)
-        before = [] if _is_fixed(stage) else datasets.inputs(stage)
+        before = [] if stages.is_fixed(stage) else datasets.inputs(stage)
         is_repeated = place.is_repeated or datasets.kind(stage) == "Repeat"
         sources = [
             self._remade(each, order, _Place(place.branch + (n,) * (len(before) > 1), is_repeated))
@@ -230,7 +229,7 @@ class UserPipeline:
     def _varies(self, stage: tf.data.Dataset, order: Order) -> bool:
         """Returns whether a stage has to be made again for each epoch."""
         is_random = self._draws(stage, order.draws_apart) is not _Draws.KEPT
-        if _is_fixed(stage):
+        if stages.is_fixed(stage):
             return is_random
         is_random |= datasets.is_reseeded(stage) and not _keeps_its_orders(stage, order)
         before = (self._varies(each, order) for each in datasets.inputs(stage))
@@ -242,8 +241,8 @@ class UserPipeline:
         return self._treatments[key]
 
     def _treatment(self, stage: tf.data.Dataset, draws_apart: bool) -> _Draws:
-        if _is_fixed(stage):
-            return _Draws.RESEEDED if draws_apart and draws_freely(stage) else _Draws.KEPT
+        if stages.is_fixed(stage):
+            return _Draws.RESEEDED if draws_apart and stages.draws_freely(stage) else _Draws.KEPT
         is_kept = draws_apart and bool(keyed_draws.seeds_of(stage) & self._kept_seeds)
         if draws_apart and reseeding.has_free_draws(stage):
             # A stage that hides a cache is read through a copy, which takes no key.
@@ -272,7 +271,7 @@ class UserPipeline:
             seeds = datasets.shuffle_seeds(stage)
             name = hash(seeds if any(seeds) else number)
             # Each use of one shuffle takes another order from it.
-            uses = [branch for each, branch in _uses(self._dataset) if each is stage]
+            uses = [branch for each, branch in stages.uses(self._dataset) if each is stage]
             name += uses.index(place.branch) if order.draws_apart else 0
             key = order.key(3, -1 - name % 2**31)
             seed = tf.random.stateless_uniform([], key, 1, 2**31, tf.int64)
@@ -305,13 +304,13 @@ class UserPipeline:
     ) -> tf.data.Dataset:
         """Endless `stage` from `start` on. The shuffles in `buffers` move up to its `repeat`."""
         kind, before = datasets.kind(stage), datasets.inputs(stage)
-        if kind == "Repeat" and not _is_endless(before[0]):
+        if kind == "Repeat" and not stages.is_endless(before[0]):
             return self._passes(before[0], order, start, buffers, rewrites)
         if kind == "Shuffle" and datasets.is_reseeded(stage):
             size = datasets.argument(stage, "buffer_size")
             return self._seek(before[0], order, start, [size, *buffers], rewrites)
-        if kind in _ONE_FOR_ONE or (kind in ("Batch", "PaddedBatch") and not buffers):
-            each = 1 if kind in _ONE_FOR_ONE else datasets.argument(stage, "batch_size")
+        if kind in stages.ONE_FOR_ONE or (kind in ("Batch", "PaddedBatch") and not buffers):
+            each = 1 if kind in stages.ONE_FOR_ONE else datasets.argument(stage, "batch_size")
             source = self._seek(before[0], order, start * each, buffers, rewrites)
             return self._on(stage, [source], order, start)
         return self._pass_from(stage, order, start, buffers, rewrites)
@@ -362,68 +361,16 @@ class UserPipeline:
         if datasets.length(stage) >= 0:
             return False
         kind, before = datasets.kind(stage), datasets.inputs(stage)
-        if kind in (*_ONE_FOR_ONE, *_COUNT_FROM_COUNT) and not _is_fixed(stage):
+        if kind in (*stages.ONE_FOR_ONE, *_COUNT_FROM_COUNT) and not stages.is_fixed(stage):
             return any(self._length_varies(each, order) for each in before)
-        if any(self._draws(each, order.draws_apart) is not _Draws.KEPT for each, _ in _uses(stage)):
+        if any(
+            self._draws(each, order.draws_apart) is not _Draws.KEPT
+            for each, _ in stages.uses(stage)
+        ):
             return True
         if kind in _BY_ELEMENT:
-            return any(map(differs_by_pass, before))
-        return differs_by_pass(stage, order_counts=True)
-
-
-def draws_freely(stage: tf.data.Dataset) -> bool:
-    """Returns whether a user's dataset has unseeded draws that no cache keeps."""
-    if datasets.kind(stage) in ("Cache", "Snapshot", "Equivalent"):
-        return False
-    return reseeding.has_free_draws(stage) or any(map(draws_freely, datasets.inputs(stage)))
-
-
-def repeats_draws(dataset: tf.data.Dataset) -> bool:
-    """Returns whether a global seed makes any unseeded draw of a user's dataset repeat another."""
-    is_ours = any(datasets.kind(stage) == "Equivalent" for stage in datasets.stages(dataset))
-    return draws_freely(dataset) or (not is_ours and fills_with_like_draws(dataset))
-
-
-def differs_by_pass(stage: tf.data.Dataset, order_counts: bool = False) -> bool:
-    """Returns whether two passes may give other examples, and not only another order of them."""
-    if _is_fixed(stage):
-        return draws_freely(stage)
-    kind = datasets.kind(stage)
-    if reseeding.has_free_draws(stage):
-        return True
-    if datasets.is_reseeded(stage) and (order_counts or kind != "Shuffle"):
-        return True
-    if kind in ("Batch", "PaddedBatch"):
-        order_counts = order_counts or bool(datasets.argument(stage, "drop_remainder"))
-    elif kind == "Map":  # A function of a batch may mix its examples.
-        order_counts = order_counts or datasets.ends_in_batch(stage)
-    elif kind not in (*_ONE_FOR_ONE, "Shuffle"):
-        order_counts = True
-    return any(differs_by_pass(each, order_counts) for each in datasets.inputs(stage))
-
-
-def advance_shuffles(stage: tf.data.Dataset, passes: int, unread: int) -> None:
-    """Moves a user's shuffles on as Keras's iterators would. Ours have seeds of their own.
-
-    Args:
-        passes: The iterators that Keras would have read from.
-        unread: Those that it would only have made. A shuffle opens its input when it is read.
-    """
-    if datasets.is_reseeded(stage):
-        datasets.skip_orders(stage, min(passes + unread, _MOST_SKIPPED_ORDERS))
-    if not _is_fixed(stage):
-        for each in datasets.inputs(stage):
-            advance_shuffles(each, passes, 0 if datasets.kind(stage) == "Shuffle" else unread)
-
-
-def _uses(
-    stage: tf.data.Dataset, branch: tuple[int, ...] = ()
-) -> Iterator[tuple[tf.data.Dataset, tuple[int, ...]]]:
-    """Yields each stage with its `_Place.branch`, but none that comes before a fixed one."""
-    yield stage, branch
-    before = [] if _is_fixed(stage) else datasets.inputs(stage)
-    for n, each in enumerate(before):
-        yield from _uses(each, branch + (n,) * (len(before) > 1))
+            return any(map(stages.differs_by_pass, before))
+        return stages.differs_by_pass(stage, order_counts=True)
 
 
 def _keyed(
@@ -460,45 +407,7 @@ def _shuffled(elements: tf.data.Dataset, order: Order, buffers: Sequence[Count])
     return elements
 
 
-def _is_endless(stage: tf.data.Dataset) -> bool:
-    return bool(datasets.length(stage) == tf.data.INFINITE_CARDINALITY)
-
-
-def _certain_length(stage: tf.data.Dataset) -> int:
-    """Returns the number of elements that a sound pass must have, or 0 if that is not known.
-
-    A mixture can report itself endless and still end, so a `take` of one proves nothing.
-    """
-    if any(datasets.kind(each) == "DirectedInterleave" for each in datasets.stages(stage)):
-        return 0
-    return max(0, datasets.length(stage))
-
-
-def _work(dataset: tf.data.Dataset) -> float:
-    """Estimates the values that one pass computes. It is infinite wherever a size is unknown.
-
-    So it is finite only without `ignore_errors`, where tf.data's rewrites change nothing but speed.
-    """
-    stages = list(datasets.stages(dataset))
-    lengths, per_element = list(map(datasets.length, stages)), 0
-    graphs = (function.graph for stage in stages for function in datasets.functions(stage))
-    for op in (op for graph in graphs for op in graph.get_operations()):
-        if "PyFunc" in op.type or any(value.func.name for value in op.node_def.attr.values()):
-            return math.inf
-        for tensor in op.outputs:
-            if not tensor.shape[1:].is_fully_defined() or tensor.dtype in (tf.string, tf.variant):
-                return math.inf
-            per_element += _WORK_OF_AN_OP + math.prod(size or 1 for size in tensor.shape)
-    return math.inf if min(lengths) < 0 else max(lengths) * per_element
-
-
 def _keeps_its_orders(stage: tf.data.Dataset, order: Order) -> bool:
     return (
         order.keeps_seeded_shuffles and datasets.is_reseeded(stage) and keyed_draws.is_seeded(stage)
     )
-
-
-def _is_fixed(stage: tf.data.Dataset) -> bool:
-    """Returns whether a stage gives its elements in one order, however often it is read."""
-    kind = datasets.kind(stage)
-    return kind in ("Cache", "Snapshot") or (kind == "Shuffle" and not datasets.is_reseeded(stage))

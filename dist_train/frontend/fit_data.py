@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from dist_train.compat import dataset_graphs
 from dist_train.compat.tensor_types import ArrayNest
-from dist_train.data import user_pipeline
+from dist_train.data import stages
 from dist_train.data.python_batches import PythonBatches
 from dist_train.data.sources import Source
 from dist_train.errors import UsageError
@@ -155,7 +155,7 @@ def _data(x: Any, y: ArrayNest | None, weights: ArrayNest | None) -> Any:
 def _advance_shuffles(dataset: tf.data.Dataset, passes: int, reaches_end: bool) -> None:
     """At the end of a pass of known length, Keras makes an iterator that it does not read."""
     has_spare = reaches_end and inputs.length(dataset) is not None
-    user_pipeline.advance_shuffles(dataset, passes, passes if has_spare else 0)
+    stages.advance_shuffles(dataset, passes, passes if has_spare else 0)
 
 
 def _default_size(columns: ArrayNest, steps: int | None) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from dist_train.compat.tensor_types import ArrayNest
-from dist_train.data import sources, user_pipeline
+from dist_train.data import sources, stages
 from dist_train.data.columns import is_none, table_values
 from dist_train.data.python_batches import PythonBatches
 from dist_train.data.sources import Source
@@ -84,7 +84,7 @@ def of_validation_batches(x: Iterable[ArrayNest], seed: int, steps: int | None) 
     """Makes a source that draws anew in each evaluation, as it does under Keras."""
     source = of_batches(x, seed, steps=steps)
     is_dataset = isinstance(x, tf.data.Dataset)
-    source.is_sampled = not is_dataset or user_pipeline.differs_by_pass(x, bool(steps))
+    source.is_sampled = not is_dataset or stages.differs_by_pass(x, bool(steps))
     return source
 
 
