@@ -30,7 +30,13 @@ _numbers = itertools.count()
 
 
 class DefaultSeed(int):
-    """A global seed that the user has not chosen. Each graph that is traced under it keeps it."""
+    """A global seed that the user has not chosen. Each graph that is traced under it keeps it.
+
+    Attributes:
+        is_of_task: Whether it is a task's, which has no run under `python` to agree with.
+    """
+
+    is_of_task = False
 
     def __init__(self, value: int) -> None:
         self._ranks = weakref.WeakKeyDictionary[tf.data.Dataset, int]()
@@ -46,10 +52,11 @@ class DefaultSeed(int):
         return self._ranks[cache]
 
 
-def seed_by_default(value: int) -> None:
+def seed_by_default(value: int, is_of_task: bool = False) -> None:
     """Seeds the generators of TensorFlow and Keras, and with them Python's and NumPy's."""
     keras.utils.set_random_seed(value)
-    tf.random.set_seed(DefaultSeed(value))
+    tf.random.set_seed(seed := DefaultSeed(value))
+    seed.is_of_task = is_of_task
 
 
 def default_seed() -> DefaultSeed | None:
@@ -67,7 +74,8 @@ def keeping_chosen_seeds() -> contextlib.AbstractContextManager[None]:
 
     def get_seed(original: Callable[..., object], op_seed: int | None) -> object:
         graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-        if op_seed is None or not isinstance(graph.seed if graph else default_seed(), DefaultSeed):
+        seed = default_seed() if graph is None else graph.seed
+        if op_seed is None or not isinstance(seed, DefaultSeed) or seed.is_of_task:
             return original(op_seed)
         return random_seed.DEFAULT_GRAPH_SEED, random_seed._truncate_seed(op_seed)
 

@@ -86,7 +86,9 @@ class Audit:
         self, context: UpdateContext, earlier: Sequence[UpdateContext], rewrites: list[Rewrite]
     ) -> None:
         agree = functools.partial(_agree, context)
-        for example in _EXAMPLES:
+        # A trial undoes each call of such code, and so would hide a rewrite that calls it twice.
+        has_state = context.analysis.objective.calls_python_with_state
+        for example in () if has_state else _EXAMPLES:
             passes = AuditPasses(context, self._shards, earlier, example)
             with contextlib.nullcontext() if example is None else _unscaled(context):
                 plain = passes.plain()

@@ -76,7 +76,7 @@ class VariableTracker:
         self.seeds: list[tuple[tf.Variable, int]] = []
         self.seed_generator: keras.random.SeedGenerator = None  # `open` reads it.
         if not loan:
-            keyed_draws.seed_by_default(seed)
+            keyed_draws.seed_by_default(seed, is_of_task=True)
         with self.open():
             self.seed_generator = keras.random.SeedGenerator(seed % 2**31)
 

@@ -50,7 +50,8 @@ def of_steps(model: keras.Model) -> tuple[object, ...]:
     metrics += tf.nest.flatten(keras_training.compile_arguments(model))
     metrics = [m for m in metrics if isinstance(m, keras.Metric) and user_code.is_users(type(m))]
     classes = map(type, (*layers, *metrics, *keras_training.held_optimizers(model)))
-    return *filter(user_code.is_users, classes), *map(OfMetric, metrics)
+    losses = tf.nest.flatten(getattr(model, "loss", None))
+    return *filter(user_code.is_users, classes), *map(OfMetric, metrics), *losses
 
 
 def within(root: object, skipped: Collection[object]) -> Iterator[tuple[str, Place]]:
@@ -196,8 +197,10 @@ def _of_model(model: ModelParts) -> Iterator[tuple[str, Place]]:
         if isinstance(value, keras.Optimizer):
             settings = keras_training.settings(inner := keras_training.inner(value))
             owners.append((path, inner, [name for name in settings if name in vars(inner)]))
-    if (loss := getattr(model, "loss", None)) is not None:
-        yield from ((f":loss{end}", place) for end, place in _fixed(*tf.nest.flatten(loss)))
+    losses = (
+        x for x in tf.nest.flatten(getattr(model, "loss", None)) if user_code.is_users(type(x))
+    )
+    yield from ((f":loss{end}", place) for end, place in _fixed(*losses))
     for path, owner, names in owners:
         for name in names:
             end, place = _attribute(owner, name)
