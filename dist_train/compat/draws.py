@@ -67,6 +67,9 @@ STATELESS: dict[str, Callable[..., tf.Tensor]] = {
     ),
 }
 STATEFUL = {*STATELESS, "ParameterizedTruncatedNormal"}
+_SAMPLERS = "Uniform", "LogUniform", "LearnedUnigram", "ThreadUnsafeUnigram", "FixedUnigram"
+# The ops that take their seeds as attributes, whether or not they have a stateless form.
+SEEDED = {*STATEFUL, *(f"{kind}CandidateSampler" for kind in _SAMPLERS)}
 FUNCTIONS = {
     "RandomUniform": "random_uniform",
     "RandomUniformInt": "random_uniform_int",

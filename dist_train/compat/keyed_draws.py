@@ -361,7 +361,7 @@ def _seeds(op: tf.Operation) -> tuple[int, int]:
 
 def is_free(op: tf.Operation) -> bool:
     """Returns whether an op is a draw or a shuffle for which the user has chosen no seed."""
-    if op.type not in (*draws.STATELESS, *_SHUFFLES):
+    if op.type not in (*draws.SEEDED, *_SHUFFLES):
         return False
     seeds = _seeds(op)
     # Under a global seed, TensorFlow numbers the unseeded ops of each graph from 0.

@@ -37,9 +37,10 @@ def has_seeded_draws(stage: tf.data.Dataset, only_nested: bool) -> bool:
     """
     functions = datasets.functions(stage)
     tops = [each.graph for each in functions] if only_nested else []
-    graphs = (graph for graph in _graphs(functions).values() if graph not in tops)
-    found = (op for graph in graphs for op in graph.get_operations() if op.type in draws.STATELESS)
-    held = [node for node in dataset_graphs.hidden_in(stage).held if node.op in draws.STATELESS]
+    every = (op for graph in _graphs(functions).values() for op in graph.get_operations())
+    found = [op for op in every if op.type in draws.SEEDED]
+    found = [op for op in found if not (op.graph in tops and op.type in draws.STATELESS)]
+    held = [node for node in dataset_graphs.hidden_in(stage).held if node.op in draws.SEEDED]
     return not all(map(keyed_draws.is_free, found)) or len(held) > len(_seemingly_free(held))
 
 
@@ -48,7 +49,9 @@ def takes_keys(stage: tf.data.Dataset) -> bool:
     functions = datasets.functions(stage)
     reached = {id(graph) for each in functions for graph in keyed_draws.keyed_graphs(each.graph)}
     others = (graph for graph in _graphs(functions).values() if id(graph) not in reached)
-    return not _held_draws(stage) and not any(map(_free_ops, others))
+    kinds = {op.type for graph in _graphs(functions).values() for op in _free_ops(graph)}
+    is_stateless = kinds & draws.SEEDED <= draws.STATELESS.keys()
+    return is_stateless and not _held_draws(stage) and not any(map(_free_ops, others))
 
 
 def draw_alike(stages: Iterable[tf.data.Dataset]) -> bool:
@@ -59,7 +62,7 @@ def draw_alike(stages: Iterable[tf.data.Dataset]) -> bool:
         graphs |= _graphs(datasets.functions(stage))
         seeds += map(_seeds, _held_draws(stage))
     for graph in graphs.values():
-        seeds += {_seeds(op.node_def) for op in _free_ops(graph) if op.type in draws.STATELESS}
+        seeds += {_seeds(op.node_def) for op in _free_ops(graph) if op.type in draws.SEEDED}
     seeds = [each for each in seeds if any(each)]
     return len(set(seeds)) < len(seeds)
 
@@ -82,7 +85,7 @@ def reseed(traced: Mapping[str, tf.Graph], seed: int | None, salt: int, graph: G
     for number, (name, function) in enumerate(_called(graph.node, library).items(), 1):
         nodes = _free_nodes(function, traced.get(name))
         if name in cached:
-            nodes = [node for node in nodes if node.op in draws.STATELESS and any(_seeds(node))]
+            nodes = [node for node in nodes if node.op in draws.SEEDED and any(_seeds(node))]
             own = set(map(_seeds, nodes))
             for node in nodes:
                 is_taken = _seeds(node) in taken
@@ -105,7 +108,7 @@ def _part_uses(graph: GraphDef) -> dict[str, str]:
     for number, node in enumerate(graph.node):
         called = _called([node], library)
         inner = (each.op for function in called.values() for each in function.node_def)
-        if used & called.keys() and any(kind in draws.STATELESS for kind in inner):
+        if used & called.keys() and any(kind in draws.SEEDED for kind in inner):
             renamed = {name: f"{name}_use{number}" for name in called}
             nodes = [node]
             for name, function in called.items():
@@ -121,7 +124,7 @@ def _part_uses(graph: GraphDef) -> dict[str, str]:
 
 
 def _set_seeds(function: FunctionDef, node: NodeDef, seed: int, seed2: int) -> None:
-    if node.op in draws.STATELESS:
+    if node.op in draws.SEEDED:
         node.attr["seed"].i, node.attr["seed2"].i = seed, seed2
         return
     # A shuffle is made anew in each call of its function, so it draws its two seeds.
@@ -195,7 +198,7 @@ def _held_draws(stage: tf.data.Dataset) -> list[NodeDef]:
 
 def _seemingly_free(nodes: Iterable[NodeDef]) -> list[NodeDef]:
     """Returns the draws that have no seeds, or seeds that TensorFlow could have numbered."""
-    found = [node for node in nodes if node.op in draws.STATELESS]
+    found = [node for node in nodes if node.op in draws.SEEDED]
     numbers = range(len(found) if keyed_draws.is_seed_default() else 0)
     return [
         node

@@ -73,6 +73,9 @@ INDEPENDENT = {
     "inner shuffle": lambda: Dataset.range(2).flat_map(
         lambda _: some(Dataset.range(20).shuffle(20).take(9))
     ),
+    "sampler": lambda: Dataset.range(3).map(
+        lambda _: tf.random.uniform_candidate_sampler([[0]], 1, 1, True, 10**6)[0]
+    ),
     "scan": lambda: Dataset.range(3).scan(0.0, lambda state, _: (state, draw())),
     "inner filter": lambda: Dataset.range(2).flat_map(
         lambda _: some(Dataset.range(20).filter(lambda _: draw() < 0.5))
