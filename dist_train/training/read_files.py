@@ -40,7 +40,7 @@ class ReadFiles:
 
     def __init__(self, stored: Mapping[str, int | None]) -> None:
         self._checksums = dict(stored)  # `None` marks a file that has been written.
-        self._is_noting = False
+        self._is_noting = self._is_copying = False
 
     def to_json(self) -> dict[str, int | None]:
         return dict(self._checksums)
@@ -53,6 +53,8 @@ class ReadFiles:
         for owner, name in _PROBES:
             stack.enter_context(wrapped(owner, name, self._probe))
         stack.enter_context(wrapped(type(os.environ), "__getitem__", self._getenv))
+        stack.enter_context(wrapped(type(os.environ), "__iter__", self._list_environment))
+        self._is_copying = False
         return stack
 
     def _open(
@@ -72,9 +74,15 @@ class ReadFiles:
         return original(*given, **named)
 
     def _getenv(self, original: Callable[..., object], environment: object, name: object) -> object:
-        if isinstance(name, str) and name != "TF_CONFIG" and _is_asked_by_user():
-            self._note(_VARIABLE + name)
+        is_noted = isinstance(name, str) and name != "TF_CONFIG" and not self._is_copying
+        if is_noted and _is_asked_by_user():
+            self._note(f"{_VARIABLE}{name}")
         return original(environment, name)
+
+    def _list_environment(self, original: Callable[..., object], environment: object) -> object:
+        """Keeps a copy of it, as for a child process, from counting every variable of a launch."""
+        self._is_copying = True
+        return original(environment)
 
     def _note(self, key: str) -> None:
         if not (key in self._checksums or self._is_noting or len(self._checksums) > _MOST):

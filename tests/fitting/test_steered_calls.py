@@ -135,6 +135,12 @@ def test_what_a_callback_has_read_is_compared(read, tmp_path, monkeypatch):
     assert read_files.changed(record.to_json())
 
 
+def test_a_copy_of_the_environment_does_not_count():
+    with (record := read_files.ReadFiles({})).watching():
+        assert dict(os.environ)
+    assert not record.to_json()
+
+
 def test_a_renamed_layer_trains_anew(tmp_path):
     for name in ("first", "other", "other"):
         with script.routed(config(1, workdir=tmp_path)):
