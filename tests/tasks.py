@@ -35,8 +35,8 @@ def small(width: int = 4, lr: float = 0.05, note: str = ""):
     x = np.random.default_rng(0).normal(size=(29, 3)).astype("float32")
 
     def act(runner, event):
-        name = "act".upper()  # Read from a copy, so that the task is not known by it.
-        worker, step, action, marker = dict(os.environ).get(name, "0 -1 - -").split(" ", 3)
+        name = "act".upper()  # Computed, so that only a run that has ended is known by it.
+        worker, step, action, marker = os.environ.get(name, "0 -1 - -").split(" ", 3)
         if (worker_index(), event.step) == (int(worker), int(step)) and first_time(marker):
             with open(marker, "w") as file:
                 file.write(str(os.getpid()))

@@ -117,10 +117,11 @@ def test_a_trial_behind_the_median_is_pruned(tmp_path, cli, capsys):
     ] == [(1.3, "finished", 3), (0.1, "pruned", 1)]
 
 
-def test_trials_run_side_by_side_and_a_killed_sweep_resumes(tmp_path, cli):
+def test_trials_run_side_by_side_and_a_killed_sweep_resumes(tmp_path, cli, monkeypatch):
     workdir, marker = tmp_path / "sweep", tmp_path / "marker"
     flags = SMALL, f"--workdir={workdir}", "--grid=seed=1,2", "--checkpoint_every=3", "--parallel=2"
-    sweep = start("sweep", *flags, env={"ACT": f"0 10 wait {marker}"})
+    monkeypatch.setenv("ACT", f"0 10 wait {marker}")  # A finished trial is known by it.
+    sweep = start("sweep", *flags)
     waiting = wait_for_pid(marker)
     (done,) = wait_for(
         lambda: [p for p in workdir.glob("trials/*/trial.json") if "finished" in p.read_text()]

@@ -248,7 +248,7 @@ def test_a_later_format_is_refused(tmp_path, cli):
 
 
 @pytest.mark.slow
-def test_a_live_run_is_guarded_and_a_killed_one_resumes(tmp_path, cli):
+def test_a_live_run_is_guarded_and_a_killed_one_resumes(tmp_path, cli, monkeypatch):
     flags = SMALL, "--cpu_devices=2", "--checkpoint_every=3"
     cli("train", *flags, f"--workdir={tmp_path / 'whole'}")
     workdir, marker = f"--workdir={tmp_path / 'run'}", tmp_path / "marker"
@@ -262,6 +262,8 @@ def test_a_live_run_is_guarded_and_a_killed_one_resumes(tmp_path, cli):
     assert "Resuming from step" in cli("train", workdir)
     assert_identical(final_tensors(tmp_path / "run"), final_tensors(tmp_path / "whole"))
     assert records(tmp_path / "run") == records(tmp_path / "whole")
+    assert "the environment variable ACT" in cli("train", workdir, code=2)
+    monkeypatch.setenv("ACT", f"0 6 wait {marker}")
     assert "The run ended at step 12" in cli("train", workdir)
     cli("train", workdir, "--epochs=4")
     assert cli("status", workdir).startswith("run: finished at step 16")
