@@ -159,8 +159,8 @@ def watching(on_use: Callable[[tf.Variable], None]) -> Iterator[None]:
 
 def whole(variable: tf.Variable) -> tf.Variable:
     """Returns the distributed variable of which this is a copy, or else the variable itself."""
-    container = getattr(variable._handle, "_distributed_container", None)
-    return variable if container is None else container()
+    container = internals.distributed_variable(variable._handle)
+    return variable if container is None else container
 
 
 def watching_calls(

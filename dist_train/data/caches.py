@@ -150,10 +150,12 @@ def fills_with_like_draws(dataset: tf.data.Dataset) -> bool:
 
 def _draws_twice(dataset: tf.data.Dataset) -> bool:
     """Returns whether a cache reads one stage with unseeded draws in two places."""
+    if not keyed_draws.is_seed_default():
+        return False
     for cache in filter(_is_cache, datasets.stages(dataset)):
         uses = collections.Counter(datasets.stages(cache))
         if any(count > 1 and reseeding.has_free_draws(stage) for stage, count in uses.items()):
-            return keyed_draws.is_seed_default()
+            return True
     return False
 
 

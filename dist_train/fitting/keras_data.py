@@ -44,12 +44,14 @@ class KerasData:
         both = given.x, given.validation_data
         apart = both[1:] if given.steps_per_epoch else both
         self.loaders = [each for each in apart if isinstance(each, keras.utils.PyDataset)]
-        # A generator, and data that spans epochs, get their state by being read again.
-        self._training, self._held_out = (
-            ReachableState(tuple(generators.code_of(each) if is_followed else ()), skips_large=True)
-            for each in both
-            for is_followed in [is_stored and isinstance(each, _BEGIN_ANEW)]
-        )
+
+        def state_of(data: object) -> ReachableState:
+            # A generator, and data that spans epochs, get their state by being read again.
+            is_followed = is_stored and isinstance(data, _BEGIN_ANEW)
+            code = generators.code_of(data) if is_followed else ()
+            return ReachableState(tuple(code), skips_large=True)
+
+        self._training, self._held_out = map(state_of, both)
         self._spans_epochs = bool(given.steps_per_epoch)
         self._at_epoch: dict[str, object] = {}
         self._epoch_tensors: plain_data.Tensors = {}

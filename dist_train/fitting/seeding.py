@@ -31,10 +31,10 @@ class Seeding(NamedTuple):
 @contextlib.contextmanager
 def as_if_unseeded(seed: int, seeding: Seeding, is_fitting: Callable[[], bool]) -> Iterator[None]:
     """Keeps the global seed that we have set from showing in the program's own draws."""
-    chosen = (
-        keyed_draws.keeping_chosen_seeds if seeding.keeps_chosen_seeds else contextlib.ExitStack
-    )
-    with chosen(), own_loops.drawing_anew(seed, is_fitting):
+    with contextlib.ExitStack() as stack:
+        if seeding.keeps_chosen_seeds:
+            stack.enter_context(keyed_draws.keeping_chosen_seeds())
+        stack.enter_context(own_loops.drawing_anew(seed, is_fitting))
         yield
 
 

@@ -160,8 +160,8 @@ class Logs:
 
         with wrapped(keras.metrics.Mean, "update_state", update):
             returned = step() if training in self._sources else self._learn(step, training)
-        for loss in losses[-1:] if losses else ():
-            tracker = keras_training.loss_tracker(model)
+        if losses:
+            loss, tracker = losses[-1], keras_training.loss_tracker(model)
             if loss.shape.rank == 0:
                 tallies.insert(0, _Tally(tracker, None, BY_EXAMPLES))
             else:  # Keras trains on the sum of its values, and logs their mean.
